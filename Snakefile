@@ -1,0 +1,25 @@
+"""Turn a Hugging Face model into a verified, N:M-sparse model.tbm. Settings: config/README.md."""
+
+from snakemake.utils import min_version
+
+min_version("9.27")
+
+
+configfile: f"{workflow.basedir}/config/config.yaml"
+
+
+include: "workflow/rules/common.smk"
+include: "workflow/rules/download.smk"
+include: "workflow/rules/calibrate.smk"
+include: "workflow/rules/prune.smk"
+include: "workflow/rules/verify.smk"
+include: "workflow/rules/merge.smk"
+include: "workflow/rules/smoke.smk"
+include: "workflow/rules/evaluate.smk"
+include: "workflow/rules/report.smk"
+
+
+rule all:
+    default_target: True
+    input:
+        session.targets,

@@ -1,0 +1,25 @@
+# The default recipe. config/README.md explains each key.
+model: HuggingFaceTB/SmolLM2-135M
+revision: main
+
+sparsity: "2:4"
+method: ehap
+strategy: Iterative
+damping: 0.3
+ignore: []
+keep_dense: 0
+shards: 2
+
+calibration: self
+calibration_samples: 64
+sequence_length: 256
+evaluation: self
+evaluation_samples: 16
+text_column: ""
+
+device: auto
+threads: 0
+seed: 0
+prompt: The capital of France is
+max_tokens: 32
+results: results

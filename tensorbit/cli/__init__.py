@@ -1,0 +1,1 @@
+"""The commands: tensorbit, tb-prune and tb-run."""

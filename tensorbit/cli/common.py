@@ -1,0 +1,61 @@
+"""What the commands share: flag parsing that suggests, and errors without tracebacks."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import tensorbit
+from tensorbit.errors import TensorbitError, explained, say, suggest
+from tensorbit.progress import printable
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+        self.add_argument("--version", action="version", version=f"%(prog)s {tensorbit.__version__}")
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        flags = self._option_string_actions
+        for index, word in enumerate(arguments):
+            flag = word.partition("=")[0]
+            if (
+                word.startswith("--")
+                and flag not in (*flags, "--")
+                and " " not in flag
+                and "--" not in arguments[:index]
+            ):
+                self.error(f"unknown flag {flag}. {suggest(flag, flags)}")
+        return self.parse_args(arguments)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\nSee `{self.prog} --help`.\n")
+
+
+def path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown ~user)
+
+
+def add_supplies(parser: Parser) -> None:
+    parser.add_argument(
+        "--config", type=path, help="the source's config.json or folder, for a file that lacks it"
+    )
+    parser.add_argument("--tokenizer", type=path, help="the source's tokenizer.json or folder, likewise")
+
+
+def guarded(command: Callable[[], int | None], trouble: int = 1) -> int:
+    try:
+        with explained():
+            status = command() or 0
+            sys.stdout.flush()
+            return status
+    except TensorbitError as error:
+        say(printable(f"error: {error}"))
+        return trouble
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,41 @@
+"""`tensorbit merge` and `tensorbit export`."""
+
+from tensorbit.cli.common import Parser, add_supplies, path
+from tensorbit.errors import warn
+from tensorbit.formats.export import export_hf, export_tb01
+from tensorbit.formats.merge import Joined
+from tensorbit.formats.opening import open_runnable, open_store, supply
+from tensorbit.progress import size
+
+
+def merge(arguments: list[str]) -> None:
+    parser = Parser(prog="tensorbit merge", description="Join pruned parts into one packed container.")
+    parser.add_argument("--input", type=path, nargs="+", action="extend", required=True, metavar="DIR")
+    parser.add_argument("--output", type=path, required=True, metavar="FILE")
+    parser.add_argument("--architecture", help="of parts that carry no config.json")
+    add_supplies(parser)
+    options = parser.parse(arguments)
+    model = Joined([open_store(place) for place in options.input])
+    if options.architecture and "config.json" not in model.files:
+        model.provenance["original"] = {
+            **model.provenance.get("original", {}),
+            "architecture": options.architecture,
+        }
+    supply(model, options.config, options.tokenizer)
+    for note in (note for part in model.parts for note in part.notes):
+        warn(note)
+    output = options.output / "model.tbm" if options.output.is_dir() else options.output
+    model.write(output)
+    print(f"{output}: {len(model.entries)} tensors, {size(output.stat().st_size)}")
+
+
+def export(arguments: list[str]) -> None:
+    parser = Parser(prog="tensorbit export", description="Write a pruned model in another tool's format.")
+    parser.add_argument("file", type=path)
+    parser.add_argument("--format", choices=("hf", "tb01"), type=str.lower, default="hf")
+    parser.add_argument("--output", type=path, required=True, help="a folder for hf, a file for tb01")
+    add_supplies(parser)
+    options = parser.parse(arguments)
+    store = open_runnable(options.file, options.config, options.tokenizer)
+    (export_hf if options.format == "hf" else export_tb01)(store, options.output)
+    print(options.output)

@@ -1,0 +1,106 @@
+"""`tb-prune`, with the flags of the original (docs/tb01.md)."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tensorbit.cli.common import Parser, guarded, path
+from tensorbit.errors import TensorbitError, say
+from tensorbit.recipe import Recipe, parse_recipes
+
+# The original's description of a model, and its defaults. A config.json beside the file replaces them.
+DESCRIPTION = {
+    "hidden_size": 4096,
+    "num_heads": 32,
+    "num_kv_heads": 8,
+    "intermediate_size": 14336,
+    "vocab_size": 32000,
+    "max_seq_len": 2048,
+}
+SETTINGS = {
+    "sparsity": "N:M, keeping N of every M (default: 2:4)",
+    "method": "EHAP or Magnitude (default: EHAP where the whole model is at hand)",
+    "strategy": "OneShot, Iterative or BlockOBS (default: Iterative)",
+    **dict.fromkeys(
+        (
+            "damping",
+            "ignore",
+            "keep_dense",
+            "calibration",
+            "calibration_samples",
+            "sequence_length",
+            "text_column",
+        ),
+        "as in config/README.md",
+    ),
+    **dict.fromkeys(("device", "threads", "seed"), "as in config/README.md"),
+}
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="tb-prune", description="Prune one safetensors file into .tb files and a model.tbm.")
+    parser.add_argument("--model", type=path, metavar="FILE")
+    parser.add_argument(
+        "--output", type=path, default=Path("output.tb"), help="a folder with --model, else a file"
+    )
+    parser.add_argument(
+        "--mock-size", type=int, metavar="N", help="without --model: prune N random weights (4096)"
+    )
+    for key, text in SETTINGS.items():
+        parser.add_argument(f"--{key.replace('_', '-')}", help=text)
+    parser.add_argument("--architecture")
+    for key in DESCRIPTION:
+        aliases = ["--intermediate"] if key == "intermediate_size" else []
+        parser.add_argument(f"--{key.replace('_', '-')}", *aliases, type=int, metavar="N")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse(sys.argv[1:] if arguments is None else arguments)
+    if options.model and options.mock_size is not None:
+        parser.error("give --model or --mock-size, not both")
+    return guarded(lambda: _prune(options))
+
+
+def _prune(options: argparse.Namespace) -> None:
+    from tensorbit.cpu.cores import available_cores
+    from tensorbit.pipeline.execute import prepare_process
+
+    recipes = parse_recipes({key: getattr(options, key) for key in SETTINGS})
+    if len(recipes) > 1:
+        raise TensorbitError(
+            "tb-prune takes one sparsity and one strategy. For a sweep, use `tensorbit run`."
+        )
+    threads = recipes[0].threads or available_cores()
+    if "numba" not in sys.modules:
+        prepare_process(threads)
+    (_prune_file if options.model else _prune_mock)(options, recipes[0], threads)
+
+
+def _prune_mock(options: argparse.Namespace, recipe: Recipe, _threads: int) -> None:
+    from tensorbit.formats.mock import write_mock_tensor
+    from tensorbit.formats.tb01 import Original
+    from tensorbit.formats.verify import verify_store
+
+    count = 4096 if options.mock_size is None else options.mock_size
+    say("Random weights have no activations, so they are pruned by magnitude.")
+    write_mock_tensor(options.output, count, recipe.sparsity)
+    verify_store(Original(options.output))
+    print(f"{options.output}: {count} weights at {recipe.sparsity}, read back and checked")
+
+
+def _prune_file(options: argparse.Namespace, recipe: Recipe, threads: int) -> None:
+    from tensorbit.pipeline.single_file import prune_file
+
+    given = {
+        key: value for key in (*DESCRIPTION, "architecture") if (value := getattr(options, key)) is not None
+    }
+    defaults = {"architecture": "llama", **DESCRIPTION, "norm_eps": 1e-5, "rope_theta": 10000.0}
+    insist = options.method is not None and recipe.method == "ehap"
+    store = prune_file(options.model, options.output, recipe, threads, insist, defaults, given)
+    pruned = sum(entry.pattern is not None for entry in store.entries.values())
+    print(
+        f"{store.path}: {len(store.entries)} tensors, {pruned} of them {recipe.sparsity}, read back and checked"
+    )

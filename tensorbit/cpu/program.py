@@ -1,0 +1,118 @@
+"""A list of small tasks in phases, and the threads that work through it.
+
+Threads claim the next task once the phase before it is done. No thread owns a share of the work, so
+one that loses its core to another process holds the rest up only while it holds a task.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+
+from tensorbit.cpu import products, simd, transformer
+from tensorbit.cpu.jit import kernel
+from tensorbit.dtypes import PACKABLE
+from tensorbit.pattern import TILE, Array, Packed
+
+PRODUCT, NORM, BIAS, GATE, REMEMBER, ATTEND = range(6)
+OP_WIDTH = 13
+SPINS = 200  # checks between offers of the core to another process
+TASKS_PER_THREAD = 4
+
+Op = Sequence[int]
+
+
+@kernel()
+def _work(
+    tasks: Array, ops: Array, counters: Array, step: tuple[int, int, int, int], epsilon: float, wait: bool
+) -> None:
+    """A task is: how many tasks must be done before it, its first op, its last op."""
+    tokens, position, kv_cache, capacity = step
+    taken = np.int64(counters.ctypes.data)
+    done, idle = taken + 128, 0  # in separate cache lines
+    while True:
+        task = simd.atomic_read(taken)
+        if task == len(tasks) and (not wait or simd.atomic_read(done) == task):
+            return
+        if task == len(tasks) or simd.atomic_read(done) < tasks[task, 0] or not simd.claim(taken, task):
+            idle += 1
+            if idle % SPINS == 0:
+                simd.yield_core()
+            continue
+        for index in range(tasks[task, 1], tasks[task, 2]):
+            op = ops[index]
+            if op[0] == PRODUCT:
+                products.product(op, tokens)
+            elif op[0] == NORM:
+                transformer.norm(op, tokens, epsilon)
+            elif op[0] == BIAS:
+                transformer.bias(op, tokens)
+            elif op[0] == GATE:
+                transformer.gate(op, tokens)
+            elif op[0] == REMEMBER:
+                transformer.remember(op, tokens, position, kv_cache, capacity, epsilon)
+            else:
+                transformer.attend(op, tokens, position, kv_cache, capacity)
+        simd.atomic_increment(done)
+
+
+@cache
+def _helpers(count: int, _process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, "tensorbit")
+
+
+class Program:
+    """Holds addresses only: its builder keeps the arrays alive."""
+
+    def __init__(self, phases: Iterable[Iterable[Sequence[Op]]], threads: int, epsilon: float = 0.0) -> None:
+        tasks: list[tuple[int, int, int]] = []
+        ops: list[Op] = []
+        for phase in phases:
+            before = len(tasks)
+            for task in phase:
+                tasks.append((before, len(ops), len(ops) + len(task)))
+                ops += [(*op, *[0] * (OP_WIDTH - len(op))) for op in task]
+        self.tasks, self.ops = np.array(tasks, np.int64), np.array(ops, np.int64)
+        self.threads, self.epsilon = threads, float(epsilon)
+
+    def run(self, tokens: int, position: int = 0, kv_cache: int = 0, capacity: int = 0) -> None:
+        step = (tokens, position, kv_cache, capacity)
+        arguments = (self.tasks, self.ops, np.zeros(32, np.int64), step, self.epsilon)
+        for _ in range(self.threads - 1):
+            _helpers(self.threads - 1, os.getpid()).submit(_work, *arguments, False)
+        _work(*arguments, True)
+
+
+def address(array: Array | None) -> int:
+    return 0 if array is None else int(np.asarray(array).ctypes.data)
+
+
+def spans(count: int, threads: int, unit: int = TILE) -> Iterator[tuple[int, int]]:
+    """Cut a range into tasks that shrink, so that reads are long and threads still end together."""
+    start, least = 0, max(unit, count // (threads * TASKS_PER_THREAD * 4))
+    while start < count:
+        length = count if threads == 1 else max(least, (count - start) // (threads + 1))
+        stop = min(count, start + -(-length // unit) * unit)
+        yield start, stop
+        start = stop
+
+
+def product_op(
+    matrix: Packed | tuple[Array, str], rows: tuple[int, int], x: Array, out: Array, onto: bool = False
+) -> Op:
+    """out[:, rows] = x @ matrix[rows].T, added `onto` what is there. A dense matrix comes with its dtype."""
+    if isinstance(matrix, Packed):
+        stored = (*matrix.pattern, address(matrix.values), address(matrix.positions), matrix.columns)
+        dtype = matrix.dtype
+    else:
+        stored, dtype = (0, 0, address(matrix[0]), 0, matrix[0].shape[1]), matrix[1]
+    if stored[-1] != x.shape[1] or rows[1] > out.shape[1]:
+        raise ValueError(f"cannot multiply {x.shape} by {stored[-1]} columns into {out.shape}")
+    return PRODUCT, *rows, PACKABLE.index(dtype), *stored, address(x), address(out), out.shape[1], onto
+
+
+def multiply(x: Array, matrix: Packed | tuple[Array, str], out: Array, threads: int) -> None:
+    tasks = [[product_op(matrix, rows, x, out)] for rows in spans(out.shape[1], threads)]
+    Program([tasks], threads).run(len(x))

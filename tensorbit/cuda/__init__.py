@@ -1,0 +1,1 @@
+"""numba.cuda twins of the CPU kernels, reached through tensorbit.kernels."""

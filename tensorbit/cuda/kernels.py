@@ -1,0 +1,261 @@
+"""The CUDA kernels. Each factory makes one for a pattern, so that loops over a group unroll into registers.
+
+Matrices arrive flat, and every offset is 64-bit. Values are raw bits, since the simulator has no bf16.
+Neighbouring threads touch neighbouring memory; where packing transposes, a tile goes through shared memory.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from tensorbit.pattern import TILE, Array
+
+THREADS = 256
+SPAN = THREADS // TILE  # groups, or words, that a thread block takes across a tile at once
+SWEEP_THREADS = 128  # at least the columns of a sweep's block
+BF16, FP16, FP32 = range(3)
+
+device = cuda.jit(device=True)
+
+
+@device
+def _thread() -> int:
+    return np.int64(cuda.blockIdx.x) * THREADS + cuda.threadIdx.x
+
+
+@cache
+def _chooser(n: int, m: int) -> Any:
+    @device
+    def choose(scores: Array) -> int:
+        """A bit for each of the n highest of m scores. A tie goes to the earlier one."""
+        mask = np.int64(0)
+        for i in range(m):
+            ahead = 0
+            for j in range(m):
+                ahead += 1 if (scores[j] >= scores[i] if j < i else scores[j] > scores[i]) else 0
+            if ahead < n:
+                mask |= np.int64(1) << i
+        return mask
+
+    return choose
+
+
+@cache
+def select(n: int, m: int) -> Any:
+    choose = _chooser(n, m)
+
+    @cuda.jit
+    def kernel(weights: Array, unsigned: int, out: Array) -> None:
+        start = _thread() * m
+        if start < weights.size:
+            scores = cuda.local.array(m, np.int32)
+            for i in range(m):
+                scores[i] = weights[start + i] & unsigned
+            mask = choose(scores)
+            for i in range(m):
+                out[start + i] = weights[start + i] if mask >> i & 1 else 0
+
+    return kernel
+
+
+def pack_span(n: int, m: int) -> int:
+    """The groups that a block packs across a tile: whole words, about a warp's worth, within shared memory."""
+    per_word = 32 // m
+    return -(-(32 if n <= 16 else 16) // per_word) * per_word
+
+
+@cache
+def pack(n: int, m: int) -> Any:
+    choose, per_word, across = _chooser(n, m), 32 // m, pack_span(n, m)
+    words, pitch = across // per_word, across * n + 1  # the 1 spreads transposed reads over the banks
+    kept_size, codes_size = TILE * pitch, TILE * across
+
+    @cuda.jit
+    def kernel(
+        weights: Array, unsigned: int, rows: int, groups: int, values: Array, positions: Array
+    ) -> None:
+        kept, codes = cuda.shared.array(kept_size, np.int32), cuda.shared.array(codes_size, np.uint32)
+        row_words = (groups + per_word - 1) // per_word
+        tile, first = np.int64(cuda.blockIdx.x), np.int64(cuda.blockIdx.y) * across
+        scores = cuda.local.array(m, np.int32)
+        for item in range(cuda.threadIdx.x, codes_size, THREADS):
+            lane, g = item // across, item % across
+            inside, start = (
+                tile * TILE + lane < rows and first + g < groups,
+                ((tile * TILE + lane) * groups + first + g) * m,
+            )
+            for i in range(m):
+                scores[i] = weights[start + i] & unsigned if inside else 0
+            mask, slot, code = choose(scores), 0, np.int64(0)
+            for i in range(m):
+                if mask >> i & 1:
+                    kept[lane * pitch + g * n + slot] = weights[start + i] if inside else 0
+                    code |= np.int64(i) << (2 * slot) if n == 2 and m == 4 else np.int64(1) << i
+                    slot += 1
+            codes[item] = code if first + g < groups else 0
+        cuda.syncthreads()
+        for item in range(cuda.threadIdx.x, min(across, groups - first) * TILE * n, THREADS):
+            source = item // n % TILE * pitch + item // (TILE * n) * n + item % n
+            values[(tile * groups + first) * TILE * n + item] = kept[source]
+        for item in range(cuda.threadIdx.x, min(words, row_words - first // per_word) * TILE, THREADS):
+            word = np.int64(0)
+            for i in range(per_word):
+                word |= np.int64(codes[item % TILE * across + item // TILE * per_word + i]) << (i * m)
+            positions[(tile * row_words + first // per_word) * TILE + item] = np.int32(
+                word - (word >> 31 << 32)
+            )
+
+    return kernel
+
+
+@cache
+def unpack(n: int, m: int) -> Any:
+    per_word, pitch = 32 // m, SPAN * m + 1
+    size = TILE * pitch
+
+    @cuda.jit
+    def kernel(values: Array, positions: Array, rows: int, groups: int, out: Array) -> None:
+        dense = cuda.shared.array(size, np.int32)
+        tile, first = np.int64(cuda.blockIdx.x), np.int64(cuda.blockIdx.y) * SPAN
+        lane, g = cuda.threadIdx.x % TILE, first + cuda.threadIdx.x // TILE
+        if g < groups:
+            word = positions[(tile * ((groups + per_word - 1) // per_word) + g // per_word) * TILE + lane]
+            code, slot = np.int64(word) >> (g % per_word * m), 0
+            mask = 1 << (code & 3) | 1 << (code >> 2 & 3) if n == 2 and m == 4 else code
+            for i in range(m):
+                used = mask >> i & 1 != 0 and slot < n
+                dense[lane * pitch + (g - first) * m + i] = (
+                    values[((tile * groups + g) * TILE + lane) * n + slot] if used else 0
+                )
+                slot += 1 if used else 0
+        cuda.syncthreads()
+        for item in range(cuda.threadIdx.x, TILE * SPAN * m, THREADS):
+            row, column = tile * TILE + item // (SPAN * m), first * m + item % (SPAN * m)
+            if row < rows and column < groups * m:
+                out[row * groups * m + column] = dense[item // (SPAN * m) * pitch + item % (SPAN * m)]
+
+    return kernel
+
+
+@cache
+def check(n: int, m: int) -> Any:
+    @cuda.jit
+    def kernel(weights: Array, unsigned: int, infinity: int, counts: Array) -> None:
+        start, used, broken = _thread() * m, 0, 0
+        if start < weights.size:
+            for i in range(m):
+                used += 1 if weights[start + i] & unsigned else 0
+                broken += 1 if weights[start + i] & unsigned >= infinity else 0
+        if used > n:  # faults are rare, so the atomics cost nothing
+            cuda.atomic.add(counts, 0, 1)
+        if broken:
+            cuda.atomic.add(counts, 1, broken)
+
+    return kernel
+
+
+@cache
+def project(n: int, m: int) -> Any:
+    choose = _chooser(n, m)
+
+    @cuda.jit
+    def kernel(step: Array, target: Array, rescale: float, sparse: Array, dual: Array) -> None:
+        start = _thread() * m
+        if start < step.size:
+            v, scores = cuda.local.array(m, np.float32), cuda.local.array(m, np.float32)
+            for i in range(m):
+                v[i] = target[start + i] + step[start + i] + dual[start + i]
+                scores[i] = abs(v[i])
+            mask = choose(scores)
+            for i in range(m):
+                z = v[i] if mask >> i & 1 else np.float32(0)
+                u = (v[i] - z) * rescale
+                sparse[start + i], dual[start + i], step[start + i] = z, u, z - u - target[start + i]
+
+    return kernel
+
+
+@cache
+def sweep(n: int, m: int) -> Any:
+    @cuda.jit
+    def kernel(weights: Array, factor: Array, width: int, errors: Array) -> None:
+        """A block of threads takes a row, and each thread holds one of its weights."""
+        scores, removed = cuda.shared.array(m, np.float32), cuda.shared.array(SWEEP_THREADS, np.float32)
+        column = cuda.threadIdx.x
+        at, inside = np.int64(cuda.blockIdx.x) * width + column, column < width
+        w = weights[at] if inside else np.float32(0)
+        pivot = factor[column * width + column] if inside else np.float32(1)
+        for start in range(0, width, m):
+            if start <= column < start + m:
+                scores[column - start] = abs(w / pivot)
+            cuda.syncthreads()
+            ahead = 0
+            if start <= column < start + m:
+                for i in range(m):
+                    mine = scores[column - start]
+                    ahead += 1 if (scores[i] >= mine if i < column - start else scores[i] > mine) else 0
+            for j in range(start, start + m):
+                if column == j:
+                    removed[j] = w / pivot if ahead >= n else np.float32(0)
+                    w = np.float32(0) if ahead >= n else w
+                cuda.syncthreads()
+                if j < column < width:
+                    w -= removed[j] * factor[j * width + column]
+        if inside:
+            weights[at], errors[at] = w, removed[column]
+
+    return kernel
+
+
+@cache
+def _decoder(kind: int) -> Any:
+    @device
+    def decode(stored: int) -> float:
+        if kind == FP16:
+            return np.float32(np.int16(stored).view(np.float16))
+        return np.int32(stored << 16 if kind == BF16 else stored).view(np.float32)
+
+    return decode
+
+
+@cache
+def multiply(n: int, m: int, kind: int) -> Any:
+    """16-bit 2:4 values come as int32, a group's pair in one load."""
+    decode, per_word, paired = _decoder(kind), 32 // m, (n, m) == (2, 4) and kind != FP32
+
+    @cuda.jit
+    def kernel(x: Array, values: Array, positions: Array, rows: int, groups: int, out: Array) -> None:
+        """A block of threads takes one tile for one token; a thread takes every SPAN-th word of a row."""
+        sums = cuda.shared.array(THREADS, np.float32)
+        tile, token, lane = np.int64(cuda.blockIdx.x), np.int64(cuda.blockIdx.y), cuda.threadIdx.x % TILE
+        words, total = (groups + per_word - 1) // per_word, np.float32(0)
+        for word in range(cuda.threadIdx.x // TILE, words, SPAN):
+            codes = np.int64(positions[(tile * words + word) * TILE + lane])
+            for step in range(per_word):
+                g = word * per_word + step
+                if g < groups:
+                    code, at, start = (
+                        codes >> (step * m),
+                        (tile * groups + g) * TILE + lane,
+                        (token * groups + g) * m,
+                    )
+                    if paired:
+                        both = np.int64(values[at])
+                        total += decode((both & 0xFFFF ^ 0x8000) - 0x8000) * x[start + (code & 3)]
+                        total += decode(both >> 16) * x[start + (code >> 2 & 3)]
+                    else:
+                        mask, slot = 1 << (code & 3) | 1 << (code >> 2 & 3) if n == 2 and m == 4 else code, 0
+                        for i in range(m):
+                            if mask >> i & 1 and slot < n:
+                                total += decode(np.int64(values[at * n + slot])) * x[start + i]
+                                slot += 1
+        sums[cuda.threadIdx.x] = total
+        cuda.syncthreads()
+        if cuda.threadIdx.x < TILE and tile * TILE + lane < rows:
+            for other in range(1, SPAN):
+                total += sums[other * TILE + lane]
+            out[token * rows + tile * TILE + lane] = total
+
+    return kernel

@@ -1,0 +1,92 @@
+"""Launch the CUDA kernels on torch's memory and stream. Each function has its CPU twin's signature."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from numba import cuda
+from torch import Tensor
+
+from tensorbit.cuda import kernels
+from tensorbit.cuda.kernels import SPAN, SWEEP_THREADS, THREADS
+from tensorbit.dtypes import PACKABLE
+from tensorbit.kernels import simulating
+from tensorbit.pattern import Packed
+
+MAX_GRID_Y = 65535
+
+
+def _launch(kernel: Any, grid: tuple[int, ...], threads: int, *arguments: Any) -> None:
+    devices = {item.device for item in arguments if isinstance(item, Tensor)}
+    if len(devices) != 1:
+        raise ValueError(f"a kernel's tensors lie on several devices: {devices}")
+    if not all(grid):
+        return
+    flat = [item.view(-1) if isinstance(item, Tensor) else item for item in arguments]  # refuses to copy
+    if simulating():
+        kernel[grid, threads](*(item.numpy() if isinstance(item, Tensor) else item for item in flat))
+        return
+    device = devices.pop()
+    with cuda.gpus[device.index], warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Grid size")
+        stream = cuda.external_stream(torch.cuda.current_stream(device).cuda_stream)
+        kernel[grid, threads, stream](
+            *(cuda.as_cuda_array(x, sync=False) if isinstance(x, Tensor) else x for x in flat)
+        )
+
+
+def _per_group(matrix: Tensor, m: int) -> tuple[int]:
+    return (-(-(matrix.numel() // m) // THREADS),)
+
+
+def select(weights: Tensor, unsigned: int, n: int, m: int, out: Tensor) -> None:
+    _launch(kernels.select(n, m), _per_group(weights, m), THREADS, weights, unsigned, out)
+
+
+def pack(weights: Tensor, unsigned: int, n: int, m: int, values: Tensor, positions: Tensor) -> None:
+    tiles, groups = values.shape[:2]
+    grid = tiles, -(-groups // kernels.pack_span(n, m))
+    _launch(kernels.pack(n, m), grid, THREADS, weights, unsigned, len(weights), groups, values, positions)
+
+
+def unpack(values: Tensor, positions: Tensor, n: int, m: int, out: Tensor) -> None:
+    tiles, groups = values.shape[:2]
+    _launch(
+        kernels.unpack(n, m), (tiles, -(-groups // SPAN)), THREADS, values, positions, len(out), groups, out
+    )
+
+
+def check(weights: Tensor, unsigned: int, infinity: int, n: int, m: int, counts: Tensor) -> None:
+    _launch(kernels.check(n, m), _per_group(weights, m), THREADS, weights, unsigned, infinity, counts.zero_())
+
+
+def project(
+    step: Tensor, target: Tensor, rescale: float, n: int, m: int, sparse: Tensor, dual: Tensor
+) -> None:
+    _launch(
+        kernels.project(n, m), _per_group(step, m), THREADS, step, target, np.float32(rescale), sparse, dual
+    )
+
+
+def sweep(weights: Tensor, factor: Tensor, n: int, m: int, errors: Tensor) -> None:
+    width = weights.shape[1]
+    if width > SWEEP_THREADS:
+        raise ValueError(f"a sweep takes at most {SWEEP_THREADS} columns at once")
+    _launch(
+        kernels.sweep(n, m),
+        (len(weights),),
+        min(SWEEP_THREADS, -(-width // 32) * 32),
+        weights,
+        factor,
+        width,
+        errors,
+    )
+
+
+def multiply(inputs: Tensor, packed: Packed, out: Tensor) -> None:
+    kernel = kernels.multiply(*packed.pattern, PACKABLE.index(packed.dtype))
+    values = packed.values.view(torch.int32) if packed.pattern == (2, 4) else packed.values
+    tiles, groups = values.shape[:2]
+    for x, y in zip(inputs.split(MAX_GRID_Y), out.split(MAX_GRID_Y), strict=True):
+        _launch(kernel, (tiles, len(x)), THREADS, x, values, packed.positions, packed.rows, groups, y)

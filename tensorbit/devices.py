@@ -1,0 +1,50 @@
+"""Which back end does the work, and why."""
+
+import importlib.util
+from typing import Any, NamedTuple
+
+from tensorbit.errors import TensorbitError, suggest
+
+DEVICES = ("auto", "cpu", "cuda")
+
+
+class Backend(NamedTuple):
+    name: str  # cpu or cuda
+    reason: str
+    simulated: bool = False
+
+    def torch(self) -> Any:
+        import torch
+
+        return torch.device("cpu" if self.simulated else self.name)
+
+
+def _cuda_problem() -> str | None:
+    import torch
+
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA"
+    if not torch.cuda.is_available():
+        return "torch finds no CUDA device"
+    if importlib.util.find_spec("numba_cuda") is None:
+        return "numba-cuda, the `cuda` extra, is not installed"
+    return None
+
+
+def choose_device(wanted: str) -> Backend:
+    if wanted not in DEVICES:
+        raise TensorbitError(f"Unknown device {wanted!r}. {suggest(wanted, DEVICES)}")
+    if wanted == "cpu":
+        return Backend("cpu", "the device is set to cpu")
+    from tensorbit.kernels import simulating
+
+    if simulating():
+        return Backend("cuda", "NUMBA_ENABLE_CUDASIM selects numba's simulator", simulated=True)
+    problem = _cuda_problem()
+    if problem is None:
+        return Backend("cuda", "torch finds a CUDA device, and numba-cuda is installed")
+    if wanted == "cuda":
+        raise TensorbitError(
+            f"The device is set to cuda, but {problem}. Use cpu or auto, or see `tensorbit doctor`."
+        )
+    return Backend("cpu", problem)

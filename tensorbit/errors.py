@@ -1,0 +1,61 @@
+"""The one exception that users see, and the translation of resource failures into it."""
+
+import difflib
+import errno
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+# A job adds its log file here.
+LOG = logging.Logger("tensorbit")
+LOG.addHandler(logging.NullHandler())
+
+
+class TensorbitError(Exception):
+    """Bad input or a failed check. The message says what is wrong and what to do next."""
+
+
+def say(message: str) -> None:
+    """Tell the user something on stderr, leaving stdout to results."""
+    print(message, file=sys.stderr, flush=True)
+    LOG.warning("%s", message)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, or all of them when none is near."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    near = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    return f"Did you mean {by_lower[near[0]]}?" if near else f"Choose from {', '.join(by_lower.values())}."
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turn a full disk, exhausted memory or an unusable path into a TensorbitError."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, BrokenPipeError):
+            raise
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise TensorbitError(
+                "The disk is full. Free some space and run the same command again: finished work is kept."
+            ) from error
+        where = f"{error.filename}: " if error.filename else ""
+        raise TensorbitError(f"{where}{error.strerror or first_line(error)}.") from error
+    except Exception as error:
+        text = str(error).lower().replace("_", " ")
+        if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+            raise TensorbitError(
+                f"Out of {'GPU ' if 'cuda' in text else ''}memory. Finished blocks are kept: free some "
+                "memory and run the same command to go on, or lower sequence_length or calibration_samples."
+            ) from error
+        raise

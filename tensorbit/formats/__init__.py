@@ -1,0 +1,1 @@
+"""Containers and checkpoints, readable without torch."""

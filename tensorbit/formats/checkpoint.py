@@ -1,0 +1,125 @@
+"""Hugging Face checkpoints: which files make a model, and a view of its safetensors."""
+
+import struct
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from tensorbit.dtypes import DTYPES
+from tensorbit.errors import TensorbitError
+from tensorbit.formats.store import (
+    MAX_INDEX,
+    Entry,
+    Mapper,
+    Store,
+    is_count,
+    is_file_name,
+    is_name,
+    is_shape,
+    parse_object,
+)
+
+INDEX = "model.safetensors.index.json"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+SIDE_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", *TOKENIZER_FILES)
+_BY_SAFETENSORS = {dtype.safetensors: name for name, dtype in DTYPES.items()}
+
+
+def weight_files(model: str, present: Collection[str], read: Callable[[str], bytes]) -> list[str]:
+    """The files that hold the weights: those that the index lists, never a stray copy beside them."""
+    if "config.json" not in present:
+        raise TensorbitError(f"{model} has no config.json. Give a Hugging Face model's id or folder.")
+    if "model.safetensors" in present:
+        return ["model.safetensors"]
+    if INDEX not in present:
+        raise TensorbitError(
+            f"{model} has neither model.safetensors nor {INDEX}. Pickled weights (.bin, .pt) are never "
+            "loaded: convert them to safetensors first."
+        )
+    table = parse_object(read(INDEX), f"{INDEX} of {model}").get("weight_map")
+    if not isinstance(table, dict) or not table or not all(map(is_file_name, table.values())):
+        raise TensorbitError(f"{INDEX} of {model} has no valid weight_map. Fetch it again.")
+    names = sorted(set(table.values()))
+    if missing := [name for name in names if name not in present]:
+        raise TensorbitError(f"{model} lacks {', '.join(missing)}, which its index lists. Fetch it again.")
+    return names
+
+
+def model_files(folder: Path) -> list[str]:
+    """Every file of a local model that affects a result."""
+    present = {path.name for path in folder.iterdir() if path.is_file()}
+    weights = weight_files(str(folder), present, lambda name: (folder / name).read_bytes())
+    return [name for name in (*SIDE_FILES, INDEX) if name in present] + weights
+
+
+def read_header(file: IO[bytes], name: str, size: int) -> dict[str, tuple[Entry, int]]:
+    """Each tensor of a safetensors file of `size` bytes, with the offset of its values."""
+    start = file.read(8)
+    if start == b"version ":
+        raise TensorbitError(f"{name} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
+    length = struct.unpack("<Q", start)[0] if len(start) == 8 else size
+    if length > min(MAX_INDEX, size - 8):
+        raise TensorbitError(f"{name} is cut short, or is no safetensors file. Fetch it again.")
+    header = parse_object(file.read(length), f"The header of {name}")
+    header.pop("__metadata__", None)
+    return {key: _tensor(name, key, spec, 8 + length, size) for key, spec in sorted(header.items())}
+
+
+def _tensor(file: str, name: str, spec: Any, base: int, size: int) -> tuple[Entry, int]:
+    match spec:
+        case {"dtype": str(dtype), "shape": shape, "data_offsets": [start, stop]} if (
+            is_name(name) and is_shape(shape) and is_count(start) and is_count(stop)
+        ):
+            if dtype not in _BY_SAFETENSORS:
+                raise TensorbitError(
+                    f"{name} in {file} has type {dtype!r}. Start from the model before it was quantized."
+                )
+            entry = Entry(tuple(shape), _BY_SAFETENSORS[dtype])
+            if base + stop > size:
+                raise TensorbitError(f"{file} is cut short inside {name}. Fetch it again.")
+            if stop - start == entry.dense_bytes:
+                return entry, base + start
+    raise TensorbitError(f"The header of {file} is damaged at {name!r}. Fetch it again.")
+
+
+class Checkpoint(Store):
+    """A model folder, or a lone safetensors file."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "safetensors")
+        self.places: dict[str, tuple[Path, int]] = {}
+        self._map = Mapper()
+        for file in [path / name for name in model_files(path)] if path.is_dir() else [path]:
+            if file == path or file.name not in (*SIDE_FILES, INDEX):
+                self._add(file)
+            elif file.name != INDEX:
+                self.files[file.name] = file.read_bytes
+
+    def _add(self, path: Path) -> None:
+        with path.open("rb") as file:
+            header = read_header(file, str(path), path.stat().st_size)
+        for name, (entry, offset) in header.items():
+            if name in self.entries:
+                raise TensorbitError(
+                    f"{name} is in both {self.places[name][0]} and {path}. Fetch them again."
+                )
+            self.entries[name], self.places[name] = entry, (path, offset)
+
+    def keep_mapped(self) -> None:
+        self._map.whole = {}
+
+    def read(self, name: str) -> np.ndarray:
+        entry = self.entries[name]
+        data = self._map(*self.places[name], entry.dense_bytes).view(DTYPES[entry.dtype].numpy)
+        return np.require(data.reshape(entry.shape), requirements="A")

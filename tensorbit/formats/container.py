@@ -1,0 +1,215 @@
+"""Read the packed container (docs/format.md)."""
+
+import hashlib
+import math
+import struct
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorbit import kernels
+from tensorbit.dtypes import DTYPES, itemsize
+from tensorbit.errors import TensorbitError
+from tensorbit.formats.store import (
+    MAX_INDEX,
+    Entry,
+    Mapper,
+    Store,
+    is_count,
+    is_file_name,
+    is_name,
+    is_shape,
+    map_bytes,
+    parse_object,
+)
+from tensorbit.pattern import MAX_M, TILE, Packed, Pattern
+
+MAGIC = b"\x89TBM\r\n\x1a\n"
+VERSION = 1
+FIELDS = struct.Struct("<8sQQQ")  # magic, version, index offset, index length
+HEADER_BYTES = ALIGNMENT = 64  # the fields, then the sha256 of the fields and the index
+CHUNK = 16 << 20
+
+
+class Blob(NamedTuple):
+    offset: int
+    length: int
+    sha256: str  # of the bytes and their padding
+
+    @property
+    def end(self) -> int:
+        return self.offset + -(-self.length // ALIGNMENT) * ALIGNMENT
+
+
+def blob_lengths(entry: Entry) -> dict[str, int]:
+    if entry.pattern is None:
+        return {"values": entry.dense_bytes}
+    return {
+        "values": math.prod(entry.pattern.values_shape(*entry.matrix)) * itemsize(entry.dtype),
+        "positions": math.prod(entry.pattern.positions_shape(*entry.matrix)) * 4,
+    }
+
+
+class Container(Store):
+    """Opening checks the header and the index; `check_bytes` checks the rest."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, f"packed, version {VERSION}")
+        self.blobs: dict[str, dict[str, Blob]] = {}
+        self.file_blobs: dict[str, Blob] = {}
+        self._map = Mapper()
+        index, data_end = self._read_index()
+        match index:
+            case {"tensors": dict(tensors), "files": dict(files), "provenance": dict(provenance)}:
+                self.provenance = provenance
+            case _:
+                raise self.damaged("its index lacks a section")
+        for name, spec in tensors.items():
+            self._add_tensor(name, spec)
+        for name, spec in files.items():
+            if not is_file_name(name):
+                raise self.damaged(f"the embedded file {name!r} has an unsafe name")
+            self.file_blobs[name] = self._blob(name, spec)
+            self.files[name] = partial(self._read_file, name)
+        end = HEADER_BYTES
+        for name, blob in sorted(self._all_blobs(), key=lambda item: item[1]):
+            if blob.offset != end or blob.end > data_end:
+                raise self.damaged(f"{name} lies outside its place in the file")
+            end = blob.end
+        if end != data_end:
+            raise self.damaged("it holds bytes that its index does not list")
+
+    def damaged(self, cause: str) -> TensorbitError:
+        return TensorbitError(f"{self.path} is damaged: {cause}. Copy or build it again.")
+
+    def _read_index(self) -> tuple[dict[str, Any], int]:
+        with self.path.open("rb") as file:
+            header = file.read(HEADER_BYTES)
+            if len(header) < HEADER_BYTES or not header.startswith(MAGIC):
+                raise self.damaged("it is cut short, or has the wrong magic")
+            _, version, offset, length = FIELDS.unpack_from(header)
+            if version != VERSION:
+                raise TensorbitError(
+                    f"{self.path} has format version {version}, and this Tensorbit reads {VERSION}. Upgrade it."
+                )
+            if length > MAX_INDEX:
+                raise self.damaged("its index is above the limit of 256 MiB")
+            if offset + length != self.path.stat().st_size:
+                raise self.damaged(
+                    f"it is cut short or padded, since its header gives {offset + length} bytes"
+                )
+            file.seek(offset)
+            text = file.read(length)
+        if hashlib.sha256(header[: FIELDS.size] + text).digest() != header[FIELDS.size :]:
+            raise self.damaged("the checksum of its header and index is wrong")
+        return parse_object(text, f"The index of {self.path}"), offset
+
+    def _blob(self, name: str, spec: Any) -> Blob:
+        match spec:
+            case [offset, length, str(sha256)] if is_count(offset) and is_count(length):
+                return Blob(offset, length, sha256)
+        raise self.damaged(f"{name!r} has no valid place")
+
+    def _add_tensor(self, name: str, spec: Any) -> None:
+        match spec:
+            case {"encoding": str(encoding)} if encoding not in ("dense", "nm"):
+                raise TensorbitError(
+                    f"{name!r} in {self.path} has the encoding {encoding!r}. Upgrade Tensorbit."
+                )
+            case {"encoding": "dense", "dtype": str(dtype), "shape": shape} if dtype in DTYPES and is_shape(
+                shape
+            ):
+                entry = Entry(tuple(shape), dtype)
+            case {
+                "encoding": "nm",
+                "dtype": dtype,
+                "shape": shape,
+                "n": n,
+                "m": m,
+                "transposed": bool(flipped),
+            } if is_shape(shape) and is_count(n) and is_count(m) and 0 < n < m <= MAX_M:
+                entry = Entry(tuple(shape), dtype, Pattern(n, m), flipped)
+                if not entry.packable:
+                    raise self.damaged(f"{name!r} cannot be {n}:{m}")
+            case _:
+                raise self.damaged(f"the entry of {name!r} is malformed")
+        lengths = blob_lengths(entry)
+        blobs = {part: self._blob(name, spec.get(part)) for part in lengths}
+        if not is_name(name) or any(blobs[part].length != length for part, length in lengths.items()):
+            raise self.damaged(f"the name or shape of {name!r} does not fit its bytes")
+        self.entries[name], self.blobs[name] = entry, blobs
+
+    def _all_blobs(self) -> list[tuple[str, Blob]]:
+        tensors = [(name, blob) for name, blobs in self.blobs.items() for blob in blobs.values()]
+        return [*tensors, *self.file_blobs.items()]
+
+    def chunks(self, name: str, blob: Blob) -> Iterator[np.ndarray]:
+        """A blob with its padding, in pieces. Raises after the last one if the checksum is wrong."""
+        checksum = hashlib.sha256()
+        with ThreadPoolExecutor(1) as pool:
+            for start in range(blob.offset, blob.end, CHUNK):
+                chunk = map_bytes(self.path, start, min(CHUNK, blob.end - start))
+                hashing = pool.submit(checksum.update, chunk.data)
+                yield chunk
+                hashing.result()
+        self._require_checksum(name, blob, checksum.hexdigest())
+
+    def _require_checksum(self, name: str, blob: Blob, found: str) -> None:
+        if found != blob.sha256:
+            raise self.damaged(f"the checksum of {name} is wrong")
+
+    def _check_blob(self, name: str, blob: Blob) -> None:
+        checksum = hashlib.sha256()
+        for start in range(blob.offset, blob.end, CHUNK):
+            checksum.update(map_bytes(self.path, start, min(CHUNK, blob.end - start)).data)
+        self._require_checksum(name, blob, checksum.hexdigest())
+
+    def check_bytes(self) -> None:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda item: self._check_blob(*item), self._all_blobs()))
+
+    def _read_file(self, name: str) -> bytes:
+        blob = self.file_blobs[name]
+        self._check_blob(name, blob)
+        return map_bytes(self.path, blob.offset, blob.length).tobytes()
+
+    def keep_mapped(self) -> None:
+        self._map.whole = {}
+
+    def _view(self, name: str, part: str, dtype: str) -> np.ndarray:
+        blob = self.blobs[name][part]
+        return self._map(self.path, blob.offset, blob.length).view(dtype)
+
+    def stored_bytes(self, name: str) -> int:
+        return sum(blob.length for blob in self.blobs[name].values())
+
+    def packed(self, name: str) -> Packed:
+        entry = self.entries[name]
+        assert entry.pattern is not None
+        values = self._view(name, "values", f"<i{itemsize(entry.dtype)}")
+        return Packed(
+            values.reshape(entry.pattern.values_shape(*entry.matrix)),
+            self._view(name, "positions", "<i4").reshape(entry.pattern.positions_shape(*entry.matrix)),
+            entry.matrix[0],
+            entry.pattern,
+            entry.dtype,
+        )
+
+    def read(self, name: str) -> np.ndarray:
+        entry = self.entries[name]
+        if entry.pattern is None:
+            return self._view(name, "values", DTYPES[entry.dtype].numpy).reshape(entry.shape)
+        return entry.from_matrix(kernels.unpack(self.packed(name)))
+
+    def rows(self, name: str, start: int, stop: int) -> np.ndarray:
+        entry = self.entries[name]
+        if entry.pattern is None or entry.transposed:
+            return super().rows(name, start, stop)
+        each = math.prod(entry.shape[1:-1])
+        first, last = start * each, min(stop, entry.shape[0]) * each
+        matrix = kernels.unpack(self.packed(name).tiles(first, last))[first % TILE :]
+        return matrix.reshape(-1, *entry.shape[1:]).view(DTYPES[entry.dtype].numpy)

@@ -1,0 +1,84 @@
+"""Write a pruned model in another tool's format."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from tensorbit.artifacts import write_json
+from tensorbit.dtypes import DTYPES, decode, to_torch
+from tensorbit.errors import TensorbitError, first_line, warn
+from tensorbit.formats.checkpoint import INDEX, SIDE_FILES
+from tensorbit.formats.store import Entry, Store
+from tensorbit.formats.tb01_writer import original_config, write_tbm
+
+SHARD_BYTES = 2 << 30
+ORIGINAL_TENSOR_LIMIT = 512
+
+
+def export_hf(store: Store, folder: Path) -> None:
+    """A plain checkpoint, with zeros for the pruned weights."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise TensorbitError(f"{folder} is in use. Choose a new or an empty folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(dir=folder, prefix=".partial"))
+    try:
+        _write_weights(store, staging)
+        for name in SIDE_FILES[::-1]:
+            if name in store.files:
+                (staging / name).write_bytes(store.files[name]())
+        mode = (staging / "config.json").stat().st_mode
+        for file in sorted(staging.iterdir(), key=lambda file: file.name == "config.json"):
+            file.chmod(mode)
+            file.replace(folder / file.name)  # the config comes last: a folder that has it is whole
+    finally:
+        shutil.rmtree(staging)
+
+
+def _write_weights(store: Store, folder: Path) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    shards: list[list[str]] = [[]]
+    used = 0
+    for name, entry in store.entries.items():
+        if used and used + entry.dense_bytes > SHARD_BYTES:
+            shards, used = [*shards, []], 0
+        shards[-1].append(name)
+        used += entry.dense_bytes
+    files = {}
+    for index, names in enumerate(shards, 1):
+        file = f"model-{index:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
+        tensors = {name: to_torch(store.read(name).copy(), store.entries[name].dtype) for name in names}
+        try:
+            save_file(tensors, folder / file, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise TensorbitError(
+                f"Cannot write {file}: {first_line(error)}. Check the free space."
+            ) from error
+        files |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        total = sum(entry.dense_bytes for entry in store.entries.values())
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": files})
+
+
+def export_tb01(store: Store, path: Path) -> None:
+    """The original container, in fp32, the only type that the original runner loads."""
+    path = path / "model.tbm" if path.is_dir() else path
+    if path.resolve() == store.path.resolve():
+        raise TensorbitError(f"{path} is the input. Choose another output.")
+    if len(store.entries) > ORIGINAL_TENSOR_LIMIT:
+        warn(
+            f"The original runner loads {ORIGINAL_TENSOR_LIMIT} tensors at most; this has {len(store.entries)}."
+        )
+
+    def tensors() -> Iterator[tuple[str, Entry, np.ndarray]]:
+        for name, entry in store.entries.items():
+            widened = replace(entry, dtype="fp32") if DTYPES[entry.dtype].infinity else entry
+            yield name, widened, decode(store.read(name), entry.dtype)
+
+    files = {name: read() for name, read in store.files.items()}
+    write_tbm(path, tensors(), original_config(store.json("config.json")), files, store.provenance)

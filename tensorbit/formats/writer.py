@@ -1,0 +1,84 @@
+"""Write the packed container (docs/format.md), one tensor at a time."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from tensorbit.artifacts import atomic
+from tensorbit.dtypes import to_numpy
+from tensorbit.formats.container import ALIGNMENT, FIELDS, HEADER_BYTES, MAGIC, VERSION, Blob, Container
+from tensorbit.formats.store import Entry, Store
+from tensorbit.pattern import Array, Packed
+
+
+class Writer:
+    def __init__(self, file: IO[bytes], pool: ThreadPoolExecutor, provenance: dict[str, Any]) -> None:
+        self._file, self._pool, self.provenance = file, pool, provenance
+        self._tensors: dict[str, dict[str, Any]] = {}
+        self._files: dict[str, Blob] = {}
+        file.write(bytes(HEADER_BYTES))
+
+    def _write(self, array: Array) -> Blob:
+        data = np.ascontiguousarray(to_numpy(array)).reshape(-1).view(np.uint8).data
+        offset, padding = self._file.tell(), bytes(-len(data) % ALIGNMENT)
+        hashing = self._pool.submit(hashlib.sha256, data)
+        self._file.write(data)
+        self._file.write(padding)
+        checksum = hashing.result()
+        checksum.update(padding)
+        return Blob(offset, len(data), checksum.hexdigest())
+
+    def _list(self, name: str, entry: Entry, blobs: dict[str, Blob]) -> None:
+        spec: dict[str, Any] = {"encoding": "dense", "dtype": entry.dtype, "shape": entry.shape, **blobs}
+        if entry.pattern is not None:
+            spec.update(encoding="nm", n=entry.pattern.n, m=entry.pattern.m, transposed=entry.transposed)
+        self._tensors[name] = spec
+
+    def add_dense(self, name: str, entry: Entry, array: Array) -> None:
+        self._list(name, Entry(entry.shape, entry.dtype), {"values": self._write(array)})
+
+    def add_packed(self, name: str, entry: Entry, packed: Packed) -> None:
+        self._list(
+            name, entry, {"values": self._write(packed.values), "positions": self._write(packed.positions)}
+        )
+
+    def add_file(self, name: str, data: bytes) -> None:
+        self._files[name] = self._write(np.frombuffer(data, np.uint8))
+
+    def copy(self, store: Store, name: str) -> None:
+        """Take a tensor from another store. One from a container is checked on the way."""
+        entry = store.entries[name]
+        if isinstance(store, Container):
+            blobs = {}
+            for part, blob in store.blobs[name].items():
+                blobs[part] = blob._replace(offset=self._file.tell())
+                for chunk in store.chunks(name, blob):
+                    self._file.write(chunk.data)
+            self._list(name, entry, blobs)
+        elif entry.packable:
+            self.add_packed(name, entry, store.packed(name))
+        else:
+            self.add_dense(name, entry, store.read(name))
+
+    def _finish(self) -> None:
+        index = {"tensors": self._tensors, "files": self._files, "provenance": self.provenance}
+        text = json.dumps(index, sort_keys=True, separators=(",", ":")).encode()
+        fields = FIELDS.pack(MAGIC, VERSION, self._file.tell(), len(text))
+        self._file.write(text)
+        self._file.seek(0)
+        self._file.write(fields + hashlib.sha256(fields + text).digest())
+
+
+@contextmanager
+def write_container(path: Path, provenance: dict[str, Any]) -> Iterator[Writer]:
+    """The file appears at `path` when the block ends without an error."""
+    with atomic(path) as file, ThreadPoolExecutor(1) as pool:
+        writer = Writer(file, pool, provenance)
+        yield writer
+        writer._finish()

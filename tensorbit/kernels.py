@@ -1,0 +1,111 @@
+"""The one dispatch point: each function runs the CPU or the CUDA kernel, by where its arrays live.
+
+Arrays are contiguous numpy arrays or torch tensors, and reach the kernels without a copy.
+"""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from tensorbit.dtypes import DTYPES, bits
+from tensorbit.pattern import Array, Packed, Pattern
+
+
+def simulating() -> bool:
+    """In numba's simulator, torch tensors stay in host memory and still go to the CUDA kernels."""
+    return os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
+
+
+def _on_cuda(array: Array) -> bool:
+    return not isinstance(array, np.ndarray) and (array.is_cuda or simulating())
+
+
+def _run(name: str, *arguments: Any) -> None:
+    if _on_cuda(arguments[0]):
+        from tensorbit.cuda import launch
+
+        getattr(launch, name)(*arguments)
+    else:
+        from tensorbit.cpu import sparsity
+
+        getattr(sparsity, name)(*(item.numpy() if hasattr(item, "numpy") else item for item in arguments))
+
+
+def _empty(like: Array, shape: tuple[int, ...], dtype: str) -> Array:
+    if isinstance(like, np.ndarray):
+        return np.empty(shape, dtype)
+    import torch
+
+    return like.new_empty(shape, dtype=getattr(torch, dtype))
+
+
+def _integer(array: Array) -> str:
+    return f"int{8 * array.itemsize}"
+
+
+def _unsigned(array: Array) -> int:
+    """The mask that clears a value's sign bit."""
+    return (1 << (8 * array.itemsize - 1)) - 1
+
+
+def select(weights: Array, pattern: Pattern) -> Array:
+    """`weights` with all but the N largest magnitudes of each group zeroed. Ties keep the earlier."""
+    out = _empty(weights, weights.shape, _integer(weights))
+    _run("select", bits(weights), _unsigned(weights), *pattern, out)
+    return out.view(weights.dtype)
+
+
+def pack(weights: Array, pattern: Pattern, dtype: str) -> Packed:
+    """Store what `select` keeps. This loses nothing of a matrix that is already N:M."""
+    values = _empty(weights, pattern.values_shape(*weights.shape), _integer(weights))
+    positions = _empty(weights, pattern.positions_shape(*weights.shape), "int32")
+    _run("pack", bits(weights), _unsigned(weights), *pattern, values, positions)
+    return Packed(values, positions, len(weights), pattern, dtype)
+
+
+def unpack(packed: Packed) -> Array:
+    """The bits of the whole [rows, columns] matrix."""
+    out = _empty(packed.values, (packed.rows, packed.columns), _integer(packed.values))
+    _run("unpack", packed.values, packed.positions, *packed.pattern, out)
+    return out
+
+
+def check(weights: Array, pattern: Pattern | None, dtype: str) -> tuple[int, int]:
+    """Count the groups with more than N non-zeros, and the values that are not finite."""
+    counts = _empty(weights, (2,), "int64")
+    _run("check", bits(weights), _unsigned(weights), DTYPES[dtype].infinity, *(pattern or (1, 1)), counts)
+    return int(counts[0]), int(counts[1])
+
+
+def project(step: Array, target: Array, rescale: float, pattern: Pattern, sparse: Array, dual: Array) -> None:
+    """The element-wise part of an ADMM step, in place, in fp32.
+
+    With v = target + step + dual:  sparse = select(v),  dual = (v - sparse) * rescale,
+    and step = sparse - dual - target, ready for the next product.
+    """
+    _run("project", step, target, rescale, *pattern, sparse, dual)
+
+
+def sweep(weights: Array, factor: Array, pattern: Pattern) -> Array:
+    """Prune a block of columns left to right by OBS, in place. Returns each column's scaled error.
+
+    `factor` is this block of the upper Cholesky factor of the inverse Hessian.
+    """
+    errors = _empty(weights, weights.shape, "float32")
+    _run("sweep", weights, factor, *pattern, errors)
+    return errors
+
+
+def multiply(inputs: Array, packed: Packed, threads: int = 1) -> Array:
+    """fp32 `inputs` [tokens, columns] times the packed matrix's transpose, without expanding it."""
+    out = _empty(inputs, (len(inputs), packed.rows), "float32")
+    if _on_cuda(inputs):
+        from tensorbit.cuda import launch
+
+        launch.multiply(inputs, packed, out)
+    else:
+        from tensorbit.cpu import program
+
+        program.multiply(np.asarray(inputs), packed, np.asarray(out), threads)
+    return out

@@ -1,0 +1,54 @@
+"""Dense products, at the precision that each use needs and the speed that the hardware offers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+@cache
+def _cpu_has(feature: str) -> bool:
+    return bool(torch.cpu.get_capabilities().get(feature)) and torch.backends.mkldnn.is_available()
+
+
+def rough_dtype(device: torch.device) -> torch.dtype:
+    """The type for products whose rounding is far below the pruning error: bf16 where it is native."""
+    native = torch.cuda.is_bf16_supported(False) if device.type == "cuda" else _cpu_has("avx512_bf16")
+    return torch.bfloat16 if native else torch.float32
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """inputs @ weight.T + bias, multiplied in the weight's type and returned in fp32."""
+    if weight.dtype != torch.float32:
+        out = functional.linear(inputs.to(weight.dtype), weight).float()
+        return out if bias is None else out + bias
+    if _onednn(inputs, weight):
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return functional.linear(inputs, weight, bias)
+
+
+def _onednn(inputs: Tensor, weight: Tensor) -> bool:
+    """MKL leaves AVX-512 unused on AMD processors; oneDNN does not, but has no gradient here."""
+    plain = type(inputs) is Tensor and inputs.is_cpu and not (inputs.requires_grad or weight.requires_grad)
+    return plain and inputs.numel() >= 1 << 16 and _cpu_has("avx512_f")
+
+
+def add_gram(gram: Tensor, columns: Tensor) -> None:
+    """Add columns @ columns.T to the lower triangle of `gram`, in strips that skip most of the rest."""
+    width = max(192, -(-len(gram) // 8))
+    for start in range(0, len(gram), width):
+        stop = start + width
+        gram[start:stop, :stop] += linear(columns[start:stop], columns[:stop])
+
+
+@contextmanager
+def tf32() -> Iterator[None]:
+    """Let a GPU round the inputs of products to TF32. Sums over many tokens bear it; factorisations do not."""
+    previous, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = previous

@@ -1,0 +1,1 @@
+"""A transformers architecture, loaded one block at a time."""

@@ -1,0 +1,154 @@
+"""A model whose weights are in memory only while a part of it is in use."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tensorbit.dtypes import bits
+from tensorbit.formats.store import Store
+from tensorbit.formats.verify import require_finite
+from tensorbit.matmul import linear
+from tensorbit.models.binding import bind
+from tensorbit.models.layers import Layer, attach_layers
+from tensorbit.models.reading import read_matrix, read_tensors
+from tensorbit.models.skeleton import build_skeleton, find_blocks
+
+Product = Callable[[Tensor], Tensor]
+OUTSIDE = -1  # the part that holds embeddings, final norm and head
+CPU = torch.device("cpu")
+
+
+class Network:
+    """transformers' own modules, filled from a store. Activations are fp32; products run in `precision`."""
+
+    def __init__(
+        self, store: Store, device: torch.device = CPU, precision: torch.dtype = torch.float32
+    ) -> None:
+        self.store, self.device, self.precision = store, device, precision
+        self.label = str(store.path)
+        self.model = build_skeleton(store.json("config.json"), self.label)
+        self.prefix, self.blocks = find_blocks(self.model, self.label)
+        self.sources = bind(self.model, store.entries, self.label)
+        firsts: dict[int, str] = {}
+        self._tied = [
+            (self.sources[name][0], original)
+            for name, parameter in self.model.named_parameters(remove_duplicate=False)
+            if (original := firsts.setdefault(id(parameter), self.sources[name][0])) != self.sources[name][0]
+        ]
+        self.vision = self.model.main_input_name == "pixel_values"
+        self._layers: dict[int, list[Layer]] = {part: [] for part in range(OUTSIDE, len(self.blocks))}
+        for layer in attach_layers(self.model, self.sources, store.entries):
+            self._layers[self.part_of(layer.name)].append(layer)
+        matrices = {layer.parameter for layers in self._layers.values() for layer in layers}
+        self._others: dict[int, list[str]] = {part: [] for part in self._layers}
+        for name in self.sources:
+            if name not in matrices:
+                self._others[self.part_of(name)].append(name)
+        for module in self.model.modules():
+            for key, buffer in module.named_buffers(recurse=False):
+                setattr(module, key, buffer.to(device))
+            if isinstance(module, nn.Embedding):  # tables stay in their stored type, and mapped
+                module.register_forward_hook(lambda _module, _inputs, output: output.float())
+
+    def part_of(self, name: str) -> int:
+        """The block that a module or parameter is in, or OUTSIDE."""
+        if not name.startswith(f"{self.prefix}."):
+            return OUTSIDE
+        return int(name[len(self.prefix) + 1 :].partition(".")[0])
+
+    def layers(self, part: int) -> list[Layer]:
+        return self._layers[part]
+
+    def block_layers(self) -> list[Layer]:
+        return [layer for block in range(len(self.blocks)) for layer in self._layers[block]]
+
+    def tensor_parts(self) -> dict[str, int]:
+        """The part of each stored tensor. Those that the model ignores, such as saved masks, are OUTSIDE."""
+        used = {name: self.part_of(target) for target, names in self.sources.items() for name in names}
+        return {name: used.get(name, OUTSIDE) for name in self.store.entries}
+
+    def matrix(self, layer: Layer) -> Tensor:
+        return read_matrix(self.store, layer, self.device)
+
+    def product(self, layer: Layer) -> Product:
+        return partial(linear, weight=self.matrix(layer).to(self.precision), bias=layer.bias)
+
+    def load(self, part: int, product: Callable[[Layer], Product] | None = None) -> None:
+        for target in self._others[part]:
+            value = read_tensors(self.store, self.sources[target], self.device)
+            module, key = self._owner(target)
+            if value.is_floating_point() and not isinstance(module, nn.Embedding):
+                value = value.float()
+            self._assign(module, key, value.reshape(getattr(module, key).shape))
+        for layer in self._layers[part]:
+            layer.product = (product or self.product)(layer)
+
+    def unload(self, part: int) -> None:
+        for target in self._others[part]:
+            module, key = self._owner(target)
+            self._assign(module, key, getattr(module, key).to("meta"))
+        for layer in self._layers[part]:
+            layer.product = None
+
+    @contextmanager
+    def loaded(self, part: int, product: Callable[[Layer], Product] | None = None) -> Iterator[None]:
+        self.load(part, product)
+        try:
+            yield
+        finally:
+            self.unload(part)
+
+    def load_on_demand(self) -> None:
+        """Make `model` callable as a whole, with each block in memory only while it runs."""
+        self.load(OUTSIDE)
+        for index, block in enumerate(self.blocks):
+            block.register_forward_pre_hook(lambda *_, part=index: self.load(part))
+            block.register_forward_hook(lambda *_, part=index: self.unload(part))
+
+    def require_finite(self, *parts: int) -> None:
+        """Name the tensor that holds NaN or infinity, in the given parts or in any."""
+        for name, part in self.tensor_parts().items():
+            if part in parts or not parts:
+                require_finite(self.store.read(name), self.store.entries[name].dtype, name, self.label)
+
+    def tied_copies(self) -> list[str]:
+        """Stored tensors that only repeat the one that they are tied to."""
+        return [
+            copy
+            for copy, original in self._tied
+            if np.array_equal(bits(self.store.read(copy)), bits(self.store.read(original)))
+        ]
+
+    @property
+    def context(self) -> int:
+        """The most positions that the model knows."""
+        return int(getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 1 << 20)
+
+    def decoder(self) -> Callable[[Tensor], Tensor]:
+        """A function that appends [batch, tokens] to a new KV cache, and returns the last logits."""
+        accepted = inspect.signature(self.model.forward).parameters
+        key = "cache" if "cache" in accepted else "past_key_values"  # transformers has renamed it
+        options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+
+        @torch.no_grad()
+        def decode(tokens: Tensor) -> Tensor:
+            output = self.model(tokens, use_cache=True, **options)
+            options[key] = getattr(output, key)
+            return output.logits[:, -1]
+
+        return decode
+
+    def _owner(self, target: str) -> tuple[nn.Module, str]:
+        path, _, key = target.rpartition(".")
+        return self.model.get_submodule(path), key
+
+    @staticmethod
+    def _assign(module: Any, key: str, value: Tensor) -> None:
+        is_parameter = isinstance(getattr(module, key), nn.Parameter)
+        setattr(module, key, nn.Parameter(value, requires_grad=False) if is_parameter else value)

@@ -1,0 +1,26 @@
+"""Give a model that has only an older tokenizer's files the tokenizer.json that the runtime reads."""
+
+from functools import cache
+
+from tensorbit.errors import TensorbitError, first_line
+from tensorbit.formats.store import Store
+
+
+def ensure_tokenizer(store: Store) -> Store:
+    @cache
+    def convert() -> bytes:
+        from transformers import AutoTokenizer
+
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(
+                store.path, trust_remote_code=False, local_files_only=True
+            )
+            return str(tokenizer.backend_tokenizer.to_str()).encode()
+        except Exception as error:
+            raise TensorbitError(
+                f"The tokenizer of {store.path} cannot be converted ({first_line(error)}). Add its tokenizer.json."
+            ) from error
+
+    if "tokenizer.json" not in store.files and store.files.keys() & {"vocab.json", "tokenizer.model"}:
+        store.files["tokenizer.json"] = convert
+    return store

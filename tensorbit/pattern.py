@@ -1,0 +1,64 @@
+"""The N:M pattern, and the shapes of a matrix packed in it (docs/format.md)."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tensorbit.errors import TensorbitError
+
+TILE = 16  # rows stored side by side: one cache line of 16-bit pairs
+MAX_M = 32
+
+Array = Any  # a numpy array or a torch tensor
+
+
+class Pattern(NamedTuple):
+    """At most `n` non-zero weights in every `m` consecutive inputs."""
+
+    n: int
+    m: int
+
+    def __str__(self) -> str:
+        return f"{self.n}:{self.m}"
+
+    @classmethod
+    def parse(cls, value: object) -> "Pattern":
+        if type(value) is int and value > 60:  # YAML 1.1 reads an unquoted 2:4 in base 60
+            value = f"{value // 60}:{value % 60}"
+        match = re.fullmatch(r"\s*(\d{1,4})\s*(?::|/|of)\s*(\d{1,4})\s*", str(value), re.IGNORECASE)
+        if not match:
+            raise TensorbitError(f"sparsity {value!r} is not of the form N:M. Write, for example, 2:4.")
+        pattern = cls(int(match[1]), int(match[2]))
+        if not 0 < pattern.n < pattern.m <= MAX_M:
+            raise TensorbitError(
+                f"sparsity {pattern} is impossible: N is the number kept of every M, so 0 < N < M <= {MAX_M}."
+            )
+        return pattern
+
+    def values_shape(self, rows: int, columns: int) -> tuple[int, int, int, int]:
+        return -(-rows // TILE), columns // self.m, TILE, self.n
+
+    def positions_shape(self, rows: int, columns: int) -> tuple[int, int, int]:
+        return -(-rows // TILE), -(-(columns // self.m) // (32 // self.m)), TILE
+
+
+@dataclass(frozen=True)
+class Packed:
+    """The kept values of a [rows, columns] matrix, as raw bits, and their positions."""
+
+    values: Array  # int16 or int32 [tiles, groups, TILE, n]
+    positions: Array  # int32 [tiles, words, TILE]
+    rows: int
+    pattern: Pattern
+    dtype: str
+
+    @property
+    def columns(self) -> int:
+        return int(self.values.shape[1]) * self.pattern.m
+
+    def tiles(self, first: int, last: int) -> "Packed":
+        """A view of the rows from the start of `first`'s tile up to `last`."""
+        span = slice(first // TILE, -(-last // TILE))
+        return Packed(
+            self.values[span], self.positions[span], last - span.start * TILE, self.pattern, self.dtype
+        )

@@ -1,0 +1,1 @@
+"""What the Snakefile needs: jobs, their paths and their state. Imports neither torch nor numba."""

@@ -1,0 +1,124 @@
+"""Disk, memory and time for each job, estimated from the model's size."""
+
+import os
+import shutil
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tensorbit.errors import TensorbitError
+from tensorbit.pipeline.jobs import Job
+from tensorbit.pipeline.plan import Plan
+from tensorbit.progress import size
+from tensorbit.recipe import GRADIENT_TOKENS, Recipe
+
+COMPUTING = ("calibrate", "gradients", "rank", "prune", "smoke", "baseline", "evaluate")
+FLOPS = {"cpu": 3e10, "cuda": 3e13}  # a slow core, a modest card
+# Forward passes over the calibration windows that each stage is worth, with its solving.
+PASSES = {
+    "windows": 4,
+    "calibrate": 1,
+    "gradients": 4,
+    "rank": 3,
+    "OneShot": 5,
+    "Iterative": 7,
+    "BlockOBS": 30,
+}
+
+
+def computes(job: Job) -> bool:
+    return job.stage in COMPUTING or (job.stage == "windows" and "source" in job.needs)
+
+
+def visible_gpus() -> list[str]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+    return [name for name in listed.split(",") if name and name != "-1"]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Bytes, unless named otherwise."""
+
+    weights: int
+    outside: float  # embeddings and head
+    blocks: int
+    hidden: int
+    inner: int
+    tokens: int
+
+    @classmethod
+    def of(cls, plan: Plan, recipe: Recipe) -> "Sizes":
+        config: dict[str, Any] = {**plan.model.config, **plan.model.config.get("text_config", {})}
+
+        def first(default: int, *keys: str) -> int:
+            return next(
+                (config[key] for key in keys if type(config.get(key)) is int and config[key] > 0), default
+            )
+
+        weights = sum(file["size"] for file in plan.model.identity["files"].values())
+        hidden = first(1024, "hidden_size", "n_embd", "d_model")
+        return cls(
+            weights,
+            min(weights, 4 * hidden * first(0, "vocab_size")),
+            first(12, "num_hidden_layers", "n_layer", "num_layers"),
+            hidden,
+            first(4 * hidden, "intermediate_size", "ffn_dim", "n_inner"),
+            recipe.calibration_samples * recipe.sequence_length,
+        )
+
+    @property
+    def stream(self) -> int:
+        return 4 * self.tokens * self.hidden
+
+    def packed(self, job: Job, plan: Plan, recipe: Recipe) -> float:
+        settings = (job if job.stage == "prune" else plan.jobs[job.needs["shard 0"]]).settings
+        n, m = map(int, settings["recipe"]["sparsity"].split(":"))
+        kept = recipe.keep_dense + (1 - recipe.keep_dense) * (n / m + 1 / 16)
+        return self.outside + (self.weights - self.outside) * kept
+
+
+def require_space(results: Path, plan: Plan, recipe: Recipe, pending: Collection[str]) -> None:
+    sizes, needed = Sizes.of(plan, recipe), 0.0
+    for job in (plan.jobs[folder] for folder in pending):
+        folder, wanted = results / job.folder, 0.0
+        if job.stage == "download" and not job.place["model"]:
+            folder, wanted = results / job.place["files"], sizes.weights
+        elif job.stage == "calibrate":
+            wanted = sizes.stream * (min(recipe.shards, sizes.blocks) - 1)
+        elif job.stage == "gradients":
+            wanted = 4 * min(sizes.tokens, GRADIENT_TOKENS) * sizes.hidden * sizes.blocks
+        elif job.stage == "prune":
+            wanted = (
+                sizes.packed(job, plan, recipe) + 2 * sizes.stream * ("states" in job.needs)
+            ) / recipe.shards
+        elif job.stage == "merge":
+            wanted = sizes.packed(job, plan, recipe)
+        needed += max(0, wanted - sum(path.stat().st_size for path in folder.glob("*") if path.is_file()))
+    if needed > (free := shutil.disk_usage(results).free):
+        raise TensorbitError(
+            f"The disk is too full: the remaining work needs about {size(needed)} in {results}, and "
+            f"{size(free)} is free. Free some space, or set `results` to a larger disk."
+        )
+
+
+def memory_mb(job: Job, sizes: Sizes, recipe: Recipe) -> int:
+    block = 2 * (sizes.weights - sizes.outside) / sizes.blocks  # in fp32
+    wanted = block + 2 * sizes.outside
+    if job.stage == "smoke" or (job.stage == "windows" and computes(job)):
+        wanted += (
+            2.2 * sizes.weights + min(4 << 30, 4 * sizes.weights) if job.stage == "windows" else sizes.weights
+        )
+    elif job.stage in COMPUTING and (recipe.method == "ehap" or job.stage != "prune"):
+        wanted += 8 * block + 7 * 4 * sizes.inner**2 + 2 * sizes.stream + min(2 << 30, 8 * sizes.stream)
+    return int(1500 + wanted / 1e6)
+
+
+def minutes(job: Job, sizes: Sizes, recipe: Recipe, threads: int) -> int:
+    passes = PASSES.get(job.stage, 1.0 if computes(job) else 0.0)
+    if job.stage == "prune":
+        passes = PASSES.get(job.settings["recipe"].get("strategy"), 0) / recipe.shards
+    rate = FLOPS["cuda"] if recipe.device == "cuda" else FLOPS["cpu"] * threads
+    return int(10 + (2 * passes * sizes.weights * sizes.tokens / rate + 3 * sizes.weights / 2e8) / 60)

@@ -1,0 +1,167 @@
+"""Prune one safetensors file into the original's formats, by running the workflow's own jobs on it."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tensorbit
+from tensorbit import kernels
+from tensorbit.artifacts import file_digest, try_lock
+from tensorbit.dtypes import bits
+from tensorbit.errors import TensorbitError, say
+from tensorbit.formats.checkpoint import SIDE_FILES, Checkpoint, model_files
+from tensorbit.formats.container import Container
+from tensorbit.formats.store import Entry, Store
+from tensorbit.formats.tb01 import Original
+from tensorbit.formats.tb01_writer import original_config, write_tbm
+from tensorbit.formats.verify import require_finite, verify_store
+from tensorbit.models.tokenizer import ensure_tokenizer
+from tensorbit.pipeline.execute import execute_in_order
+from tensorbit.pipeline.plan import make_plan
+from tensorbit.pruning.globs import matches, require_matches
+from tensorbit.recipe import SELF, Recipe
+
+Tensors = Iterator[tuple[str, Entry, np.ndarray]]
+WORK = ".work"  # inside the output, until it is written: a killed tb-prune resumes from it
+
+
+def prune_file(
+    file: Path,
+    output: Path,
+    recipe: Recipe,
+    threads: int,
+    insist: bool,
+    defaults: dict[str, Any],
+    given: dict[str, Any],
+) -> Store:
+    """`insist` refuses to fall back to magnitude. `defaults` and `given` describe the model for TB01."""
+    if not file.is_file():
+        raise TensorbitError(f"There is no file {file}. Give one .safetensors file.")
+    own, folder = Checkpoint(file), file.absolute().parent
+    obstacle = _why_not_calibrated(file, folder)
+    if obstacle and insist:
+        raise TensorbitError(
+            f"EHAP needs activations, but {obstacle}. Put the whole model there, or use Magnitude."
+        )
+    lock = try_lock(output / WORK / ".lock")
+    if lock is None:
+        raise TensorbitError(
+            f"Another tb-prune is writing to {output}. Wait for it, or choose another output."
+        )
+    with lock:
+        if obstacle:
+            say(f"Pruning by magnitude, because {obstacle}.")
+            own.files = {name: (folder / name).read_bytes for name in SIDE_FILES if (folder / name).is_file()}
+            tensors, provenance = _by_magnitude(own, recipe), _lone_provenance(own, recipe)
+        else:
+            tensors, provenance = _through_workflow(own, Checkpoint(folder), recipe, output / WORK, threads)
+        files = {name: read() for name, read in ensure_tokenizer(own).files.items()}
+        description = {
+            **(original_config(own.json("config.json")) if "config.json" in files else defaults),
+            **given,
+        }
+        if "config.json" not in files:
+            provenance["original"] = description
+        write_tbm(output / "model.tbm", tensors, description, files, provenance, loose=True)
+        verify_store(Original(output))
+        verify_store(written := Original(output / "model.tbm"))
+        shutil.rmtree(output / WORK)
+    return written
+
+
+def _why_not_calibrated(file: Path, folder: Path) -> str | None:
+    try:
+        names = model_files(folder)
+    except TensorbitError as error:
+        return f"the rest of the model is not beside {file.name} ({str(error).split('. ')[0]})"
+    if file.name not in names:
+        return f"{file.name} is not one of the files of the model beside it"
+    if not {"tokenizer.json", "tokenizer.model", "vocab.json", "preprocessor_config.json"} & set(names):
+        return f"no tokenizer lies beside {file.name}"
+    return None
+
+
+def _through_workflow(
+    own: Store, whole: Checkpoint, recipe: Recipe, work: Path, threads: int
+) -> tuple[Tensors, dict[str, Any]]:
+    """A shard is a run of blocks that lie in the same files, so a block that straddles two files
+    comes out the same for both."""
+    from tensorbit.models.network import OUTSIDE, Network
+
+    network = Network(whole)
+    parts, homes = network.tensor_parts(), [set[Path]() for _ in network.blocks]
+    for name, part in parts.items():
+        if part != OUTSIDE:
+            homes[part].add(whole.places[name][0])
+    starts = [block for block in range(len(homes)) if block == 0 or homes[block] != homes[block - 1]]
+    recipe = replace(recipe, model=str(whole.path), evaluation=recipe.calibration if network.vision else SELF)
+    plan = make_plan([replace(recipe, evaluation_samples=1)], work, starts)
+    mine = [shard for shard, start in enumerate(starts) if own.path.absolute() in homes[start]] or [0]
+    execute_in_order(plan.jobs, [plan.of("verify")[shard].folder for shard in mine], work, threads)
+    done = [
+        Container(path)
+        for shard in mine
+        for path in (work / plan.of("prune")[shard].folder).glob("block-*.part")
+    ]
+    holders = {name: part for part in done for name in part.entries}
+    weights = sorted({path for path, _ in whole.places.values()})
+    provenance = {key: value for key, value in done[0].provenance.items() if key != "layers"}
+    provenance["part"] = [weights.index(own.path.absolute()) + 1, len(weights)]
+    own.files, own.path = whole.files, whole.path
+    stores = {name: holders.get(name, own) for name in own.entries if name not in provenance["tied"]}
+    return ((name, store.entries[name], store.read(name)) for name, store in stores.items()), provenance
+
+
+def _by_magnitude(own: Store, recipe: Recipe) -> Tensors:
+    """With no architecture to ask, names tell which tensors are a block's linear layers."""
+    require_matches(recipe.ignore, list(own.entries))
+    if recipe.keep_dense:
+        raise TensorbitError(
+            "--keep-dense measures the whole model. Put it beside the file, or leave the flag out."
+        )
+    for name, entry in own.entries.items():
+        require_finite(own.read(name), entry.dtype, name, own.path)
+    outer = r"embed|lm_head|wte|wpe|norm|router|\.gate\.weight$|classifier|pooler|bias$|mask"
+    for name, entry in own.entries.items():
+        conv1d = len(entry.shape) == 2 and bool(re.search(r"\bh\.\d+\.(attn|mlp)\.c_", name))  # GPT-2's
+        pruned = replace(entry, pattern=recipe.sparsity, transposed=conv1d)
+        wanted = len(entry.shape) == 2 + ("experts" in name and len(entry.shape) == 3) and not re.search(
+            outer, name
+        )
+        if not wanted or any(matches(glob, name) for glob in recipe.ignore):
+            yield name, entry, own.read(name)
+        elif pruned.packable:
+            yield (
+                name,
+                pruned,
+                pruned.from_matrix(kernels.select(bits(pruned.to_matrix(own.read(name))), recipe.sparsity)),
+            )
+        else:
+            say(
+                f"{name} stays dense: its type or its {pruned.matrix[1]} inputs do not suit {recipe.sparsity}."
+            )
+            yield name, entry, own.read(name)
+
+
+def _lone_provenance(own: Store, recipe: Recipe) -> dict[str, Any]:
+    """A config, if there is one, is all that ties a lone file to its fellows."""
+    config, numbered = (
+        own.path.with_name("config.json"),
+        re.search(r"-(\d+)-of-(\d+)\.safetensors$", own.path.name),
+    )
+    source = (
+        {"name": "the model of a lone file", "files": {config.name: file_digest(config)}}
+        if config.is_file()
+        else None
+    )
+    return {
+        "tensorbit": tensorbit.__version__,
+        "source": source,
+        "recipe": replace(recipe, method="magnitude").pruning(),
+        "part": [int(numbered[1]), int(numbered[2])] if numbered else None,
+    }

@@ -1,0 +1,50 @@
+"""Progress as whole lines, which stay readable in logs and when jobs share a terminal."""
+
+import re
+import time
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from tensorbit.errors import say
+
+T = TypeVar("T")
+INTERVAL = 5.0  # seconds between lines
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def size(count: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+class Progress:
+    def __init__(self, label: str, total: int, done: int = 0) -> None:
+        self.label, self.total, self.first, self.done = label, total, done, done
+        self.started = self.shown = time.monotonic()
+
+    def advance(self, count: int = 1) -> None:
+        self.done += count
+        now = time.monotonic()
+        if now - self.shown >= INTERVAL and self.first < self.done < self.total:
+            left = (now - self.started) * (self.total - self.done) / (self.done - self.first)
+            say(f"{self.label}: {self.done / self.total:.0%}, {duration(left)} left")
+            self.shown = now
+
+
+def track(items: Sequence[T], label: str) -> Iterator[T]:
+    progress = Progress(label, len(items))
+    for item in items:
+        yield item
+        progress.advance()
+
+
+def printable(text: str) -> str:
+    """Text for a terminal: control characters are shown, not obeyed."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)

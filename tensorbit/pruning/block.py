@@ -1,0 +1,149 @@
+"""Prune one block, step by step, so that each layer is fitted to the pruned layers before it."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tensorbit import kernels
+from tensorbit.errors import TensorbitError
+from tensorbit.matmul import linear
+from tensorbit.models.layers import Layer
+from tensorbit.models.network import Product
+from tensorbit.models.streaming import Streamer
+from tensorbit.pattern import Pattern
+from tensorbit.pruning import solvers
+from tensorbit.pruning.passes import Moments, Stream, gather, gather_routed
+from tensorbit.pruning.probe import Step, find_steps
+from tensorbit.pruning.refit import refit
+from tensorbit.pruning.sensitivity import output_metrics
+
+
+@dataclass(frozen=True)
+class Settings:
+    pattern: Pattern
+    strategy: str
+    damping: float
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Solved:
+    weight: Tensor  # [outputs, inputs], N:M, in the stored type
+    error: float  # relative: of the outputs, or of the weights where no data was used
+    note: str = ""
+
+
+def by_magnitude(weight: Tensor, pattern: Pattern, note: str = "") -> Solved:
+    pruned = kernels.select(weight, pattern)
+    return Solved(
+        pruned, ((pruned - weight).float().norm() / weight.float().norm()).nan_to_num().item(), note
+    )
+
+
+class BlockPruner:
+    """Takes both streams of hidden states through one loaded block, in place."""
+
+    def __init__(self, streamer: Streamer, block: int, chosen: Collection[Layer], settings: Settings) -> None:
+        self.streamer, self.network, self.block = streamer, streamer.network, block
+        self.chosen, self.settings = chosen, settings
+        self.solved: dict[Layer, Solved] = {}
+        self.metrics: dict[Layer, list[Tensor]] = {}
+
+    @torch.no_grad()
+    def run(
+        self, dense_states: Tensor, states: Tensor, gradient: Tensor | None = None
+    ) -> dict[Layer, Solved]:
+        """BlockOBS needs the loss's `gradient` at the block's output."""
+        if self.settings.strategy == "BlockOBS":
+            assert gradient is not None
+            self.metrics = output_metrics(self.streamer, self.block, dense_states, gradient)
+        products = {layer: layer.product for layer in self.network.layers(self.block) if layer.product}
+        steps = find_steps(self.streamer, self.block, states[:1])
+        steps = [step for step in steps if any(layer in self.chosen for layer in step.layers)]
+        dense = Stream(self.streamer, self.block, dense_states, dict(products))
+        pruned = Stream(self.streamer, self.block, states, dict(products))
+        pruned.unsettled = {layer for step in steps for layer in step.layers}
+        for step in steps:
+            layers = [layer for layer in step.layers if layer in self.chosen]
+            if step.routed:
+                self._solve_experts(layers, pruned)
+            else:
+                self._solve_shared(step, layers, pruned, dense, finish=step is steps[-1])
+            pruned.settle(step, {layer: self._product(layer) for layer in layers})
+        if not steps or steps[-1].routed:
+            dense.advance()
+        self.streamer.require_finite(self.block, dense_states)
+        if self.settings.strategy == "BlockOBS" and gradient is not None:
+            self._refit(pruned, dense_states, gradient)
+        pruned.advance()
+        for layer in self.chosen:
+            if layer not in self.solved:
+                self._fall_back(layer)
+        return self.solved
+
+    def _product(self, layer: Layer) -> Product:
+        return partial(linear, weight=self.solved[layer].weight.to(self.network.precision), bias=layer.bias)
+
+    def _fall_back(self, layer: Layer) -> None:
+        note = "no calibration token reached it: pruned by magnitude"
+        self.solved[layer] = by_magnitude(self.network.matrix(layer), self.settings.pattern, note)
+
+    def _solve_shared(
+        self, step: Step, layers: list[Layer], pruned: Stream, dense: Stream, finish: bool
+    ) -> None:
+        originals = [self.network.matrix(layer) for layer in layers]
+        weight = torch.cat([original.float() for original in originals])
+        moments = gather(step, pruned, dense, weight, finish)
+        self._solve(layers, weight, [original.dtype for original in originals], moments)
+
+    def _solve_experts(self, layers: list[Layer], pruned: Stream) -> None:
+        gathered = gather_routed(layers, pruned)
+        for layer in layers:
+            moments, original = gathered.pop(layer), self.network.matrix(layer)
+            if moments.tokens:
+                self._solve([layer], original.float(), [original.dtype], moments)
+            else:
+                self._fall_back(layer)
+
+    def _solve(
+        self, layers: list[Layer], weight: Tensor, dtypes: list[torch.dtype], moments: Moments
+    ) -> None:
+        gram = moments.gram()
+        if not all(part.sum().isfinite() for part in (gram, moments.cross) if part is not None):
+            raise TensorbitError(
+                f"The activations at {layers[0].name} hold NaN or infinity. "
+                "Check that the model runs in transformers."
+            )
+        try:
+            result = self._solver(layers)(solvers.pose(weight, gram, moments.cross, self.settings.damping))
+        except TensorbitError as error:
+            raise TensorbitError(f"{layers[0].name}: {error}") from error
+        rows = [layer.shape[0] for layer in layers]
+        for layer, dtype, before, after in zip(
+            layers, dtypes, weight.split(rows), result.split(rows), strict=True
+        ):
+            self.solved[layer] = Solved(
+                solvers.round_to(after, dtype), solvers.output_error(before, after, gram)
+            )
+
+    def _solver(self, layers: list[Layer]) -> Callable[[solvers.Problem], Tensor]:
+        if all(layer in self.metrics for layer in layers):
+            metrics = [metric for layer in layers for metric in self.metrics.pop(layer)]
+            return partial(solvers.weighted_admm, metrics=metrics, pattern=self.settings.pattern)
+        solve = solvers.obs_sweep if self.settings.strategy == "OneShot" else solvers.admm
+        return partial(solve, pattern=self.settings.pattern)
+
+    def _refit(self, pruned: Stream, targets: Tensor, gradient: Tensor) -> None:
+        pruned.memo.clear()
+        for layer, product in pruned.products.items():
+            layer.product = product
+        start = {layer: solved.weight for layer, solved in self.solved.items() if not solved.note}
+        better = refit(self.streamer, self.block, start, pruned.states, targets, gradient, self.settings.seed)
+        for layer, weight in better.items():
+            self.solved[layer] = replace(
+                self.solved[layer], weight=solvers.round_to(weight, start[layer].dtype)
+            )
+            pruned.products[layer] = self._product(layer)

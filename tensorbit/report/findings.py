@@ -1,0 +1,104 @@
+"""What a run found, as tables and as a few lines of text."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from tensorbit.progress import printable, size
+
+
+@dataclass(frozen=True)
+class Findings:
+    provenance: dict[str, Any]
+    size: int
+    quality: dict[str, Any]
+    smoke: dict[str, Any]
+    layers: list[dict[str, Any]]
+    texts: dict[str, dict[str, Any]]
+    receipts: dict[str, dict[str, Any]]
+
+    @property
+    def source_size(self) -> int:
+        return sum(
+            file["size"]
+            for name, file in self.provenance["source"]["files"].items()
+            if name.endswith(".safetensors")
+        )
+
+    def headline(self) -> dict[str, Any]:
+        recipe = self.provenance["recipe"]
+        return {
+            "sparsity": recipe["sparsity"],
+            "strategy": recipe.get("strategy", recipe["method"]),
+            "size_ratio": self.size / self.source_size,
+            "perplexity": self.quality.get("pruned_perplexity"),
+            **{key: self.quality.get(key) for key in ("dense_perplexity", "kl_divergence", "top1_agreement")},
+            "tokens_per_second": self.smoke["tokens_per_second"],
+        }
+
+    def measures(self) -> list[tuple[str, float, float]]:
+        """Each with its dense and its pruned value."""
+        quality = self.quality
+        rows = [
+            ("Perplexity", quality.get("dense_perplexity"), quality.get("pruned_perplexity")),
+            ("KL divergence (nats)", 0.0, quality["kl_divergence"]),
+            ("Top-1 agreement (%)", 100.0, 100 * quality["top1_agreement"]),
+            ("Size (MB)", self.source_size / 1e6, self.size / 1e6),
+            ("CPU decoding (tokens/s)", quality["dense_tokens_per_second"], self.smoke["tokens_per_second"]),
+        ]
+        return [
+            (name, dense, pruned) for name, dense, pruned in rows if dense is not None and pruned is not None
+        ]
+
+    def recipe(self) -> list[tuple[str, str]]:
+        source, recipe = self.provenance["source"], dict(self.provenance["recipe"])
+        settings = {"model": source["name"], "revision": source["revision"] or "a local folder"}
+        if windows := recipe.pop("calibration", None):
+            settings |= {"calibration": windows["text"].get("address") or windows["text"].get("name", "self")}
+            settings |= {"calibration_samples": windows["count"], "sequence_length": windows["length"]}
+            settings |= {"text_column": windows["column"]} if windows.get("column") else {}
+        settings |= {**recipe, "tensorbit": self.provenance["tensorbit"]}
+        return [
+            (key, value if isinstance(value, str) else json.dumps(value)) for key, value in settings.items()
+        ]
+
+    def stages(self) -> list[tuple[str, float, float]]:
+        """Seconds and peak megabytes of each job."""
+        names = {folder: folder.rpartition("/")[2].rpartition("-")[0] for folder in self.receipts}
+        return [
+            (
+                "merge" if receipt["stage"] == "merge" else names[folder],
+                receipt["seconds"],
+                receipt["peak_bytes"] / 1e6,
+            )
+            for folder, receipt in self.receipts.items()
+            if receipt
+        ]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {
+            "quality": pd.DataFrame(self.measures(), columns=["measure", "dense", "pruned"]),
+            "layers": pd.DataFrame(self.layers).drop(columns="tensors"),
+            "stages": pd.DataFrame(self.stages(), columns=["job", "seconds", "peak_mb"]),
+            "texts": pd.DataFrame([{"use": role, **text["record"]} for role, text in self.texts.items()]),
+            "generated": pd.DataFrame([{key: self.smoke[key] for key in ("prompt", "text")}]),
+            "recipe": pd.DataFrame(self.recipe(), columns=["setting", "value"]),
+        }
+
+    def warnings(self) -> list[str]:
+        return [warning for text in self.texts.values() for warning in text["warnings"]]
+
+    def summary(self) -> str:
+        quality = self.quality
+        measured = f"KL {quality['kl_divergence']:.3f}, top-1 agreement {quality['top1_agreement']:.1%}"
+        if "dense_perplexity" in quality:
+            measured = f"perplexity {quality['pruned_perplexity']:.2f} (dense {quality['dense_perplexity']:.2f}), {measured}"
+        lines = [
+            f"size        {size(self.size)}, {self.size / self.source_size:.3f} of the source",
+            f"quality     {measured}",
+            *(f"warning     {warning}" for warning in self.warnings()),
+            f"text        {self.smoke['prompt']}{self.smoke['text']}",
+        ]
+        return printable("\n".join(lines))

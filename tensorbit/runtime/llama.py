@@ -1,0 +1,208 @@
+"""The compiled token step of the Llama family. It needs neither torch nor transformers."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorbit.cpu.program import ATTEND, BIAS, GATE, NORM, REMEMBER, Op, Program, address, product_op, spans
+from tensorbit.cpu.simd import LANES
+from tensorbit.dtypes import PACKABLE, decode
+from tensorbit.errors import TensorbitError
+from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape
+from tensorbit.formats.store import Store, require_tensors
+from tensorbit.pattern import Packed
+from tensorbit.runtime.rope import SCALINGS, frequencies, rope_settings
+
+BATCH = 64  # prompt tokens per pass over the weights
+Phase = list[list[Op]]
+
+
+def is_compiled(store: Store) -> bool:
+    config = store.json("config.json")
+    if str(config.get("model_type")) not in DEFAULTS or config.get("hidden_act", "silu") != "silu":
+        return False
+    rope = rope_settings(config)
+    stored = all(entry.dtype in PACKABLE for entry in store.entries.values() if len(entry.shape) == 2)
+    named = any(name.startswith("model.") for name in store.entries)
+    return stored and named and rope["rope_type"] in SCALINGS and rope["partial_rotary_factor"] == 1
+
+
+def _windows(config: dict[str, Any], blocks: int) -> list[int]:
+    """Each block's sliding window, or 0."""
+    if config["model_type"] == "mistral":
+        return [int(config["sliding_window"] or 0)] * blocks
+    if config["model_type"] == "llama" or not config.get("use_sliding_window"):
+        return [0] * blocks
+    kinds = config.get("layer_types")
+    sliding = [
+        kinds[i] == "sliding_attention" if kinds else i >= config["max_window_layers"] for i in range(blocks)
+    ]
+    return [int(config["sliding_window"] or 0) * slides for slides in sliding]
+
+
+class CompiledEngine:
+    """Feeds tokens through mapped weights, with a KV cache."""
+
+    def __init__(self, store: Store, threads: int) -> None:
+        self.store, self.threads = store, threads
+        config = store.json("config.json")
+        config = {**DEFAULTS[config["model_type"]], **config}
+        self._head_norms = config["model_type"] == "qwen3"
+        try:
+            self.shape = shape = Shape.of(config)
+            self.context, self.vocabulary = int(config["max_position_embeddings"]), shape.vocabulary
+            self._require_weights(config)
+            self._windows = _windows(config, shape.blocks)
+            self._frequencies, self._gain = frequencies(rope_settings(config), shape.width, self.context)
+            epsilon = float(config.get("rms_norm_eps", 1e-6))
+        except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+            raise TensorbitError(
+                f"The config.json of {store.path} is not valid ({error!r}). Mend it."
+            ) from error
+        store.keep_mapped()
+        self._held: dict[str, Any] = {}  # the programs point into these
+        queries, keys = shape.heads * shape.width, shape.kv_heads * shape.width
+        self._x, self._normed, self._q, self._k, self._v, self._gates, self._ups, self._angles = (
+            np.zeros((BATCH, width), np.float32)
+            for width in (
+                shape.hidden,
+                shape.hidden,
+                queries,
+                keys,
+                keys,
+                shape.inner,
+                shape.inner,
+                shape.width,
+            )
+        )
+        self._logits = np.zeros((1, shape.vocabulary), np.float32)
+        self._step = Program([*self._blocks(1), *self._head()], threads, epsilon)
+        self._batch = Program(self._blocks(BATCH), threads, epsilon)
+        self._finish = Program(self._head(), threads, epsilon)
+        self.start(1)
+
+    def _require_weights(self, config: dict[str, Any]) -> None:
+        """The kernels take addresses on trust, so every shape is checked here."""
+        entries, wanted = self.store.entries, self.shape.tensors(self._head_norms)
+        if HEAD in entries or not config.get("tie_word_embeddings"):
+            wanted[HEAD] = wanted[EMBEDDING]
+        require_tensors([name for name in wanted if name not in entries], self.store.path)
+        wanted |= {bias: size[:1] for name, size in wanted.items() if (bias := f"{name[:-6]}bias") in entries}
+        for name, size in wanted.items():
+            if entries[name].shape != size or entries[name].transposed:
+                raise TensorbitError(
+                    f"{name} in {self.store.path} has shape {list(entries[name].shape)}, but the config "
+                    f"gives {list(size)}. Name the right one with --config."
+                )
+
+    def _vector(self, name: str) -> int:
+        if name not in self._held and name in self.store.entries:
+            values = decode(self.store.read(name), self.store.entries[name].dtype)
+            self._held[name] = np.array(values, np.float32)
+        return address(self._held.get(name))
+
+    def _matrix(self, name: str) -> Packed | tuple[np.ndarray, str]:
+        if name not in self._held:
+            entry = self.store.entries[name]
+            self._held[name] = (
+                self.store.packed(name) if entry.packable else (self.store.read(name), entry.dtype)
+            )
+        return self._held[name]
+
+    def _linear(self, name: str, rows: tuple[int, int], x: np.ndarray, out: np.ndarray) -> list[Op]:
+        ops = [product_op(self._matrix(f"{name}.weight"), rows, x, out, onto=out is self._x)]
+        if bias := self._vector(f"{name}.bias"):
+            ops.append((BIAS, *rows, bias, address(out), out.shape[1]))
+        return ops
+
+    def _linears(self, x: np.ndarray, outputs: dict[str, np.ndarray]) -> Phase:
+        """Matrices with one input, cut into tasks as if they were stacked."""
+        padded = [-(-out.shape[1] // LANES) * LANES for out in outputs.values()]
+        phase = []
+        for first, last in spans(sum(padded), self.threads):
+            task = []
+            for (name, out), size in zip(outputs.items(), padded, strict=True):
+                if first < size and last > 0:
+                    task += self._linear(name, (max(first, 0), min(last, out.shape[1])), x, out)
+                first, last = first - size, last - size
+            phase.append(task)
+        return phase
+
+    def _norm(self, name: str, tokens: int) -> Phase:
+        operands = address(self._x), self._vector(f"{name}.weight"), address(self._normed), self.shape.hidden
+        return [[(NORM, *span, *operands)] for span in spans(tokens, self.threads, 8)]
+
+    def _blocks(self, tokens: int) -> Iterator[Phase]:
+        for block in range(self.shape.blocks):
+            yield from self._attention(block, tokens)
+            yield from self._mlp(f"model.layers.{block}", tokens)
+
+    def _attention(self, block: int, tokens: int) -> Iterator[Phase]:
+        shape, name = self.shape, f"model.layers.{block}.self_attn"
+        heads = shape.heads, shape.kv_heads, shape.width, block * shape.kv_heads
+        buffers = [address(array) for array in (self._q, self._k, self._v, self._angles)]
+        norms = [self._vector(f"{name}.{key}_norm.weight") if self._head_norms else 0 for key in "qk"]
+        yield self._norm(f"model.layers.{block}.input_layernorm", tokens)
+        yield self._linears(
+            self._normed, {f"{name}.q_proj": self._q, f"{name}.k_proj": self._k, f"{name}.v_proj": self._v}
+        )
+        yield [[(REMEMBER, *span, *buffers, *norms, *heads)] for span in spans(tokens, self.threads, 8)]
+        yield [
+            [(ATTEND, *span, buffers[0], *heads, self._windows[block])]
+            for span in spans(shape.heads, self.threads, 1)
+        ]
+        yield self._linears(self._q, {f"{name}.o_proj": self._x})
+
+    def _mlp(self, name: str, tokens: int) -> Iterator[Phase]:
+        yield self._norm(f"{name}.post_attention_layernorm", tokens)
+        yield [
+            [
+                *self._linear(f"{name}.mlp.gate_proj", rows, self._normed, self._gates),
+                *self._linear(f"{name}.mlp.up_proj", rows, self._normed, self._ups),
+                (GATE, *rows, address(self._gates), address(self._ups), self.shape.inner),
+            ]
+            for rows in spans(self.shape.inner, self.threads)
+        ]
+        yield self._linears(self._gates, {f"{name}.mlp.down_proj": self._x})
+
+    def _head(self) -> Iterator[Phase]:
+        name = HEAD if HEAD in self.store.entries else EMBEDDING
+        yield self._norm("model.norm", 1)
+        yield self._linears(self._normed, {name.removesuffix(".weight"): self._logits})
+
+    def start(self, capacity: int) -> None:
+        """Begin a sequence of at most `capacity` tokens."""
+        shape = self.shape
+        self._capacity, self._position = -(-capacity // LANES) * LANES, 0
+        floats = (
+            shape.blocks * shape.kv_heads * self._capacity * (shape.width + -(-shape.width // LANES) * LANES)
+        )
+        room = np.zeros(floats + LANES, np.float32)
+        self._cache = room[-address(room) % 64 // 4 :]
+
+    def feed(self, tokens: Sequence[int]) -> np.ndarray:
+        """The logits after the last of `tokens`."""
+        if not 0 < len(tokens) <= self._capacity - self._position:
+            raise ValueError("the tokens do not fit the sequence that was started")
+        for start in range(0, len(tokens), BATCH):
+            count = self._embed(tokens[start : start + BATCH])
+            program = self._step if len(tokens) == 1 else self._batch
+            program.run(count, self._position, address(self._cache), self._capacity)
+            self._position += count
+        if len(tokens) > 1:
+            self._x[0] = self._x[count - 1]
+            self._finish.run(1)
+        return self._logits[0].copy()
+
+    def _embed(self, tokens: Sequence[int]) -> int:
+        dtype, half = self.store.entries[EMBEDDING].dtype, self.shape.width // 2
+        for row, token in enumerate(tokens):
+            self._x[row] = decode(self.store.rows(EMBEDDING, token, token + 1)[0], dtype)
+        angles = (
+            np.arange(self._position, self._position + len(tokens), dtype=np.float32)[:, None]
+            * self._frequencies
+        )
+        self._angles[: len(tokens), :half] = np.cos(angles) * self._gain
+        self._angles[: len(tokens), half:] = np.sin(angles) * self._gain
+        return len(tokens)

@@ -1,0 +1,111 @@
+"""A model's tokenizer, chat template and end tokens, without transformers."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+from tokenizers import Tokenizer
+
+from tensorbit.errors import TensorbitError, first_line
+from tensorbit.formats.store import Store
+
+
+class Vocabulary:
+    def __init__(self, store: Store) -> None:
+        if "tokenizer.json" not in store.files:
+            raise TensorbitError(
+                f"{store.path} has no tokenizer. Name the source model's folder with --tokenizer."
+            )
+        self.store = store
+        try:
+            self.tokenizer = Tokenizer.from_buffer(store.files["tokenizer.json"]())
+        except ValueError as error:
+            raise TensorbitError(
+                f"The tokenizer.json of {store.path} is damaged: {first_line(error)}"
+            ) from error
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        self.settings = store.json("special_tokens_map.json") | store.json("tokenizer_config.json")
+        self.named = {
+            key: token
+            for key, value in self.settings.items()
+            if key.endswith("_token")
+            and isinstance(token := value.get("content") if isinstance(value, dict) else value, str)
+        }
+        self.ends = set(self._ids("eos"))
+        self.start = next(iter([*self._ids("bos"), *self._ids("eos")]), 0)
+
+    def _ids(self, role: str) -> list[int]:
+        found = [
+            self.store.json(name).get(f"{role}_token_id")
+            for name in ("generation_config.json", "config.json")
+        ]
+        found.append(self.tokenizer.token_to_id(self.named.get(f"{role}_token", "")))
+        flat = [token for item in found for token in (item if isinstance(item, list) else [item])]
+        return [
+            token for token in flat if type(token) is int and 0 <= token < self.tokenizer.get_vocab_size()
+        ]
+
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        try:
+            return self.tokenizer.encode(text, add_special_tokens=special).ids
+        except TypeError as error:  # bytes that the terminal's encoding left undecoded
+            raise TensorbitError("The text is not valid Unicode. Give it as UTF-8.") from error
+
+    def chat(self, messages: Sequence[dict[str, Any]], reply: bool = True) -> str:
+        """The conversation as the model's template writes it. Templates run in a sandbox."""
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        def refuse(message: str) -> NoReturn:
+            raise ValueError(message)
+
+        source = self._template()
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = lambda value, **options: json.dumps(
+            value, **{"ensure_ascii": False, **options}
+        )
+        environment.globals.update(
+            raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form)
+        )
+        try:
+            template = environment.from_string(source)
+            return template.render(messages=messages, add_generation_prompt=reply, tools=None, **self.named)
+        except Exception as error:
+            raise TensorbitError(f"The model's chat template failed: {first_line(error)}") from error
+
+    def _template(self) -> str:
+        template = self.settings.get("chat_template")
+        if "chat_template.jinja" in self.store.files:
+            template = self.store.files["chat_template.jinja"]().decode(errors="replace")
+        elif isinstance(template, list):
+            template = next(
+                (item.get("template") for item in template if item.get("name") == "default"), None
+            )
+        if not isinstance(template, str):
+            raise TensorbitError(
+                f"{self.store.path} has no chat template. Give plain text, or use an instruct model."
+            )
+        return re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", lambda tag: _as_if(tag[0]), template)
+
+    def pieces(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+        """Text as it becomes certain. A character whose bytes span tokens waits for its last one."""
+        settled, pending = list(prompt[-8:]), []  # some context, for the spaces between words
+        for token in tokens:
+            pending.append(token)
+            if (piece := self._added(settled, pending)) and not piece.endswith("\ufffd"):
+                settled, pending = pending, []
+                yield piece
+        if piece := self._added(settled, pending).rstrip("\ufffd"):
+            yield piece
+
+    def _added(self, settled: list[int], pending: list[int]) -> str:
+        return self.tokenizer.decode(settled + pending)[len(self.tokenizer.decode(settled)) :]
+
+
+def _as_if(tag: str) -> str:
+    """Templates mark the assistant's text for training with a tag that has no effect on the text."""
+    return tag.replace("endgeneration", "endif").replace("generation", "if true")

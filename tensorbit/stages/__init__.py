@@ -1,0 +1,1 @@
+"""One module per workflow stage. Stages share files, never imports."""

@@ -1,0 +1,82 @@
+"""Run model.tbm as a user would, and hold its logits against transformers' on the same weights."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorbit.artifacts import write_json
+from tensorbit.devices import choose_device
+from tensorbit.errors import TensorbitError
+from tensorbit.formats.container import Container
+from tensorbit.formats.opening import open_runnable
+from tensorbit.pipeline.task import Task
+from tensorbit.runtime.model import Model
+from tensorbit.runtime.sampling import Sampling
+from tensorbit.runtime.timing import decoding_speed
+
+TOLERANCE = 1e-3  # of the logits' range
+COMPARED = 16  # generated positions
+
+
+@torch.no_grad()
+def run(task: Task) -> list[Path]:
+    path = task.input("model") / "model.tbm"
+    reference = task.network(Container(path), exact=True)
+    reference.load_on_demand()
+    record: dict[str, Any] = {}
+    for device in _devices(task, path):
+        model = Model(open_runnable(path), device, task.threads)
+        result = (_classify if reference.vision else _generate)(task, model, reference)
+        record = record or result
+    write_json(task.out / "smoke.json", record)
+    return [task.out / "smoke.json"]
+
+
+def _devices(task: Task, path: Path) -> list[str]:
+    """The CPU, which tb-run uses unless told otherwise; and the run's GPU, if the model fits it."""
+    device = choose_device(task.settings["device"]).torch()
+    fits = device.type == "cuda" and 1.3 * path.stat().st_size < torch.cuda.mem_get_info(device)[0]
+    return ["cpu", "cuda"] if fits else ["cpu"]
+
+
+def _generate(task: Task, model: Model, reference: Any) -> dict[str, Any]:
+    prompt, vocabulary = model._encode(task.settings["prompt"]), model._vocabulary
+    tokens = list(model._tokens(prompt, task.settings["max_tokens"], Sampling(0.0), None, vocabulary.ends))
+    fed = [prompt, *([token] for token in tokens[:COMPARED])]
+    model._engine.start(sum(map(len, fed)))
+    ours = np.stack([model._engine.feed(part) for part in fed])
+    whole = torch.tensor([[token for part in fed for token in part]], device=reference.device)
+    theirs = reference.model(whole, use_cache=False).logits[0, len(prompt) - 1 :]
+    return {
+        "prompt": task.settings["prompt"],
+        "text": "".join(vocabulary.pieces(prompt, tokens)),
+        "logit_error": _disagreement(ours, theirs.cpu().numpy()),
+        "tokens_per_second": decoding_speed(model),
+    }
+
+
+def _classify(task: Task, model: Any, reference: Any) -> dict[str, Any]:
+    pixels = task.windows()[:1]
+    ours, theirs = model._engine.classify(pixels[0]), reference.model(pixels.to(reference.device)).logits[0]
+    return {
+        "prompt": "The first evaluation image shows: ",
+        "text": reference.model.config.id2label[int(ours.argmax())],
+        "logit_error": _disagreement(ours, theirs.cpu().numpy()),
+        "tokens_per_second": None,
+    }
+
+
+def _disagreement(ours: np.ndarray, theirs: np.ndarray) -> float:
+    if not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
+        raise TensorbitError(
+            "The smoke test failed: the pruned model's logits are not finite. Raise `damping`."
+        )
+    error = float(np.abs(ours - theirs).max() / max(np.ptp(theirs), 1e-30))
+    if error > TOLERANCE:
+        raise TensorbitError(
+            f"The smoke test failed: the runtime's logits differ from transformers' by {error:.1e} of their "
+            "range. Do not run this file with tb-run; `tensorbit export` still gives its weights."
+        )
+    return error

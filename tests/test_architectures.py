@@ -1,0 +1,84 @@
+"""Every family goes from a folder to text, and agrees with plain transformers."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import tensorbit
+from tensorbit.cli.main import main
+from tensorbit.formats.checkpoint import Checkpoint
+from tensorbit.formats.container import Container
+from tensorbit.models.network import OUTSIDE, Network
+from tensorbit.models.streaming import Streamer
+
+CASES = {
+    **{family: (family, {}) for family in tiny.FAMILIES},
+    "mixtral-fused": ("mixtral", {"save": {"save_original_format": False}}),
+    "gpt-neox": ("gpt_neox", {**tiny.LLAMA}),  # parallel residuals
+    "bloom": ("bloom", {**tiny.COMMON, "hidden_size": 32, "n_layer": 2, "n_head": 4}),  # blocks return tuples
+}
+
+
+@pytest.fixture(params=CASES)
+def source(request, tmp_path):
+    family, settings = CASES[request.param]
+    return tiny.make_model(tmp_path / "source", family, **settings)
+
+
+@torch.no_grad()
+def test_streaming_equals_the_whole_forward_pass(source):
+    windows = torch.randint(256, (3, 20), generator=torch.Generator().manual_seed(0))
+    streamer = Streamer(Network(Checkpoint(source)), windows)
+    final = streamer.through("test")
+    with streamer.network.loaded(OUTSIDE):
+        ours = torch.stack([streamer.logits(i, final[i]) for i in range(3)])
+    torch.testing.assert_close(ours, tiny.reference(source)(windows).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("strategy", ["Iterative", "BlockOBS"])
+@torch.no_grad()
+def test_folder_to_text(source, tmp_path, strategy):
+    run = tiny.run_jobs(
+        source, tmp_path / "results", strategy=strategy, keep_dense=0.2 * (strategy == "BlockOBS")
+    )
+    assert main(["export", str(run.model), "--format", "hf", "--output", str(tmp_path / "hf")]) == 0
+    before, after = load_file(source / "model.safetensors"), load_file(tmp_path / "hf/model.safetensors")
+    entries = Container(run.model).entries
+    assert before.keys() == after.keys()
+    for name, tensor in after.items():
+        if entries[name].pattern:
+            groups = (tensor.T if entries[name].transposed else tensor).reshape(-1, 4)
+            assert (groups != 0).sum(1).max() == 2 and tensor.dtype == before[name].dtype
+            assert not any(word in name for word in ("embed", "wte", "wpe", "lm_head", "norm", "gate."))
+        else:
+            assert torch.equal(tensor, before[name])
+    layers = run.record("merge", "layers.json")
+    assert strategy == "BlockOBS" or all(layer["pruned"] and not layer["note"] for layer in layers)
+
+    model, tokens = tensorbit.load(run.model), list(range(40, 70))  # far beyond the sliding windows
+    model._engine.start(30)
+    ours = np.stack([model._engine.feed(part) for part in (tokens[:11], *([t] for t in tokens[11:]))])
+    theirs = tiny.reference(tmp_path / "hf")(torch.tensor([tokens])).logits[0, 10:].numpy()
+    assert np.abs(ours - theirs).max() < 1e-4 * np.ptp(theirs)
+    assert model.generate("Once upon", 12, temperature=0) == run.record("smoke", "smoke.json")["text"]
+
+
+@pytest.mark.parametrize("strategy", ["Iterative", "BlockOBS"])
+@torch.no_grad()
+def test_vision_transformer(tmp_path, strategy):
+    images = tiny.make_images(tmp_path / "images")
+    source = tiny.make_vit(tmp_path / "vit")
+    run = tiny.run_jobs(
+        source, tmp_path / "results", calibration=images, calibration_samples=6, strategy=strategy
+    )
+    assert not set(run.plan.of("windows")[0].place["paths"]) & set(run.plan.of("windows")[1].place["paths"])
+    assert main(["export", str(run.model), "--output", str(tmp_path / "hf")]) == 0
+    exported = transformers.ViTForImageClassification.from_pretrained(tmp_path / "hf")
+    assert (exported.vit.layers[1].mlp.fc2.weight == 0).float().mean() == 0.5
+    from tensorbit.data.images import load_images
+
+    best = exported(load_images(Checkpoint(source), [images / "1.png"])).logits.argmax().item()
+    assert tensorbit.load(run.model).classify(images / "1.png") == exported.config.id2label[best]

@@ -1,0 +1,166 @@
+"""Tiny random models and texts, and the workflow's jobs run in this process."""
+
+import os
+import random
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tensorbit.artifacts import read_json
+from tensorbit.pipeline.audit import pending_jobs
+from tensorbit.pipeline.execute import execute_in_order
+from tensorbit.pipeline.plan import Plan, make_plan
+from tensorbit.recipe import parse_recipes
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+COMMON = {
+    "vocab_size": 258,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+    "pad_token_id": None,
+    "initializer_range": 0.1,
+}
+LLAMA = {
+    **COMMON,
+    "hidden_size": 32,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+FAMILIES = {
+    "llama": {**LLAMA, "tie_word_embeddings": True},
+    "mistral": {**LLAMA, "sliding_window": 6},
+    "qwen2": {**LLAMA, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3": {**LLAMA, "head_dim": 16},
+    "gemma2": {**LLAMA, "head_dim": 8, "sliding_window": 5},
+    "phi3": LLAMA,
+    "opt": {**COMMON, "hidden_size": 32, "ffn_dim": 64, "num_hidden_layers": 2, "num_attention_heads": 4},
+    "gpt2": {**COMMON, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256},
+    "mixtral": {**LLAMA, "intermediate_size": 40, "num_local_experts": 3},
+}
+QUICK = {
+    "calibration_samples": 8,
+    "sequence_length": 16,
+    "evaluation_samples": 2,
+    "max_tokens": 12,
+    "prompt": "Once upon",
+    "device": "cpu",
+}
+
+
+def save_tokenizer(folder):
+    """One token for each byte, so that characters beyond ASCII span tokens."""
+    vocabulary = {symbol: i for i, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>"
+    )
+    wrapped.chat_template = TEMPLATE
+    wrapped.save_pretrained(folder)
+
+
+def make_model(folder, family="llama", dtype=torch.bfloat16, seed=0, edit=None, save=None, **settings):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **{**FAMILIES.get(family, {}), **settings})
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms and biases start as constants, which would hide mistakes
+                parameter += 0.1 * torch.randn_like(parameter)
+        model.to(dtype)
+        if edit:
+            edit(model)
+    model.save_pretrained(folder, **(save or {}))
+    save_tokenizer(folder)
+    return folder
+
+
+def make_vit(folder):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.ViTConfig(image_size=32, patch_size=8, num_labels=5, initializer_range=0.1, **sizes)
+    transformers.ViTForImageClassification(config).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"do_normalize": true, "do_resize": true, "size": 32}')
+    return folder
+
+
+def make_images(folder, count=10):
+    folder.mkdir()
+    for i in range(count):
+        pixels = np.random.default_rng(i).integers(0, 255, (40, 50, 3), np.uint8)
+        Image.fromarray(pixels).convert("L" if i == 1 else "RGB").save(
+            folder / f"{i}.{'png' if i % 2 else 'JPG'}"
+        )
+    return folder
+
+
+def make_text(path, seed=0, words=600):
+    choose = random.Random(seed).choice
+    path.write_text(
+        " ".join(choose(["the", "cat", "sat", "on", "a", "mat,", "café", "ran."]) for _ in range(words))
+    )
+    return path
+
+
+def reference(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+@dataclass
+class Run:
+    results: Path
+    plan: Plan
+    ran: list
+
+    def folder(self, stage, index=0):
+        return self.results / self.plan.of(stage)[index].folder
+
+    def record(self, stage, name):
+        return read_json(self.folder(stage) / name)
+
+    @property
+    def model(self):
+        return self.folder("merge") / "model.tbm"
+
+
+def run_jobs(model, results, until=None, **settings):
+    """`ran` lists the stages that the audit found pending."""
+    plan = make_plan(parse_recipes({**QUICK, "model": str(model), **settings}), results)
+    pending = pending_jobs(results, plan.jobs)
+    wanted = [job.folder for job in plan.of(until)] if until else list(plan.jobs)
+    execute_in_order(plan.jobs, wanted, results, threads=2)
+    return Run(results, plan, [job.stage for job in plan.jobs.values() if job.folder in pending])
+
+
+def workflow_command(*flags, **settings):
+    config = [f"{key}={value}" for key, value in {**QUICK, **settings}.items()]
+    return [str(BIN / "tensorbit"), "run", *map(str, flags), "--config", *config]
+
+
+def call(command, cwd, check=True, **environment):
+    done = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done
