@@ -134,20 +134,25 @@ def unpack(values: Array, positions: Array, n: int, m: int, out: Array) -> None:
                     slot += 1
 
 
+@helper
+def _faults(w: Array, unsigned: int, infinity: int, n: int, m: int) -> tuple[int, int]:
+    crowded = broken = 0
+    for i in range(len(w)):
+        broken += (w[i] & unsigned) >= infinity
+    for g in range(len(w) // m if n < m else 0):
+        used = 0
+        for i in range(m):
+            used += (w[g * m + i] & unsigned) != 0
+        crowded += used > n
+    return crowded, broken
+
+
 @kernel(parallel=True)
 def check(weights: Array, unsigned: int, infinity: int, n: int, m: int, counts: Array) -> None:
-    crowded = broken = 0
-    for row in prange(weights.shape[0]):
-        w = weights[row]
-        for i in range(len(w)):
-            broken += (w[i] & unsigned) >= infinity
-        if n < m:
-            for g in range(len(w) // m):
-                used = 0
-                for i in range(m):
-                    used += (w[g * m + i] & unsigned) != 0
-                crowded += used > n
-    counts[0], counts[1] = crowded, broken
+    by_row = np.empty((2, len(weights)), np.int64)  # prange loses a sum that is added to under a condition
+    for row in prange(len(weights)):
+        by_row[0, row], by_row[1, row] = _faults(weights[row], unsigned, infinity, n, m)
+    counts[0], counts[1] = by_row[0].sum(), by_row[1].sum()
 
 
 @helper

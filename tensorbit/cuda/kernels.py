@@ -213,9 +213,10 @@ def sweep(n: int, m: int) -> Any:
 def _decoder(kind: int) -> Any:
     @device
     def decode(stored: int) -> float:
-        if kind == FP16:
-            return np.float32(np.int16(stored).view(np.float16))
-        return np.int32(stored << 16 if kind == BF16 else stored).view(np.float32)
+        """From sign-extended bits. For fp16, move the fields into place; a product corrects the bias."""
+        moved = stored << 16 if kind == BF16 else stored << 13 & ~0x70000000 if kind == FP16 else stored
+        value = np.int32(moved).view(np.float32)
+        return value * np.float32(2.0**112) if kind == FP16 else value
 
     return decode
 

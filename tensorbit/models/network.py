@@ -18,6 +18,7 @@ from tensorbit.models.binding import bind
 from tensorbit.models.layers import Layer, attach_layers
 from tensorbit.models.reading import read_matrix, read_tensors
 from tensorbit.models.skeleton import build_skeleton, find_blocks
+from tensorbit.models.table import Table
 
 Product = Callable[[Tensor], Tensor]
 OUTSIDE = -1  # the part that holds embeddings, final norm and head
@@ -53,8 +54,6 @@ class Network:
         for module in self.model.modules():
             for key, buffer in module.named_buffers(recurse=False):
                 setattr(module, key, buffer.to(device))
-            if isinstance(module, nn.Embedding):  # tables stay in their stored type, and mapped
-                module.register_forward_hook(lambda _module, _inputs, output: output.float())
 
     def part_of(self, name: str) -> int:
         """The block that a module or parameter is in, or OUTSIDE."""
@@ -83,9 +82,11 @@ class Network:
         for target in self._others[part]:
             value = read_tensors(self.store, self.sources[target], self.device)
             module, key = self._owner(target)
-            if value.is_floating_point() and not isinstance(module, nn.Embedding):
-                value = value.float()
-            self._assign(module, key, value.reshape(getattr(module, key).shape))
+            value = value.reshape(getattr(module, key).shape)
+            if isinstance(module, nn.Embedding) and key == "weight":
+                self._assign(module, key, Table(value))
+            else:
+                self._assign(module, key, value.float() if value.is_floating_point() else value)
         for layer in self._layers[part]:
             layer.product = (product or self.product)(layer)
 
@@ -149,6 +150,5 @@ class Network:
         return self.model.get_submodule(path), key
 
     @staticmethod
-    def _assign(module: Any, key: str, value: Tensor) -> None:
-        is_parameter = isinstance(getattr(module, key), nn.Parameter)
-        setattr(module, key, nn.Parameter(value, requires_grad=False) if is_parameter else value)
+    def _assign(module: Any, key: str, value: Tensor | Table) -> None:
+        (module._parameters if key in module._parameters else module._buffers)[key] = value

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+CORES ?= all
+BIN := .venv/bin
+GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
+PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
+
+.PHONY: run install test lint bench bench-decode bench-scale gpu-check
+
+run: install
+	$(BIN)/snakemake --cores $(CORES) $(ARGS)
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml envs/constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable '.$(GPU)'
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/snakemake --lint
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+gpu-check: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu
+
+bench: install .peers/llm-compressor/installed
+	$(BIN)/python -m benchmarks.quality $(ARGS)
+
+bench-decode: install .peers/llama-cpp/installed
+	$(BIN)/python -m benchmarks.decode $(ARGS)
+
+bench-scale: install
+	$(BIN)/python -m benchmarks.scale $(ARGS)
+
+.peers/%/installed: envs/%.txt
+	$(PYTHON) -m venv $(@D)
+	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' $(@D)/bin/python -m pip install --quiet --requirement $<
+	touch $@

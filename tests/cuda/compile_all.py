@@ -1,0 +1,52 @@
+"""Compile every kernel to machine code, with no GPU, and print ptxas' report of each as JSON."""
+
+import json
+import re
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+from numba import cuda, float32, int16, int32, int64
+
+from tensorbit.cuda import kernels
+
+
+def signatures(n, m):
+    floats, words = float32[::1], int32[::1]
+    yield "project", kernels.project(n, m), (floats, floats, float32, floats, floats)
+    yield "sweep", kernels.sweep(n, m), (floats, floats, int64, floats)
+    for stored in (int16[::1], words):
+        yield "select", kernels.select(n, m), (stored, int64, stored)
+        yield "pack", kernels.pack(n, m), (stored, int64, int64, int64, stored, words)
+        yield "unpack", kernels.unpack(n, m), (stored, words, int64, int64, stored)
+        yield "check", kernels.check(n, m), (stored, int64, int64, int64[::1])
+    for kind in range(3):
+        stored = words if (n, m) == (2, 4) or kind == kernels.FP32 else int16[::1]
+        yield "multiply", kernels.multiply(n, m, kind), (floats, stored, words, int64, int64, floats)
+
+
+def assemble(ptx, architecture):
+    ptxas = next(Path(sysconfig.get_path("purelib"), "nvidia").rglob("ptxas"))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [ptxas, "-v", f"-arch=sm_{architecture}", "kernel.ptx"]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+
+
+def main():
+    sys.modules["numba.cuda.dispatcher"].get_current_device = lambda: SimpleNamespace(compute_capability=(8, 0))
+    reports = []
+    for n, m in ((2, 4), (8, 16), (31, 32)):
+        for name, kernel, signature in signatures(n, m):
+            ptx, _ = cuda.compile_ptx(kernel.py_func, signature, cc=(8, 0))
+            for architecture in (80, 90):
+                spills = re.findall(r"(\d+) bytes spill", assemble(ptx, architecture))
+                reports.append({"kernel": f"{name} {n}:{m} sm_{architecture}", "spills": list(map(int, spills))})
+    print(json.dumps(reports))
+
+
+if __name__ == "__main__":
+    main()

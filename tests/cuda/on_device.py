@@ -1,0 +1,85 @@
+"""The CUDA kernels against their CPU twins. test_cuda.py runs this file in the simulator, and on any GPU."""
+
+import os
+
+import pytest
+import tiny
+import torch
+import twins
+
+from tensorbit import kernels
+from tensorbit.cuda import launch
+from tensorbit.devices import choose_device
+from tensorbit.dtypes import bits, to_numpy
+from tensorbit.formats.container import Container
+from tensorbit.formats.diff import compare
+from tensorbit.pattern import Pattern
+from tensorbit.pruning import solvers
+
+DEVICE = choose_device("cuda").torch()
+SIMULATED = kernels.simulating()
+# pattern, rows, groups: ragged in both directions, and more than one block of threads each way
+CASES = [(Pattern(2, 4), 19, 35), (Pattern(3, 7), 5, 5), (Pattern(31, 32), 2, 2)]
+CASES += [] if SIMULATED else [(Pattern(2, 4), 4099, 1027), (Pattern(8, 16), 300, 70)]
+cases = pytest.mark.parametrize("pattern, rows, groups", CASES, ids=str)
+
+
+def same(ours, theirs):
+    return ours.device.type == DEVICE.type and (to_numpy(ours) == bits(theirs)).all()
+
+
+@cases
+@pytest.mark.parametrize("dtype", twins.DTYPES)
+def test_moving_values(pattern, rows, groups, dtype):
+    """numpy arrays always go to the CPU kernels, and torch tensors here to the CUDA ones."""
+    weights = twins.awkward(rows, groups * pattern.m, dtype)
+    host, there = to_numpy(weights), weights.to(DEVICE)
+    ours, theirs = kernels.pack(there, pattern, dtype), kernels.pack(host, pattern, dtype)
+    assert same(ours.values, theirs.values) and same(ours.positions, theirs.positions)
+    assert same(kernels.select(there, pattern), kernels.select(host, pattern))
+    assert same(kernels.unpack(ours), kernels.unpack(theirs))
+    inputs = twins.awkward(2, groups * pattern.m, "fp32")
+    expected = torch.from_numpy(kernels.multiply(inputs.numpy(), theirs))
+    torch.testing.assert_close(kernels.multiply(inputs.to(DEVICE), ours).cpu(), expected, atol=1e-3, rtol=1e-4)
+    weights[0, 0], weights[-1, -1] = torch.inf, torch.nan
+    assert kernels.check(weights.to(DEVICE), pattern, dtype) == kernels.check(to_numpy(weights), pattern, dtype)
+
+
+@cases
+def test_project(pattern, rows, groups):
+    host = [twins.awkward(rows, groups * pattern.m, "fp32", seed) for seed in range(4)]
+    there = [array.to(DEVICE, copy=True) for array in host]
+    for step, target, sparse, dual in (there, [array.numpy() for array in host]):
+        kernels.project(step, target, 0.75, pattern, sparse, dual)
+    assert torch.equal(there[2].cpu(), host[2])
+    torch.testing.assert_close([array.cpu() for array in there], host)
+
+
+@cases
+def test_sweep(pattern, rows, groups):
+    width = min(groups, 128 // pattern.m) * pattern.m
+    host, factor = twins.awkward(min(rows, 2 if SIMULATED else 64), width, "fp32"), twins.upper_factor(width)
+    there = host.to(DEVICE, copy=True)
+    ours = kernels.sweep(there, factor.to(DEVICE), pattern)
+    theirs = torch.from_numpy(kernels.sweep(host.numpy(), factor.numpy(), pattern))
+    torch.testing.assert_close((there.cpu(), ours.cpu()), (host, theirs), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("strategy, solver", [("Iterative", "project"), ("OneShot", "sweep")])
+def test_prune_stage(tmp_path, monkeypatch, strategy, solver):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    source = tiny.make_model(tmp_path / "source", vocab_size=258, **sizes)
+    settings = {"until": "merge", "strategy": strategy, "shards": 1, "calibration": tiny.make_text(tmp_path / "text")}
+    settings["evaluation"] = tiny.make_text(tmp_path / "other", 1)
+    monkeypatch.setattr(solvers, "STEPS_PER_PENALTY", 1)
+    used, start = set(), launch._launch
+    monkeypatch.setattr(launch, "_launch", lambda kernel, *rest: used.add(kernel) or start(kernel, *rest))
+    ours = tiny.run_jobs(source, tmp_path / "cuda", device="cuda", **settings)
+    assert {getattr(launch.kernels, name)(2, 4) for name in (solver, "pack", "check")} <= used
+    used.clear()
+    monkeypatch.setitem(os.environ, "NUMBA_ENABLE_CUDASIM", "0")
+    theirs = tiny.run_jobs(source, tmp_path / "cpu", device="cpu", **settings)
+    assert not used
+    for difference in compare(Container(ours.model), Container(theirs.model), 2e-3):
+        # A real GPU rounds its products otherwise, which may tip a near tie.
+        assert difference.same if SIMULATED else difference.mask_agreement > 0.85

@@ -1,0 +1,59 @@
+"""All that can be shown of the GPU path without a GPU; and the same kernel tests on one, if it is there."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+
+from tensorbit.devices import choose_device
+from tensorbit.errors import TensorbitError
+from tensorbit.pruning.block import BlockPruner
+
+HERE = Path(__file__).parent
+ON_DEVICE = [sys.executable, "-m", "pytest", "-q", HERE / "on_device.py"]
+
+
+@pytest.mark.parametrize("selection", ["prune_stage", "not prune_stage"])
+def test_cuda_kernels_in_the_simulator(selection):
+    assert " passed" in tiny.call([*ON_DEVICE, "-k", selection], tiny.ROOT, NUMBA_ENABLE_CUDASIM="1").stdout
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_cuda_kernels_on_the_gpu():
+    assert " passed" in tiny.call(ON_DEVICE, tiny.ROOT).stdout
+
+
+def test_cuda_kernels_compile_without_spills():
+    reports = json.loads(tiny.call([sys.executable, HERE / "compile_all.py"], tiny.ROOT).stdout)
+    assert len(reports) == 78
+    assert [report for report in reports if not report["spills"] or any(report["spills"])] == []
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_cuda_is_refused_without_a_gpu_and_auto_says_why(llama, tmp_path):
+    with pytest.raises(TensorbitError, match="set to cuda, but torch"):
+        tiny.run_jobs(llama, tmp_path, device="cuda")
+    assert not list(tmp_path.rglob("*.part"))
+    assert choose_device("auto").name == "cpu" and "CUDA" in choose_device("auto").reason
+
+
+def test_cuda_out_of_memory_names_the_setting_and_keeps_blocks(llama, tmp_path, monkeypatch):
+    run = BlockPruner.run
+
+    def failing(self, *arguments):
+        if self.block == 2:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        return run(self, *arguments)
+
+    monkeypatch.setattr(BlockPruner, "run", failing)
+    with pytest.raises(TensorbitError, match=r"Out of GPU memory.*sequence_length"):
+        tiny.run_jobs(llama, tmp_path, shards=1)
+    assert sorted(path.name for path in tmp_path.rglob("block-*")) == ["block-0.part", "block-1.part"]
+
+
+def test_cuda_path_leaves_no_tensor_on_the_wrong_device():
+    """In a process of its own, since it registers a device with torch."""
+    assert "4 passed" in tiny.call([sys.executable, "-m", "pytest", "-q", HERE / "placement.py"], tiny.ROOT).stdout
