@@ -44,7 +44,5 @@ def choose_device(wanted: str) -> Backend:
     if problem is None:
         return Backend("cuda", "torch finds a CUDA device, and numba-cuda is installed")
     if wanted == "cuda":
-        raise TensorbitError(
-            f"The device is set to cuda, but {problem}. Use cpu or auto, or see `tensorbit doctor`."
-        )
+        raise TensorbitError(f"The device is set to cuda, but {problem}. Use cpu or auto, or see `tensorbit doctor`.")
     return Backend("cpu", problem)

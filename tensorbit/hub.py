@@ -38,9 +38,7 @@ class Repository:
     def url(self, file: str) -> str:
         return huggingface_hub.hf_hub_url(self.name, file, revision=self.revision, repo_type=self.kind)
 
-    def patiently(
-        self, action: Callable[[], T], attempts: int = ATTEMPTS, gained: Callable[[], int] = int
-    ) -> T:
+    def patiently(self, action: Callable[[], T], attempts: int = ATTEMPTS, gained: Callable[[], int] = int) -> T:
         """Retry what may pass, and explain what will not. Messages hold no URL: those may be signed."""
         failures = 0
         while True:
@@ -56,9 +54,7 @@ class Repository:
                     raise TensorbitError(self._refusal(error, status)) from None
                 cause, pause = f"HTTP {status}", min(int(wait), 300) if wait.isdigit() else pause
             except (errors.HFValidationError, errors.FileMetadataError):
-                raise TensorbitError(
-                    f"{self.name} is neither a folder nor a Hub id. Check the spelling."
-                ) from None
+                raise TensorbitError(f"{self.name} is neither a folder nor a Hub id. Check the spelling.") from None
             failures = 0 if gained() > before else failures + 1
             if failures >= attempts:
                 raise Unreachable(
@@ -78,13 +74,9 @@ class Repository:
         )
 
     def describe(self, file: str, attempts: int = ATTEMPTS) -> dict[str, Any]:
-        found = self.patiently(
-            lambda: huggingface_hub.get_hf_file_metadata(self.url(file), timeout=TIMEOUT), attempts
-        )
+        found = self.patiently(lambda: huggingface_hub.get_hf_file_metadata(self.url(file), timeout=TIMEOUT), attempts)
         if found.size is None or not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", found.etag or ""):
-            raise TensorbitError(
-                f"The Hub gives no size or checksum for {file} of {self.name}. Check HF_ENDPOINT."
-            )
+            raise TensorbitError(f"The Hub gives no size or checksum for {file} of {self.name}. Check HF_ENDPOINT.")
         return {"size": found.size, "etag": found.etag, "revision": found.commit_hash}
 
     def chunks(self, file: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
@@ -144,17 +136,13 @@ class Repository:
         raise self._corrupt(file)
 
     def _corrupt(self, file: str) -> TensorbitError:
-        return TensorbitError(
-            f"{file} of {self.name} keeps arriving with a wrong checksum. Check any proxy or mirror."
-        )
+        return TensorbitError(f"{file} of {self.name} keeps arriving with a wrong checksum. Check any proxy or mirror.")
 
 
 def _checksum(file: Any, listed: dict[str, Any]) -> Any:
     """An LFS file's etag is its sha256; a small file's is its git object id."""
     lfs = len(listed["etag"]) == 64
-    return hashlib.file_digest(
-        file, lambda: hashlib.sha256() if lfs else hashlib.sha1(b"blob %d\0" % listed["size"])
-    )
+    return hashlib.file_digest(file, lambda: hashlib.sha256() if lfs else hashlib.sha1(b"blob %d\0" % listed["size"]))
 
 
 def is_whole(path: Path, listed: dict[str, Any]) -> bool:
@@ -170,9 +158,7 @@ def pin_model(name: str, revision: str, known: dict[str, Any]) -> dict[str, Any]
         return known
     try:
         info = Repository(name, revision).patiently(
-            lambda: huggingface_hub.HfApi().model_info(
-                name, revision=revision, timeout=5 if known else TIMEOUT
-            ),
+            lambda: huggingface_hub.HfApi().model_info(name, revision=revision, timeout=5 if known else TIMEOUT),
             attempts=1 if known else 5,
         )
     except TensorbitError as error:

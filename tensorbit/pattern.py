@@ -59,6 +59,4 @@ class Packed:
     def tiles(self, first: int, last: int) -> "Packed":
         """A view of the rows from the start of `first`'s tile up to `last`."""
         span = slice(first // TILE, -(-last // TILE))
-        return Packed(
-            self.values[span], self.positions[span], last - span.start * TILE, self.pattern, self.dtype
-        )
+        return Packed(self.values[span], self.positions[span], last - span.start * TILE, self.pattern, self.dtype)

@@ -138,11 +138,7 @@ def parse_recipes(config: Mapping[Any, Any]) -> list[Recipe]:
             raise TensorbitError(f"{key} is empty. Give a value, or leave the key out.")
     common = {key: parse_setting(key, value) for key, value in given.items()}
     recipes = [
-        Recipe(
-            sparsity=parse_setting("sparsity", sparsity),
-            strategy=parse_setting("strategy", strategy),
-            **common,
-        )
+        Recipe(sparsity=parse_setting("sparsity", sparsity), strategy=parse_setting("strategy", strategy), **common)
         for sparsity in swept["sparsity"]
         for strategy in swept["strategy"]
     ]

@@ -41,9 +41,7 @@ def test_streaming_equals_the_whole_forward_pass(source):
 @pytest.mark.parametrize("strategy", ["Iterative", "BlockOBS"])
 @torch.no_grad()
 def test_folder_to_text(source, tmp_path, strategy):
-    run = tiny.run_jobs(
-        source, tmp_path / "results", strategy=strategy, keep_dense=0.2 * (strategy == "BlockOBS")
-    )
+    run = tiny.run_jobs(source, tmp_path / "results", strategy=strategy, keep_dense=0.2 * (strategy == "BlockOBS"))
     assert main(["export", str(run.model), "--format", "hf", "--output", str(tmp_path / "hf")]) == 0
     before, after = load_file(source / "model.safetensors"), load_file(tmp_path / "hf/model.safetensors")
     entries = Container(run.model).entries
@@ -71,9 +69,7 @@ def test_folder_to_text(source, tmp_path, strategy):
 def test_vision_transformer(tmp_path, strategy):
     images = tiny.make_images(tmp_path / "images")
     source = tiny.make_vit(tmp_path / "vit")
-    run = tiny.run_jobs(
-        source, tmp_path / "results", calibration=images, calibration_samples=6, strategy=strategy
-    )
+    run = tiny.run_jobs(source, tmp_path / "results", calibration=images, calibration_samples=6, strategy=strategy)
     assert not set(run.plan.of("windows")[0].place["paths"]) & set(run.plan.of("windows")[1].place["paths"])
     assert main(["export", str(run.model), "--output", str(tmp_path / "hf")]) == 0
     exported = transformers.ViTForImageClassification.from_pretrained(tmp_path / "hf")

@@ -76,7 +76,9 @@ def test_products_keep_every_fp16_value():
     assert torch.equal(ours[0], weights[:, 2].float())
 
 
-@pytest.mark.parametrize("cpu, features", [("generic", ""), ("haswell", "+avx,+avx2,+fma,+f16c")], ids=["portable", "avx2"])
+@pytest.mark.parametrize(
+    "cpu, features", [("generic", ""), ("haswell", "+avx,+avx2,+fma,+f16c")], ids=["portable", "avx2"]
+)
 def test_other_processors(cpu, features):
     if features and not torch.cpu.get_capabilities().get("avx2"):
         pytest.skip("this processor has no AVX2")

@@ -21,14 +21,11 @@ from tensorbit.recipe import parse_recipes
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
-TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
-COMMON = {
-    "vocab_size": 258,
-    "bos_token_id": 256,
-    "eos_token_id": 257,
-    "pad_token_id": None,
-    "initializer_range": 0.1,
-}
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+COMMON = {"vocab_size": 258, "bos_token_id": 256, "eos_token_id": 257, "pad_token_id": None, "initializer_range": 0.1}
 LLAMA = {
     **COMMON,
     "hidden_size": 32,
@@ -68,9 +65,7 @@ def save_tokenizer(folder):
         decoders.ByteLevel(),
     )
     tokenizer.add_special_tokens(["<s>", "</s>"])
-    wrapped = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>"
-    )
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
     wrapped.chat_template = TEMPLATE
     wrapped.save_pretrained(folder)
 
@@ -104,17 +99,13 @@ def make_images(folder, count=10):
     folder.mkdir()
     for i in range(count):
         pixels = np.random.default_rng(i).integers(0, 255, (40, 50, 3), np.uint8)
-        Image.fromarray(pixels).convert("L" if i == 1 else "RGB").save(
-            folder / f"{i}.{'png' if i % 2 else 'JPG'}"
-        )
+        Image.fromarray(pixels).convert("L" if i == 1 else "RGB").save(folder / f"{i}.{'png' if i % 2 else 'JPG'}")
     return folder
 
 
 def make_text(path, seed=0, words=600):
     choose = random.Random(seed).choice
-    path.write_text(
-        " ".join(choose(["the", "cat", "sat", "on", "a", "mat,", "café", "ran."]) for _ in range(words))
-    )
+    path.write_text(" ".join(choose(["the", "cat", "sat", "on", "a", "mat,", "café", "ran."]) for _ in range(words)))
     return path
 
 
@@ -155,12 +146,7 @@ def workflow_command(*flags, **settings):
 
 def call(command, cwd, check=True, **environment):
     done = subprocess.run(
-        list(map(str, command)),
-        cwd=cwd,
-        env={**os.environ, **environment},
-        capture_output=True,
-        text=True,
-        timeout=600,
+        list(map(str, command)), cwd=cwd, env={**os.environ, **environment}, capture_output=True, text=True, timeout=600
     )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done

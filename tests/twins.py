@@ -16,7 +16,11 @@ def awkward(rows, columns, dtype, seed=0):
 
 def mask(scores, n, m):
     order = scores.double().reshape(-1, m).argsort(dim=1, descending=True, stable=True)
-    return torch.zeros(order.shape, dtype=torch.bool, device=scores.device).scatter(1, order[:, :n], True).view(scores.shape)
+    return (
+        torch.zeros(order.shape, dtype=torch.bool, device=scores.device)
+        .scatter(1, order[:, :n], True)
+        .view(scores.shape)
+    )
 
 
 def select(weights, n, m):

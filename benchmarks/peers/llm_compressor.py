@@ -19,9 +19,7 @@ modifier = {"SparseGPT": SparseGPTModifier, "Wanda": WandaPruningModifier}[metho
 oneshot(
     model=model,
     processor=tokenizer,
-    dataset=Dataset.from_dict(
-        {"input_ids": tokens.tolist(), "attention_mask": np.ones_like(tokens).tolist()}
-    ),
+    dataset=Dataset.from_dict({"input_ids": tokens.tolist(), "attention_mask": np.ones_like(tokens).tolist()}),
     recipe=modifier(sparsity=0.5, mask_structure="2:4", targets=["Linear"], ignore=["re:.*lm_head"]),
     max_seq_length=tokens.shape[1],
     num_calibration_samples=len(tokens),

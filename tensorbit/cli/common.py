@@ -39,9 +39,7 @@ def path(text: str) -> Path:
 
 
 def add_supplies(parser: Parser) -> None:
-    parser.add_argument(
-        "--config", type=path, help="the source's config.json or folder, for a file that lacks it"
-    )
+    parser.add_argument("--config", type=path, help="the source's config.json or folder, for a file that lacks it")
     parser.add_argument("--tokenizer", type=path, help="the source's tokenizer.json or folder, likewise")
 
 

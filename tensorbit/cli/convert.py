@@ -17,10 +17,7 @@ def merge(arguments: list[str]) -> None:
     options = parser.parse(arguments)
     model = Joined([open_store(place) for place in options.input])
     if options.architecture and "config.json" not in model.files:
-        model.provenance["original"] = {
-            **model.provenance.get("original", {}),
-            "architecture": options.architecture,
-        }
+        model.provenance["original"] = {**model.provenance.get("original", {}), "architecture": options.architecture}
     supply(model, options.config, options.tokenizer)
     for note in (note for part in model.parts for note in part.notes):
         warn(note)

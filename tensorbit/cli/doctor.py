@@ -12,15 +12,7 @@ from tensorbit.devices import DEVICES, choose_device
 from tensorbit.progress import size
 from tensorbit.recipe import Recipe
 
-PACKAGES = (
-    "tensorbit",
-    "torch",
-    "numba",
-    "numba-cuda",
-    "transformers",
-    "snakemake",
-    "snakemake-executor-plugin-slurm",
-)
+PACKAGES = ("tensorbit", "torch", "numba", "numba-cuda", "transformers", "snakemake", "snakemake-executor-plugin-slurm")
 
 
 def _version(package: str) -> str:
@@ -33,9 +25,7 @@ def _version(package: str) -> str:
 def doctor(arguments: list[str]) -> None:
     parser = Parser(prog="tensorbit doctor", description="Say which back end will be used, and why.")
     parser.add_argument("--device", choices=DEVICES, default=Recipe.device)
-    parser.add_argument(
-        "--results", type=path, default=Path(Recipe.results), help="the folder whose disk to measure"
-    )
+    parser.add_argument("--results", type=path, default=Path(Recipe.results), help="the folder whose disk to measure")
     options = parser.parse(arguments)
     import torch
     from llvmlite import binding
@@ -48,9 +38,7 @@ def doctor(arguments: list[str]) -> None:
         psutil.virtual_memory(),
         binding.get_host_cpu_features(),
     )
-    disk = next(
-        place for place in (options.results.absolute(), *options.results.absolute().parents) if place.exists()
-    )
+    disk = next(place for place in (options.results.absolute(), *options.results.absolute().parents) if place.exists())
     vectors = "AVX-512" if features.get("avx512f") else "AVX2" if features.get("avx2") else "portable"
     facts = {
         "back end": f"{backend.name}, because {backend.reason}",

@@ -26,9 +26,7 @@ def download(arguments: list[str]) -> None:
     for name, listed in files.items():
         print(f"{size(listed['size']):>10}  {name}")
     if options.dry_run:
-        wanted = sum(
-            listed["size"] for name, listed in files.items() if not hub.is_whole(folder / name, listed)
-        )
+        wanted = sum(listed["size"] for name, listed in files.items() if not hub.is_whole(folder / name, listed))
         print(f"Would fetch {size(wanted)} into {folder}.")
     elif not options.list_only:
         with wait_for_lock(folder / ".lock"):

@@ -57,9 +57,7 @@ def _headline(facts: dict[str, Any]) -> str:
 
 
 def verify(arguments: list[str]) -> None:
-    options = _parser("verify", "Check hashes, the N:M pattern and that values are finite.", "file").parse(
-        arguments
-    )
+    options = _parser("verify", "Check hashes, the N:M pattern and that values are finite.", "file").parse(arguments)
     with _json_on_failure(options.json):
         store = open_store(options.file)
         verify_store(store)
@@ -76,30 +74,21 @@ def inspect(arguments: list[str]) -> None:
         | {"sparsity": str(entry.pattern or "dense"), "bytes": store.stored_bytes(name)}
         for name, entry in store.entries.items()
     ]
-    facts = {
-        **_overview(store),
-        "tensors": tensors,
-        "files": list(store.files),
-        "provenance": store.provenance,
-    }
+    facts = {**_overview(store), "tensors": tensors, "files": list(store.files), "provenance": store.provenance}
     if options.json:
         print(json.dumps(facts))
         return
     width = max(map(len, store.entries), default=0)
     for row in tensors:
         shape = " x ".join(map(str, row["shape"]))
-        print(
-            f"{row['name']:{width}}  {shape:>16}  {row['dtype']:5}  {row['sparsity']:>5}  {size(row['bytes']):>9}"
-        )
+        print(f"{row['name']:{width}}  {shape:>16}  {row['dtype']:5}  {row['sparsity']:>5}  {size(row['bytes']):>9}")
     print(f"\n{_headline(facts)}\nfiles: {', '.join(store.files) or 'none'}")
     print(f"provenance: {json.dumps(store.provenance, indent=2)}")
 
 
 def diff(arguments: list[str]) -> int:
     parser = _parser("diff", "Exit 0 for the same values, 1 for different ones, 2 for trouble.", "a", "b")
-    parser.add_argument(
-        "--atol", type=float, default=1e-4, help="the largest difference to pass (default: 1e-4)"
-    )
+    parser.add_argument("--atol", type=float, default=1e-4, help="the largest difference to pass (default: 1e-4)")
     options = parser.parse(arguments)
     if not options.atol >= 0:
         parser.error("--atol must be 0 or more")
@@ -115,14 +104,7 @@ def diff(arguments: list[str]) -> int:
     differing = sum(not result.same for result in results)
     if options.json:
         print(
-            json.dumps(
-                {
-                    "ok": True,
-                    "same": not differing,
-                    "atol": options.atol,
-                    "tensors": list(map(asdict, results)),
-                }
-            )
+            json.dumps({"ok": True, "same": not differing, "atol": options.atol, "tensors": list(map(asdict, results))})
         )
     else:
         print(f"{differing} of {len(results)} tensors differ by more than {options.atol:g}.")
@@ -133,9 +115,7 @@ def _describe(result: Difference) -> str:
     if result.missing_from:
         return f"missing from {result.missing_from}"
     parts = [
-        f"{kind} {a} against {b}"
-        for kind, (a, b) in (("shape", result.shapes), ("dtype", result.dtypes))
-        if a != b
+        f"{kind} {a} against {b}" for kind, (a, b) in (("shape", result.shapes), ("dtype", result.dtypes)) if a != b
     ]
     if result.differing:
         nan = f" ({result.not_a_number} NaN)" if result.not_a_number else ""

@@ -23,15 +23,7 @@ SETTINGS = {
     "method": "EHAP or Magnitude (default: EHAP where the whole model is at hand)",
     "strategy": "OneShot, Iterative or BlockOBS (default: Iterative)",
     **dict.fromkeys(
-        (
-            "damping",
-            "ignore",
-            "keep_dense",
-            "calibration",
-            "calibration_samples",
-            "sequence_length",
-            "text_column",
-        ),
+        ("damping", "ignore", "keep_dense", "calibration", "calibration_samples", "sequence_length", "text_column"),
         "as in config/README.md",
     ),
     **dict.fromkeys(("device", "threads", "seed"), "as in config/README.md"),
@@ -41,12 +33,8 @@ SETTINGS = {
 def _parser() -> Parser:
     parser = Parser(prog="tb-prune", description="Prune one safetensors file into .tb files and a model.tbm.")
     parser.add_argument("--model", type=path, metavar="FILE")
-    parser.add_argument(
-        "--output", type=path, default=Path("output.tb"), help="a folder with --model, else a file"
-    )
-    parser.add_argument(
-        "--mock-size", type=int, metavar="N", help="without --model: prune N random weights (4096)"
-    )
+    parser.add_argument("--output", type=path, default=Path("output.tb"), help="a folder with --model, else a file")
+    parser.add_argument("--mock-size", type=int, metavar="N", help="without --model: prune N random weights (4096)")
     for key, text in SETTINGS.items():
         parser.add_argument(f"--{key.replace('_', '-')}", help=text)
     parser.add_argument("--architecture")
@@ -70,9 +58,7 @@ def _prune(options: argparse.Namespace) -> None:
 
     recipes = parse_recipes({key: getattr(options, key) for key in SETTINGS})
     if len(recipes) > 1:
-        raise TensorbitError(
-            "tb-prune takes one sparsity and one strategy. For a sweep, use `tensorbit run`."
-        )
+        raise TensorbitError("tb-prune takes one sparsity and one strategy. For a sweep, use `tensorbit run`.")
     threads = recipes[0].threads or available_cores()
     if "numba" not in sys.modules:
         prepare_process(threads)
@@ -94,13 +80,9 @@ def _prune_mock(options: argparse.Namespace, recipe: Recipe, _threads: int) -> N
 def _prune_file(options: argparse.Namespace, recipe: Recipe, threads: int) -> None:
     from tensorbit.pipeline.single_file import prune_file
 
-    given = {
-        key: value for key in (*DESCRIPTION, "architecture") if (value := getattr(options, key)) is not None
-    }
+    given = {key: value for key in (*DESCRIPTION, "architecture") if (value := getattr(options, key)) is not None}
     defaults = {"architecture": "llama", **DESCRIPTION, "norm_eps": 1e-5, "rope_theta": 10000.0}
     insist = options.method is not None and recipe.method == "ehap"
     store = prune_file(options.model, options.output, recipe, threads, insist, defaults, given)
     pruned = sum(entry.pattern is not None for entry in store.entries.values())
-    print(
-        f"{store.path}: {len(store.entries)} tensors, {pruned} of them {recipe.sparsity}, read back and checked"
-    )
+    print(f"{store.path}: {len(store.entries)} tensors, {pruned} of them {recipe.sparsity}, read back and checked")

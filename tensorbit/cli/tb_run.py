@@ -18,14 +18,10 @@ def _parser() -> Parser:
     parser = Parser(prog="tb-run", description="Generate text from a pruned model's packed weights.")
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--model", type=path, metavar="FILE", help="a model.tbm, packed or original")
-    source.add_argument(
-        "--model-dir", type=path, metavar="DIR", help="a folder of .tb files, or with a model.tbm"
-    )
+    source.add_argument("--model-dir", type=path, metavar="DIR", help="a folder of .tb files, or with a model.tbm")
     source.add_argument("--mock", action="store_true", help="a small random model")
     parser.add_argument("--prompt", default="hello")
-    parser.add_argument(
-        "--chat", action="store_true", help="put the prompt through the model's chat template"
-    )
+    parser.add_argument("--chat", action="store_true", help="put the prompt through the model's chat template")
     parser.add_argument("--image", type=path, help="for a vision model: the image to classify")
     parser.add_argument("--max-tokens", type=int, default=50)
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token")
@@ -44,9 +40,7 @@ def _parser() -> Parser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse(sys.argv[1:] if arguments is None else arguments)
-    return guarded(
-        lambda: _mock(options) if options.mock else _run(options, options.model or options.model_dir)
-    )
+    return guarded(lambda: _mock(options) if options.mock else _run(options, options.model or options.model_dir))
 
 
 def _mock(options: argparse.Namespace) -> None:
@@ -55,9 +49,7 @@ def _mock(options: argparse.Namespace) -> None:
     if options.temp_dir:
         options.temp_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=options.temp_dir) as folder:
-        write_mock_model(
-            Path(folder, "model.tbm"), **{name: getattr(options, f"mock_{name}") for name in MOCK_SIZES}
-        )
+        write_mock_model(Path(folder, "model.tbm"), **{name: getattr(options, f"mock_{name}") for name in MOCK_SIZES})
         say("The mock model is random, so its text is noise.")
         _run(options, Path(folder, "model.tbm"))
 
@@ -72,9 +64,7 @@ def _run(options: argparse.Namespace, file: Path) -> None:
     if options.image:
         print(printable(model.classify(options.image)))
         return
-    sampling = {
-        key: getattr(options, key) for key in ("temperature", "top_k", "top_p", "seed", "ignore_eos", "chat")
-    }
+    sampling = {key: getattr(options, key) for key in ("temperature", "top_k", "top_p", "seed", "ignore_eos", "chat")}
     for piece in model.stream(options.prompt, options.max_tokens, **sampling):
         text = printable(piece) if sys.stdout.isatty() else piece
         sys.stdout.buffer.write(text.encode())

@@ -45,8 +45,7 @@ def run(arguments: list[str]) -> None:
     placed = ("-c", "-j", "--cores", "--jobs", "--profile", "--executor")
     cores = [] if any(word.startswith(placed) for word in passed) else ["--cores", "all"]
     os.execv(
-        sys.executable,
-        [sys.executable, "-m", "snakemake", "--snakefile", str(root / "Snakefile"), *cores, *passed],
+        sys.executable, [sys.executable, "-m", "snakemake", "--snakefile", str(root / "Snakefile"), *cores, *passed]
     )
 
 

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -79,7 +80,7 @@ class Program:
 
     def run(self, tokens: int, position: int = 0, kv_cache: int = 0, capacity: int = 0) -> None:
         step = (tokens, position, kv_cache, capacity)
-        arguments = (self.tasks, self.ops, np.zeros(32, np.int64), step, self.epsilon)
+        arguments: tuple[Any, ...] = (self.tasks, self.ops, np.zeros(32, np.int64), step, self.epsilon)
         for _ in range(self.threads - 1):
             _helpers(self.threads - 1, os.getpid()).submit(_work, *arguments, False)
         _work(*arguments, True)

@@ -64,9 +64,7 @@ def _read(builder: Any, at: Any, kind: Any) -> Any:
 
 
 def _shuffle(builder: Any, a: Any, lanes: Any, b: Any = None) -> Any:
-    return builder.shuffle_vector(
-        a, a if b is None else b, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
-    )
+    return builder.shuffle_vector(a, a if b is None else b, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
 
 
 def _splat(builder: Any, value: Any) -> Any:
@@ -148,9 +146,7 @@ def pick(builder: Any, at: Any, codes: Any) -> Any:
     if "+avx2" in builder.features:
         table = _shuffle(builder, four, [0, 1, 2, 3] * 2)
         low, high = (
-            _call(
-                builder, "llvm.x86.avx.vpermilvar.ps.256", table.type, table, _shuffle(builder, index, half)
-            )
+            _call(builder, "llvm.x86.avx.vpermilvar.ps.256", table.type, table, _shuffle(builder, index, half))
             for half in (range(8), range(8, 16))
         )
         return _shuffle(builder, low, range(LANES), high)
@@ -206,15 +202,7 @@ def trailing_zeros(builder: Any, value: Any) -> Any:
 
 @_operation(types.void, address)
 def prefetch(builder: Any, at: Any) -> None:
-    _call(
-        builder,
-        "llvm.prefetch.p0",
-        ir.VoidType(),
-        builder.inttoptr(at, I8.as_pointer()),
-        I32(0),
-        I32(3),
-        I32(1),
-    )
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.inttoptr(at, I8.as_pointer()), I32(0), I32(3), I32(1))
 
 
 @_operation(types.int64, address)

@@ -43,12 +43,7 @@ def select(weights: Array, unsigned: int, n: int, m: int, out: Array) -> None:
             for g in range(len(w) // 4):
                 a, b, c, d = w[4 * g], w[4 * g + 1], w[4 * g + 2], w[4 * g + 3]
                 ka, kb, kc, kd = _top_two(a & unsigned, b & unsigned, c & unsigned, d & unsigned)
-                kept[4 * g], kept[4 * g + 1], kept[4 * g + 2], kept[4 * g + 3] = (
-                    a * ka,
-                    b * kb,
-                    c * kc,
-                    d * kd,
-                )
+                kept[4 * g], kept[4 * g + 1], kept[4 * g + 2], kept[4 * g + 3] = (a * ka, b * kb, c * kc, d * kd)
             continue
         scores = np.empty(m, np.int32)
         for start in range(0, len(w), m):

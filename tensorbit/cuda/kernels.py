@@ -73,9 +73,7 @@ def pack(n: int, m: int) -> Any:
     kept_size, codes_size = TILE * pitch, TILE * across
 
     @cuda.jit
-    def kernel(
-        weights: Array, unsigned: int, rows: int, groups: int, values: Array, positions: Array
-    ) -> None:
+    def kernel(weights: Array, unsigned: int, rows: int, groups: int, values: Array, positions: Array) -> None:
         kept, codes = cuda.shared.array(kept_size, np.int32), cuda.shared.array(codes_size, np.uint32)
         row_words = (groups + per_word - 1) // per_word
         tile, first = np.int64(cuda.blockIdx.x), np.int64(cuda.blockIdx.y) * across
@@ -103,9 +101,7 @@ def pack(n: int, m: int) -> Any:
             word = np.int64(0)
             for i in range(per_word):
                 word |= np.int64(codes[item % TILE * across + item // TILE * per_word + i]) << (i * m)
-            positions[(tile * row_words + first // per_word) * TILE + item] = np.int32(
-                word - (word >> 31 << 32)
-            )
+            positions[(tile * row_words + first // per_word) * TILE + item] = np.int32(word - (word >> 31 << 32))
 
     return kernel
 
@@ -237,11 +233,7 @@ def multiply(n: int, m: int, kind: int) -> Any:
             for step in range(per_word):
                 g = word * per_word + step
                 if g < groups:
-                    code, at, start = (
-                        codes >> (step * m),
-                        (tile * groups + g) * TILE + lane,
-                        (token * groups + g) * m,
-                    )
+                    code, at, start = (codes >> (step * m), (tile * groups + g) * TILE + lane, (token * groups + g) * m)
                     if paired:
                         both = np.int64(values[at])
                         total += decode((both & 0xFFFF ^ 0x8000) - 0x8000) * x[start + (code & 3)]

@@ -52,21 +52,15 @@ def pack(weights: Tensor, unsigned: int, n: int, m: int, values: Tensor, positio
 
 def unpack(values: Tensor, positions: Tensor, n: int, m: int, out: Tensor) -> None:
     tiles, groups = values.shape[:2]
-    _launch(
-        kernels.unpack(n, m), (tiles, -(-groups // SPAN)), THREADS, values, positions, len(out), groups, out
-    )
+    _launch(kernels.unpack(n, m), (tiles, -(-groups // SPAN)), THREADS, values, positions, len(out), groups, out)
 
 
 def check(weights: Tensor, unsigned: int, infinity: int, n: int, m: int, counts: Tensor) -> None:
     _launch(kernels.check(n, m), _per_group(weights, m), THREADS, weights, unsigned, infinity, counts.zero_())
 
 
-def project(
-    step: Tensor, target: Tensor, rescale: float, n: int, m: int, sparse: Tensor, dual: Tensor
-) -> None:
-    _launch(
-        kernels.project(n, m), _per_group(step, m), THREADS, step, target, np.float32(rescale), sparse, dual
-    )
+def project(step: Tensor, target: Tensor, rescale: float, n: int, m: int, sparse: Tensor, dual: Tensor) -> None:
+    _launch(kernels.project(n, m), _per_group(step, m), THREADS, step, target, np.float32(rescale), sparse, dual)
 
 
 def sweep(weights: Tensor, factor: Tensor, n: int, m: int, errors: Tensor) -> None:
@@ -74,13 +68,7 @@ def sweep(weights: Tensor, factor: Tensor, n: int, m: int, errors: Tensor) -> No
     if width > SWEEP_THREADS:
         raise ValueError(f"a sweep takes at most {SWEEP_THREADS} columns at once")
     _launch(
-        kernels.sweep(n, m),
-        (len(weights),),
-        min(SWEEP_THREADS, -(-width // 32) * 32),
-        weights,
-        factor,
-        width,
-        errors,
+        kernels.sweep(n, m), (len(weights),), min(SWEEP_THREADS, -(-width // 32) * 32), weights, factor, width, errors
     )
 
 

@@ -37,9 +37,7 @@ def _encoding(start: bytes, path: Path) -> str:
     if max(even, odd) > len(start) / 8 and min(even, odd) < len(start) / 64:
         return "utf-16-be" if even > odd else "utf-16-le"
     if even or odd:
-        raise TensorbitError(
-            f"{path} is binary, or in an encoding that cannot be told. Save it as UTF-8 text."
-        )
+        raise TensorbitError(f"{path} is binary, or in an encoding that cannot be told. Save it as UTF-8 text.")
     return "utf-8-sig"
 
 

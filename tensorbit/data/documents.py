@@ -52,20 +52,14 @@ def _document(value: Any, path: Path, chat: Chat) -> str:
     if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
         return chat(value)
     if isinstance(value, list | dict):
-        raise TensorbitError(
-            f"{path} holds {str(value)[:60]}, which is neither text nor messages. Set text_column."
-        )
+        raise TensorbitError(f"{path} holds {str(value)[:60]}, which is neither text nor messages. Set text_column.")
     return str(value).encode(errors="replace").decode()
 
 
 def _find_column(names: Iterable[str], wanted: str) -> str | None:
     by_lower = {name.strip().lower(): name for name in reversed(list(names))}
     return next(
-        (
-            by_lower[key]
-            for key in ([wanted.strip().lower()] if wanted else ["text", "messages"])
-            if key in by_lower
-        ),
+        (by_lower[key] for key in ([wanted.strip().lower()] if wanted else ["text", "messages"]) if key in by_lower),
         None,
     )
 
@@ -94,9 +88,7 @@ def _unwrap(item: Any, column: str, path: Path) -> Iterator[Any]:
     if not item:
         return
     lists = [value for value in item.values() if isinstance(value, list)]
-    wraps = (
-        len(lists) == 1 and _find_column(item, column) is None and all(isinstance(x, dict) for x in lists[0])
-    )
+    wraps = len(lists) == 1 and _find_column(item, column) is None and all(isinstance(x, dict) for x in lists[0])
     value = lists[0] if wraps else item[_column(item, column, path)]
     if isinstance(value, dict) and all(key.isdigit() for key in value):
         value = list(value.values())
@@ -124,9 +116,7 @@ def _json_items(file: IO[str], path: Path) -> Iterator[Any]:
             where, cause = getattr(error, "pos", at), getattr(error, "msg", "nested too deeply")
             if ended or (where < len(text) - 16 and not cause.startswith("Unterminated")):
                 line += text.count("\n", 0, where)
-                raise TensorbitError(
-                    f"{path}, line {line}: not valid JSON ({cause}). Mend that line."
-                ) from error
+                raise TensorbitError(f"{path}, line {line}: not valid JSON ({cause}). Mend that line.") from error
             more = file.read(max(PIECE, len(text) - at))
             text, at, line, ended = text[at:] + more, 0, line + text.count("\n", 0, at), not more
             continue
@@ -143,9 +133,7 @@ def _table_values(path: Path, column: str, default: str) -> Iterator[str]:
         delimiter, skip, header = _find_header(head, column, default)
         index = header.index(_column(header, column, path))
         # Tab-separated files are often written without quoting, so there a stray quote is text.
-        rows = csv.reader(
-            itertools.chain(head[skip + 1 :], file), delimiter=delimiter, strict=delimiter != "\t"
-        )
+        rows = csv.reader(itertools.chain(head[skip + 1 :], file), delimiter=delimiter, strict=delimiter != "\t")
         try:
             for row in rows:
                 if any(cell.strip() for cell in row[len(header) :]):
@@ -178,13 +166,9 @@ def _parquet_values(path: Path, column: str) -> Iterator[Any]:
     with open_bytes(path) as file:
         try:
             table = parquet.ParquetFile(file, buffer_size=PIECE, pre_buffer=False)
-            name = _column(
-                [key for key in table.schema_arrow.names if not key.startswith("__index")], column, path
-            )
+            name = _column([key for key in table.schema_arrow.names if not key.startswith("__index")], column, path)
             for batch in table.iter_batches(256, columns=[name]):
                 for value in batch.column(0).to_pylist():
                     yield value.decode(errors="replace") if isinstance(value, bytes) else value
         except (pyarrow.ArrowException, OSError) as error:
-            raise TensorbitError(
-                f"{path} is not valid Parquet ({first_line(error)}). Copy it again."
-            ) from error
+            raise TensorbitError(f"{path} is not valid Parquet ({first_line(error)}). Copy it again.") from error

@@ -12,9 +12,7 @@ SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 
 
 def list_images(folder: Path) -> list[Path]:
-    found = sorted(
-        path for path in folder.rglob("[!.]*") if path.suffix.lower() in SUFFIXES and path.is_file()
-    )
+    found = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in SUFFIXES and path.is_file())
     if not found:
         raise TensorbitError(f"{folder} holds no images ({', '.join(SUFFIXES)}). For text, name a file.")
     return found
@@ -38,9 +36,7 @@ def _open(path: Path) -> Any:
         with Image.open(path) as image:
             return ImageOps.exif_transpose(image).convert("RGB")
     except (OSError, Image.DecompressionBombError) as error:
-        raise TensorbitError(
-            f"{path} is no readable image ({first_line(error)}). Remove or replace it."
-        ) from error
+        raise TensorbitError(f"{path} is no readable image ({first_line(error)}). Remove or replace it.") from error
 
 
 def _prepare(store: Store, images: Iterable[Any]) -> Any:

@@ -56,9 +56,7 @@ def sample_windows(network: Network, start: int, count: int, length: int, seed: 
             mass = decode(rows[:, position - 1 : position]).softmax(-1).cumsum(-1)
             if not mass[:, -1].isfinite().all():
                 network.require_finite()
-                raise TensorbitError(
-                    "The model's logits hold NaN or infinity. Check that it runs in transformers."
-                )
+                raise TensorbitError("The model's logits hold NaN or infinity. Check that it runs in transformers.")
             rows[:, position] = torch.searchsorted(mass, chances[:, position, None] * mass[:, -1:])[:, 0]
             progress.advance()
     return windows.cpu()

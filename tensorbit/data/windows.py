@@ -24,23 +24,18 @@ def text_windows(
     width, total = length - len(start), sum(map(len, pieces()))
     if total <= WHOLE:
         tokens = vocabulary.encode("".join(pieces()), special=False)
-        rows = spread(
-            [tokens[at : at + width] for at in range(0, len(tokens) - width + 1, width)], count, avoid
-        )
+        rows = spread([tokens[at : at + width] for at in range(0, len(tokens) - width + 1, width)], count, avoid)
     else:
         slots = max(total // (width * CHARACTERS_PER_TOKEN), count + avoid)
         span = total // slots
         starts = [slot * span for slot in spread(range(slots), count, avoid)]
         # An excerpt may begin inside a word, so its first token is dropped.
-        tokens = [
-            t
-            for text in _excerpts(pieces, starts, span)
-            for t in vocabulary.encode(text, False)[1 : width + 1]
-        ]
+        tokens = [t for text in _excerpts(pieces, starts, span) for t in vocabulary.encode(text, False)[1 : width + 1]]
         rows = [tokens[at : at + width] for at in range(0, len(tokens) - width + 1, width)]
     if not rows:
         raise TensorbitError(
-            f"{path} has {len(tokens)} tokens, less than one window of {length}. Give more text, or lower sequence_length."
+            f"{path} has {len(tokens)} tokens, less than one window of {length}. "
+            "Give more text, or lower sequence_length."
         )
     return np.array([start + row for row in rows], np.int64)
 

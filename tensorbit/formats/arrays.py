@@ -17,9 +17,7 @@ _NAMES = {dtype.torch: name for name, dtype in DTYPES.items()}
 def save_arrays(path: Path, arrays: dict[str, Array], provenance: dict[str, Any]) -> Path:
     with write_container(path, provenance) as writer:
         for name, array in arrays.items():
-            writer.add_dense(
-                name, Entry(tuple(array.shape), _NAMES[str(array.dtype).removeprefix("torch.")]), array
-            )
+            writer.add_dense(name, Entry(tuple(array.shape), _NAMES[str(array.dtype).removeprefix("torch.")]), array)
     return path
 
 

@@ -111,9 +111,7 @@ class Checkpoint(Store):
             header = read_header(file, str(path), path.stat().st_size)
         for name, (entry, offset) in header.items():
             if name in self.entries:
-                raise TensorbitError(
-                    f"{name} is in both {self.places[name][0]} and {path}. Fetch them again."
-                )
+                raise TensorbitError(f"{name} is in both {self.places[name][0]} and {path}. Fetch them again.")
             self.entries[name], self.places[name] = entry, (path, offset)
 
     def keep_mapped(self) -> None:

@@ -99,9 +99,7 @@ class Container(Store):
             if length > MAX_INDEX:
                 raise self.damaged("its index is above the limit of 256 MiB")
             if offset + length != self.path.stat().st_size:
-                raise self.damaged(
-                    f"it is cut short or padded, since its header gives {offset + length} bytes"
-                )
+                raise self.damaged(f"it is cut short or padded, since its header gives {offset + length} bytes")
             file.seek(offset)
             text = file.read(length)
         if hashlib.sha256(header[: FIELDS.size] + text).digest() != header[FIELDS.size :]:
@@ -117,21 +115,12 @@ class Container(Store):
     def _add_tensor(self, name: str, spec: Any) -> None:
         match spec:
             case {"encoding": str(encoding)} if encoding not in ("dense", "nm"):
-                raise TensorbitError(
-                    f"{name!r} in {self.path} has the encoding {encoding!r}. Upgrade Tensorbit."
-                )
-            case {"encoding": "dense", "dtype": str(dtype), "shape": shape} if dtype in DTYPES and is_shape(
-                shape
-            ):
+                raise TensorbitError(f"{name!r} in {self.path} has the encoding {encoding!r}. Upgrade Tensorbit.")
+            case {"encoding": "dense", "dtype": str(dtype), "shape": shape} if dtype in DTYPES and is_shape(shape):
                 entry = Entry(tuple(shape), dtype)
-            case {
-                "encoding": "nm",
-                "dtype": dtype,
-                "shape": shape,
-                "n": n,
-                "m": m,
-                "transposed": bool(flipped),
-            } if is_shape(shape) and is_count(n) and is_count(m) and 0 < n < m <= MAX_M:
+            case {"encoding": "nm", "dtype": dtype, "shape": shape, "n": n, "m": m, "transposed": bool(flipped)} if (
+                is_shape(shape) and is_count(n) and is_count(m) and 0 < n < m <= MAX_M
+            ):
                 entry = Entry(tuple(shape), dtype, Pattern(n, m), flipped)
                 if not entry.packable:
                     raise self.damaged(f"{name!r} cannot be {n}:{m}")

@@ -40,9 +40,7 @@ def compare(a: Store, b: Store, tolerance: float) -> Iterator[Difference]:
 
 def _compare(a: Store, name: str, b: Store, other: str, tolerance: float) -> Difference:
     ours, theirs = a.entries[name], b.entries[other]
-    result = Difference(
-        name, shapes=[list(ours.shape), list(theirs.shape)], dtypes=[ours.dtype, theirs.dtype]
-    )
+    result = Difference(name, shapes=[list(ours.shape), list(theirs.shape)], dtypes=[ours.dtype, theirs.dtype])
     if ours.count != theirs.count or not (ours.shape == theirs.shape or name in a.flat or other in b.flat):
         return result
     shape = (theirs if name in a.flat else ours).shape or (1,)
@@ -59,9 +57,7 @@ def _compare(a: Store, name: str, b: Store, other: str, tolerance: float) -> Dif
             result.first_index = [int(i) for i in np.unravel_index(start + int(wrong.argmax()), shape)]
         result.differing += int(wrong.sum())
         result.not_a_number += int(np.isnan(error).sum())
-        result.largest_error = max(
-            result.largest_error, float(error.max(initial=0, where=np.isfinite(error)))
-        )
+        result.largest_error = max(result.largest_error, float(error.max(initial=0, where=np.isfinite(error))))
         agreeing += int(((x == 0) == (y == 0)).sum())
     result.same, result.mask_agreement = result.differing == 0, agreeing / ours.count if ours.count else 1.0
     return result

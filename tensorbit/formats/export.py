@@ -49,16 +49,14 @@ def _write_weights(store: Store, folder: Path) -> None:
             shards, used = [*shards, []], 0
         shards[-1].append(name)
         used += entry.dense_bytes
-    files = {}
+    files: dict[str, str] = {}
     for index, names in enumerate(shards, 1):
         file = f"model-{index:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
         tensors = {name: to_torch(store.read(name).copy(), store.entries[name].dtype) for name in names}
         try:
             save_file(tensors, folder / file, metadata={"format": "pt"})
         except SafetensorError as error:
-            raise TensorbitError(
-                f"Cannot write {file}: {first_line(error)}. Check the free space."
-            ) from error
+            raise TensorbitError(f"Cannot write {file}: {first_line(error)}. Check the free space.") from error
         files |= dict.fromkeys(names, file)
     if len(shards) > 1:
         total = sum(entry.dense_bytes for entry in store.entries.values())
@@ -71,9 +69,7 @@ def export_tb01(store: Store, path: Path) -> None:
     if path.resolve() == store.path.resolve():
         raise TensorbitError(f"{path} is the input. Choose another output.")
     if len(store.entries) > ORIGINAL_TENSOR_LIMIT:
-        warn(
-            f"The original runner loads {ORIGINAL_TENSOR_LIMIT} tensors at most; this has {len(store.entries)}."
-        )
+        warn(f"The original runner loads {ORIGINAL_TENSOR_LIMIT} tensors at most; this has {len(store.entries)}.")
 
     def tensors() -> Iterator[tuple[str, Entry, np.ndarray]]:
         for name, entry in store.entries.items():

@@ -5,12 +5,7 @@ from typing import Any
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # What transformers assumes where a config.json is silent.
-_QWEN = {
-    "max_position_embeddings": 32768,
-    "num_key_value_heads": 32,
-    "sliding_window": 4096,
-    "max_window_layers": 28,
-}
+_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
@@ -42,11 +37,7 @@ class Shape:
             config["vocab_size"],
         )
         sizes = vars(shape).values()
-        if (
-            not all(type(size) is int and size > 0 for size in sizes)
-            or heads % shape.kv_heads
-            or shape.width % 2
-        ):
+        if not all(type(size) is int and size > 0 for size in sizes) or heads % shape.kv_heads or shape.width % 2:
             raise ValueError(f"impossible sizes {shape}")
         if shape.blocks > 4096:
             raise ValueError(f"{shape.blocks} blocks")
@@ -68,7 +59,5 @@ class Shape:
         }
         if head_norms:
             block |= {"self_attn.q_norm": (self.width,), "self_attn.k_norm": (self.width,)}
-        inside = {
-            f"model.layers.{i}.{key}.weight": size for i in range(self.blocks) for key, size in block.items()
-        }
+        inside = {f"model.layers.{i}.{key}.weight": size for i in range(self.blocks) for key, size in block.items()}
         return {EMBEDDING: (self.vocabulary, self.hidden), **inside, "model.norm.weight": (self.hidden,)}

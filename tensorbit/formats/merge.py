@@ -12,9 +12,7 @@ from tensorbit.formats.verify import verify_store
 from tensorbit.formats.writer import write_container
 
 # Matrices whose input is the hidden state: all that tells two of the original's models apart.
-HIDDEN_WIDE = tuple(
-    f"{name}.weight" for name in ("embed_tokens", "lm_head", "q_proj", "gate_proj", "up_proj")
-)
+HIDDEN_WIDE = tuple(f"{name}.weight" for name in ("embed_tokens", "lm_head", "q_proj", "gate_proj", "up_proj"))
 
 
 class Joined(Store):
@@ -35,9 +33,7 @@ class Joined(Store):
             self.files |= part.files
             self.flat |= part.flat
         _require_every_part(parts)
-        self.provenance = {
-            key: value for key, value in parts[0].provenance.items() if key not in ("part", "layers")
-        }
+        self.provenance = {key: value for key, value in parts[0].provenance.items() if key not in ("part", "layers")}
 
     def write(self, path: Path) -> None:
         for part in self.parts:
@@ -54,9 +50,7 @@ class Joined(Store):
 
 
 def _identity(part: Store) -> dict[str, Any]:
-    widths = {
-        e.shape[-1] for name, e in part.entries.items() if name.endswith(HIDDEN_WIDE) and len(e.shape) == 2
-    }
+    widths = {e.shape[-1] for name, e in part.entries.items() if name.endswith(HIDDEN_WIDE) and len(e.shape) == 2}
     patterns = {str(entry.pattern) for entry in part.entries.values() if entry.pattern}
     if "recipe" in part.provenance and part.provenance.get("source"):
         widths = set()
@@ -94,12 +88,8 @@ def _require_every_part(parts: Sequence[Store]) -> None:
         match part.provenance.get("part"):
             case [int(index), int(count)] if 0 < index <= count < 1 << 20:
                 if seen.setdefault(index, part) is not part:
-                    raise TensorbitError(
-                        f"{seen[index].path} and {part.path} are both part {index}. Give it once."
-                    )
+                    raise TensorbitError(f"{seen[index].path} and {part.path} are both part {index}. Give it once.")
                 total = max(total, count)
     if missing := [str(index) for index in range(1, total + 1) if index not in seen]:
         given = ", ".join(str(part.path) for part in parts[:4]) + ", ..." * (len(parts) > 4)
-        raise TensorbitError(
-            f"Part {', '.join(missing[:12])} of {total} is missing from {given}. Give every part."
-        )
+        raise TensorbitError(f"Part {', '.join(missing[:12])} of {total} is missing from {given}. Give every part.")

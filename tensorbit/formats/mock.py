@@ -18,23 +18,14 @@ from tensorbit.pattern import Pattern
 
 def write_mock_tensor(path: Path, count: int, pattern: Pattern) -> None:
     if count < 1 or count % pattern.m:
-        raise TensorbitError(
-            f"--mock-size {count} does not suit {pattern}. Give a positive multiple of {pattern.m}."
-        )
+        raise TensorbitError(f"--mock-size {count} does not suit {pattern}. Give a positive multiple of {pattern.m}.")
     weights = np.random.default_rng(0).standard_normal((1, count), np.float32)
     write_tb(path, blob(Entry((count,), "fp32", pattern), kernels.select(weights, pattern)))
 
 
-def write_mock_model(
-    path: Path, hidden: int, intermediate: int, layers: int, vocab: int, seq_len: int
-) -> None:
+def write_mock_model(path: Path, hidden: int, intermediate: int, layers: int, vocab: int, seq_len: int) -> None:
     """A 2:4 Llama whose tokens are single characters."""
-    if (
-        min(hidden, intermediate, layers, vocab, seq_len) < 1
-        or hidden % 4
-        or intermediate % 4
-        or layers > 4096
-    ):
+    if min(hidden, intermediate, layers, vocab, seq_len) < 1 or hidden % 4 or intermediate % 4 or layers > 4096:
         raise TensorbitError("The mock sizes must be positive, and hidden and intermediate multiples of 4.")
     config = {
         "model_type": "llama",
@@ -57,8 +48,6 @@ def write_mock_model(
             if name.endswith("_proj.weight"):
                 writer.add_packed(name, Entry(shape, "fp32", pattern), kernels.pack(values, pattern, "fp32"))
             else:
-                writer.add_dense(
-                    name, Entry(shape, "fp32"), values if len(shape) == 2 else np.ones_like(values)
-                )
+                writer.add_dense(name, Entry(shape, "fp32"), values if len(shape) == 2 else np.ones_like(values))
         writer.add_file("config.json", json.dumps(config).encode())
         writer.add_file("tokenizer.json", tokenizer.to_str().encode())

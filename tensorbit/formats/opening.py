@@ -49,15 +49,10 @@ def open_runnable(path: Path, config: Path | None = None, tokenizer: Path | None
 
 def supply(store: Store, config: Path | None, tokenizer: Path | None) -> None:
     """Attach a config and a tokenizer, each a file or a model's folder, and restore lost shapes."""
-    for given, main, names in (
-        (config, "config.json", SIDE_FILES[:3]),
-        (tokenizer, "tokenizer.json", TOKENIZER_FILES),
-    ):
+    for given, main, names in ((config, "config.json", SIDE_FILES[:3]), (tokenizer, "tokenizer.json", TOKENIZER_FILES)):
         if given is not None:
             found = (
-                {name: given / name for name in names if (given / name).is_file()}
-                if given.is_dir()
-                else {main: given}
+                {name: given / name for name in names if (given / name).is_file()} if given.is_dir() else {main: given}
             )
             if main not in found or not found[main].is_file():
                 raise TensorbitError(f"There is no {main} at {given}. Name the file, or the model's folder.")
@@ -76,9 +71,7 @@ def _from_original(store: Store) -> dict[str, Any] | None:
         or str(original.get("architecture")) not in DEFAULTS
     ):
         return None
-    blocks = [
-        int(found[1]) for name in store.entries if (found := re.match(r"model\.layers\.(\d{1,4})\.", name))
-    ]
+    blocks = [int(found[1]) for name in store.entries if (found := re.match(r"model\.layers\.(\d{1,4})\.", name))]
     return {
         **{names[0]: original[key] for key, names in CONFIG_KEYS.items() if key in original},
         "model_type": original["architecture"],
@@ -94,9 +87,7 @@ def _restore_shapes(store: Store) -> None:
     try:
         shapes = Shape.of({**DEFAULTS[config["model_type"]], **config}).tensors()
     except (LookupError, TypeError, ValueError, ArithmeticError) as error:
-        raise TensorbitError(
-            f"The config of {store.path} is not valid ({error!r}). Name one with --config."
-        ) from error
+        raise TensorbitError(f"The config of {store.path} is not valid ({error!r}). Name one with --config.") from error
     for name, shape in {**shapes, HEAD: shapes[EMBEDDING]}.items():
         if name in store.flat and math.prod(shape) == store.entries[name].count:
             store.entries[name] = replace(store.entries[name], shape=shape)

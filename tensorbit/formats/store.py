@@ -105,12 +105,7 @@ def map_bytes(path: Path, offset: int, length: int) -> np.ndarray:
     start = offset - offset % mmap.ALLOCATIONGRANULARITY
     with path.open("rb") as file:
         # Private and writable, since torch takes no read-only arrays; nothing reaches the file.
-        mapping = mmap.mmap(
-            file.fileno(),
-            offset - start + length,
-            flags=mmap.MAP_PRIVATE | NO_RESERVE,
-            offset=start,
-        )
+        mapping = mmap.mmap(file.fileno(), offset - start + length, flags=mmap.MAP_PRIVATE | NO_RESERVE, offset=start)
     return np.frombuffer(mapping, np.uint8, length, offset - start)
 
 

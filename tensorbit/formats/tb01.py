@@ -95,9 +95,7 @@ class Original(Store):
             self._add(spec["name"], self.path / name, 0, (self.path / name).stat().st_size, spec)
         if EXTENSION not in index:  # beside an index of ours, other files are left from something else
             for name in sorted(unlisted):
-                self._add(
-                    name.removesuffix(".tb"), self.path / name, 0, (self.path / name).stat().st_size, None
-                )
+                self._add(name.removesuffix(".tb"), self.path / name, 0, (self.path / name).stat().st_size, None)
         self._adopt(index)
 
     def _read_index(self, path: Path) -> tuple[dict[str, Any], int]:
@@ -115,15 +113,8 @@ class Original(Store):
             raise self.damaged(f"{name!r} is misnamed, doubled or outside the file")
         with path.open("rb") as file:
             file.seek(start)
-            magic, version, n, m, count, mask_bytes, weights, masks, precision = HEADER.unpack(
-                file.read(HEADER.size)
-            )
-        if (
-            magic != MAGIC
-            or version != 1
-            or precision >= len(PRECISIONS)
-            or not (n == m == 0 or 0 < n <= m <= MAX_M)
-        ):
+            magic, version, n, m, count, mask_bytes, weights, masks, precision = HEADER.unpack(file.read(HEADER.size))
+        if magic != MAGIC or version != 1 or precision >= len(PRECISIONS) or not (n == m == 0 or 0 < n <= m <= MAX_M):
             raise self.damaged(f"the header of {name} has a wrong magic, version, precision or pattern")
         dtype = PRECISIONS[precision]
         stop = weights + count * itemsize(dtype)
@@ -133,17 +124,11 @@ class Original(Store):
         shape = [count] if spec is None else spec["shape"]
         if is_shape(shape) and len(shape) == 2 and shape[1] <= 1:
             shape = shape[:1]
-        stated = spec is None or (spec.get("dtype", dtype), spec.get("nm_n", n), spec.get("nm_m", m)) == (
-            dtype,
-            n,
-            m,
-        )
+        stated = spec is None or (spec.get("dtype", dtype), spec.get("nm_n", n), spec.get("nm_m", m)) == (dtype, n, m)
         if not is_shape(shape) or math.prod(shape) != count or not stated:
             raise self.damaged(f"the index and the header of {name} disagree")
         self.entries[name] = Entry(tuple(shape), dtype, Pattern(n, m) if n < m else None)
-        self.places[name] = Place(
-            path, start, start + weights, start + (masks if mask_bytes else stop), start + end
-        )
+        self.places[name] = Place(path, start, start + weights, start + (masks if mask_bytes else stop), start + end)
         if spec is None:
             self.flat.add(name)
 
@@ -177,9 +162,7 @@ class Original(Store):
                 values = np.frombuffer(bytearray(base64.b64decode(spec["data"])), DTYPES[spec["dtype"]].numpy)
                 self.entries[name], self._integers[name] = Entry(shape, spec["dtype"]), values.reshape(shape)
             elif math.prod(shape) == self.entries[name].count and (len(shape) == 2 or not spec["transposed"]):
-                self.entries[name] = replace(
-                    self.entries[name], shape=shape, transposed=bool(spec["transposed"])
-                )
+                self.entries[name] = replace(self.entries[name], shape=shape, transposed=bool(spec["transposed"]))
                 self.checksums[name] = spec["sha256"]
             else:
                 raise self.damaged(f"the shape of {name} does not fit its weights")
@@ -187,13 +170,9 @@ class Original(Store):
     def _add_notes(self) -> None:
         pruned = [name for name, entry in self.entries.items() if entry.pattern]
         if ruined := [name for name in pruned if "norm" in name or "embed" in name]:
-            self.notes.append(
-                f"{self.path} has pruned norms or embeddings ({ruined[0]}), which ruins a model."
-            )
+            self.notes.append(f"{self.path} has pruned norms or embeddings ({ruined[0]}), which ruins a model.")
         if truncated := [name for name in pruned if self.masks(name) is None]:
-            self.notes.append(
-                f"The masks in {self.path} are truncated ({truncated[0]}); its weights are whole."
-            )
+            self.notes.append(f"The masks in {self.path} are truncated ({truncated[0]}); its weights are whole.")
 
     def keep_mapped(self) -> None:
         self._map.whole = {} if self.path.is_file() else None
@@ -216,23 +195,14 @@ class Original(Store):
         width = mask_width(entry.pattern.m)
         length = entry.count // entry.pattern.m * width
         return (
-            self._map(place.path, place.masks, length).view(f"<u{width}")
-            if place.masks + length <= place.end
-            else None
+            self._map(place.path, place.masks, length).view(f"<u{width}") if place.masks + length <= place.end else None
         )
 
     def stored_bytes(self, name: str) -> int:
-        return (
-            self.places[name].end - self.places[name].start
-            if name in self.places
-            else self._integers[name].nbytes
-        )
+        return self.places[name].end - self.places[name].start if name in self.places else self._integers[name].nbytes
 
     def check_bytes(self) -> None:
         for name, checksum in self.checksums.items():
             place = self.places[name]
-            if (
-                hashlib.sha256(self._map(place.path, place.start, place.end - place.start).data).hexdigest()
-                != checksum
-            ):
+            if hashlib.sha256(self._map(place.path, place.start, place.end - place.start).data).hexdigest() != checksum:
                 raise self.damaged(f"the checksum of {name} is wrong")

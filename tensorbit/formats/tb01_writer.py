@@ -33,10 +33,7 @@ def original_config(config: dict[str, Any]) -> dict[str, Any]:
     """The original's description of a Hugging Face config."""
     rope = config.get("rope_parameters")
     given = {**config, **(rope if isinstance(rope, dict) else {})}
-    found = {
-        key: next((given[name] for name in names if given.get(name)), None)
-        for key, names in CONFIG_KEYS.items()
-    }
+    found = {key: next((given[name] for name in names if given.get(name)), None) for key, names in CONFIG_KEYS.items()}
     numbers = {key: value for key, value in found.items() if isinstance(value, int | float)}
     return {"architecture": config.get("model_type", "llama"), **numbers}
 
@@ -78,7 +75,8 @@ def write_tbm(
     loose: bool = False,
 ) -> None:
     """A container; with `loose`, also a `.tb` file beside it for each tensor."""
-    listed, extras, written = [], {}, set()
+    listed, written = [], set()
+    extras: dict[str, dict[str, Any]] = {}
     with atomic(path) as file:
         for name, entry, array in tensors:
             if entry.dtype not in PRECISIONS:  # TB01 has no integer types
@@ -89,20 +87,14 @@ def write_tbm(
             for piece in pieces:
                 file.write(piece)
                 checksum.update(piece)
-            extras[name] = {
-                "shape": entry.shape,
-                "transposed": entry.transposed,
-                "sha256": checksum.hexdigest(),
-            }
+            extras[name] = {"shape": entry.shape, "transposed": entry.transposed, "sha256": checksum.hexdigest()}
             if loose:
                 if file_name(name) in written:
                     raise TensorbitError(f"Two tensors would share the file {file_name(name)}. Rename one.")
                 written.add(file_name(name))
                 write_tb(path.parent / file_name(name), pieces)
         embedded = {name: _base64(data) for name, data in files.items()}
-        _write_index(
-            file, description, listed, {"tensors": extras, "files": embedded, "provenance": provenance}
-        )
+        _write_index(file, description, listed, {"tensors": extras, "files": embedded, "provenance": provenance})
 
 
 def _listing(name: str, entry: Entry, offset: int, mask_bytes: int) -> dict[str, Any]:
@@ -112,9 +104,7 @@ def _listing(name: str, entry: Entry, offset: int, mask_bytes: int) -> dict[str,
     return {**place, "num_weights": entry.count, "num_mask_bytes": mask_bytes}
 
 
-def _write_index(
-    file: IO[bytes], description: dict[str, Any], listed: list[Any], extension: dict[str, Any]
-) -> None:
+def _write_index(file: IO[bytes], description: dict[str, Any], listed: list[Any], extension: dict[str, Any]) -> None:
     """Numbers have no exponent and our additions are one string, as the original's parser needs."""
     payload = json.dumps(extension, sort_keys=True).encode()
     config = ",".join(

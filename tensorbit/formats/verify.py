@@ -23,9 +23,7 @@ def require_finite(values: np.ndarray, dtype: str, name: str, label: object) -> 
     else:
         finite = bool(np.isfinite(values).all())
     if not finite:
-        raise TensorbitError(
-            f"{name} in {label} holds NaN or infinity. Start from a sound copy of the model."
-        )
+        raise TensorbitError(f"{name} in {label} holds NaN or infinity. Start from a sound copy of the model.")
 
 
 def _positions_valid(packed: Packed) -> bool:
@@ -42,7 +40,7 @@ def _positions_valid(packed: Packed) -> bool:
 def _pattern_holds(store: Original, name: str) -> bool:
     entry, masks = store.entries[name], store.masks(name)
     assert entry.pattern is not None
-    n, m = entry.pattern
+    m = entry.pattern.m
     for start in range(0, entry.count // m, CHUNK // m):
         stop = min(start + CHUNK // m, entry.count // m)
         used = decode(store.stored(name)[start * m : stop * m], entry.dtype).reshape(-1, m) != 0
@@ -64,6 +62,4 @@ def verify_store(store: Store) -> None:
             holds = not (isinstance(store, Original) and entry.pattern) or _pattern_holds(store, name)
         require_finite(values, entry.dtype, name, store.path)
         if not holds:
-            raise TensorbitError(
-                f"{name} in {store.path} breaks its {entry.pattern} pattern. Prune it again."
-            )
+            raise TensorbitError(f"{name} in {store.path} breaks its {entry.pattern} pattern. Prune it again.")

@@ -44,9 +44,7 @@ class Writer:
         self._list(name, Entry(entry.shape, entry.dtype), {"values": self._write(array)})
 
     def add_packed(self, name: str, entry: Entry, packed: Packed) -> None:
-        self._list(
-            name, entry, {"values": self._write(packed.values), "positions": self._write(packed.positions)}
-        )
+        self._list(name, entry, {"values": self._write(packed.values), "positions": self._write(packed.positions)})
 
     def add_file(self, name: str, data: bytes) -> None:
         self._files[name] = self._write(np.frombuffer(data, np.uint8))

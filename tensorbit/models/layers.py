@@ -45,7 +45,7 @@ class Layer:
         """Stand in for a weight in `F.linear(x, experts.weight[e])`."""
         if func is not torch.nn.functional.linear:
             return NotImplemented
-        inputs, layer, bias = (*args, (kwargs or {}).get("bias"))[:3]
+        (inputs, layer), bias = args[:2], args[2] if len(args) > 2 else (kwargs or {}).get("bias")
         return layer(inputs) if bias is None else layer(inputs) + bias
 
 
@@ -81,11 +81,4 @@ def _experts(
     each = len(names) // shape[0]
     for expert in range(shape[0]):
         own = names if fused else names[expert * each : (expert + 1) * each]
-        yield Layer(
-            f"{parameter}.{expert}",
-            parameter,
-            (shape[1], shape[2]),
-            own,
-            None,
-            slot=expert if fused else None,
-        )
+        yield Layer(f"{parameter}.{expert}", parameter, (shape[1], shape[2]), own, None, slot=expert if fused else None)

@@ -28,9 +28,7 @@ CPU = torch.device("cpu")
 class Network:
     """transformers' own modules, filled from a store. Activations are fp32; products run in `precision`."""
 
-    def __init__(
-        self, store: Store, device: torch.device = CPU, precision: torch.dtype = torch.float32
-    ) -> None:
+    def __init__(self, store: Store, device: torch.device = CPU, precision: torch.dtype = torch.float32) -> None:
         self.store, self.device, self.precision = store, device, precision
         self.label = str(store.path)
         self.model = build_skeleton(store.json("config.json"), self.label)

@@ -18,18 +18,11 @@ def build_skeleton(settings: dict[str, Any], name: str) -> Any:
     if settings.get("quantization_config"):
         raise TensorbitError(f"{name} is already quantized. Start from the model before it was quantized.")
     if kind not in transformers.CONFIG_MAPPING:
-        cause = (
-            "needs its repository's own code, which is never run" if "auto_map" in settings else "is unknown"
-        )
+        cause = "needs its repository's own code, which is never run" if "auto_map" in settings else "is unknown"
         raise TensorbitError(f"The architecture {kind!r} of {name} {cause}. Use one that transformers has.")
     language = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
     vision = modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES.get(kind)
-    known = [
-        item
-        for names in (language, vision)
-        if names
-        for item in ([names] if isinstance(names, str) else names)
-    ]
+    known = [item for names in (language, vision) if names for item in ([names] if isinstance(names, str) else names)]
     chosen = [item for item in settings.get("architectures") or known if item in known]
     if not chosen or settings.get("is_encoder_decoder"):
         raise TensorbitError(
@@ -44,15 +37,13 @@ def build_skeleton(settings: dict[str, Any], name: str) -> Any:
             config, dtype=torch.float32, experts_implementation="eager"
         )
     except Exception as error:
-        raise TensorbitError(
-            f"transformers cannot build {name} from its config.json: {first_line(error)}"
-        ) from error
+        raise TensorbitError(f"transformers cannot build {name} from its config.json: {first_line(error)}") from error
     finally:
         hook.remove()
     return model.eval().requires_grad_(False)
 
 
-def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
     if parameter is None or parameter.is_meta:
         return None
     return nn.Parameter(parameter.to("meta"), requires_grad=False)

@@ -52,9 +52,7 @@ class Streamer:
             self.returns, seen = self._trace_any(inputs[:1])
             self.shape = tuple(seen[0][0].shape[1:])  # tokens, width
             step = max(1, BATCH_TOKENS // self.shape[0])
-            self.batches = [
-                slice(start, min(start + step, len(inputs))) for start in range(0, len(inputs), step)
-            ]
+            self.batches = [slice(start, min(start + step, len(inputs))) for start in range(0, len(inputs), step)]
             sizes = {1} | {batch.stop - batch.start for batch in self.batches}
             self._arguments = {size: [call[1] for call in self.trace(inputs[:size])] for size in sizes}
 
@@ -90,7 +88,7 @@ class Streamer:
 
     def _trace_any(self, inputs: Tensor) -> tuple[int, list[tuple[Tensor, Arguments]]]:
         """Blocks return a tensor, or a tuple that starts with one; only the caller's reaction tells which."""
-        for self.returns in (0, 2):  # noqa: B020
+        for self.returns in (0, 2):
             with suppress(ValueError, TypeError, AttributeError):
                 return self.returns, self.trace(inputs)
         self.returns = 3

@@ -12,9 +12,7 @@ def ensure_tokenizer(store: Store) -> Store:
         from transformers import AutoTokenizer
 
         try:
-            tokenizer = AutoTokenizer.from_pretrained(
-                store.path, trust_remote_code=False, local_files_only=True
-            )
+            tokenizer = AutoTokenizer.from_pretrained(store.path, trust_remote_code=False, local_files_only=True)
             return str(tokenizer.backend_tokenizer.to_str()).encode()
         except Exception as error:
             raise TensorbitError(

@@ -12,7 +12,7 @@ LOCK = ".lock"
 
 def pending_jobs(results: Path, jobs: dict[str, Job]) -> set[str]:
     """Jobs whose files are missing or damaged, all that read those, and any cleaned job that they read."""
-    pending, cleaned = set(), set()
+    pending, cleaned = set[str](), set[str]()
     for folder, job in jobs.items():
         receipt = read_receipt(results, folder)
         if pending.intersection(job.needs.values()):

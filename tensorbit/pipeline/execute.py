@@ -34,9 +34,7 @@ def execute(task: Task) -> None:
         _require_unchanged(task)
         files = importlib.import_module(f"tensorbit.stages.{task.job.stage}").run(task)
         _require_unchanged(task)
-        issue_receipt(
-            task.results, task.job, files, seconds=time.monotonic() - began, peak_bytes=peak_bytes()
-        )
+        issue_receipt(task.results, task.job, files, seconds=time.monotonic() - began, peak_bytes=peak_bytes())
 
 
 def execute_in_order(jobs: dict[str, Job], wanted: list[str], results: Path, threads: int) -> None:

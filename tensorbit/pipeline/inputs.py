@@ -28,9 +28,7 @@ class Inputs:
     def __init__(self, results: Path) -> None:
         self._path = results / "inputs.json"
         record = read_record(self._path)
-        self._known: dict[str, Any] = (
-            record["known"] if record.get("seal") == digest(record.get("known")) else {}
-        )
+        self._known: dict[str, Any] = record["known"] if record.get("seal") == digest(record.get("known")) else {}
         self.stamps: dict[str, list[int]] = {}
 
     def save(self) -> None:
@@ -75,9 +73,7 @@ class Inputs:
             identity = {"kind": "images", "name": path.name, "etag": digest(self._digests(images))}
             return Input(identity, [str(image) for image in images])
         if not path.is_file():
-            raise TensorbitError(
-                f"{setting}: there is no file {path}. Give a text file, a folder of images or `self`."
-            )
+            raise TensorbitError(f"{setting}: there is no file {path}. Give a text file, a folder of images or `self`.")
         return Input({"kind": "text", "name": path.name, "etag": self._digests([path])[0]}, [str(path)])
 
     def _dataset(self, address: str) -> dict[str, Any]:

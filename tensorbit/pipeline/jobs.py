@@ -48,12 +48,7 @@ def issue_receipt(results: Path, job: Job, files: Iterable[Path], **measured: fl
     with ThreadPoolExecutor(4) as pool:
         hashes = dict(zip(paths, pool.map(file_digest, paths.values()), strict=True))
     stamps = {name: stamp(path) for name, path in paths.items()}
-    proof = {
-        "files": hashes,
-        "stamps": stamps,
-        "digest": digest(hashes),
-        "inputs": input_digests(results, job),
-    }
+    proof = {"files": hashes, "stamps": stamps, "digest": digest(hashes), "inputs": input_digests(results, job)}
     save_receipt(results, job.folder, {"stage": job.stage, **proof, **measured})
 
 

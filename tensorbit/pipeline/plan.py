@@ -52,11 +52,7 @@ class _Planner:
         inputs.save()
         name = re.sub(r"[^\w.-]+", "_", self.model.identity["name"].rpartition("/")[2], flags=re.ASCII)
         self.root = f"{name.strip('.')[:60] or 'model'}-{digest(self.model.identity)[:12]}"
-        self.place = {
-            "model": next(iter(self.model.paths), None),
-            "device": recipe.device,
-            "stamps": inputs.stamps,
-        }
+        self.place = {"model": next(iter(self.model.paths), None), "device": recipe.device, "stamps": inputs.stamps}
         self.place["files"] = f"{self.root}/files"
 
     def _find_texts(self, inputs: Inputs) -> None:
@@ -66,19 +62,13 @@ class _Planner:
         avoid = 0
         if recipe.method == "ehap" or recipe.keep_dense:
             self._add_text(inputs, "calibration", recipe.calibration, recipe.calibration_samples, 0)
-            ours, theirs = (
-                inputs.text("evaluation", name, 1).identity for name in (recipe.calibration, evaluation)
-            )
+            ours, theirs = (inputs.text("evaluation", name, 1).identity for name in (recipe.calibration, evaluation))
             avoid = recipe.calibration_samples if ours.get("etag") == theirs.get("etag", "") else 0
         self._add_text(inputs, "evaluation", evaluation, recipe.evaluation_samples, avoid)
 
     def _add_text(self, inputs: Inputs, role: str, name: str, count: int, avoid: int) -> None:
         text = inputs.text(role, name, count, avoid)
-        own = (
-            {"seed": self.recipe.seed}
-            if text.identity["kind"] == SELF
-            else {"column": self.recipe.text_column}
-        )
+        own = {"seed": self.recipe.seed} if text.identity["kind"] == SELF else {"column": self.recipe.text_column}
         shape = {"count": count, "length": self.recipe.sequence_length, "avoid": avoid}
         self.texts[role] = text, {"role": role, "text": text.identity, **shape, **own}
 
@@ -99,9 +89,7 @@ class _Planner:
     def check(self, recipe: Recipe) -> None:
         settings = {key: recipe.pruning()[key] for key in ("sparsity", "ignore")}
         settings |= {"source": self.model.identity, "device": recipe.device}
-        self.checks.append(
-            self.add("check", {**settings, "texts": [text for _, text in self.texts.values()]}, {})
-        )
+        self.checks.append(self.add("check", {**settings, "texts": [text for _, text in self.texts.values()]}, {}))
 
     def prepare(self) -> None:
         """A user's text is read before the download, so a bad file is refused early."""

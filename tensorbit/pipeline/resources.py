@@ -16,15 +16,7 @@ from tensorbit.recipe import GRADIENT_TOKENS, Recipe
 COMPUTING = ("calibrate", "gradients", "rank", "prune", "smoke", "baseline", "evaluate")
 FLOPS = {"cpu": 3e10, "cuda": 3e13}  # a slow core, a modest card
 # Forward passes over the calibration windows that each stage is worth, with its solving.
-PASSES = {
-    "windows": 4,
-    "calibrate": 1,
-    "gradients": 4,
-    "rank": 3,
-    "OneShot": 5,
-    "Iterative": 7,
-    "BlockOBS": 30,
-}
+PASSES = {"windows": 4, "calibrate": 1, "gradients": 4, "rank": 3, "OneShot": 5, "Iterative": 7, "BlockOBS": 30}
 
 
 def computes(job: Job) -> bool:
@@ -54,9 +46,7 @@ class Sizes:
         config: dict[str, Any] = {**plan.model.config, **plan.model.config.get("text_config", {})}
 
         def first(default: int, *keys: str) -> int:
-            return next(
-                (config[key] for key in keys if type(config.get(key)) is int and config[key] > 0), default
-            )
+            return next((config[key] for key in keys if type(config.get(key)) is int and config[key] > 0), default)
 
         weights = sum(file["size"] for file in plan.model.identity["files"].values())
         hidden = first(1024, "hidden_size", "n_embd", "d_model")
@@ -91,9 +81,7 @@ def require_space(results: Path, plan: Plan, recipe: Recipe, pending: Collection
         elif job.stage == "gradients":
             wanted = 4 * min(sizes.tokens, GRADIENT_TOKENS) * sizes.hidden * sizes.blocks
         elif job.stage == "prune":
-            wanted = (
-                sizes.packed(job, plan, recipe) + 2 * sizes.stream * ("states" in job.needs)
-            ) / recipe.shards
+            wanted = (sizes.packed(job, plan, recipe) + 2 * sizes.stream * ("states" in job.needs)) / recipe.shards
         elif job.stage == "merge":
             wanted = sizes.packed(job, plan, recipe)
         needed += max(0, wanted - sum(path.stat().st_size for path in folder.glob("*") if path.is_file()))
@@ -108,9 +96,7 @@ def memory_mb(job: Job, sizes: Sizes, recipe: Recipe) -> int:
     block = 2 * (sizes.weights - sizes.outside) / sizes.blocks  # in fp32
     wanted = block + 2 * sizes.outside
     if job.stage == "smoke" or (job.stage == "windows" and computes(job)):
-        wanted += (
-            2.2 * sizes.weights + min(4 << 30, 4 * sizes.weights) if job.stage == "windows" else sizes.weights
-        )
+        wanted += 2.2 * sizes.weights + min(4 << 30, 4 * sizes.weights) if job.stage == "windows" else sizes.weights
     elif job.stage in COMPUTING and (recipe.method == "ehap" or job.stage != "prune"):
         wanted += 8 * block + 7 * 4 * sizes.inner**2 + 2 * sizes.stream + min(2 << 30, 8 * sizes.stream)
     return int(1500 + wanted / 1e6)

@@ -64,9 +64,7 @@ class Session:
             os.environ["TENSORBIT_RESULTS"] = str(self.results)
         # Snakemake takes braces in a path for wildcards, so it sees such results through a link.
         braces = set(str(self.results)) & set("{}")
-        self.seen = (
-            Path(".snakemake", f"results-{digest(str(self.results))[:12]}") if braces else self.results
-        )
+        self.seen = Path(".snakemake", f"results-{digest(str(self.results))[:12]}") if braces else self.results
         with suppress(ValueError):
             self.seen = self.seen.relative_to(Path.cwd())
         self.pending: set[str] = set()
@@ -80,9 +78,7 @@ class Session:
             return Plan({job["folder"]: Job(**job) for job in saved["jobs"]}, Input(**saved["model"]))
         self.cluster = self.workflow.non_local_exec
         with _refusing():
-            return self._prepare(
-                running=self.workflow.executor_plugin is not None and not self.workflow.dryrun
-            )
+            return self._prepare(running=self.workflow.executor_plugin is not None and not self.workflow.dryrun)
 
     def _prepare(self, running: bool) -> Plan:
         self._lock = try_lock(self.results / LOCK)
@@ -111,9 +107,7 @@ class Session:
         if running:
             resources.require_space(self.results, plan, self.recipe, self.pending)
             saved = {"jobs": [asdict(job) for job in plan.jobs.values()], "model": asdict(plan.model)}
-            write_json(
-                self.results / "plan.json", {**saved, "config": self.config, "pending": sorted(self.pending)}
-            )
+            write_json(self.results / "plan.json", {**saved, "config": self.config, "pending": sorted(self.pending)})
             atexit.register(self._conclude)  # `onsuccess` is skipped when there is nothing to do
         return plan
 
@@ -138,9 +132,7 @@ class Session:
         return f"{self.seen}/{{folder}}/{stage}.log"
 
     def _markers(self, folders: Any) -> list[str]:
-        return [
-            f"{self.seen}/{folder}/{self.plan.jobs[folder].stage}.done" for folder in dict.fromkeys(folders)
-        ]
+        return [f"{self.seen}/{folder}/{self.plan.jobs[folder].stage}.done" for folder in dict.fromkeys(folders)]
 
     def targets(self, _wildcards: Any) -> list[str]:
         return self._markers(self.plan.jobs)
@@ -153,11 +145,7 @@ class Session:
 
     def order(self, wildcards: Any) -> dict[str, Any]:
         """All that the job's process is told."""
-        return {
-            "job": asdict(self.plan.jobs[wildcards.folder]),
-            "results": str(self.results),
-            "cluster": self.cluster,
-        }
+        return {"job": asdict(self.plan.jobs[wildcards.folder]), "results": str(self.results), "cluster": self.cluster}
 
     def threads(self, wildcards: Any) -> int:
         job = self.plan.jobs[wildcards.folder]
@@ -173,22 +161,13 @@ class Session:
 
         def mem_mb(wildcards: Any, attempt: int) -> int:
             sizes = resources.Sizes.of(self.plan, self.recipe)
-            return int(
-                resources.memory_mb(self.plan.jobs[wildcards.folder], sizes, self.recipe)
-                * 1.5 ** (attempt - 1)
-            )
+            return int(resources.memory_mb(self.plan.jobs[wildcards.folder], sizes, self.recipe) * 1.5 ** (attempt - 1))
 
         def runtime(wildcards: Any, threads: int, attempt: int) -> int:
             sizes = resources.Sizes.of(self.plan, self.recipe)
-            return resources.minutes(self.plan.jobs[wildcards.folder], sizes, self.recipe, threads) * 2 ** (
-                attempt - 1
-            )
+            return resources.minutes(self.plan.jobs[wildcards.folder], sizes, self.recipe, threads) * 2 ** (attempt - 1)
 
         def gpu(wildcards: Any) -> int:
             return int(resources.computes(self.plan.jobs[wildcards.folder]))
 
-        return {
-            "mem_mb": mem_mb,
-            "runtime": runtime,
-            **({"gpu": gpu} if self.recipe.device == "cuda" else {}),
-        }
+        return {"mem_mb": mem_mb, "runtime": runtime, **({"gpu": gpu} if self.recipe.device == "cuda" else {})}

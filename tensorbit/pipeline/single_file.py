@@ -45,14 +45,10 @@ def prune_file(
     own, folder = Checkpoint(file), file.absolute().parent
     obstacle = _why_not_calibrated(file, folder)
     if obstacle and insist:
-        raise TensorbitError(
-            f"EHAP needs activations, but {obstacle}. Put the whole model there, or use Magnitude."
-        )
+        raise TensorbitError(f"EHAP needs activations, but {obstacle}. Put the whole model there, or use Magnitude.")
     lock = try_lock(output / WORK / ".lock")
     if lock is None:
-        raise TensorbitError(
-            f"Another tb-prune is writing to {output}. Wait for it, or choose another output."
-        )
+        raise TensorbitError(f"Another tb-prune is writing to {output}. Wait for it, or choose another output.")
     with lock:
         if obstacle:
             say(f"Pruning by magnitude, because {obstacle}.")
@@ -61,10 +57,7 @@ def prune_file(
         else:
             tensors, provenance = _through_workflow(own, Checkpoint(folder), recipe, output / WORK, threads)
         files = {name: read() for name, read in ensure_tokenizer(own).files.items()}
-        description = {
-            **(original_config(own.json("config.json")) if "config.json" in files else defaults),
-            **given,
-        }
+        description = {**(original_config(own.json("config.json")) if "config.json" in files else defaults), **given}
         if "config.json" not in files:
             provenance["original"] = description
         write_tbm(output / "model.tbm", tensors, description, files, provenance, loose=True)
@@ -103,11 +96,7 @@ def _through_workflow(
     plan = make_plan([replace(recipe, evaluation_samples=1)], work, starts)
     mine = [shard for shard, start in enumerate(starts) if own.path.absolute() in homes[start]] or [0]
     execute_in_order(plan.jobs, [plan.of("verify")[shard].folder for shard in mine], work, threads)
-    done = [
-        Container(path)
-        for shard in mine
-        for path in (work / plan.of("prune")[shard].folder).glob("block-*.part")
-    ]
+    done = [Container(path) for shard in mine for path in (work / plan.of("prune")[shard].folder).glob("block-*.part")]
     holders = {name: part for part in done for name in part.entries}
     weights = sorted({path for path, _ in whole.places.values()})
     provenance = {key: value for key, value in done[0].provenance.items() if key != "layers"}
@@ -121,18 +110,14 @@ def _by_magnitude(own: Store, recipe: Recipe) -> Tensors:
     """With no architecture to ask, names tell which tensors are a block's linear layers."""
     require_matches(recipe.ignore, list(own.entries))
     if recipe.keep_dense:
-        raise TensorbitError(
-            "--keep-dense measures the whole model. Put it beside the file, or leave the flag out."
-        )
+        raise TensorbitError("--keep-dense measures the whole model. Put it beside the file, or leave the flag out.")
     for name, entry in own.entries.items():
         require_finite(own.read(name), entry.dtype, name, own.path)
     outer = r"embed|lm_head|wte|wpe|norm|router|\.gate\.weight$|classifier|pooler|bias$|mask"
     for name, entry in own.entries.items():
         conv1d = len(entry.shape) == 2 and bool(re.search(r"\bh\.\d+\.(attn|mlp)\.c_", name))  # GPT-2's
         pruned = replace(entry, pattern=recipe.sparsity, transposed=conv1d)
-        wanted = len(entry.shape) == 2 + ("experts" in name and len(entry.shape) == 3) and not re.search(
-            outer, name
-        )
+        wanted = len(entry.shape) == 2 + ("experts" in name and len(entry.shape) == 3) and not re.search(outer, name)
         if not wanted or any(matches(glob, name) for glob in recipe.ignore):
             yield name, entry, own.read(name)
         elif pruned.packable:
@@ -142,22 +127,15 @@ def _by_magnitude(own: Store, recipe: Recipe) -> Tensors:
                 pruned.from_matrix(kernels.select(bits(pruned.to_matrix(own.read(name))), recipe.sparsity)),
             )
         else:
-            say(
-                f"{name} stays dense: its type or its {pruned.matrix[1]} inputs do not suit {recipe.sparsity}."
-            )
+            say(f"{name} stays dense: its type or its {pruned.matrix[1]} inputs do not suit {recipe.sparsity}.")
             yield name, entry, own.read(name)
 
 
 def _lone_provenance(own: Store, recipe: Recipe) -> dict[str, Any]:
     """A config, if there is one, is all that ties a lone file to its fellows."""
-    config, numbered = (
-        own.path.with_name("config.json"),
-        re.search(r"-(\d+)-of-(\d+)\.safetensors$", own.path.name),
-    )
+    config, numbered = (own.path.with_name("config.json"), re.search(r"-(\d+)-of-(\d+)\.safetensors$", own.path.name))
     source = (
-        {"name": "the model of a lone file", "files": {config.name: file_digest(config)}}
-        if config.is_file()
-        else None
+        {"name": "the model of a lone file", "files": {config.name: file_digest(config)}} if config.is_file() else None
     )
     return {
         "tensorbit": tensorbit.__version__,

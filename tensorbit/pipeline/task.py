@@ -72,7 +72,5 @@ class Task:
     def shard_blocks(self, shard: int, blocks: int) -> range:
         """`shards` is a count, for an even split, or the first block of each."""
         shards = self.settings["shards"]
-        starts = (
-            shards if isinstance(shards, list) else [-(-index * blocks // shards) for index in range(shards)]
-        )
+        starts = shards if isinstance(shards, list) else [-(-index * blocks // shards) for index in range(shards)]
         return range(starts[shard], [*starts, blocks][shard + 1])

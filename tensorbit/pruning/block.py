@@ -38,9 +38,7 @@ class Solved:
 
 def by_magnitude(weight: Tensor, pattern: Pattern, note: str = "") -> Solved:
     pruned = kernels.select(weight, pattern)
-    return Solved(
-        pruned, ((pruned - weight).float().norm() / weight.float().norm()).nan_to_num().item(), note
-    )
+    return Solved(pruned, ((pruned - weight).float().norm() / weight.float().norm()).nan_to_num().item(), note)
 
 
 class BlockPruner:
@@ -53,9 +51,7 @@ class BlockPruner:
         self.metrics: dict[Layer, list[Tensor]] = {}
 
     @torch.no_grad()
-    def run(
-        self, dense_states: Tensor, states: Tensor, gradient: Tensor | None = None
-    ) -> dict[Layer, Solved]:
+    def run(self, dense_states: Tensor, states: Tensor, gradient: Tensor | None = None) -> dict[Layer, Solved]:
         """BlockOBS needs the loss's `gradient` at the block's output."""
         if self.settings.strategy == "BlockOBS":
             assert gradient is not None
@@ -91,9 +87,7 @@ class BlockPruner:
         note = "no calibration token reached it: pruned by magnitude"
         self.solved[layer] = by_magnitude(self.network.matrix(layer), self.settings.pattern, note)
 
-    def _solve_shared(
-        self, step: Step, layers: list[Layer], pruned: Stream, dense: Stream, finish: bool
-    ) -> None:
+    def _solve_shared(self, step: Step, layers: list[Layer], pruned: Stream, dense: Stream, finish: bool) -> None:
         originals = [self.network.matrix(layer) for layer in layers]
         weight = torch.cat([original.float() for original in originals])
         moments = gather(step, pruned, dense, weight, finish)
@@ -108,26 +102,19 @@ class BlockPruner:
             else:
                 self._fall_back(layer)
 
-    def _solve(
-        self, layers: list[Layer], weight: Tensor, dtypes: list[torch.dtype], moments: Moments
-    ) -> None:
+    def _solve(self, layers: list[Layer], weight: Tensor, dtypes: list[torch.dtype], moments: Moments) -> None:
         gram = moments.gram()
         if not all(part.sum().isfinite() for part in (gram, moments.cross) if part is not None):
             raise TensorbitError(
-                f"The activations at {layers[0].name} hold NaN or infinity. "
-                "Check that the model runs in transformers."
+                f"The activations at {layers[0].name} hold NaN or infinity. Check that the model runs in transformers."
             )
         try:
             result = self._solver(layers)(solvers.pose(weight, gram, moments.cross, self.settings.damping))
         except TensorbitError as error:
             raise TensorbitError(f"{layers[0].name}: {error}") from error
         rows = [layer.shape[0] for layer in layers]
-        for layer, dtype, before, after in zip(
-            layers, dtypes, weight.split(rows), result.split(rows), strict=True
-        ):
-            self.solved[layer] = Solved(
-                solvers.round_to(after, dtype), solvers.output_error(before, after, gram)
-            )
+        for layer, dtype, before, after in zip(layers, dtypes, weight.split(rows), result.split(rows), strict=True):
+            self.solved[layer] = Solved(solvers.round_to(after, dtype), solvers.output_error(before, after, gram))
 
     def _solver(self, layers: list[Layer]) -> Callable[[solvers.Problem], Tensor]:
         if all(layer in self.metrics for layer in layers):
@@ -143,7 +130,5 @@ class BlockPruner:
         start = {layer: solved.weight for layer, solved in self.solved.items() if not solved.note}
         better = refit(self.streamer, self.block, start, pruned.states, targets, gradient, self.settings.seed)
         for layer, weight in better.items():
-            self.solved[layer] = replace(
-                self.solved[layer], weight=solvers.round_to(weight, start[layer].dtype)
-            )
+            self.solved[layer] = replace(self.solved[layer], weight=solvers.round_to(weight, start[layer].dtype))
             pruned.products[layer] = self._product(layer)

@@ -15,6 +15,4 @@ def require_matches(globs: Sequence[str], names: Sequence[str]) -> None:
     for glob in globs:
         if not any(matches(glob, name) for name in names):
             example = f", such as {names[len(names) // 2]}" if names else ""
-            raise TensorbitError(
-                f"ignore: {glob!r} matches nothing. Write a glob over this model's names{example}."
-            )
+            raise TensorbitError(f"ignore: {glob!r} matches nothing. Write a glob over this model's names{example}.")

@@ -29,9 +29,7 @@ def measure_harm(
     stream = Stream(streamer, block, states, products)
     stream.remember = False
     for window in gradient_windows(streamer) if damping is not None else []:
-        stream.visit(
-            slice(window, window + 1), list(moments), lambda layer, inputs: moments[layer].add(inputs)
-        )
+        stream.visit(slice(window, window + 1), list(moments), lambda layer, inputs: moments[layer].add(inputs))
     changes = {}
     for layer in list(moments):
         weight, seen = network.matrix(layer).float(), moments.pop(layer)
@@ -44,9 +42,7 @@ def measure_harm(
 
     def look(layer: Layer, inputs: Tensor, slope: Tensor) -> None:
         if layer in changes:
-            harm[layer.sources[0]] += (linear(inputs, changes[layer]) * slope).sum(
-                1
-            ).square().sum().item() / 2
+            harm[layer.sources[0]] += (linear(inputs, changes[layer]) * slope).sum(1).square().sum().item() / 2
 
     visit_gradients(streamer, block, states, gradient, look)
     return harm

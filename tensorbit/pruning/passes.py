@@ -55,9 +55,7 @@ class Stream:
     A child of the block whose layers are all settled runs once per batch: its output is remembered.
     """
 
-    def __init__(
-        self, streamer: Streamer, block: int, states: Tensor, products: dict[Layer, Product]
-    ) -> None:
+    def __init__(self, streamer: Streamer, block: int, states: Tensor, products: dict[Layer, Product]) -> None:
         self.streamer, self.block, self.states, self.products = streamer, block, states, products
         self.unsettled: set[Layer] = set()
         self.memo: dict[tuple[int, nn.Module], Any] = {}
@@ -105,9 +103,7 @@ class Stream:
             seen.inputs = inputs
             if not (step.writes or finish):
                 raise Stop
-            seen.output = (
-                inputs.new_zeros(len(inputs), layer.shape[0]) if pending else self.products[layer](inputs)
-            )
+            seen.output = inputs.new_zeros(len(inputs), layer.shape[0]) if pending else self.products[layer](inputs)
             return seen.output
 
         def watch(operand: Tensor, other: Tensor) -> None:
@@ -115,10 +111,7 @@ class Stream:
                 seen.residual = other.reshape(-1, layer.shape[0])
                 if not finish:
                     raise Stop
-                seen.residual, seen.output = (
-                    seen.residual.clone(),
-                    operand.reshape(-1, layer.shape[0]).clone(),
-                )
+                seen.residual, seen.output = (seen.residual.clone(), operand.reshape(-1, layer.shape[0]).clone())
 
         with suppress(Stop), Additions(watch) if step.writes else nullcontext():
             self.states[batch] = self.run(batch, {layer: tap}, step if pending and step.writes else None)

@@ -37,9 +37,7 @@ def refit(
     if len(states) < 2 or not start:
         return {}
     random = torch.Generator().manual_seed(seed + block)
-    held, train = torch.randperm(len(states), generator=random).tensor_split(
-        [max(1, len(states) // HELD_OUT)]
-    )
+    held, train = torch.randperm(len(states), generator=random).tensor_split([max(1, len(states) // HELD_OUT)])
     loss = partial(_loss, streamer, block, states, targets, _metric(streamer, targets, gradient))
     fit = _Fit(start, streamer.network.precision, EPOCHS * len(train))
     best, result = HEAD_START * sum(loss(window).item() for window in held.tolist()), {}
@@ -66,9 +64,7 @@ def _metric(streamer: Streamer, targets: Tensor, gradient: Tensor) -> Tensor:
     return metric.to(streamer.network.precision)
 
 
-def _loss(
-    streamer: Streamer, block: int, states: Tensor, targets: Tensor, metric: Tensor, window: int
-) -> Tensor:
+def _loss(streamer: Streamer, block: int, states: Tensor, targets: Tensor, metric: Tensor, window: int) -> Tensor:
     target = targets[window].to(metric.device)
     error = (streamer.call(block, states[window : window + 1])[0] - target) * token_weights(target)
     return (error * linear(error, metric)).sum(-1).mean()
@@ -78,14 +74,10 @@ class _Fit:
     """Adam on the kept weights, in units of each row's rms. The layers multiply by its current weights."""
 
     def __init__(self, start: dict[Layer, Tensor], precision: torch.dtype, steps: int) -> None:
-        self.units = {
-            x: w.float().square().mean(1, keepdim=True).sqrt().clamp(min=1e-20) for x, w in start.items()
-        }
+        self.units = {x: w.float().square().mean(1, keepdim=True).sqrt().clamp(min=1e-20) for x, w in start.items()}
         self.latent = {layer: weight.float() / self.units[layer] for layer, weight in start.items()}
         self.masks = {layer: weight != 0 for layer, weight in start.items()}
-        self.current = {
-            layer: weight.to(precision, copy=True).requires_grad_() for layer, weight in start.items()
-        }
+        self.current = {layer: weight.to(precision, copy=True).requires_grad_() for layer, weight in start.items()}
         for layer, weight in self.current.items():
             layer.product = partial(linear, weight=weight, bias=layer.bias)
         self.adam = torch.optim.Adam(self.latent.values(), betas=(0.9, 0.99), eps=1e-12, fused=True)

@@ -32,14 +32,10 @@ def dense_reasons(
     prunable = [layer for layer in layers if layer not in reasons]
     if not prunable:
         cause = f": {layers[0].name} {reasons[layers[0]]}" if layers else ""
-        raise TensorbitError(
-            f"No layer of {network.label} can be pruned{cause}. Change `sparsity` or `ignore`."
-        )
+        raise TensorbitError(f"No layer of {network.label} can be pruned{cause}. Change `sparsity` or `ignore`.")
     if keep and harm is not None:
         spared = _most_harmed(prunable, harm, keep)
-        reasons |= {
-            layer: "keep_dense: among the most harmed" for layer in prunable if layer.sources[0] in spared
-        }
+        reasons |= {layer: "keep_dense: among the most harmed" for layer in prunable if layer.sources[0] in spared}
     return reasons
 
 

@@ -43,9 +43,7 @@ def loss_gradient(streamer: Streamer, final: Tensor, seed: int) -> Tensor:
     return gradient
 
 
-def backward(
-    streamer: Streamer, block: int, hidden: Tensor, gradient: Tensor, look: Look | None = None
-) -> Tensor:
+def backward(streamer: Streamer, block: int, hidden: Tensor, gradient: Tensor, look: Look | None = None) -> Tensor:
     """One window back through a loaded block. `look` sees each layer's input, and its output's gradient."""
     device = streamer.network.device
     products = {layer: layer.product for layer in streamer.network.layers(block) if layer.product}
@@ -61,9 +59,7 @@ def backward(
             layer.product = partial(record, layer)
         output = streamer.call(block, start)
         wanted = [start, *(call[2] for call in calls if look)]
-        found = torch.autograd.grad(
-            output, wanted, gradient.to(device, torch.float32)[None], materialize_grads=True
-        )
+        found = torch.autograd.grad(output, wanted, gradient.to(device, torch.float32)[None], materialize_grads=True)
     for layer, product in products.items():
         layer.product = product
     for (layer, inputs, _), slope in zip(calls, found[1:], strict=False):
@@ -82,9 +78,7 @@ def row_groups(rows: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, rows, size))
 
 
-def output_metrics(
-    streamer: Streamer, block: int, states: Tensor, gradient: Tensor
-) -> dict[Layer, list[Tensor]]:
+def output_metrics(streamer: Streamer, block: int, states: Tensor, gradient: Tensor) -> dict[Layer, list[Tensor]]:
     """G'G of the gradients G at each layer's output, for each of its row groups."""
     metrics: dict[Layer, list[Tensor]] = {}
 
@@ -93,9 +87,7 @@ def output_metrics(
         kept = slope if layer.routed or streamer.network.vision else slope[1:]
         columns = kept.T.to(streamer.network.precision).contiguous()
         found = [linear(columns[rows], columns[rows]) for rows in row_groups(len(columns))]
-        metrics[layer] = (
-            [a.add_(b) for a, b in zip(metrics[layer], found, strict=True)] if layer in metrics else found
-        )
+        metrics[layer] = [a.add_(b) for a, b in zip(metrics[layer], found, strict=True)] if layer in metrics else found
 
     visit_gradients(streamer, block, states, gradient, look)
     return metrics

@@ -90,9 +90,7 @@ def admm(problem: Problem, pattern: Pattern) -> Tensor:
         return torch.cholesky_inverse(_cholesky(shifted)).to(rough).contiguous()
 
     schedule = [penalty for penalty in PENALTIES for _ in range(STEPS_PER_PENALTY)]
-    sparse = _alternate(
-        problem.target, pattern, schedule, lambda step, penalty: linear(step, smoother(penalty))
-    )
+    sparse = _alternate(problem.target, pattern, schedule, lambda step, penalty: linear(step, smoother(penalty)))
     smoother.cache_clear()
     apply = partial(linear, weight=problem.hessian.to(rough))
     return _conjugate_gradients(problem.target, sparse, apply, (1,), CG_STEPS) / problem.scale
@@ -105,24 +103,17 @@ def weighted_admm(problem: Problem, metrics: Sequence[Tensor], pattern: Pattern)
     """
     spectrum = torch.linalg.eigh(problem.hessian)
     targets = problem.target.split([len(metric) for metric in metrics])
-    solved = [
-        _weighted_rows(*pair, problem.hessian, spectrum, pattern)
-        for pair in zip(targets, metrics, strict=True)
-    ]
+    solved = [_weighted_rows(*pair, problem.hessian, spectrum, pattern) for pair in zip(targets, metrics, strict=True)]
     return torch.cat(solved) / problem.scale
 
 
-def _weighted_rows(
-    target: Tensor, metric: Tensor, hessian: Tensor, spectrum: Any, pattern: Pattern
-) -> Tensor:
+def _weighted_rows(target: Tensor, metric: Tensor, hessian: Tensor, spectrum: Any, pattern: Pattern) -> Tensor:
     rough, scale = rough_dtype(target.device), _scales(metric, 1e-3)[:, None]
     metric = metric / scale / scale.T / (1 + METRIC_DAMPING)
     metric.diagonal().fill_(1)
     values, vectors = torch.linalg.eigh(metric)
     curvature = values.clamp(min=0)[:, None] * spectrum.eigenvalues.clamp(min=0)
-    left, right, metric, hessian = (
-        x.to(rough).contiguous() for x in (vectors, spectrum.eigenvectors, metric, hessian)
-    )
+    left, right, metric, hessian = (x.to(rough).contiguous() for x in (vectors, spectrum.eigenvectors, metric, hessian))
 
     def smooth(step: Tensor, penalty: float) -> Tensor:
         """In the two eigenbases, the damped system is diagonal."""
@@ -131,9 +122,7 @@ def _weighted_rows(
 
     target = target * scale
     sparse = _alternate(target, pattern, WEIGHTED_PENALTIES, smooth)
-    fitted = _conjugate_gradients(
-        target, sparse, lambda x: (metric @ x.to(rough) @ hessian).float(), (0, 1), 12
-    )
+    fitted = _conjugate_gradients(target, sparse, lambda x: (metric @ x.to(rough) @ hessian).float(), (0, 1), 12)
     return fitted / scale
 
 
@@ -150,11 +139,7 @@ def _alternate(
 
 
 def _conjugate_gradients(
-    target: Tensor,
-    weights: Tensor,
-    curvature: Callable[[Tensor], Tensor],
-    coupled: tuple[int, ...],
-    steps: int,
+    target: Tensor, weights: Tensor, curvature: Callable[[Tensor], Tensor], coupled: tuple[int, ...], steps: int
 ) -> Tensor:
     """Move the non-zeros to their optimum. Each system spans the `coupled` dimensions."""
     support = (weights != 0).float()

@@ -34,9 +34,7 @@ def store_solved(writer: Writer, network: Network, solved: Mapping[Layer, Solved
         writer.add_packed(name, entry, kernels.pack(matrix, pattern, entry.dtype))
 
 
-def store_by_magnitude(
-    writer: Writer, network: Network, layers: list[Layer], pattern: Pattern
-) -> dict[Layer, float]:
+def store_by_magnitude(writer: Writer, network: Network, layers: list[Layer], pattern: Pattern) -> dict[Layer, float]:
     """Packing keeps the largest weights, so it is all that this method needs. Returns each layer's error."""
     errors: dict[str, float] = {}
     for layer in layers:

@@ -22,9 +22,7 @@ class Findings:
     @property
     def source_size(self) -> int:
         return sum(
-            file["size"]
-            for name, file in self.provenance["source"]["files"].items()
-            if name.endswith(".safetensors")
+            file["size"] for name, file in self.provenance["source"]["files"].items() if name.endswith(".safetensors")
         )
 
     def headline(self) -> dict[str, Any]:
@@ -48,9 +46,7 @@ class Findings:
             ("Size (MB)", self.source_size / 1e6, self.size / 1e6),
             ("CPU decoding (tokens/s)", quality["dense_tokens_per_second"], self.smoke["tokens_per_second"]),
         ]
-        return [
-            (name, dense, pruned) for name, dense, pruned in rows if dense is not None and pruned is not None
-        ]
+        return [(name, dense, pruned) for name, dense, pruned in rows if dense is not None and pruned is not None]
 
     def recipe(self) -> list[tuple[str, str]]:
         source, recipe = self.provenance["source"], dict(self.provenance["recipe"])
@@ -60,19 +56,13 @@ class Findings:
             settings |= {"calibration_samples": windows["count"], "sequence_length": windows["length"]}
             settings |= {"text_column": windows["column"]} if windows.get("column") else {}
         settings |= {**recipe, "tensorbit": self.provenance["tensorbit"]}
-        return [
-            (key, value if isinstance(value, str) else json.dumps(value)) for key, value in settings.items()
-        ]
+        return [(key, value if isinstance(value, str) else json.dumps(value)) for key, value in settings.items()]
 
     def stages(self) -> list[tuple[str, float, float]]:
         """Seconds and peak megabytes of each job."""
         names = {folder: folder.rpartition("/")[2].rpartition("-")[0] for folder in self.receipts}
         return [
-            (
-                "merge" if receipt["stage"] == "merge" else names[folder],
-                receipt["seconds"],
-                receipt["peak_bytes"] / 1e6,
-            )
+            ("merge" if receipt["stage"] == "merge" else names[folder], receipt["seconds"], receipt["peak_bytes"] / 1e6)
             for folder, receipt in self.receipts.items()
             if receipt
         ]
@@ -94,7 +84,8 @@ class Findings:
         quality = self.quality
         measured = f"KL {quality['kl_divergence']:.3f}, top-1 agreement {quality['top1_agreement']:.1%}"
         if "dense_perplexity" in quality:
-            measured = f"perplexity {quality['pruned_perplexity']:.2f} (dense {quality['dense_perplexity']:.2f}), {measured}"
+            pruned, dense = quality["pruned_perplexity"], quality["dense_perplexity"]
+            measured = f"perplexity {pruned:.2f} (dense {dense:.2f}), {measured}"
         lines = [
             f"size        {size(self.size)}, {self.size / self.source_size:.3f} of the source",
             f"quality     {measured}",

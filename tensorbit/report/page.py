@@ -29,9 +29,7 @@ def _exceptions(layers: list[dict[str, Any]]) -> dict[str, dict[str, list[int]]]
 
 
 def render(findings: Findings) -> str:
-    environment = Environment(
-        loader=PackageLoader("tensorbit.report", "."), autoescape=True, undefined=StrictUndefined
-    )
+    environment = Environment(loader=PackageLoader("tensorbit.report", "."), autoescape=True, undefined=StrictUndefined)
     environment.filters.update(duration=duration, size=size)
     layers = findings.layers
     return environment.get_template("report.html").render(

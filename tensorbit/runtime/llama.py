@@ -35,9 +35,7 @@ def _windows(config: dict[str, Any], blocks: int) -> list[int]:
     if config["model_type"] == "llama" or not config.get("use_sliding_window"):
         return [0] * blocks
     kinds = config.get("layer_types")
-    sliding = [
-        kinds[i] == "sliding_attention" if kinds else i >= config["max_window_layers"] for i in range(blocks)
-    ]
+    sliding = [kinds[i] == "sliding_attention" if kinds else i >= config["max_window_layers"] for i in range(blocks)]
     return [int(config["sliding_window"] or 0) * slides for slides in sliding]
 
 
@@ -57,24 +55,13 @@ class CompiledEngine:
             self._frequencies, self._gain = frequencies(rope_settings(config), shape.width, self.context)
             epsilon = float(config.get("rms_norm_eps", 1e-6))
         except (LookupError, TypeError, ValueError, ArithmeticError) as error:
-            raise TensorbitError(
-                f"The config.json of {store.path} is not valid ({error!r}). Mend it."
-            ) from error
+            raise TensorbitError(f"The config.json of {store.path} is not valid ({error!r}). Mend it.") from error
         store.keep_mapped()
         self._held: dict[str, Any] = {}  # the programs point into these
         queries, keys = shape.heads * shape.width, shape.kv_heads * shape.width
         self._x, self._normed, self._q, self._k, self._v, self._gates, self._ups, self._angles = (
             np.zeros((BATCH, width), np.float32)
-            for width in (
-                shape.hidden,
-                shape.hidden,
-                queries,
-                keys,
-                keys,
-                shape.inner,
-                shape.inner,
-                shape.width,
-            )
+            for width in (shape.hidden, shape.hidden, queries, keys, keys, shape.inner, shape.inner, shape.width)
         )
         self._logits = np.zeros((1, shape.vocabulary), np.float32)
         self._step = Program([*self._blocks(1), *self._head()], threads, epsilon)
@@ -105,9 +92,7 @@ class CompiledEngine:
     def _matrix(self, name: str) -> Packed | tuple[np.ndarray, str]:
         if name not in self._held:
             entry = self.store.entries[name]
-            self._held[name] = (
-                self.store.packed(name) if entry.packable else (self.store.read(name), entry.dtype)
-            )
+            self._held[name] = self.store.packed(name) if entry.packable else (self.store.read(name), entry.dtype)
         return self._held[name]
 
     def _linear(self, name: str, rows: tuple[int, int], x: np.ndarray, out: np.ndarray) -> list[Op]:
@@ -149,8 +134,7 @@ class CompiledEngine:
         )
         yield [[(REMEMBER, *span, *buffers, *norms, *heads)] for span in spans(tokens, self.threads, 8)]
         yield [
-            [(ATTEND, *span, buffers[0], *heads, self._windows[block])]
-            for span in spans(shape.heads, self.threads, 1)
+            [(ATTEND, *span, buffers[0], *heads, self._windows[block])] for span in spans(shape.heads, self.threads, 1)
         ]
         yield self._linears(self._q, {f"{name}.o_proj": self._x})
 
@@ -175,9 +159,7 @@ class CompiledEngine:
         """Begin a sequence of at most `capacity` tokens."""
         shape = self.shape
         self._capacity, self._position = -(-capacity // LANES) * LANES, 0
-        floats = (
-            shape.blocks * shape.kv_heads * self._capacity * (shape.width + -(-shape.width // LANES) * LANES)
-        )
+        floats = shape.blocks * shape.kv_heads * self._capacity * (shape.width + -(-shape.width // LANES) * LANES)
         room = np.zeros(floats + LANES, np.float32)
         self._cache = room[-address(room) % 64 // 4 :]
 
@@ -199,10 +181,7 @@ class CompiledEngine:
         dtype, half = self.store.entries[EMBEDDING].dtype, self.shape.width // 2
         for row, token in enumerate(tokens):
             self._x[row] = decode(self.store.rows(EMBEDDING, token, token + 1)[0], dtype)
-        angles = (
-            np.arange(self._position, self._position + len(tokens), dtype=np.float32)[:, None]
-            * self._frequencies
-        )
+        angles = np.arange(self._position, self._position + len(tokens), dtype=np.float32)[:, None] * self._frequencies
         self._angles[: len(tokens), :half] = np.cos(angles) * self._gain
         self._angles[: len(tokens), half:] = np.sin(angles) * self._gain
         return len(tokens)

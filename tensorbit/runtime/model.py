@@ -65,9 +65,7 @@ class Model:
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         if not self._engine.vocabulary:
-            raise TensorbitError(
-                f"{self._store.path} classifies images. Give it one with --image, or call classify."
-            )
+            raise TensorbitError(f"{self._store.path} classifies images. Give it one with --image, or call classify.")
         return Vocabulary(self._store)
 
     def generate(self, prompt: str, max_tokens: int = 50, **options: Any) -> str:
@@ -98,9 +96,7 @@ class Model:
         text = self._vocabulary.chat([{"role": "user", "content": prompt}]) if chat else prompt
         ids = self._vocabulary.encode(text, special=not chat) or [self._vocabulary.start]
         if max(ids) >= self._engine.vocabulary:
-            raise TensorbitError(
-                f"The tokenizer gives token {max(ids)}, which the model lacks. Use the model's own."
-            )
+            raise TensorbitError(f"The tokenizer gives token {max(ids)}, which the model lacks. Use the model's own.")
         if len(ids) >= self._engine.context:
             raise TensorbitError(
                 f"The prompt has {len(ids)} tokens, and the model's context holds {self._engine.context}. Shorten it."
@@ -117,9 +113,7 @@ class Model:
         fed = prompt
         for step in range(room):
             if self.statistics is not statistics:
-                raise TensorbitError(
-                    "A newer generation has replaced this one. Load a model for each stream."
-                )
+                raise TensorbitError("A newer generation has replaced this one. Load a model for each stream.")
             began = time.perf_counter()
             fed = [sampling.choose(engine.feed(fed), random)]
             if step:

@@ -16,9 +16,7 @@ class Sampling:
 
     def __post_init__(self) -> None:
         if not (0 <= self.temperature < math.inf and self.top_k >= 0 and 0 < self.top_p <= 1):
-            raise TensorbitError(
-                "Use a temperature and a top-k of 0 or more, and a top-p above 0 and up to 1."
-            )
+            raise TensorbitError("Use a temperature and a top-k of 0 or more, and a top-p above 0 and up to 1.")
 
     def choose(self, logits: np.ndarray, random: np.random.Generator) -> int:
         best = int(logits.argmax())

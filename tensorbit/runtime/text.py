@@ -15,16 +15,12 @@ from tensorbit.formats.store import Store
 class Vocabulary:
     def __init__(self, store: Store) -> None:
         if "tokenizer.json" not in store.files:
-            raise TensorbitError(
-                f"{store.path} has no tokenizer. Name the source model's folder with --tokenizer."
-            )
+            raise TensorbitError(f"{store.path} has no tokenizer. Name the source model's folder with --tokenizer.")
         self.store = store
         try:
             self.tokenizer = Tokenizer.from_buffer(store.files["tokenizer.json"]())
         except ValueError as error:
-            raise TensorbitError(
-                f"The tokenizer.json of {store.path} is damaged: {first_line(error)}"
-            ) from error
+            raise TensorbitError(f"The tokenizer.json of {store.path} is damaged: {first_line(error)}") from error
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         self.settings = store.json("special_tokens_map.json") | store.json("tokenizer_config.json")
@@ -38,15 +34,10 @@ class Vocabulary:
         self.start = next(iter([*self._ids("bos"), *self._ids("eos")]), 0)
 
     def _ids(self, role: str) -> list[int]:
-        found = [
-            self.store.json(name).get(f"{role}_token_id")
-            for name in ("generation_config.json", "config.json")
-        ]
+        found = [self.store.json(name).get(f"{role}_token_id") for name in ("generation_config.json", "config.json")]
         found.append(self.tokenizer.token_to_id(self.named.get(f"{role}_token", "")))
         flat = [token for item in found for token in (item if isinstance(item, list) else [item])]
-        return [
-            token for token in flat if type(token) is int and 0 <= token < self.tokenizer.get_vocab_size()
-        ]
+        return [token for token in flat if type(token) is int and 0 <= token < self.tokenizer.get_vocab_size()]
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         try:
@@ -65,12 +56,8 @@ class Vocabulary:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False, **options}
-        )
-        environment.globals.update(
-            raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form)
-        )
+        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+        environment.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
         try:
             template = environment.from_string(source)
             return template.render(messages=messages, add_generation_prompt=reply, tools=None, **self.named)
@@ -82,13 +69,9 @@ class Vocabulary:
         if "chat_template.jinja" in self.store.files:
             template = self.store.files["chat_template.jinja"]().decode(errors="replace")
         elif isinstance(template, list):
-            template = next(
-                (item.get("template") for item in template if item.get("name") == "default"), None
-            )
+            template = next((item.get("template") for item in template if item.get("name") == "default"), None)
         if not isinstance(template, str):
-            raise TensorbitError(
-                f"{self.store.path} has no chat template. Give plain text, or use an instruct model."
-            )
+            raise TensorbitError(f"{self.store.path} has no chat template. Give plain text, or use an instruct model.")
         return re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", lambda tag: _as_if(tag[0]), template)
 
     def pieces(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:

@@ -64,7 +64,7 @@ def _fetch_text(task: Task, text: dict[str, Any]) -> Path:
 
 
 def _entries(task: Task) -> dict[str, Entry]:
-    entries = {}
+    entries: dict[str, Entry] = {}
     for name, listed in task.settings["source"]["files"].items():
         if name not in (*SIDE_FILES, INDEX):
             entries |= {key: entry for key, (entry, _) in _header(task, name, listed["size"]).items()}

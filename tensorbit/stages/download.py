@@ -21,8 +21,6 @@ def run(task: Task) -> list[Path]:
         }
         for name, listed in source["files"].items()
     }
-    tensors = {
-        name: {"dtype": entry.dtype, "shape": entry.shape} for name, entry in task.source().entries.items()
-    }
+    tensors = {name: {"dtype": entry.dtype, "shape": entry.shape} for name, entry in task.source().entries.items()}
     write_json(task.out / "source.json", {"source": {**source, "files": files}, "tensors": tensors})
     return [task.out / "source.json", *fetched]

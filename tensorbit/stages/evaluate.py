@@ -26,15 +26,12 @@ def run(task: Task) -> list[Path]:
             if network.vision:
                 sums.update(_compare(dense[None], pruned[None], None))
             else:
-                for rows in zip(
-                    dense[:-1].split(256), pruned[:-1].split(256), window[1:].split(256), strict=True
-                ):
+                for rows in zip(dense[:-1].split(256), pruned[:-1].split(256), window[1:].split(256), strict=True):
                     sums.update(_compare(*rows))
     quality = {name: sums[name] / sums["count"] for name in ("kl_divergence", "top1_agreement")}
     if not network.vision:
         quality |= {
-            f"{side}_perplexity": math.exp(min(sums[side] / sums["count"], 700))
-            for side in ("dense", "pruned")
+            f"{side}_perplexity": math.exp(min(sums[side] / sums["count"], 700)) for side in ("dense", "pruned")
         }
     speed = task.record("baseline", "speed.json")["tokens_per_second"]
     write_json(task.out / "quality.json", {**quality, "dense_tokens_per_second": speed})

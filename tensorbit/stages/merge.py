@@ -11,11 +11,7 @@ from tensorbit.pipeline.task import Task
 
 def run(task: Task) -> list[Path]:
     shards = [role for role in task.job.needs if role.startswith("shard")]
-    parts = [
-        Container(task.input(role) / file)
-        for role in shards
-        for file in task.record(role, "shard.json")["parts"]
-    ]
+    parts = [Container(task.input(role) / file) for role in shards for file in task.record(role, "shard.json")["parts"]]
     model = Joined(parts)
     source = task.source()
     model.files = source.files

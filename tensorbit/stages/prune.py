@@ -36,9 +36,7 @@ SNAPSHOT_SECONDS = 120.0
 def run(task: Task) -> list[Path]:
     shard = _Shard(task)
     parts = [*([OUTSIDE] if task.settings["shard"] == 0 else []), *shard.blocks]
-    finished = next(
-        (index for index, part in enumerate(parts) if not shard.load(shard.path(part))), len(parts)
-    )
+    finished = next((index for index, part in enumerate(parts) if not shard.load(shard.path(part))), len(parts))
     if finished:
         say(f"prune shard {task.settings['shard']}: keeping {finished} of {len(parts)} finished parts.")
     progress = Progress(f"prune shard {task.settings['shard']}", len(parts), finished)
@@ -56,16 +54,12 @@ class _Shard:
         self.pattern = Pattern.parse(self.recipe["sparsity"])
         self.blocks = task.shard_blocks(task.settings["shard"], len(self.network.blocks))
         harm = task.record("ranking", "harm.json") if "ranking" in task.job.needs else None
-        self.reasons = dense_reasons(
-            self.network, self.pattern, self.recipe["ignore"], self.recipe["keep_dense"], harm
-        )
+        self.reasons = dense_reasons(self.network, self.pattern, self.recipe["ignore"], self.recipe["keep_dense"], harm)
         self.provenance = {
             "tensorbit": tensorbit.__version__,
             "source": task.record("source", "source.json")["source"],
             "recipe": self.recipe,
-            "calibration": task.record("windows", "windows.json")["record"]
-            if "windows" in task.job.needs
-            else None,
+            "calibration": task.record("windows", "windows.json")["record"] if "windows" in task.job.needs else None,
             "tied": self.network.tied_copies(),
         }
         self.snapshot = task.out / "snapshot.part"
@@ -103,9 +97,7 @@ class _Shard:
                 if home == part and name not in skipped:
                     writer.copy(network.store, name)
             notes = self.reasons | {layer: result.note for layer, result in solved.items()}
-            writer.provenance["layers"] = [
-                self._row(part, x, errors.get(x), notes.get(x, "")) for x in layers
-            ]
+            writer.provenance["layers"] = [self._row(part, x, errors.get(x), notes.get(x, "")) for x in layers]
         if solving and part + 1 in self.blocks and time.monotonic() > self.next_snapshot:
             self._save_snapshot(part + 1)
 
@@ -117,9 +109,7 @@ class _Shard:
     def _solve(self, block: int, chosen: list[Layer]) -> dict[Layer, Solved]:
         if self.streamer is None:
             self.streamer = self._restore(block)
-        settings = Settings(
-            self.pattern, self.recipe["strategy"], self.recipe["damping"], self.recipe["seed"]
-        )
+        settings = Settings(self.pattern, self.recipe["strategy"], self.recipe["damping"], self.recipe["seed"])
         gradient = self.task.gradient(block) if settings.strategy == "BlockOBS" else None
         with self.network.loaded(block):
             return BlockPruner(self.streamer, block, chosen, settings).run(self.dense, self.pruned, gradient)
@@ -131,14 +121,11 @@ class _Shard:
         if snapshot and snapshot.provenance["block"] <= block:
             start = snapshot.provenance["block"]
             self.dense, self.pruned = (
-                streamer.empty_states().copy_(torch.from_numpy(snapshot.read(name)))
-                for name in ("dense", "pruned")
+                streamer.empty_states().copy_(torch.from_numpy(snapshot.read(name))) for name in ("dense", "pruned")
             )
         else:
             saved = load_array(self.task.input("states") / f"states-{start}.part") if start else None
-            self.dense = (
-                streamer.embed() if saved is None else streamer.empty_states().copy_(torch.from_numpy(saved))
-            )
+            self.dense = streamer.embed() if saved is None else streamer.empty_states().copy_(torch.from_numpy(saved))
             del saved
             self.pruned = streamer.empty_states().copy_(self.dense)
         for done in range(start, block):
@@ -154,7 +141,5 @@ class _Shard:
 
     def _save_snapshot(self, block: int) -> None:
         began = time.monotonic()
-        save_arrays(
-            self.snapshot, {"dense": self.dense, "pruned": self.pruned}, {**self.provenance, "block": block}
-        )
+        save_arrays(self.snapshot, {"dense": self.dense, "pruned": self.pruned}, {**self.provenance, "block": block})
         self.next_snapshot = time.monotonic() + max(SNAPSHOT_SECONDS, 30 * (time.monotonic() - began))

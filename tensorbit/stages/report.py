@@ -20,9 +20,7 @@ def run(task: Task) -> list[Path]:
         smoke=task.record("smoke", "smoke.json"),
         layers=task.record("model", "layers.json"),
         texts={
-            role: task.record(role, "windows.json")
-            for role in ("calibration", "evaluation")
-            if role in task.job.needs
+            role: task.record(role, "windows.json") for role in ("calibration", "evaluation") if role in task.job.needs
         },
         receipts={folder: read_receipt(task.results, folder) for folder in task.job.place["timed"]},
     )

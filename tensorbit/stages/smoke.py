@@ -70,9 +70,7 @@ def _classify(task: Task, model: Any, reference: Any) -> dict[str, Any]:
 
 def _disagreement(ours: np.ndarray, theirs: np.ndarray) -> float:
     if not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
-        raise TensorbitError(
-            "The smoke test failed: the pruned model's logits are not finite. Raise `damping`."
-        )
+        raise TensorbitError("The smoke test failed: the pruned model's logits are not finite. Raise `damping`.")
     error = float(np.abs(ours - theirs).max() / max(np.ptp(theirs), 1e-30))
     if error > TOLERANCE:
         raise TensorbitError(

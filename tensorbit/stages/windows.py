@@ -60,6 +60,4 @@ def _sample(task: Task) -> np.ndarray:
     settings, network = task.settings, task.network()
     seed = 2 * settings["seed"] + (settings["role"] == "evaluation")  # the two never share a text
     start = Vocabulary(network.store).start
-    return sample_windows(
-        network, start, settings["count"], settings["length"], seed, settings["role"]
-    ).numpy()
+    return sample_windows(network, start, settings["count"], settings["length"], seed, settings["role"]).numpy()

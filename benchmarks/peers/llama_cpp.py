@@ -1,0 +1,81 @@
+"""llama.cpp, in its own environment.
+
+llama_cpp.py convert MODEL_FOLDER OUTPUT_FOLDER     a bf16 Llama checkpoint as bf16, Q8_0 and Q4_0
+llama_cpp.py decode FILE THREADS PROMPT_TOKENS TOKENS
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import gguf
+import llama_cpp
+import numpy as np
+from safetensors import deserialize
+
+
+def _write_bf16(source: Path, target: Path) -> None:
+    config = json.loads((source / "config.json").read_text())
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    writer = gguf.GGUFWriter(target, "llama")
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads["q_proj"])
+    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, tensor in deserialize((source / "model.safetensors").read_bytes()):
+        bits = np.frombuffer(tensor["data"], np.uint16).reshape(tensor["shape"])
+        if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbours, transformers halves
+            bits = bits.reshape(count, 2, -1, bits.shape[1]).transpose(0, 2, 1, 3).reshape(bits.shape)
+        renamed = names.get_name(name, try_suffixes=(".weight",))
+        if bits.ndim == 1:
+            writer.add_tensor(renamed, (bits.astype(np.uint32) << 16).view(np.float32))
+        else:
+            writer.add_tensor(renamed, bits.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType.BF16)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def convert(source: str, output: str) -> list[str]:
+    files = [f"{output}/{kind}.gguf" for kind in ("bf16", "Q8_0", "Q4_0")]
+    _write_bf16(Path(source), Path(files[0]))
+    for file in files[1:]:
+        options = llama_cpp.llama_model_quantize_default_params()
+        options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{Path(file).stem}")
+        if llama_cpp.llama_model_quantize(files[0].encode(), file.encode(), options):
+            sys.exit(f"llama.cpp could not write {file}")
+    return files
+
+
+def decode(file: str, threads: str, prompt: str, tokens: str) -> float:
+    """Greedy tokens a second, through the C interface, so that the binding adds next to nothing."""
+    llama_cpp.llama_backend_init()
+    model = llama_cpp.llama_model_load_from_file(file.encode(), llama_cpp.llama_model_default_params())
+    vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+    options = llama_cpp.llama_context_default_params()
+    options.n_ctx, options.n_threads, options.n_threads_batch = 512, int(threads), int(threads)
+    context = llama_cpp.llama_init_from_model(model, options)
+
+    def feed(ids: list[int]) -> int:
+        held = (llama_cpp.llama_token * len(ids))(*ids)
+        if llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(held, len(ids))):
+            sys.exit("llama.cpp could not decode")
+        return int(np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context, -1), (vocabulary,)).argmax())
+
+    token = feed(list(range(1000, 1000 + int(prompt))))
+    began = time.perf_counter()
+    for _ in range(int(tokens)):
+        token = feed([token])
+    return int(tokens) / (time.perf_counter() - began)
+
+
+print(json.dumps({"convert": convert, "decode": decode}[sys.argv[1]](*sys.argv[2:])))

@@ -1,0 +1,66 @@
+"""Perplexity, time and peak memory of each strategy, beside llm-compressor on the same tokens."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import texts as corpus
+from benchmarks.common import ROOT, WORK, Measured, machine, measure, model_folder, planned, print_table, workflow
+from tensorbit.formats.arrays import load_array
+
+PEER = ROOT / ".peers/llm-compressor/bin/python"
+PEERS = ("SparseGPT", "Wanda")
+OURS = ("OneShot/2:4", "Iterative/2:4", "BlockOBS/2:4", "Iterative/4:8", "Iterative/8:16")
+
+
+def _fresh(results: Path, threads: int, settings: dict[str, Any]) -> Path:
+    """Results that hold only the source and the tokens, so that every strategy pays for its own calibration."""
+    shutil.rmtree(results, ignore_errors=True)
+    workflow(results, "download windows", threads, **settings)
+    return planned(results, "windows")[0] / "windows.part"
+
+
+def _run(name: str, threads: int, settings: dict[str, Any]) -> tuple[Measured, Path]:
+    results = WORK / "quality"
+    if name in PEERS:
+        np.save(tokens := results / "tokens.npy", load_array(_fresh(results, threads, settings)))
+        command = (PEER, "-m", "benchmarks.peers.llm_compressor", name, settings["model"], tokens, results / name)
+        return measure(*command, OMP_NUM_THREADS=str(threads), CUDA_VISIBLE_DEVICES=""), results / name
+    strategy, _, sparsity = name.partition("/")
+    settings = {**settings, "strategy": strategy, "sparsity": sparsity}
+    _fresh(results, threads, settings)
+    measured = workflow(results, "prune", threads, **settings)
+    workflow(results, "merge", threads, **settings)
+    return measured, planned(results, "merge")[0] / "model.tbm"
+
+
+def _rows(names: list[str], model: Path, texts: corpus.Texts, threads: int) -> Iterator[list[Any]]:
+    yield ["Dense", *texts.score(model), "", "", ""]
+    peer_seconds = None
+    for name in names:
+        measured, pruned = _run(name, threads, {"model": model, **texts.settings()})
+        peer_seconds = measured.seconds if name == "SparseGPT" else peer_seconds
+        yield [
+            f"llm-compressor {name}, 2:4" if name in PEERS else name.replace("/", ", "),
+            *texts.score(pruned),
+            f"{measured.seconds:.0f}",
+            f"{measured.seconds / peer_seconds:.2f}" if peer_seconds else "",
+            f"{measured.together / 1e9:.2f}",
+        ]
+
+
+def main() -> None:
+    parser = corpus.parser(__doc__)
+    parser.add_argument("--rows", nargs="+", default=[*PEERS, *OURS], help="peers, or STRATEGY/N:M")
+    options = parser.parse_args()
+    texts, model = corpus.Texts.find(options.data), model_folder(options.model)
+    print(f"{model.name}; {machine(options.threads)}")
+    heading = "Pruner", "Wiki", "Docs", "Seconds", "Time against SparseGPT", "Peak GB"
+    print_table(heading, _rows(options.rows, model, texts, options.threads))
+
+
+if __name__ == "__main__":
+    main()
