@@ -90,7 +90,9 @@ def kernel_rows(device: torch.device, rows: int = 14336, columns: int = 4096, ca
         ]
 
 
-def block_rows(folder: Path, windows: int = WINDOWS, length: int = LENGTH, **shape: int) -> Iterator[list[str]]:
+def block_rows(
+    folder: Path, device: str, windows: int = WINDOWS, length: int = LENGTH, **shape: int
+) -> Iterator[list[str]]:
     """The prune stage on one block and on three. The difference leaves out compiling and starting."""
     texts = {
         role: str(write_text(folder / role, 2 * windows * length, seed))
@@ -99,7 +101,7 @@ def block_rows(folder: Path, windows: int = WINDOWS, length: int = LENGTH, **sha
     settings = {
         **texts,
         "shards": 1,
-        "device": "cuda",
+        "device": device,
         "calibration_samples": windows,
         "sequence_length": length,
         "evaluation_samples": 1,
@@ -133,7 +135,7 @@ def main() -> None:
     print_table(("14336 x 4096, bf16", "ms", "torch, ms", "Speed-up", "Of copy bandwidth"), kernel_rows(device))
     torch.cuda.reset_peak_memory_stats(device)
     with tempfile.TemporaryDirectory() as folder:
-        print_table((f"Iterative, {WINDOWS} x {LENGTH} tokens", "Result"), block_rows(Path(folder)))
+        print_table((f"Iterative, {WINDOWS} x {LENGTH} tokens", "Result"), block_rows(Path(folder), "cuda"))
     print(f"| Peak GPU memory | {torch.cuda.max_memory_allocated(device) / 1e9:.1f} GB |")
 
 

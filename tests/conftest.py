@@ -2,6 +2,8 @@ import pytest
 import tiny
 import transformers
 
+from tensorbit.cli import main, tb_prune, tb_run
+
 transformers.logging.disable_progress_bar()
 
 
@@ -20,3 +22,25 @@ def finished(llama, tmp_path_factory):
 @pytest.fixture
 def text(tmp_path):
     return tiny.make_text(tmp_path / "text.txt")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process. Checks its exit status, and returns what it printed."""
+
+    def run(*words, status=0):
+        entry = {"tb-prune": tb_prune.main, "tb-run": tb_run.main}.get(words[0])
+        capsys.readouterr()
+        try:
+            found = (entry or main.main)([str(word) for word in words[bool(entry) :]])
+        except SystemExit as stop:
+            found = stop.code
+        printed = capsys.readouterr()
+        assert found == status, printed
+        return printed
+
+    return run
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fuzz", type=int, default=300, help="cases for each container reader")

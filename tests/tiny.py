@@ -2,8 +2,11 @@
 
 import os
 import random
+import signal
 import subprocess
 import sys
+import time
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -150,3 +153,26 @@ def call(command, cwd, check=True, **environment):
     )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+@contextmanager
+def started(command, cwd, **environment):
+    """A running command, which gets `kill -9` at the end, with all of its jobs."""
+    with (cwd / "killed.log").open("w") as log:
+        options = {"cwd": cwd, "env": {**os.environ, **environment}, "stdout": log, "stderr": log}
+        process = subprocess.Popen(list(map(str, command)), start_new_session=True, **options)
+    process.log = cwd / "killed.log"
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def wait_for(process, condition):
+    deadline = time.monotonic() + 300
+    while not (found := condition()):
+        assert process.poll() is None and time.monotonic() < deadline, process.log.read_text()[-4000:]
+        time.sleep(0.02)
+    return found

@@ -7,8 +7,7 @@ one that loses its core to another process holds the rest up only while it holds
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from typing import Any
+from functools import cache, partial
 
 import numpy as np
 
@@ -80,10 +79,10 @@ class Program:
 
     def run(self, tokens: int, position: int = 0, kv_cache: int = 0, capacity: int = 0) -> None:
         step = (tokens, position, kv_cache, capacity)
-        arguments: tuple[Any, ...] = (self.tasks, self.ops, np.zeros(32, np.int64), step, self.epsilon)
+        work = partial(_work, self.tasks, self.ops, np.zeros(32, np.int64), step, self.epsilon)
         for _ in range(self.threads - 1):
-            _helpers(self.threads - 1, os.getpid()).submit(_work, *arguments, False)
-        _work(*arguments, True)
+            _helpers(self.threads - 1, os.getpid()).submit(work, False)
+        work(True)
 
 
 def address(array: Array | None) -> int:

@@ -74,7 +74,8 @@ def pack(n: int, m: int) -> Any:
 
     @cuda.jit
     def kernel(weights: Array, unsigned: int, rows: int, groups: int, values: Array, positions: Array) -> None:
-        kept, codes = cuda.shared.array(kept_size, np.int32), cuda.shared.array(codes_size, np.uint32)
+        kept = cuda.shared.array(kept_size, np.int32)  # one to a line: the simulator tells them apart by line
+        codes = cuda.shared.array(codes_size, np.uint32)
         row_words = (groups + per_word - 1) // per_word
         tile, first = np.int64(cuda.blockIdx.x), np.int64(cuda.blockIdx.y) * across
         scores = cuda.local.array(m, np.int32)
@@ -178,7 +179,8 @@ def sweep(n: int, m: int) -> Any:
     @cuda.jit
     def kernel(weights: Array, factor: Array, width: int, errors: Array) -> None:
         """A block of threads takes a row, and each thread holds one of its weights."""
-        scores, removed = cuda.shared.array(m, np.float32), cuda.shared.array(SWEEP_THREADS, np.float32)
+        scores = cuda.shared.array(m, np.float32)
+        removed = cuda.shared.array(SWEEP_THREADS, np.float32)
         column = cuda.threadIdx.x
         at, inside = np.int64(cuda.blockIdx.x) * width + column, column < width
         w = weights[at] if inside else np.float32(0)

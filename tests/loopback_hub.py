@@ -1,0 +1,73 @@
+"""A Hub on this machine, which misbehaves on request."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Hub(ThreadingHTTPServer):
+    """Serves `folder` as org/tiny, as org/gated with the token, and as the data set org/texts.
+
+    Each download of weights takes the next of `faults`: a status, "drop", "flip" or "hang".
+    """
+
+    token = "hf_madeUpForThisTest"
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.folder, self.faults, self.downloads, self.commit = folder, [], [], "a" * 40
+        self.url, self.closing = f"http://127.0.0.1:{self.server_port}", threading.Event()
+        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+
+    def close(self):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body=b"", sent=None, **headers):
+        self.send_response(status)
+        for name, value in {"Content_Length": len(body), **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        with suppress(ConnectionError):
+            self.wfile.write(body[:sent] if self.command == "GET" else b"")
+
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        if not re.search("org/(tiny|gated|texts)/", f"{path}/"):
+            self.reply(404, X_Error_Code="RepoNotFound")
+        elif path.startswith("/api/"):
+            files = [{"rfilename": file.name} for file in hub.folder.iterdir()]
+            self.reply(200, json.dumps({"id": "org/tiny", "sha": hub.commit, "siblings": files}).encode())
+        elif "gated" in path and self.headers["Authorization"] != f"Bearer {hub.token}":
+            self.reply(401, X_Error_Code="GatedRepo")
+        else:
+            self.send_file(path.rpartition("/")[2])
+
+    do_HEAD = do_GET
+
+    def send_file(self, name):
+        hub, data = self.server, (self.server.folder / name).read_bytes()
+        large = name.endswith(".safetensors")
+        etag = hashlib.sha256(data) if large else hashlib.sha1(b"blob %d\0" % len(data) + data)
+        first, _, last = self.headers.get("Range", "0-").removeprefix("bytes=").partition("-")
+        body, fault = data[int(first) : int(last) + 1 if last else None], None
+        if large and self.command == "GET" and not last:
+            hub.downloads.append((name, int(first)))
+            fault = hub.faults.pop(0) if hub.faults else None
+        if isinstance(fault, int):
+            return self.reply(fault, Retry_After=0)
+        if fault == "flip":
+            body = body[:-1] + bytes([body[-1] ^ 1])
+        sent = len(body) // 3 if fault in ("drop", "hang") else None
+        self.reply(206 if "Range" in self.headers else 200, body, sent, ETag=etag.hexdigest(), X_Repo_Commit=hub.commit)
+        if fault == "hang":
+            hub.closing.wait(120)

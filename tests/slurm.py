@@ -1,0 +1,88 @@
+"""A real single-node Slurm, in a network namespace that has only loopback: slurmctld binds every address."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter")
+PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+CONFIG = """\
+ClusterName=test
+SlurmctldHost={host}(127.0.0.2)
+SlurmUser=root
+AuthType=auth/munge
+AuthInfo=socket={home}/munge
+StateSaveLocation={home}/state
+SlurmdSpoolDir={home}/spool
+SlurmctldPidFile={home}/slurmctld.pid
+SlurmdPidFile={home}/slurmd.pid
+SlurmctldLogFile={home}/slurmctld.log
+SlurmdLogFile={home}/slurmd.log
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0
+ReturnToService=2
+GresTypes=gpu
+NodeName={host} NodeAddr=127.0.0.2 CPUs=16 RealMemory=64000 Gres=gpu:2
+PartitionName=main Nodes=ALL Default=YES State=UP
+"""
+# Mounts are private to the cluster: the plugin's inner srun reads only /etc/slurm/slurm.conf.
+START = """\
+mount --bind "$0" /etc/slurm && ip link set lo up && ip address add 127.0.0.2/8 dev lo || exit
+munged --foreground --force --socket "$0/munge" --key-file "$0/key" --pid-file "$0/pid" --seed-file "$0/seed" &
+until [ -e "$0/munge" ]; do sleep 0.1; done
+slurmctld -D & slurmd -D & touch "$0/started"; wait
+"""
+
+
+def obstacle():
+    if os.geteuid():
+        return "a test Slurm needs root"
+    missing = [name for name in PROGRAMS if not shutil.which(name, path=PATH)]
+    return f"a test Slurm needs {', '.join(missing)}" if missing else None
+
+
+@contextmanager
+def cluster():
+    """Yields the words that put a command on the submit host."""
+    with tempfile.TemporaryDirectory() as folder:
+        home = Path(folder)
+        (home / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], home=home))
+        (home / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
+        (home / "key").write_bytes(os.urandom(128))
+        with (home / "log").open("w") as log:
+            options = {"env": {"PATH": PATH}, "stdout": log, "stderr": log, "start_new_session": True}
+            shell = subprocess.Popen(["unshare", "--net", "--mount", "sh", "-c", START, home], **options)
+        enter = ["nsenter", f"--target={shell.pid}", "--net", "--mount"]
+        try:
+            _wait_until_idle(enter, home)
+            yield enter
+        finally:
+            if (home / "started").exists():
+                subprocess.run([*enter, "scancel", "--partition=main", "--signal=KILL", "--full"], capture_output=True)
+            for process in psutil.Process(shell.pid).children(recursive=True):
+                process.send_signal(signal.SIGKILL)
+            shell.kill()
+            shell.wait()
+
+
+def _wait_until_idle(enter, home):
+    for _ in range(150):
+        time.sleep(0.2)
+        if (home / "started").exists():
+            state = subprocess.run([*enter, "sinfo", "-h", "-o", "%T"], capture_output=True, text=True).stdout
+            if state.strip() == "idle":
+                return
+    raise AssertionError(f"Slurm did not start:\n{(home / 'log').read_text()[-4000:]}")

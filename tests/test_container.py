@@ -1,0 +1,189 @@
+"""The packed container: round trips, a reader written from docs/format.md, damage, and fuzzing."""
+
+import hashlib
+import json
+import random
+import struct
+import tracemalloc
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import twins
+
+import tensorbit
+from tensorbit import TensorbitError, kernels
+from tensorbit.dtypes import bits, to_numpy
+from tensorbit.formats.container import Container
+from tensorbit.formats.opening import open_store
+from tensorbit.formats.store import Entry
+from tensorbit.formats.verify import verify_store
+from tensorbit.formats.writer import write_container
+from tensorbit.pattern import Pattern
+
+DATA = tiny.ROOT / "tests/data"
+
+
+def split(data):
+    offset = struct.unpack_from("<Q", data, 16)[0]
+    return data[64:offset], json.loads(data[offset:])
+
+
+def seal(body, index, version=1, length=None):
+    text = index if isinstance(index, bytes) else json.dumps(index).encode()
+    fields = struct.pack("<8sQQQ", b"\x89TBM\r\n\x1a\n", version, 64 + len(body), length or len(text))
+    return fields + hashlib.sha256(fields + text).digest() + body + text
+
+
+def read_by_the_spec(data, name):
+    spec = split(data)[1]["tensors"][name]
+    n, m, (rows, columns) = spec["n"], spec["m"], spec["shape"][:: -1 if spec["transposed"] else 1]
+    values = np.frombuffer(data[spec["values"][0] :][: spec["values"][1]], "<i4" if spec["dtype"] == "fp32" else "<i2")
+    words = np.frombuffer(data[spec["positions"][0] :][: spec["positions"][1]], "<u4")
+    values, words = values.reshape(-1, columns // m, 16, n), words.reshape(-(-rows // 16), -1, 16)
+    out = np.zeros((rows, columns), values.dtype)
+    for row, group in np.ndindex(rows, columns // m):
+        code = int(words[row // 16, group // (32 // m), row % 16]) >> (group % (32 // m) * m)
+        places = [code & 3, code >> 2 & 3] if (n, m) == (2, 4) else [i for i in range(m) if code >> i & 1]
+        out[row, [group * m + place for place in places]] = values[row // 16, group, row % 16]
+    return out.T if spec["transposed"] else out
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_round_trip(tmp_path, seed):
+    chance = random.Random(seed)
+    m, dtype, flipped = chance.choice([4, chance.randint(2, 32)]), chance.choice(list(twins.DTYPES)), seed % 3 == 0
+    pattern = Pattern(2 if m == 4 else chance.randint(1, m - 1), m)
+    matrix = twins.select(twins.awkward(chance.randint(1, 40), m * chance.randint(1, 12), dtype, seed), *pattern)
+    source = to_numpy(matrix.T if flipped else matrix)
+    dense = {"steps": np.arange(seed, dtype=np.int64), "scalar": np.array(seed, np.int64)}
+    with write_container(tmp_path / "a.tbm", {"note": "é"}) as writer:
+        writer.add_packed("w", Entry(source.shape, dtype, pattern, flipped), kernels.pack(matrix, pattern, dtype))
+        for name, array in dense.items():
+            writer.add_dense(name, Entry(array.shape, "int64"), array)
+        writer.add_file("config.json", b"{}" * seed)
+    verify_store(store := Container(tmp_path / "a.tbm"))
+    assert np.array_equal(bits(store.read("w")), source) and np.array_equal(bits(store.rows("w", 1, 19)), source[1:19])
+    assert np.array_equal(read_by_the_spec(store.path.read_bytes(), "w"), source)
+    assert all(np.array_equal(store.read(name), array) for name, array in dense.items())
+    assert (store.provenance, store.files["config.json"]()) == ({"note": "é"}, b"{}" * seed)
+    assert store.packed("w").values.ctypes.data % 64 == 0 and not store.packed("w").values.flags.owndata
+
+
+@pytest.mark.parametrize("file", ["packed-v1.tbm", "tb01-v1.tbm"])
+def test_released_formats_open_whole(file, cli, tmp_path):
+    """These files never change. They hold a random model that `tb-run --mock` made."""
+    expected = json.loads((DATA / "expected.json").read_text())
+    verify_store(store := open_store(DATA / file))
+    assert {name: hashlib.sha256(store.read(name).tobytes()).hexdigest() for name in store.entries} == expected[
+        "sha256"
+    ]
+    assert tensorbit.load(DATA / file).generate("abc", 8, temperature=0) == expected["text"]
+    cli("export", DATA / file, "--output", tmp_path / "hf")
+    assert tiny.reference(tmp_path / "hf")(torch.tensor([[1, 2, 3]])).logits[0, -1].argmax() == expected["token"]
+
+
+def test_every_byte_is_under_a_checksum(tmp_path):
+    with write_container(path := tmp_path / "a.tbm", {}) as writer:
+        weights = np.ones((1, 4), np.float32)
+        writer.add_packed("w", Entry((1, 4), "fp32", Pattern(2, 4)), kernels.pack(weights, Pattern(2, 4), "fp32"))
+        writer.add_file("config.json", b"{}")
+    whole = path.read_bytes()
+    for at in range(len(whole)):
+        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :]):
+            path.write_bytes(damaged)
+            with pytest.raises(TensorbitError):
+                open_store(path).check_bytes()
+
+
+def with_tensor(**changes):
+    def damage(body, index):
+        index["tensors"]["model.norm.weight"].update(changes)
+        return seal(body, index)
+
+    return damage
+
+
+DAMAGE = {
+    "checksum of model.embed_tokens.weight": lambda body, index: seal(bytes([body[0] ^ 4]) + body[1:], index),
+    "cut short": lambda body, index: seal(body, index)[:-9],
+    "wrong magic": lambda body, index: b"GGUF" + seal(body, index)[4:],
+    "version 2": lambda body, index: seal(body, index, version=2),
+    "256 MiB": lambda body, index: seal(body, index, length=300 << 20),
+    "depth": lambda body, index: seal(body, b'{"a":' * 100_000 + b"1" + b"}" * 100_000),
+    "outside": with_tensor(values=[1 << 50, 32, ""]),
+    "does not fit its bytes": with_tensor(shape=[1 << 20, 1 << 20]),
+    "encoding 'nm-int4'": with_tensor(encoding="nm-int4"),
+    "unsafe name": lambda body, index: seal(body, {**index, "files": {"../x": index["files"]["config.json"]}}),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_damage_is_named_at_once(cause, cli, tmp_path):
+    (path := tmp_path / "bad.tbm").write_bytes(DAMAGE[cause](*split((DATA / "packed-v1.tbm").read_bytes())))
+    assert cause in cli("tb-run", "--model", path, status=1).err
+    assert cause in cli("export", path, "--output", tmp_path / "deep/hf", status=1).err
+    tracemalloc.start()
+    answer = json.loads(cli("verify", path, "--json", status=1).out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert not answer["ok"] and cause in answer["error"] and peak < 10e6
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_verify_looks_behind_sound_checksums(tmp_path):
+    for cause, values, positions in (("NaN", np.nan, 0b0100), ("pattern", 1.0, 0b0101)):
+        packed = kernels.pack(np.ones((16, 4), np.float32), Pattern(2, 4), "fp32")
+        packed.values.view(np.float32)[0, 0, 3], packed.positions[0, 0, 3] = values, positions
+        with write_container(tmp_path / "a.tbm", {}) as writer:
+            writer.add_packed("w", Entry((16, 4), "fp32", Pattern(2, 4)), packed)
+        with pytest.raises(TensorbitError, match=f"w in .*{cause}"):
+            verify_store(Container(tmp_path / "a.tbm"))
+
+
+def mutated(value, chance):
+    if isinstance(value, dict | list) and value and chance.random() < 0.9:
+        value, key = value.copy(), chance.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        if chance.random() < 0.1:
+            del value[key]
+        else:
+            value[key] = mutated(value[key], chance)
+        return value
+    return chance.choice([None, True, -1, 0, 1, 3, 64, 1 << 40, 1 << 70, 0.5, "", "nm", "bf16", "../x", [], [0, 8], {}])
+
+
+def fuzzed(kind, whole, chance):
+    """Random bytes meet the checksums first, so most cases change the index and seal it again."""
+    if chance.random() < 0.3:
+        at = chance.choice([chance.randrange(50), chance.randrange(len(whole))])
+        return whole[:at] + chance.randbytes(chance.randint(0, 4)) + whole[at + chance.choice([1, 4, len(whole)]) :]
+    if kind == "packed":
+        body, index = split(whole)
+        return seal(body, mutated(index, chance))
+    if kind == "safetensors":
+        end = 8 + int.from_bytes(whole[:8], "little")
+        text = json.dumps(mutated(json.loads(whole[8:end]), chance)).encode()
+        return len(text).to_bytes(8, "little") + text + whole[end:]
+    start = len(whole) - 4 - int.from_bytes(whole[-4:], "little")
+    index = {key: value for key, value in json.loads(whole[start:-4]).items() if kind == "tb01" or key != "tensorbit"}
+    text = json.dumps(mutated(index, chance)).encode()
+    return whole[:start] + text + len(text).to_bytes(4, "little")
+
+
+@pytest.mark.parametrize("kind", ["packed", "tb01", "original", "safetensors"])
+def test_any_bytes_give_a_model_or_one_clear_error(kind, llama, tmp_path, request):
+    source = {"packed": DATA / "packed-v1.tbm", "safetensors": llama / "model.safetensors"}.get(
+        kind, DATA / "tb01-v1.tbm"
+    )
+    whole, path, valid = source.read_bytes(), tmp_path / source.name, 0
+    cases = request.config.getoption("--fuzz")
+    for seed in range(cases):
+        path.write_bytes(fuzzed(kind, whole, random.Random(seed)))
+        with suppress(TensorbitError):
+            verify_store(store := open_store(path))
+            assert all(store.read(name).shape == entry.shape for name, entry in store.entries.items())
+            valid += 1
+            tensorbit.load(path, threads=1).generate("a", 2)
+    assert 0 < valid < cases

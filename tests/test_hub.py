@@ -1,0 +1,101 @@
+"""Downloads, from a loopback Hub."""
+
+import json
+import shutil
+
+import huggingface_hub
+import pytest
+import tiny
+from loopback_hub import Hub
+
+from tensorbit import TensorbitError
+
+
+@pytest.fixture
+def hub(llama, tmp_path, monkeypatch):
+    server = Hub(shutil.copytree(llama, tmp_path / "served"))
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setenv("HF_TOKEN", "hf_someoneElse")
+    yield server
+    server.close()
+
+
+def weights(folder):
+    return next(folder.rglob("model.safetensors")).read_bytes()
+
+
+def test_a_download_survives_a_bad_hub(hub, llama, tmp_path):
+    (hub.folder / "consolidated.safetensors").write_bytes(b"stray")
+    hub.faults = [429, "drop", 503, "drop", "flip"]
+    tiny.run_jobs("org/tiny", tmp_path / "results", "download")
+    assert weights(tmp_path / "results") == weights(llama)
+    names, starts = zip(*hub.downloads, strict=True)
+    assert set(names) == {"model.safetensors"} and 0 == starts[1] < starts[2] == starts[3] < starts[4] > starts[5] == 0
+
+
+def test_a_hub_that_stays_bad_is_refused(hub, tmp_path):
+    for fault, message in (("flip", "wrong checksum"), (503, "Cannot reach the Hub.*HTTP 503")):
+        hub.faults = [fault] * 20
+        with pytest.raises(TensorbitError, match=message):
+            tiny.run_jobs("org/tiny", tmp_path / "results", "download")
+    assert not list((tmp_path / "results").rglob("*.safetensors"))
+
+
+def test_gated_and_misspelt(hub, tmp_path):
+    for name, message in (("org/gated", "gated.*HF_TOKEN"), ("org/tniy", "spelling"), ("not an id", "spelling")):
+        with pytest.raises(TensorbitError, match=message):
+            tiny.run_jobs(name, tmp_path / "results")
+
+
+def test_a_finished_download_works_offline(hub, tmp_path):
+    tiny.run_jobs("org/tiny", tmp_path / "results", "download")
+    hub.close()
+    assert "download" not in tiny.run_jobs("org/tiny", tmp_path / "results", method="magnitude").ran
+    with pytest.raises(TensorbitError, match="Cannot reach the Hub"):
+        tiny.run_jobs("org/tiny", tmp_path / "elsewhere")
+
+
+def test_a_new_commit_is_noticed(hub, tmp_path):
+    first = tiny.run_jobs("org/tiny", tmp_path / "results", "merge", method="magnitude")
+    tiny.make_model(hub.folder, seed=1)
+    hub.commit = "b" * 40
+    second = tiny.run_jobs("org/tiny", tmp_path / "results", "merge", method="magnitude")
+    assert first.model.read_bytes() != second.model.read_bytes()
+
+
+def test_an_architecture_is_refused_before_its_weights_arrive(hub, tmp_path):
+    (hub.folder / "config.json").write_text(json.dumps({"model_type": "t5", "is_encoder_decoder": True}))
+    with pytest.raises(TensorbitError, match="cannot be streamed"):
+        tiny.run_jobs("org/tiny", tmp_path / "results")
+    assert hub.downloads == []
+
+
+def test_a_data_set_file(hub, llama, tmp_path):
+    text = tiny.make_text(hub.folder / "part.txt")
+    runs = [
+        tiny.run_jobs(llama, tmp_path / "results", "windows", calibration=place)
+        for place in (text, "hf://datasets/org/texts/part.txt")
+    ]
+    assert len({run.record("windows", "windows.json")["record"]["windows_sha256"] for run in runs}) == 1
+
+
+def test_the_download_command(hub, llama, cli, tmp_path):
+    command = "download", "--repo", "org/gated", "--output", tmp_path / "out", "--token", hub.token
+    assert "model.safetensors" in cli(*command, "--list-only").out
+    assert "Would fetch" in cli(*command, "--dry-run").out and not (tmp_path / "out").exists()
+    assert hub.token not in str(cli(*command))
+    assert weights(tmp_path / "out") == weights(llama)
+
+
+def test_a_killed_download_resumes_and_the_token_is_never_written(hub, llama, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    environment = {"HF_ENDPOINT": hub.url, "HF_TOKEN": hub.token, "HF_HOME": str(home / "hf")}
+    command, hub.faults = tiny.workflow_command("--until", "download", model="org/gated"), ["hang"]
+    with tiny.started(command, home, **environment) as run:
+        tiny.wait_for(run, lambda: any(path.stat().st_size for path in home.rglob("*.safetensors.download")))
+    done = tiny.call(command, home, **environment)
+    assert [start for _, start in hub.downloads] == [0, len(weights(llama)) // 3] and weights(home) == weights(llama)
+    written = b"".join(path.read_bytes() for path in home.rglob("*") if path.is_file())
+    assert hub.token.encode() not in written + (done.stdout + done.stderr).encode()

@@ -1,0 +1,113 @@
+"""tb-run and `tensorbit.load`, against transformers."""
+
+import sys
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+
+import tensorbit
+from tensorbit.formats.checkpoint import Checkpoint
+from tensorbit.runtime.llama import CompiledEngine
+from tensorbit.runtime.sampling import Sampling
+from tensorbit.runtime.text import Vocabulary
+
+OLD = {"original_max_position_embeddings": 64}
+ROPES = {
+    "linear": {"factor": 4.0},
+    "dynamic": {"factor": 4.0},
+    "llama3": {"factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **OLD},
+    "yarn": {"factor": 4.0, **OLD},
+}
+CASES = {
+    **{
+        kind: ({"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **rope}}, "2:4")
+        for kind, rope in ROPES.items()
+    },
+    "biases": ({"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}, "2:4"),
+    "fp16": ({"dtype": torch.float16}, "2:4"),
+    "fp32, wide heads": ({"dtype": torch.float32, "head_dim": 88}, "2:4"),
+    "window": ({"family": "mistral", "sliding_window": 37}, "3:8"),
+    "some layers dense": ({"family": "qwen3"}, "8:16"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@torch.no_grad()
+def test_the_compiled_step_matches_transformers(case, cli, tmp_path):
+    settings, sparsity = CASES[case]
+    source = tiny.make_model(tmp_path / "source", **settings)
+    file = tiny.run_jobs(source, tmp_path / "results", "merge", method="magnitude", sparsity=sparsity).model
+    cli("export", file, "--output", tmp_path / "hf")
+    tokens = np.random.default_rng(0).integers(256, size=150).tolist()
+    theirs = tiny.reference(tmp_path / "hf")(torch.tensor([tokens])).logits[0, 130:].numpy()
+    for threads in (1, 3):
+        engine = tensorbit.load(file, threads=threads)._engine
+        assert isinstance(engine, CompiledEngine)
+        engine.start(150)
+        ours = np.stack([engine.feed(part) for part in (tokens[:131], *([token] for token in tokens[131:]))])
+        assert np.abs(ours - theirs).max() < 1e-4 * np.ptp(theirs)
+
+
+def test_greedy_text_and_chat_match_transformers(finished, cli, tmp_path):
+    cli("export", finished.model, "--output", tmp_path)
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(tmp_path), tiny.reference(tmp_path)
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True)["input_ids"]
+    for ids, flags in ((tokenizer.encode("Hi"), []), (chat, ["--chat"])):
+        tokens = model.generate(torch.tensor([ids]), max_new_tokens=20, do_sample=False)[0, len(ids) :]
+        printed = cli(
+            "tb-run", "--model", finished.model, "--prompt", "Hi", "--max-tokens", 20, "--temperature", 0, *flags
+        )
+        assert printed.out == tokenizer.decode(tokens, skip_special_tokens=True).rstrip("\ufffd") + "\n"
+        assert f"prompt: {len(ids)} tokens" in printed.err and "tokens/s" in printed.err
+
+
+def test_seed_end_token_and_context_limit(finished, cli):
+    model = tensorbit.load(finished.model)
+    texts = [model.generate("a", 30, seed=seed, ignore_eos=True) for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]
+    seed = next(
+        s for s in range(99) if model.generate("a", 200, seed=s) is not None and model.statistics.stopped == "end"
+    )
+    assert model.statistics.tokens < 200
+    printed = cli(
+        "tb-run", "--model", finished.model, "--prompt", "a", "--seed", seed, "--max-tokens", 999, "--ignore-eos"
+    )
+    assert "context limit of 256 tokens" in printed.err
+    assert "context holds 256" in cli("tb-run", "--model", finished.model, "--prompt", "a" * 256, status=1).err
+    assert "top-p" in cli("tb-run", "--model", finished.model, "--top-p", 0, status=1).err
+
+
+def test_streaming_never_splits_a_character(llama):
+    vocabulary = Vocabulary(Checkpoint(llama))
+    tokens = vocabulary.encode("a é北🙂!")
+    assert list(vocabulary.pieces([1], tokens)) == list("a é北🙂!")
+    assert "".join(vocabulary.pieces([1], tokens[:-3])) == "a é北"
+
+
+@pytest.mark.parametrize("options", [(0.7, 0, 1.0), (1.0, 3, 1.0), (1.3, 0, 0.8), (1.0, 4, 0.7)], ids=str)
+def test_sampling_follows_transformers_distribution(options):
+    logits = np.full(600, -20, np.float32)
+    logits[[0, 255, 256, 300, 511, 599]] = [1.0, 2.0, 0.5, 0.0, 1.5, -0.5]
+    scores = torch.tensor(logits)[None] / options[0]
+    for warper in (transformers.TopKLogitsWarper(options[1] or 600), transformers.TopPLogitsWarper(options[2])):
+        scores = warper(None, scores)
+    random = np.random.default_rng(0)
+    counts = np.bincount([Sampling(*options).choose(logits, random) for _ in range(4000)], minlength=600)
+    np.testing.assert_allclose(counts / 4000, scores.softmax(-1)[0], atol=0.025)
+
+
+def test_the_compiled_path_imports_no_torch(finished):
+    script = "import sys, tensorbit.cli.tb_run as c; c.main(sys.argv[1:]); print(*sys.modules)"
+    done = tiny.call([sys.executable, "-c", script, "--model", finished.model, "--chat", "--top-k", 1], tiny.ROOT)
+    assert "tokens/s" in done.stderr and not {"torch", "transformers", "snakemake"} & set(done.stdout.split())
+
+
+@pytest.mark.parametrize("fault, message", [(np.nan, "not finite"), (1.01, "differ from transformers")])
+def test_the_smoke_test_fails_a_wrong_runtime(llama, tmp_path, monkeypatch, fault, message):
+    feed = CompiledEngine.feed
+    monkeypatch.setattr(CompiledEngine, "feed", lambda self, tokens: feed(self, tokens) * fault)
+    with pytest.raises(tensorbit.TensorbitError, match=message):
+        tiny.run_jobs(llama, tmp_path, "smoke", method="magnitude")

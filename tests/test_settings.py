@@ -1,0 +1,96 @@
+import re
+from dataclasses import fields
+
+import pytest
+import tiny
+import yaml
+
+from tensorbit import TensorbitError
+from tensorbit.pattern import Pattern
+from tensorbit.recipe import Recipe, parse_recipes
+
+
+def parse(text):
+    return parse_recipes(yaml.safe_load(text))
+
+
+@pytest.mark.parametrize(
+    "text, key, value",
+    [
+        *((f"sparsity: {form}", "sparsity", Pattern(2, 4)) for form in ("2:4", "'2:4'", "2/4", "2of4", "2 of 4")),
+        ("sparsity: 16:32", "sparsity", Pattern(16, 32)),
+        ("sparsity: 1:2", "sparsity", Pattern(1, 2)),
+        ("damping: 1e-2", "damping", 0.01),
+        ("strategy: iterative", "strategy", "Iterative"),
+        ("strategy: BLOCK_OBS", "strategy", "BlockOBS"),
+        ("method: Magnitude", "method", "magnitude"),
+        ("keep_dense: 25%", "keep_dense", 0.25),
+        ("ignore: '*.q_proj, *.k_proj'", "ignore", ("*.q_proj", "*.k_proj")),
+        ("prompt: 42", "prompt", "42"),
+        ("shards:", "shards", Recipe.shards),
+    ],
+)
+def test_as_meant(text, key, value):
+    assert [getattr(recipe, key) for recipe in parse(text)] == [value]
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("sparsty: 2:4", "Did you mean sparsity?"),
+        ("strategy: OneShoot", "Did you mean OneShot?"),
+        ("device: tpu", "Did you mean cpu?"),
+        *((f"sparsity: {form}", "0 < N < M <= 32") for form in ("4:2", "0:4", "4:4", "2:33", "2:64")),
+        ("sparsity: 0.5", "N:M"),
+        ("sparsity: []", "empty"),
+        ("calibration_samples: 0", "calibration_samples: 0 is not allowed"),
+        ("shards: 1.5", "whole number"),
+        ("damping: .nan", "damping"),
+        ("damping: 0,3", "a point for decimals"),
+        ("keep_dense: 1", "not including, 1"),
+        ("prompt: {a: b}", "quotes"),
+    ],
+)
+def test_refused(text, message):
+    with pytest.raises(TensorbitError, match=re.escape(message)):
+        parse(text)
+
+
+def test_lists_sweep():
+    recipes = parse("{sparsity: [2:4, 4/8, 2of4], strategy: 'oneshot,Iterative'}")
+    assert [f"{r.sparsity} {r.label}" for r in recipes] == [
+        "2:4 OneShot",
+        "2:4 Iterative",
+        "4:8 OneShot",
+        "4:8 Iterative",
+    ]
+
+
+def test_the_shipped_configs_and_their_manual():
+    folder = tiny.ROOT / "config"
+    assert parse((folder / "config.yaml").read_text()) == [Recipe()]
+    assert parse((folder / "mistral-7b.yaml").read_text())[0].model == "mistralai/Mistral-7B-v0.1"
+    documented = re.findall(r"^\| `(\w+)` \|", (folder / "README.md").read_text(), re.MULTILINE)
+    assert sorted(documented) == sorted(field.name for field in fields(Recipe))
+
+
+def test_ignore(llama, tmp_path):
+    with pytest.raises(TensorbitError, match="q_prj"):
+        tiny.run_jobs(llama, tmp_path, ignore=["*.q_prj"])
+    assert not list(tmp_path.rglob("*.part"))
+    layers = tiny.run_jobs(llama, tmp_path, "merge", ignore=["*.q_proj", "model.layers.1.*"]).record(
+        "merge", "layers.json"
+    )
+    assert all(x["pruned"] == (x["block"] != 1 and "q_proj" not in x["layer"]) for x in layers)
+
+
+def test_keep_dense_finds_the_harmed_layers(tmp_path):
+    def mute_the_first_block(model):
+        model.model.layers[0].self_attn.o_proj.weight *= 1e-3
+        model.model.layers[0].mlp.down_proj.weight *= 1e-3
+
+    source = tiny.make_model(tmp_path / "source", edit=mute_the_first_block)
+    layers = tiny.run_jobs(source, tmp_path / "results", "merge", keep_dense=0.25).record("merge", "layers.json")
+    dense = [layer for layer in layers if not layer["pruned"]]
+    assert {layer["block"] for layer in dense} == {1} and all("keep_dense" in layer["note"] for layer in dense)
+    assert 0.2 < sum(layer["weights"] for layer in dense) / sum(layer["weights"] for layer in layers) <= 0.25

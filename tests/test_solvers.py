@@ -1,0 +1,101 @@
+"""The solvers against brute force and against their objectives, in fp64."""
+
+import itertools
+
+import pytest
+import tiny
+import torch
+import twins
+
+from tensorbit.pattern import Pattern
+from tensorbit.pruning import solvers
+
+PATTERN = Pattern(2, 4)
+
+
+def correlated(tokens, width, seed):
+    random = torch.Generator().manual_seed(seed)
+    mixing = torch.randn(width, width, generator=random) * torch.rand(width, generator=random).exp()
+    return torch.randn(tokens, width, generator=random) @ mixing
+
+
+def layer(rows, width, damping=0.1, seed=0):
+    """A problem, and each row's  ||y - X w||^2 + damping ||(w - w0) D||^2  as one least-squares system."""
+    x, weight = correlated(200, width, seed), correlated(rows, width, seed + 1)
+    y = (x + 0.1 * correlated(200, width, seed + 2)) @ weight.T
+    ridge = torch.diag(damping**0.5 * x.norm(dim=0))
+    system = torch.cat([x, ridge]).double(), torch.cat([y, ridge @ weight.T]).double()
+    return solvers.pose(weight, x.T @ x, y.T @ x, damping), system, weight
+
+
+def loss(system, weights):
+    return (system[0] @ weights.double().T - system[1]).square().sum(0)
+
+
+def best_on(system, support, row):
+    inputs, wanted = system[0][:, support], system[1][:, row : row + 1]
+    return (inputs @ torch.linalg.lstsq(inputs, wanted).solution - wanted).square().sum()
+
+
+def test_the_posed_target_is_the_unconstrained_optimum():
+    problem, system, _ = layer(5, 12)
+    optimum = torch.linalg.lstsq(*system).solution.T
+    torch.testing.assert_close((problem.target / problem.scale).double(), optimum, atol=1e-3, rtol=1e-3)
+
+
+def test_against_every_mask():
+    problem, system, weight = layer(48, 8)
+    supports = [[*a, *(4 + i for i in b)] for a, b in itertools.product(itertools.combinations(range(4), 2), repeat=2)]
+    optimum = sum(min(best_on(system, support, row) for support in supports) for row in range(48))
+    iterative, one_shot = (loss(system, solve(problem, PATTERN)).sum() for solve in (solvers.admm, solvers.obs_sweep))
+    assert optimum <= iterative < 1.25 * optimum
+    assert iterative < one_shot < loss(system, twins.select(weight, 2, 4)).sum()
+
+
+@pytest.mark.parametrize("pattern", [PATTERN, Pattern(1, 3), Pattern(4, 8), Pattern(5, 24)], ids=str)
+def test_iterative_is_optimal_on_its_support(pattern):
+    problem, system, _ = layer(6, 48)
+    weights = solvers.admm(problem, pattern)
+    assert ((weights != 0).view(-1, pattern.m).sum(1) == pattern.n).all()
+    exact = torch.stack([best_on(system, weights[row] != 0, row) for row in range(6)])
+    assert (loss(system, weights) < 1.01 * exact).all()
+
+
+def test_the_blocked_sweep_equals_one_plain_sweep():
+    problem, _, _ = layer(7, 300)
+    upper = torch.linalg.cholesky(torch.linalg.inv(problem.hessian.double()), upper=True)
+    expected = twins.sweep(problem.target.double(), upper, 2, 4)[0] / problem.scale
+    torch.testing.assert_close(solvers.obs_sweep(problem, PATTERN).double(), expected, atol=1e-2, rtol=1e-3)
+
+
+def test_a_metric_moves_error_to_where_it_costs_less():
+    problem, _, _ = layer(32, 32)
+    slopes = correlated(100, 32, 5)
+    metric = slopes.T @ slopes
+
+    def harm(weights):
+        error = weights * problem.scale - problem.target
+        return (metric @ error @ problem.hessian * error).sum()
+
+    weighted = solvers.weighted_admm(problem, [metric], PATTERN)
+    assert (weighted != 0).view(-1, 4).sum(1).max() == 2
+    assert harm(weighted) < 0.9 * harm(solvers.admm(problem, PATTERN))
+
+
+@pytest.mark.parametrize("solve", [solvers.admm, solvers.obs_sweep])
+def test_duplicate_and_dead_channels(solve):
+    x, weight = correlated(200, 8, 0), correlated(16, 8, 1)
+    x[:, 1], x[:, 2], x[:, 4], x[:, 5] = x[:, 0], x[:, 0], 0, 0
+    weights = solve(solvers.pose(weight, x.T @ x, None, 0.01), PATTERN)
+    assert weights.isfinite().all() and not weights[:, 4:6].any()
+    # Two weights are enough for each group here, which a solver that fell back to the identity would miss.
+    assert (x @ (weights - weight).T).norm() < 0.2 * (x @ (twins.select(weight, 2, 4) - weight).T).norm()
+
+
+def test_each_strategy_loses_less_than_magnitude(llama, tmp_path):
+    run = tiny.run_jobs(llama, tmp_path, "evaluate", method="magnitude", evaluation_samples=16)
+    crude = run.record("evaluate", "quality.json")["kl_divergence"]
+    for strategy in ("OneShot", "Iterative", "BlockOBS"):
+        settings = {"strategy": strategy, "calibration_samples": 64, "evaluation_samples": 16}
+        run = tiny.run_jobs(llama, tmp_path, "evaluate", **settings)
+        assert run.record("evaluate", "quality.json")["kl_divergence"] < crude
