@@ -1,16 +1,17 @@
-"""A real single-node Slurm, in a network namespace that has only loopback: slurmctld binds every address."""
+"""A real single-node Slurm, in namespaces of its own.
+
+slurmctld binds every address, so its network has only loopback. slurmd signals processes as root, so it
+sees none but its own, and all of them end with the cluster.
+"""
 
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
-
-import psutil
 
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter")
 PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
@@ -57,23 +58,20 @@ def obstacle():
 @contextmanager
 def cluster():
     """Yields the words that put a command on the submit host."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         home = Path(folder)
         (home / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], home=home))
         (home / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
         (home / "key").write_bytes(os.urandom(128))
         with (home / "log").open("w") as log:
             options = {"env": {"PATH": PATH}, "stdout": log, "stderr": log, "start_new_session": True}
-            shell = subprocess.Popen(["unshare", "--net", "--mount", "sh", "-c", START, home], **options)
-        enter = ["nsenter", f"--target={shell.pid}", "--net", "--mount"]
+            isolated = "unshare", "--net", "--pid", "--mount-proc", "--kill-child"
+            shell = subprocess.Popen([*isolated, "sh", "-c", START, home], **options)
+        enter = ["nsenter", f"--target={shell.pid}", "--net", "env", f"SLURM_CONF={home}/slurm.conf"]
         try:
             _wait_until_idle(enter, home)
             yield enter
         finally:
-            if (home / "started").exists():
-                subprocess.run([*enter, "scancel", "--partition=main", "--signal=KILL", "--full"], capture_output=True)
-            for process in psutil.Process(shell.pid).children(recursive=True):
-                process.send_signal(signal.SIGKILL)
             shell.kill()
             shell.wait()
 

@@ -9,12 +9,12 @@ import tiny
 
 
 @pytest.fixture
-def submit_host(tmp_path):
+def submit_host():
     if reason := slurm.obstacle():
         assert not os.environ.get("REQUIRE_SLURM"), reason
         pytest.skip(reason)
     with slurm.cluster() as enter:
-        yield [*enter, f"--wdns={tmp_path}"]
+        yield enter
 
 
 def jobs(host, stage, states="all"):
