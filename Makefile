@@ -4,7 +4,7 @@ BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
 
-.PHONY: run install test lint bench bench-decode bench-scale gpu-check
+.PHONY: run install test lint bench bench-budget bench-decode bench-scale gpu-check
 
 run: install
 	$(BIN)/snakemake --cores $(CORES) $(ARGS)
@@ -26,14 +26,18 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/snakemake --lint
 
+# Two workers share the cores, so their idle threads must not spin.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 gpu-check: .venv/installed-dev
 	$(BIN)/python -m benchmarks.gpu
 
 bench: install .peers/llm-compressor/installed
 	$(BIN)/python -m benchmarks.quality $(ARGS)
+
+bench-budget: install
+	$(BIN)/python -m benchmarks.budget $(ARGS)
 
 bench-decode: install .peers/llama-cpp/installed
 	$(BIN)/python -m benchmarks.decode $(ARGS)

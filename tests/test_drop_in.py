@@ -1,6 +1,7 @@
 """The original tools' commands, as typed, and their real files."""
 
 import json
+import re
 import shutil
 import struct
 from pathlib import Path
@@ -63,7 +64,7 @@ def test_prune_merge_and_run(cli, family):
     facts = json.loads(cli("inspect", "pruned/model.tbm", "--json").out)
     assert facts["provenance"]["recipe"]["strategy"] == "Iterative" and "tokenizer.json" in facts["files"]
     assert facts["pruned_count"] == {"llama": 14, "gpt2": 8}[family]
-    assert "model.norm.weight" in cli("tb-run", "--model-dir", parts[0], status=1).err or family == "gpt2"
+    assert re.search(r"incomplete: it lacks \S+\.weight", cli("tb-run", "--model-dir", parts[0], status=1).err)
 
 
 def test_tb_prune_gives_the_workflow_s_weights(cli, llama, tmp_path):
@@ -162,7 +163,8 @@ def test_the_original_s_models_merge_and_run(cli):
     Path("tokenizer.json").write_bytes(open_store(Path("mock.tbm")).files["tokenizer.json"]())
     assert "--tokenizer" in cli("tb-run", "--model", SAMPLES / "model.tbm", status=1).err
     flags = "--tokenizer", "tokenizer.json", "--temperature", 0, "--max-tokens", 6, "--ignore-eos"
-    assert "--config" in cli("tb-run", "--model", SAMPLES / "merged.tbm", *flags, status=1).err
-    flat = cli("tb-run", "--model", SAMPLES / "merged.tbm", "--config", SAMPLES / "source/config.json", *flags).out
-    assert flat == cli("tb-run", "--model", "joined.tbm", *flags).out and len(flat) == 7
+    files = SAMPLES / "merged.tbm", "joined.tbm"  # one has no config, the other the original's default sizes
+    assert all("--config" in cli("tb-run", "--model", file, *flags, status=1).err for file in files)
+    flat, shaped = (cli("tb-run", "--model", file, "--config", SAMPLES / "source", *flags).out for file in files)
+    assert flat == shaped and len(flat) == 7
     assert "6 tokens" in cli("tb-run", "--model", SAMPLES / "model.tbm", *flags).err

@@ -32,11 +32,11 @@ def test_the_figures_match_plain_transformers(finished, llama, cli, tmp_path):
     dense, pruned = (tiny.reference(folder)(windows, labels=windows) for folder in (llama, tmp_path))
     p, q = (torch.distributions.Categorical(logits=output.logits[:, :-1]) for output in (dense, pruned))
     table = pd.read_csv(finished.folder("report") / "quality.tsv", sep="\t", index_col="measure")
-    assert table.loc["Perplexity"].tolist() == pytest.approx([dense.loss.exp(), pruned.loss.exp()], rel=1e-4)
+    assert table.loc["Perplexity"].tolist() == pytest.approx([x.loss.exp().item() for x in (dense, pruned)], rel=1e-4)
     assert table["pruned"]["KL divergence (nats)"] == pytest.approx(
-        torch.distributions.kl_divergence(p, q).mean(), 1e-3
+        torch.distributions.kl_divergence(p, q).mean().item(), 1e-3
     )
-    assert table["pruned"]["Top-1 agreement (%)"] == pytest.approx(100 * (p.mode == q.mode).float().mean())
+    assert table["pruned"]["Top-1 agreement (%)"] == pytest.approx(100 * (p.mode == q.mode).float().mean().item())
     assert table["pruned"]["Size (MB)"] == finished.model.stat().st_size / 1e6
     assert list(finished.results.rglob("model.tbm")) == [finished.model]
 

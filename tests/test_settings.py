@@ -92,5 +92,7 @@ def test_keep_dense_finds_the_harmed_layers(tmp_path):
     source = tiny.make_model(tmp_path / "source", edit=mute_the_first_block)
     layers = tiny.run_jobs(source, tmp_path / "results", "merge", keep_dense=0.25).record("merge", "layers.json")
     dense = [layer for layer in layers if not layer["pruned"]]
-    assert {layer["block"] for layer in dense} == {1} and all("keep_dense" in layer["note"] for layer in dense)
+    assert all("keep_dense" in layer["note"] for layer in dense)
+    # The budget's remainder may fit only a small layer, from either block.
+    assert sum(layer["weights"] for layer in dense if layer["block"] == 0) <= min(x["weights"] for x in layers)
     assert 0.2 < sum(layer["weights"] for layer in dense) / sum(layer["weights"] for layer in layers) <= 0.25
