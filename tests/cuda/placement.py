@@ -83,7 +83,7 @@ def run_stages(tmp_path, strategy, states_on_host):
 
 @pytest.fixture(scope="module", autouse=True)
 def far_device():
-    torch.utils.backend_registration._setup_privateuseone_for_python_backend()
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend("far")  # autograd needs a name
 
 
 def test_cuda_stand_in_refuses_mixed_devices():
