@@ -60,7 +60,7 @@ def probe(module: str, *arguments: Any, python: Path = BIN / "python", **environ
 
 def workflow(results: Path, until: str, threads: int, **settings: Any) -> Measured:
     config = [f"{key}={value}" for key, value in {"results": results, "device": "cpu", **settings}.items()]
-    return measure(BIN / "tensorbit", "run", "--cores", threads, "--until", *until.split(), "--config", *config)
+    return measure(BIN / "tensorbit", "run", "--cores", threads, "--until", until, "--config", *config)
 
 
 def planned(results: Path, stage: str) -> list[Path]:

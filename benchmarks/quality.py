@@ -19,7 +19,7 @@ OURS = ("OneShot/2:4", "Iterative/2:4", "BlockOBS/2:4", "Iterative/4:8", "Iterat
 def _fresh(results: Path, threads: int, settings: dict[str, Any]) -> Path:
     """Results that hold only the source and the tokens, so that every strategy pays for its own calibration."""
     shutil.rmtree(results, ignore_errors=True)
-    workflow(results, "download windows", threads, **settings)
+    workflow(results, "download", threads, **settings)  # text files are read before the download
     return planned(results, "windows")[0] / "windows.part"
 
 

@@ -8,7 +8,7 @@ from tensorbit.errors import TensorbitError
 from tensorbit.models.network import OUTSIDE, Network
 from tensorbit.progress import Progress, duration, size
 
-CACHE_BYTES = 4 << 30  # the KV cache of one batch
+CACHE_BYTES = 4 << 30  # the KV cache of one batch, unless a GPU has room for more
 STREAM_RATE = 1e9  # bytes a second at which weights that do not fit are read, again for every token
 PATIENCE = 1800  # seconds
 
@@ -17,7 +17,13 @@ def _batch_size(network: Network, length: int) -> int:
     config = network.model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    return max(1, CACHE_BYTES // (8 * width * len(network.blocks) * length))
+    return max(1, _cache_bytes(network) // (8 * width * len(network.blocks) * length))
+
+
+def _cache_bytes(network: Network) -> int:
+    """From the card's size and not its free memory, so that batches, and thus the text, are the same each time."""
+    card = torch.cuda.mem_get_info(network.device)[1] if network.device.type == "cuda" else 0
+    return max(CACHE_BYTES, (card - _weight_bytes(network)) // 3)
 
 
 def _weight_bytes(network: Network) -> int:
@@ -27,7 +33,7 @@ def _weight_bytes(network: Network) -> int:
 def _fits(network: Network) -> bool:
     on_gpu = network.device.type == "cuda"
     room = torch.cuda.mem_get_info(network.device)[0] if on_gpu else psutil.virtual_memory().available
-    return _weight_bytes(network) * 1.1 + min(CACHE_BYTES, 4 * _weight_bytes(network)) < room
+    return _weight_bytes(network) * 1.1 + min(_cache_bytes(network), 4 * _weight_bytes(network)) < room
 
 
 def require_feasible(network: Network, count: int, length: int, setting: str) -> None:
