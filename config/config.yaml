@@ -8,7 +8,7 @@ strategy: Iterative
 damping: 0.3
 ignore: []
 keep_dense: 0
-shards: 2
+shards: 1
 
 calibration: self
 calibration_samples: 64

@@ -36,9 +36,14 @@ def _onednn(inputs: Tensor, weight: Tensor) -> bool:
     return plain and inputs.numel() >= 1 << 16 and _cpu_has("avx512_f")
 
 
+def transposed(matrix: Tensor) -> Tensor:
+    """An operand for `linear`. Only oneDNN needs a copy."""
+    return matrix.T.contiguous() if _onednn(matrix, matrix) else matrix.T
+
+
 def add_gram(gram: Tensor, columns: Tensor) -> None:
     """Add columns @ columns.T to the lower triangle of `gram`, in strips that skip most of the rest."""
-    width = max(192, -(-len(gram) // 8))
+    width = max(96, -(-len(gram) // 12))
     for start in range(0, len(gram), width):
         stop = start + width
         gram[start:stop, :stop] += linear(columns[start:stop], columns[:stop])

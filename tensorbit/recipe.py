@@ -28,7 +28,7 @@ class Recipe:
     damping: float = 0.3
     ignore: tuple[str, ...] = ()
     keep_dense: float = 0.0
-    shards: int = 2
+    shards: int = 1
     calibration: str = SELF
     calibration_samples: int = 64
     sequence_length: int = 256

@@ -56,6 +56,7 @@ QUICK = {
     "max_tokens": 12,
     "prompt": "Once upon",
     "device": "cpu",
+    "shards": 2,
 }
 
 

@@ -73,7 +73,5 @@ def _run(options: argparse.Namespace, file: Path) -> None:
     done = model.statistics
     if done.stopped == "context":
         say(f"Stopped at the model's context limit of {done.prompt_tokens + done.tokens} tokens.")
-    say(
-        f"prompt: {done.prompt_tokens} tokens in {done.prompt_seconds:.2f} s; "
-        f"generated: {done.tokens} tokens at {done.tokens_per_second:.1f} tokens/s"
-    )
+    speed = f" at {done.tokens_per_second:.1f} tokens/s" if done.steps else ""
+    say(f"prompt: {done.prompt_tokens} tokens in {done.prompt_seconds:.2f} s; generated: {done.tokens} tokens{speed}")

@@ -137,7 +137,7 @@ class _Planner:
 
     def _measurements(self, recipe: Recipe, shards: int | list[int], data: dict[str, str]) -> dict[str, str]:
         found = {}
-        if recipe.method == "ehap" and shards not in (1, [0]):  # the first shard starts from the embeddings
+        if recipe.method == "ehap":
             found["states"] = self.add("calibrate", {"shards": shards}, data, after=self.early)
         if recipe.label == "BlockOBS" or recipe.keep_dense:
             found["gradients"] = self.add("gradients", {"seed": recipe.seed}, data, after=self.early)

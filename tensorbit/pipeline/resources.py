@@ -77,7 +77,7 @@ def require_space(results: Path, plan: Plan, recipe: Recipe, pending: Collection
         if job.stage == "download" and not job.place["model"]:
             folder, wanted = results / job.place["files"], sizes.weights
         elif job.stage == "calibrate":
-            wanted = sizes.stream * (min(recipe.shards, sizes.blocks) - 1)
+            wanted = sizes.stream * min(recipe.shards, sizes.blocks)
         elif job.stage == "gradients":
             wanted = 4 * min(sizes.tokens, GRADIENT_TOKENS) * sizes.hidden * sizes.blocks
         elif job.stage == "prune":

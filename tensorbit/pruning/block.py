@@ -15,7 +15,7 @@ from tensorbit.models.network import Product
 from tensorbit.models.streaming import Streamer
 from tensorbit.pattern import Pattern
 from tensorbit.pruning import solvers
-from tensorbit.pruning.passes import Moments, Stream, gather, gather_routed
+from tensorbit.pruning.passes import Moments, Stream, gather, gather_inputs, gather_routed
 from tensorbit.pruning.probe import Step, find_steps
 from tensorbit.pruning.refit import refit
 from tensorbit.pruning.sensitivity import output_metrics
@@ -90,7 +90,8 @@ class BlockPruner:
     def _solve_shared(self, step: Step, layers: list[Layer], pruned: Stream, dense: Stream, finish: bool) -> None:
         originals = [self.network.matrix(layer) for layer in layers]
         weight = torch.cat([original.float() for original in originals])
-        moments = gather(step, pruned, dense, weight, finish)
+        quick = self.settings.strategy == "OneShot" and not (step.writes or finish)
+        moments = gather_inputs(step, pruned) if quick else gather(step, pruned, dense, weight, finish)
         self._solve(layers, weight, [original.dtype for original in originals], moments)
 
     def _solve_experts(self, layers: list[Layer], pruned: Stream) -> None:

@@ -9,7 +9,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from tensorbit.matmul import add_gram, linear, tf32
+from tensorbit.matmul import add_gram, linear, tf32, transposed
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import Product
 from tensorbit.models.streaming import Stop, Streamer, replaced
@@ -37,11 +37,11 @@ class Moments:
 
     @tf32()
     def add(self, inputs: Tensor, targets: Tensor | None = None) -> None:
-        columns = inputs.T.contiguous()
+        columns = transposed(inputs)
         add_gram(self.lower, columns)
         self.tokens += len(inputs)
         if targets is not None:
-            product = linear(targets.T.contiguous(), columns)
+            product = linear(transposed(targets), columns)
             self.cross = product if self.cross is None else self.cross.add_(product)
 
     def gram(self) -> Tensor:
@@ -180,6 +180,16 @@ def gather(step: Step, pruned: Stream, dense: Stream, weight: Tensor, finish: bo
     if not step.writes:
         assert moments.cross is not None
         moments.cross = linear(weight, moments.cross.T.contiguous())  # Y = X_dense weight'
+    return moments
+
+
+def gather_inputs(step: Step, pruned: Stream) -> Moments:
+    """Inputs alone, for a layer that aims at its own unpruned output."""
+    moments = Moments(step.layers[0].shape[1], pruned.streamer.network.device)
+    for batch in pruned.streamer.batches:
+        inputs = pruned.observe(batch, step).inputs
+        assert inputs is not None
+        moments.add(inputs)
     return moments
 
 

@@ -15,8 +15,9 @@ def run(task: Task) -> list[Path]:
     starts = {blocks.start for blocks in ranges if blocks}
     streamer = Streamer(network, task.windows())
     states, files = streamer.embed(), []
-    for block in track(range(max(starts)), "calibrate"):
-        streamer.run(block, states)
-        if block + 1 in starts:
-            files.append(save_array(task.out / f"states-{block + 1}.part", states))
+    for block in track(range(max(starts) + 1), "calibrate"):
+        if block:
+            streamer.run(block - 1, states)
+        if block in starts:
+            files.append(save_array(task.out / f"states-{block}.part", states))
     return files

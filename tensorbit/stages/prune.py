@@ -124,9 +124,8 @@ class _Shard:
                 streamer.empty_states().copy_(torch.from_numpy(snapshot.read(name))) for name in ("dense", "pruned")
             )
         else:
-            saved = load_array(self.task.input("states") / f"states-{start}.part") if start else None
-            self.dense = streamer.embed() if saved is None else streamer.empty_states().copy_(torch.from_numpy(saved))
-            del saved
+            saved = self.task.input("states") / f"states-{start}.part"
+            self.dense = streamer.empty_states().copy_(torch.from_numpy(load_array(saved)))
             self.pruned = streamer.empty_states().copy_(self.dense)
         for done in range(start, block):
             streamer.run(done, self.dense)
