@@ -49,6 +49,11 @@ def add_gram(gram: Tensor, columns: Tensor) -> None:
         gram[start:stop, :stop] += linear(columns[start:stop], columns[:stop])
 
 
+def mirror(lower: Tensor) -> Tensor:
+    """Complete a symmetric matrix from its lower triangle, in place."""
+    return lower.tril_().add_(lower.tril(-1).T)
+
+
 @contextmanager
 def tf32() -> Iterator[None]:
     """Let a GPU round the inputs of products to TF32. Sums over many tokens bear it; factorisations do not."""

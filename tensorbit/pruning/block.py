@@ -18,7 +18,7 @@ from tensorbit.pruning import solvers
 from tensorbit.pruning.passes import Moments, Stream, gather, gather_inputs, gather_routed
 from tensorbit.pruning.probe import Step, find_steps
 from tensorbit.pruning.refit import refit
-from tensorbit.pruning.sensitivity import output_metrics
+from tensorbit.pruning.sensitivity import Sensitivity, measure_sensitivity, token_emphasis
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,14 @@ class BlockPruner:
         self.streamer, self.network, self.block = streamer, streamer.network, block
         self.chosen, self.settings = chosen, settings
         self.solved: dict[Layer, Solved] = {}
-        self.metrics: dict[Layer, list[Tensor]] = {}
+        self.sensitivity: dict[Layer, Sensitivity] = {}
 
     @torch.no_grad()
     def run(self, dense_states: Tensor, states: Tensor, gradient: Tensor | None = None) -> dict[Layer, Solved]:
         """BlockOBS needs the loss's `gradient` at the block's output."""
         if self.settings.strategy == "BlockOBS":
             assert gradient is not None
-            self.metrics = output_metrics(self.streamer, self.block, dense_states, gradient)
+            self.sensitivity = measure_sensitivity(self.streamer, self.block, dense_states, gradient)
         products = {layer: layer.product for layer in self.network.layers(self.block) if layer.product}
         steps = find_steps(self.streamer, self.block, states[:1])
         steps = [step for step in steps if any(layer in self.chosen for layer in step.layers)]
@@ -91,7 +91,8 @@ class BlockPruner:
         originals = [self.network.matrix(layer) for layer in layers]
         weight = torch.cat([original.float() for original in originals])
         quick = self.settings.strategy == "OneShot" and not (step.writes or finish)
-        moments = gather_inputs(step, pruned) if quick else gather(step, pruned, dense, weight, finish)
+        emphasis = token_emphasis(self.streamer, [self.sensitivity[x] for x in layers]) if self.sensitivity else None
+        moments = gather_inputs(step, pruned) if quick else gather(step, pruned, dense, weight, finish, emphasis)
         self._solve(layers, weight, [original.dtype for original in originals], moments)
 
     def _solve_experts(self, layers: list[Layer], pruned: Stream) -> None:
@@ -118,8 +119,8 @@ class BlockPruner:
             self.solved[layer] = Solved(solvers.round_to(after, dtype), solvers.output_error(before, after, gram))
 
     def _solver(self, layers: list[Layer]) -> Callable[[solvers.Problem], Tensor]:
-        if all(layer in self.metrics for layer in layers):
-            metrics = [metric for layer in layers for metric in self.metrics.pop(layer)]
+        if all(layer in self.sensitivity for layer in layers):
+            metrics = [metric for layer in layers for metric in self.sensitivity.pop(layer).metrics()]
             return partial(solvers.weighted_admm, metrics=metrics, pattern=self.settings.pattern)
         solve = solvers.obs_sweep if self.settings.strategy == "OneShot" else solvers.admm
         return partial(solve, pattern=self.settings.pattern)

@@ -9,7 +9,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from tensorbit.matmul import add_gram, linear, tf32, transposed
+from tensorbit.matmul import add_gram, linear, mirror, tf32, transposed
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import Product
 from tensorbit.models.streaming import Stop, Streamer, replaced
@@ -45,8 +45,7 @@ class Moments:
             self.cross = product if self.cross is None else self.cross.add_(product)
 
     def gram(self) -> Tensor:
-        """Call once: it completes the matrix in place."""
-        return self.lower.tril_().add_(self.lower.tril(-1).T)
+        return mirror(self.lower)
 
 
 class Stream:
@@ -158,23 +157,25 @@ def _spare_bytes(device: torch.device) -> float:
     return min(MEMO_BYTES, psutil.virtual_memory().available / 4)
 
 
-def gather(step: Step, pruned: Stream, dense: Stream, weight: Tensor, finish: bool) -> Moments:
+def gather(step: Step, pruned: Stream, dense: Stream, weight: Tensor, finish: bool, emphasis: Tensor | None) -> Moments:
     """Inputs X from the pruned stream, and targets Y from the dense one.
 
     A layer that writes into the residual stream aims at the dense residual, so it also repairs drift.
     Its tokens are weighted by 1 / mean(residual^2), or the huge first one would outweigh the rest.
+    `emphasis` scales each token by its gradient, which holds the square root of that weight already.
     """
     layer = step.layers[0]
     moments = Moments(layer.shape[1], weight.device)
     for batch in pruned.streamer.batches:
         ours, theirs = pruned.observe(batch, step), dense.observe(batch, step, finish)
         assert ours.inputs is not None and theirs.inputs is not None
+        share = None if emphasis is None else emphasis[batch].reshape(-1, 1)
         if not step.writes:
-            moments.add(ours.inputs, theirs.inputs)
+            moments.add(*(x if share is None else x * share for x in (ours.inputs, theirs.inputs)))
             continue
         assert ours.residual is not None and theirs.residual is not None and theirs.output is not None
         goal = theirs.residual + theirs.output
-        share = token_weights(goal)
+        share = token_weights(goal) if share is None else share * token_weights(goal).sqrt()
         targets = goal - ours.residual if layer.bias is None else goal - ours.residual - layer.bias
         moments.add(ours.inputs * share, targets * share)
     if not step.writes:

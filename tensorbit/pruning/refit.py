@@ -13,7 +13,7 @@ from tensorbit.pruning.passes import token_weights
 from tensorbit.pruning.sensitivity import gradient_windows
 
 EPOCHS = 2
-RATE = 0.005  # Adam's, as a share of each row's rms; it falls linearly to 0
+RATE = 0.01  # Adam's, as a share of each row's rms; it falls linearly to 0
 WARM_UP = 6  # steps
 HELD_OUT = 8  # one window in this many
 METRIC_DAMPING = 0.3

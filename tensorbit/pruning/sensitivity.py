@@ -4,14 +4,15 @@ The loss's gradient at every block's output is found once, by a backward pass th
 forward one. From it, a block can later find the gradients at its own layers, with no other block loaded.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from tensorbit.data.spread import spread
-from tensorbit.matmul import linear
+from tensorbit.matmul import add_gram, mirror, transposed
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import OUTSIDE
 from tensorbit.models.streaming import Streamer
@@ -73,21 +74,51 @@ def visit_gradients(streamer: Streamer, block: int, states: Tensor, gradient: Te
         backward(streamer, block, states[window], slope, look)
 
 
-def row_groups(rows: int) -> Iterator[slice]:
-    size = -(-rows // -(-rows // METRIC_ROWS))
-    return (slice(start, start + size) for start in range(0, rows, size))
+def _group_rows(rows: int) -> int:
+    return -(-rows // -(-rows // METRIC_ROWS))
 
 
-def output_metrics(streamer: Streamer, block: int, states: Tensor, gradient: Tensor) -> dict[Layer, list[Tensor]]:
-    """G'G of the gradients G at each layer's output, for each of its row groups."""
-    metrics: dict[Layer, list[Tensor]] = {}
+@dataclass
+class Sensitivity:
+    """The gradients G at a layer's output, split into a part for the directions and one for the tokens.
+
+    Each part takes the square root of a token's size: giving it all to either loses more on held-out text.
+    """
+
+    lower: list[Tensor]  # the lower triangle of G'G / |G|, for each row group
+    sizes: list[Tensor] = field(default_factory=list)  # |G| of each token, for each window
+
+    def metrics(self) -> list[Tensor]:
+        return [mirror(matrix) for matrix in self.lower]
+
+
+def measure_sensitivity(streamer: Streamer, block: int, states: Tensor, gradient: Tensor) -> dict[Layer, Sensitivity]:
+    found: dict[Layer, Sensitivity] = {}
 
     def look(layer: Layer, _inputs: Tensor, slope: Tensor) -> None:
+        groups, size = slope.split(_group_rows(slope.shape[1]), 1), slope.norm(dim=1, keepdim=True).clamp(min=1e-20)
+        if layer not in found:
+            found[layer] = Sensitivity([slope.new_zeros(group.shape[1], group.shape[1]) for group in groups])
+        found[layer].sizes.append(size)
         # The first token's gradient, like its activations, would outweigh the rest of a text.
-        kept = slope if layer.routed or streamer.network.vision else slope[1:]
-        columns = kept.T.to(streamer.network.precision).contiguous()
-        found = [linear(columns[rows], columns[rows]) for rows in row_groups(len(columns))]
-        metrics[layer] = [a.add_(b) for a, b in zip(metrics[layer], found, strict=True)] if layer in metrics else found
+        skip = 0 if layer.routed or streamer.network.vision else 1
+        for lower, group in zip(found[layer].lower, groups, strict=True):
+            add_gram(lower, transposed((group * size.rsqrt())[skip:].to(streamer.network.precision)))
 
     visit_gradients(streamer, block, states, gradient, look)
-    return metrics
+    return found
+
+
+def token_emphasis(streamer: Streamer, found: Sequence[Sensitivity]) -> Tensor | None:
+    """[windows, tokens, 1], for layers that share an input; None unless each saw every token once.
+
+    A window without gradients gets each position's mean.
+    """
+    windows, tokens = gradient_windows(streamer), streamer.shape[0]
+    if any([len(size) for size in one.sizes] != [tokens] * len(windows) for one in found):
+        return None
+    sizes = torch.stack([torch.stack(one.sizes) for one in found])
+    sizes = (sizes / sizes.mean((1, 2, 3), keepdim=True)).square().mean(0).sqrt()
+    emphasis = sizes.mean(0).repeat(len(streamer.inputs), 1, 1)
+    emphasis[torch.tensor(windows, device=sizes.device)] = sizes
+    return emphasis.sqrt()

@@ -16,7 +16,7 @@ from tensorbit.pattern import Pattern
 
 PENALTIES = (0.08, 0.18, 0.4, 0.9, 2.0)  # ADMM's rising penalty; each costs one inverse
 STEPS_PER_PENALTY = 6
-WEIGHTED_PENALTIES = tuple(0.03 * (2 / 0.03) ** (step / 49) for step in range(50))
+WEIGHTED_PENALTIES = tuple(0.05 * (2 / 0.05) ** (step / 31) for step in range(32))
 METRIC_DAMPING = 0.5
 CG_STEPS = 8
 SWEEP_COLUMNS = 128
@@ -122,7 +122,7 @@ def _weighted_rows(target: Tensor, metric: Tensor, hessian: Tensor, spectrum: An
 
     target = target * scale
     sparse = _alternate(target, pattern, WEIGHTED_PENALTIES, smooth)
-    fitted = _conjugate_gradients(target, sparse, lambda x: (metric @ x.to(rough) @ hessian).float(), (0, 1), 12)
+    fitted = _conjugate_gradients(target, sparse, lambda x: (metric @ x.to(rough) @ hessian).float(), (0, 1), CG_STEPS)
     return fitted / scale
 
 
