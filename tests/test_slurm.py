@@ -18,8 +18,9 @@ def submit_host():
 
 
 def jobs(host, stage, states="all"):
-    """Each job of a stage, as its id, megabytes, time limit and generic resources."""
-    table = tiny.call([*host, "squeue", "-h", "-t", states, "-o", "%i %m %l %b %k", "-S", "i"], "/").stdout
+    """Each job of a stage, as its id, megabytes, time limit and GPUs."""
+    columns = "JobID,MinMemory,TimeLimit,tres-per-job,Comment:400"
+    table = tiny.call([*host, "squeue", "-h", "-t", states, "-O", columns, "-S", "i"], "/").stdout
     return [line.split()[:4] for line in table.splitlines() if f"rule_{stage}_" in line]
 
 
