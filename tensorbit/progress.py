@@ -1,6 +1,8 @@
 """Progress as whole lines, which stay readable in logs and when jobs share a terminal."""
 
+import io
 import re
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -43,6 +45,12 @@ def track(items: Sequence[T], label: str) -> Iterator[T]:
     for item in items:
         yield item
         progress.advance()
+
+
+def tolerate_any_locale() -> None:
+    """Let stdout escape the characters that its encoding lacks, as stderr does."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def printable(text: str) -> str:

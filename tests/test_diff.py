@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import tiny
 import torch
 from safetensors.torch import save_file
 
@@ -47,6 +48,12 @@ def test_all_formats_of_one_model_are_the_same(finished, llama, cli, tmp_path):
     for other in ("hf", "hf/model.safetensors", "old.tbm"):
         assert "0 of 38 tensors differ" in cli("diff", finished.model, tmp_path / other, "--atol", 0).out
     assert "28 of 38 tensors differ" in cli("diff", llama, finished.model, status=1).out
+
+
+def test_names_beyond_the_locale_are_escaped(tmp_path):
+    save_file({"北": torch.zeros(1)}, tmp_path / "a.safetensors")
+    done = tiny.call([tiny.BIN / "tensorbit", "inspect", "a.safetensors"], tmp_path, PYTHONIOENCODING="ascii")
+    assert done.stdout.startswith("\\u5317")
 
 
 def test_trouble_exits_with_2(finished, cli, tmp_path):

@@ -29,6 +29,7 @@ FORMS = {
     "only.csv": pd.DataFrame({"body": DOCUMENTS}).to_csv(index=False),
     "semicolons.csv": TABLE.to_csv(sep=";", index=False),
     "excel.csv": "sep=;\n" + TABLE.to_csv(sep=";", index=False),
+    "spaced.csv": "id, text\n" + "".join('1, "{}"\n'.format(text.replace('"', '""')) for text in DOCUMENTS),
     "a.tsv": TABLE.to_csv(sep="\t", index=False),
 }
 
@@ -76,6 +77,7 @@ def test_text_column_and_messages(read):
         ("a.csv", "id,text\n1,one, two\n", "line 2: more cells"),
         ("a.csv", 'id,text\n1,"open\n2,next\n', "quotes"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 3: not valid JSON"),
+        ("a.jsonl", '{"id": 1, "text": "a"}\n{"id": 2}\n', "no column 'text', only 'id'"),
         ("a.json", '[{"text": "a"}', "not valid JSON"),
         ("a.parquet", "text\n", "not valid Parquet"),
         ("a.txt.gz", gzip.compress(b"words " * 99)[:-12], "damaged gzip"),

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import tensorbit
 from tensorbit.errors import TensorbitError, explained, say, suggest
-from tensorbit.progress import printable
+from tensorbit.progress import printable, tolerate_any_locale
 
 
 class Parser(argparse.ArgumentParser):
@@ -44,6 +44,7 @@ def add_supplies(parser: Parser) -> None:
 
 
 def guarded(command: Callable[[], int | None], trouble: int = 1) -> int:
+    tolerate_any_locale()
     try:
         with explained():
             status = command() or 0

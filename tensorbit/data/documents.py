@@ -12,6 +12,7 @@ from tensorbit.data.decoding import open_bytes, open_text
 from tensorbit.errors import TensorbitError, first_line
 
 PIECE = 1 << 20  # characters read at once
+NEVER_TEXT = ("id", "idx", "index", "label", "score")  # what is left of a record that has lost its text
 Chat = Callable[[list[dict[str, Any]]], str]
 
 
@@ -66,7 +67,8 @@ def _find_column(names: Iterable[str], wanted: str) -> str | None:
 
 def _column(names: Iterable[str], wanted: str, path: Path) -> str:
     named = [name for name in names if name.strip()]
-    found = _find_column(named, wanted) or (named[0] if len(named) == 1 and not wanted else None)
+    alone = len(named) == 1 and not wanted and named[0].strip().lower() not in NEVER_TEXT
+    found = _find_column(named, wanted) or (named[0] if alone else None)
     if found is None:
         raise TensorbitError(
             f"{path} has no column {wanted or 'text'!r}, only {str(named)[1:-1][:200]}. Name one with text_column."
@@ -133,7 +135,8 @@ def _table_values(path: Path, column: str, default: str) -> Iterator[str]:
         delimiter, skip, header = _find_header(head, column, default)
         index = header.index(_column(header, column, path))
         # Tab-separated files are often written without quoting, so there a stray quote is text.
-        rows = csv.reader(itertools.chain(head[skip + 1 :], file), delimiter=delimiter, strict=delimiter != "\t")
+        lines, spaced = itertools.chain(head[skip + 1 :], file), f"{delimiter} " in head[skip]
+        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=delimiter != "\t")
         try:
             for row in rows:
                 if any(cell.strip() for cell in row[len(header) :]):

@@ -21,6 +21,7 @@ from tensorbit.pipeline.audit import LOCK, discard, pending_jobs
 from tensorbit.pipeline.inputs import Input, local_path
 from tensorbit.pipeline.jobs import Job
 from tensorbit.pipeline.plan import Plan, make_plan
+from tensorbit.progress import tolerate_any_locale
 from tensorbit.recipe import TEXT_KEYS, parse_recipes
 
 CLUSTER_THREADS = 8
@@ -117,6 +118,7 @@ class Session:
             say(f"\nerror: {message}")
         if pending_jobs(self.results, self.plan.jobs):
             return
+        tolerate_any_locale()
         for job in self.plan.of("report"):
             print(f"\nmodel       {self.results / job.needs['model'] / 'model.tbm'}")
             print(f"report      {self.results / job.folder / 'report.html'}")
