@@ -69,6 +69,10 @@ def planned(results: Path, stage: str) -> list[Path]:
     return [results / job["folder"] for job in jobs if job["stage"] == stage]
 
 
+def receipts(results: Path, stage: str) -> list[dict[str, Any]]:
+    return [json.loads((folder / "receipt.json").read_text()) for folder in planned(results, stage)]
+
+
 def model_folder(model: str) -> Path:
     if Path(model).is_dir():
         return Path(model).resolve()

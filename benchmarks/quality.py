@@ -8,7 +8,19 @@ from typing import Any
 import numpy as np
 
 from benchmarks import texts as corpus
-from benchmarks.common import ROOT, WORK, Measured, machine, measure, model_folder, planned, print_table, workflow
+from benchmarks.common import (
+    ROOT,
+    WORK,
+    Measured,
+    machine,
+    measure,
+    model_folder,
+    planned,
+    print_table,
+    probe,
+    receipts,
+    workflow,
+)
 from tensorbit.formats.arrays import load_array
 
 PEER = ROOT / ".peers/llm-compressor/bin/python"
@@ -52,14 +64,29 @@ def _rows(names: list[str], model: Path, texts: corpus.Texts, threads: int) -> I
         ]
 
 
+def _default_recipe(model: Path, texts: corpus.Texts, threads: int) -> Iterator[list[Any]]:
+    """Iterative on text that the model samples."""
+    shutil.rmtree(results := WORK / "quality", ignore_errors=True)
+    workflow(results, "merge", threads, model=model)
+    file, windows = planned(results, "merge")[0] / "model.tbm", planned(results, "windows")[0]
+    sampling = receipts(results, "windows")[0]["seconds"]
+    forward = probe("timings", "forward", threads, model, windows / "windows.part")
+    size = file.stat().st_size / sum(path.stat().st_size for path in model.glob("*.safetensors"))
+    yield [*texts.score(file), f"{size:.3f}", f"{sampling:.0f}", f"{sampling / forward:.2f}"]
+
+
 def main() -> None:
     parser = corpus.parser(__doc__)
-    parser.add_argument("--rows", nargs="+", default=[*PEERS, *OURS], help="peers, or STRATEGY/N:M")
+    parser.add_argument("--rows", nargs="+", default=[*PEERS, *OURS, "default"], help="peers, STRATEGY/N:M, default")
     options = parser.parse_args()
     texts, model = corpus.Texts.find(options.data), model_folder(options.model)
     print(f"{model.name}; {machine(options.threads)}")
     heading = "Pruner", "Wiki", "Docs", "Seconds", "Time against SparseGPT", "Peak GB"
-    print_table(heading, _rows(options.rows, model, texts, options.threads))
+    if rows := [row for row in options.rows if row != "default"]:
+        print_table(heading, _rows(rows, model, texts, options.threads))
+    if "default" in options.rows:
+        columns = "Default recipe: Wiki", "Docs", "Size against source", "Seconds to sample", "In forward passes"
+        print_table(columns, _default_recipe(model, texts, options.threads))
 
 
 if __name__ == "__main__":

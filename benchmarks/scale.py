@@ -2,7 +2,6 @@
 
 import argparse
 import hashlib
-import json
 import os
 import shutil
 import time
@@ -12,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.common import WORK, machine, planned, print_table, workflow
+from benchmarks.common import WORK, machine, planned, print_table, receipts, workflow
 from benchmarks.synthetic import write_model, write_text
 
 FOLDER = WORK / "scale"
@@ -48,10 +47,6 @@ def _texts() -> dict[str, Any]:
     return {role: write_text(FOLDER / f"{role}.txt", 20_000, seed) for seed, role in enumerate(roles)}
 
 
-def _receipts(results: Path, stage: str) -> list[dict[str, Any]]:
-    return [json.loads((folder / "receipt.json").read_text()) for folder in planned(results, stage)]
-
-
 def mistral(threads: int) -> Iterator[Row]:
     model, results = write_model(FOLDER / "model"), FOLDER / "results"
     files = sorted(model.glob("*.safetensors"))
@@ -64,7 +59,7 @@ def mistral(threads: int) -> Iterator[Row]:
     yield "Copying and hashing the source", f"{peer:.0f} s"
     yield ("The workflow up to merge, by magnitude", f"{run.seconds:.0f} s, {run.seconds / peer:.2f} times that")
     for stage in ("prune", "verify", "merge"):
-        yield f"of which {stage}", f"{sum(receipt['seconds'] for receipt in _receipts(results, stage)):.0f} s"
+        yield f"of which {stage}", f"{sum(receipt['seconds'] for receipt in receipts(results, stage)):.0f} s"
     yield "Its largest process", f"{run.largest / 2**30:.2f} GiB"
 
 
@@ -77,7 +72,7 @@ def depth(threads: int) -> Iterator[Row]:
             FOLDER / "results",
         )
         workflow(results, "prune", threads, model=model, shards=1, calibration_samples=32, **_texts())
-        (receipt,) = _receipts(results, "prune")
+        (receipt,) = receipts(results, "prune")
         found.append((receipt["seconds"], receipt["peak_bytes"]))
         yield f"Iterative on {blocks} blocks", f"{found[-1][0]:.0f} s, {found[-1][1] / 1e6:.0f} MB"
     yield "Growth", f"time {found[1][0] / found[0][0]:.1f} times, memory {found[1][1] / found[0][1] - 1:+.1%}"
@@ -93,7 +88,7 @@ def beyond(threads: int) -> Iterator[Row]:
     yield "Source, and memory", f"{size / 1e9:.1f} GB, {memory / 1e9:.1f} GB"
     yield "The whole workflow, by magnitude", f"{run.seconds:.0f} s"
     for stage in ("smoke", "baseline", "evaluate"):
-        (receipt,) = _receipts(results, stage)
+        (receipt,) = receipts(results, stage)
         yield (
             f"of which {stage}",
             f"{receipt['seconds']:.0f} s, {receipt['peak_bytes'] / 1e9:.1f} GB with mapped pages",

@@ -1,4 +1,4 @@
-"""The timings of decode.py that need torch or the kernels: timings.py FUNCTION THREADS ARGUMENT..."""
+"""The timings that need torch or the kernels: timings.py FUNCTION THREADS ARGUMENT..."""
 
 import json
 import statistics
@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import tensorbit
 from tensorbit import kernels
 from tensorbit.cpu import program, simd
 from tensorbit.cpu.jit import kernel
+from tensorbit.formats.arrays import load_array
 from tensorbit.pattern import Pattern
 from tensorbit.runtime.sampling import Sampling
 
@@ -49,6 +51,20 @@ def prompt(threads: int, file: str, source: str, length: str) -> list[float]:
     return [len(ids) / ours, len(ids) / theirs]
 
 
+def forward(threads: int, source: str, windows_file: str) -> float:
+    """Seconds for transformers, in fp32, to give the logits of all the windows."""
+    import torch
+    import transformers
+
+    torch.set_num_threads(threads)
+    dense = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    began = time.perf_counter()
+    with torch.inference_mode():
+        for batch in torch.from_numpy(load_array(Path(windows_file))).split(4):
+            dense(batch, use_cache=False)
+    return time.perf_counter() - began
+
+
 @kernel()
 def _read(at: int, size: int) -> float:
     a = b = simd.splat(0)
@@ -76,5 +92,5 @@ def product(threads: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    timing: Any = {"decode": decode, "prompt": prompt, "product": product}[sys.argv[1]]
+    timing: Any = {"decode": decode, "prompt": prompt, "forward": forward, "product": product}[sys.argv[1]]
     print(json.dumps(timing(int(sys.argv[2]), *sys.argv[3:])))

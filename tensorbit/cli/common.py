@@ -45,6 +45,7 @@ def add_supplies(parser: Parser) -> None:
 
 def guarded(command: Callable[[], int | None], trouble: int = 1) -> int:
     tolerate_any_locale()
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
         with explained():
             status = command() or 0
