@@ -38,6 +38,16 @@ def test_streaming_equals_the_whole_forward_pass(source):
     torch.testing.assert_close(ours, tiny.reference(source)(windows).logits, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("length", [4, 12])  # within the sliding windows, and beyond them
+@torch.no_grad()
+def test_the_sampler_s_cache_equals_the_whole_forward_pass(source, length):
+    windows = torch.randint(256, (3, length), generator=torch.Generator().manual_seed(0))
+    network = Network(Checkpoint(source))
+    network.load_on_demand()
+    ours = torch.stack(list(map(network.decoder(length), windows.split(1, 1))), 1)
+    torch.testing.assert_close(ours, tiny.reference(source)(windows).logits, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("strategy", ["Iterative", "BlockOBS"])
 @torch.no_grad()
 def test_folder_to_text(source, tmp_path, strategy):

@@ -57,7 +57,7 @@ def sample_windows(network: Network, start: int, count: int, length: int, seed: 
     step = _batch_size(network, length)
     progress = Progress(f"sample {setting} text", -(-count // step) * (length - 1))
     for rows, chances in zip(windows.split(step), draws.split(step), strict=True):
-        decode = network.decoder()
+        decode = network.decoder(length)
         for position in range(1, length):
             mass = decode(rows[:, position - 1 : position]).softmax(-1).cumsum(-1)
             if not mass[:, -1].isfinite().all():
