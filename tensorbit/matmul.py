@@ -31,9 +31,10 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def _onednn(inputs: Tensor, weight: Tensor) -> bool:
-    """MKL leaves AVX-512 unused on AMD processors; oneDNN does not, but has no gradient here."""
+    """On AMD processors, MKL leaves AVX-512 unused and is slow on a few tokens. oneDNN has no gradient here."""
     plain = type(inputs) is Tensor and inputs.is_cpu and not (inputs.requires_grad or weight.requires_grad)
-    return plain and inputs.numel() >= 1 << 16 and _cpu_has("avx512_f")
+    few = 8 <= len(inputs) <= 64 and weight.numel() >= 1 << 19 and weight.is_contiguous() and _cpu_has("avx2")
+    return plain and (few or (inputs.numel() >= 1 << 16 and _cpu_has("avx512_f")))
 
 
 def transposed(matrix: Tensor) -> Tensor:
