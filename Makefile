@@ -4,7 +4,7 @@ BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
 
-.PHONY: run install test lint bench bench-budget bench-decode bench-scale gpu-check
+.PHONY: run install test lint bench bench-budget bench-decode bench-quantized bench-scale gpu-check
 
 run: install
 	$(BIN)/snakemake --cores $(CORES) $(ARGS)
@@ -41,6 +41,9 @@ bench-budget: install
 
 bench-decode: install .peers/llama-cpp/installed
 	$(BIN)/python -m benchmarks.decode $(ARGS)
+
+bench-quantized: install .peers/llama-cpp/installed
+	$(BIN)/python -m benchmarks.quantized $(ARGS)
 
 bench-scale: install
 	$(BIN)/python -m benchmarks.scale $(ARGS)

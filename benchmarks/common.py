@@ -58,6 +58,11 @@ def probe(module: str, *arguments: Any, python: Path = BIN / "python", **environ
     return json.loads(done.output.splitlines()[-1])
 
 
+def peer(name: str) -> Path:
+    """The Python of an environment that `make` installs."""
+    return ROOT / ".peers" / name / "bin/python"
+
+
 def workflow(results: Path, until: str, threads: int, **settings: Any) -> Measured:
     config = [f"{key}={value}" for key, value in {"results": results, "device": "cpu", **settings}.items()]
     return measure(BIN / "tensorbit", "run", "--cores", threads, "--until", until, "--config", *config)

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from benchmarks.common import (
     BIN,
-    ROOT,
     SMOLLM,
     WORK,
     machine,
     measure,
     model_folder,
+    peer,
     planned,
     print_table,
     probe,
@@ -25,7 +25,7 @@ from benchmarks.common import (
 )
 from tensorbit.formats.llama import Shape
 
-PEER = ROOT / ".peers/llama-cpp/bin/python"
+PEER = peer("llama-cpp")
 PROMPT, TOKENS, LONG_PROMPT, ROUNDS = 16, 128, 512, 5
 Row = tuple[str, str, str, str]
 

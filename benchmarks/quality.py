@@ -9,12 +9,12 @@ import numpy as np
 
 from benchmarks import texts as corpus
 from benchmarks.common import (
-    ROOT,
     WORK,
     Measured,
     machine,
     measure,
     model_folder,
+    peer,
     planned,
     print_table,
     probe,
@@ -23,7 +23,7 @@ from benchmarks.common import (
 )
 from tensorbit.formats.arrays import load_array
 
-PEER = ROOT / ".peers/llm-compressor/bin/python"
+PEER = peer("llm-compressor")
 PEERS = ("SparseGPT", "Wanda")
 OURS = ("OneShot/2:4", "Iterative/2:4", "BlockOBS/2:4", "Iterative/4:8", "Iterative/8:16")
 
