@@ -68,6 +68,17 @@ def test_the_blocked_sweep_equals_one_plain_sweep():
     torch.testing.assert_close(solvers.obs_sweep(problem, PATTERN).double(), expected, atol=1e-2, rtol=1e-3)
 
 
+def test_restored_rows_give_outputs_of_the_dense_size():
+    x, weight = correlated(200, 16, 0), correlated(9, 16, 1)
+    weight[0] = 0
+    pruned = solvers.admm(solvers.pose(weight, x.T @ x, None, 0.3), PATTERN)
+    restored = solvers.restore_energy(pruned, weight, x.T @ x)
+    dense, before, after = ((x @ matrix.T).norm(dim=0) for matrix in (weight, pruned, restored))
+    assert before.sum() < 0.98 * dense.sum()
+    torch.testing.assert_close(after, dense, rtol=1e-2, atol=0)
+    assert torch.equal(restored != 0, pruned != 0)
+
+
 def test_a_metric_moves_error_to_where_it_costs_less():
     problem, _, _ = layer(32, 32)
     slopes = correlated(100, 32, 5)

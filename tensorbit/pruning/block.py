@@ -20,6 +20,8 @@ from tensorbit.pruning.probe import Step, find_steps
 from tensorbit.pruning.refit import refit
 from tensorbit.pruning.sensitivity import Sensitivity, measure_sensitivity, token_emphasis
 
+RELAXATION = 0.03
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -39,6 +41,15 @@ class Solved:
 def by_magnitude(weight: Tensor, pattern: Pattern, note: str = "") -> Solved:
     pruned = kernels.select(weight, pattern)
     return Solved(pruned, ((pruned - weight).float().norm() / weight.float().norm()).nan_to_num().item(), note)
+
+
+def relax(streamer: Streamer, states: Tensor, dense_states: Tensor) -> None:
+    """Forgive a little of the pruned stream's drift after each block.
+
+    Layers that chase old drift learn repairs that fit only the calibration text.
+    """
+    for batch in streamer.batches:
+        states[batch].lerp_(dense_states[batch].to(states.device), RELAXATION)
 
 
 class BlockPruner:
@@ -75,6 +86,7 @@ class BlockPruner:
         if self.settings.strategy == "BlockOBS" and gradient is not None:
             self._refit(pruned, dense_states, gradient)
         pruned.advance()
+        relax(self.streamer, states, dense_states)
         for layer in self.chosen:
             if layer not in self.solved:
                 self._fall_back(layer)
@@ -111,9 +123,12 @@ class BlockPruner:
                 f"The activations at {layers[0].name} hold NaN or infinity. Check that the model runs in transformers."
             )
         try:
-            result = self._solver(layers)(solvers.pose(weight, gram, moments.cross, self.settings.damping))
+            problem = solvers.pose(weight, gram, moments.cross, self.settings.damping)
+            result = self._solver(layers)(problem)
         except TensorbitError as error:
             raise TensorbitError(f"{layers[0].name}: {error}") from error
+        if self.settings.strategy != "OneShot":
+            result = solvers.restore_energy(result, problem.target / problem.scale, gram)
         rows = [layer.shape[0] for layer in layers]
         for layer, dtype, before, after in zip(layers, dtypes, weight.split(rows), result.split(rows), strict=True):
             self.solved[layer] = Solved(solvers.round_to(after, dtype), solvers.output_error(before, after, gram))

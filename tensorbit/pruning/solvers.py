@@ -19,6 +19,7 @@ STEPS_PER_PENALTY = 6
 WEIGHTED_PENALTIES = tuple(0.05 * (2 / 0.05) ** (step / 31) for step in range(32))
 METRIC_DAMPING = 0.5
 CG_STEPS = 8
+ENERGY_LIMIT = 2.0  # the most by which restore_energy multiplies or divides it
 SWEEP_COLUMNS = 128
 
 
@@ -156,11 +157,25 @@ def _conjugate_gradients(
     return weights
 
 
+def restore_energy(weights: Tensor, optimum: Tensor, gram: Tensor) -> Tensor:
+    """Scale each row so that its output is as large as that of the dense `optimum`.
+
+    Least squares shrinks what it cannot fit, and the shrinking would compound from block to block.
+    """
+    wanted, kept = _energies(gram, optimum, weights)
+    return weights * (wanted / kept).nan_to_num(1).clamp(1 / ENERGY_LIMIT, ENERGY_LIMIT).sqrt()
+
+
 def output_error(original: Tensor, pruned: Tensor, gram: Tensor) -> float:
     """||X (pruned - original)'|| / ||X original'||"""
-    change, rough = pruned - original, gram.to(rough_dtype(gram.device))
-    lost, whole = ((linear(matrix, rough) * matrix).sum().item() for matrix in (change, original))
+    lost, whole = (rows.sum().item() for rows in _energies(gram, pruned - original, original))
     return math.sqrt(max(lost, 0) / whole) if whole > 0 else 0.0
+
+
+def _energies(gram: Tensor, *matrices: Tensor) -> list[Tensor]:
+    """||X w||^2 for each row w of each matrix."""
+    rough = gram.to(rough_dtype(gram.device))
+    return [(linear(matrix, rough) * matrix).sum(1, keepdim=True) for matrix in matrices]
 
 
 def round_to(weights: Tensor, dtype: torch.dtype) -> Tensor:

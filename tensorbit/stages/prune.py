@@ -26,7 +26,7 @@ from tensorbit.models.streaming import Streamer
 from tensorbit.pattern import Pattern
 from tensorbit.pipeline.task import Task
 from tensorbit.progress import Progress
-from tensorbit.pruning.block import BlockPruner, Settings, Solved
+from tensorbit.pruning.block import BlockPruner, Settings, Solved, relax
 from tensorbit.pruning.selection import dense_reasons
 from tensorbit.pruning.storing import store_by_magnitude, store_solved
 
@@ -131,6 +131,7 @@ class _Shard:
             streamer.run(done, self.dense)
             with self.network.loaded(done, partial(self._stored_product, Container(self.path(done)))):
                 streamer.advance(done, self.pruned)
+            relax(streamer, self.pruned, self.dense)
         self.next_snapshot = time.monotonic() + SNAPSHOT_SECONDS
         return streamer
 
