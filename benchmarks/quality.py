@@ -18,9 +18,9 @@ from benchmarks.common import (
     planned,
     print_table,
     probe,
-    receipts,
     workflow,
 )
+from tensorbit.artifacts import read_json
 from tensorbit.formats.arrays import load_array
 
 PEER = peer("llm-compressor")
@@ -69,7 +69,7 @@ def _default_recipe(model: Path, texts: corpus.Texts, threads: int) -> Iterator[
     shutil.rmtree(results := WORK / "quality", ignore_errors=True)
     workflow(results, "merge", threads, model=model)
     file, windows = planned(results, "merge")[0] / "model.tbm", planned(results, "windows")[0]
-    sampling = receipts(results, "windows")[0]["seconds"]
+    sampling = read_json(windows / "receipt.json")["seconds"]
     forward = probe("timings", "forward", threads, model, windows / "windows.part")
     size = file.stat().st_size / sum(path.stat().st_size for path in model.glob("*.safetensors"))
     yield [*texts.score(file), f"{size:.3f}", f"{sampling:.0f}", f"{sampling / forward:.2f}"]
