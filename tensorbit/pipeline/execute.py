@@ -1,6 +1,5 @@
 """Run one job: under its lock, on its own GPU, ending with its receipt."""
 
-import ctypes
 import gc
 import importlib
 import logging
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tensorbit.artifacts import stamp, try_lock, wait_for_lock
+from tensorbit.cpu.heap import keep_freed_pages
 from tensorbit.errors import LOG, TensorbitError, explained, say
 from tensorbit.pipeline.audit import LOCK, pending_jobs
 from tensorbit.pipeline.jobs import Job, drop_receipt, is_done, issue_receipt
@@ -83,11 +83,7 @@ def prepare_process(threads: int) -> None:
         os.environ[name] = str(threads)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     gc.set_threshold(100_000)  # importing transformers would start thousands of collections
-    if platform.libc_ver()[0] == "glibc":
-        # Keep freed activations for reuse: fresh pages from the kernel cost as much as the arithmetic.
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+    keep_freed_pages()
 
 
 def run_for_snakemake(order: dict[str, Any], threads: int, marker: str, log: str) -> None:

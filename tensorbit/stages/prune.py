@@ -14,6 +14,7 @@ import torch
 
 import tensorbit
 from tensorbit.artifacts import write_json
+from tensorbit.cpu.heap import release_freed_pages
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.arrays import load_array, save_arrays
 from tensorbit.formats.container import Container
@@ -42,6 +43,7 @@ def run(task: Task) -> list[Path]:
     progress = Progress(f"prune shard {task.settings['shard']}", len(parts), finished)
     for part in parts[finished:]:
         shard.prune(part)
+        release_freed_pages()
         progress.advance()
     shard.snapshot.unlink(missing_ok=True)
     write_json(task.out / "shard.json", {"parts": [shard.path(part).name for part in parts]})
