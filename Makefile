@@ -42,7 +42,7 @@ bench-budget: install
 bench-decode: install .peers/llama-cpp/installed
 	$(BIN)/python -m benchmarks.decode $(ARGS)
 
-bench-quantized: install .peers/llama-cpp/installed
+bench-quantized: install
 	$(BIN)/python -m benchmarks.quantized $(ARGS)
 
 bench-scale: install

@@ -66,15 +66,16 @@ def mistral(threads: int) -> Iterator[Row]:
 def depth(threads: int) -> Iterator[Row]:
     small = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
     found = []
-    for blocks in (6, 60):
+    for blocks in (1, 6, 60):  # the first only fills the kernel cache
         model, results = (
             write_model(FOLDER / f"model-{blocks}", num_hidden_layers=blocks, **small),
             FOLDER / "results",
         )
         workflow(results, "prune", threads, model=model, shards=1, calibration_samples=32, **_texts())
         (receipt,) = receipts(results, "prune")
-        found.append((receipt["seconds"], receipt["peak_bytes"]))
-        yield f"Iterative on {blocks} blocks", f"{found[-1][0]:.0f} s, {found[-1][1] / 1e6:.0f} MB"
+        if blocks > 1:
+            found.append((receipt["seconds"], receipt["peak_bytes"]))
+            yield f"Iterative on {blocks} blocks", f"{found[-1][0]:.0f} s, {found[-1][1] / 1e6:.0f} MB"
     yield "Growth", f"time {found[1][0] / found[0][0]:.1f} times, memory {found[1][1] / found[0][1] - 1:+.1%}"
 
 

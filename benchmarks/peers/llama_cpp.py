@@ -1,12 +1,10 @@
 """llama.cpp, in its own environment.
 
 llama_cpp.py convert MODEL_FOLDER OUTPUT_FOLDER     a bf16 Llama checkpoint as bf16, Q8_0 and Q4_0
-llama_cpp.py expand MODEL_FOLDER FILE OUTPUT_FOLDER     a file's weights as an fp32 checkpoint
 llama_cpp.py decode FILE THREADS PROMPT_TOKENS TOKENS
 """
 
 import json
-import shutil
 import sys
 import time
 from pathlib import Path
@@ -14,19 +12,12 @@ from pathlib import Path
 import gguf
 import llama_cpp
 import numpy as np
-from safetensors import deserialize, safe_open
-from safetensors.numpy import save_file
-
-
-def _describe(source: Path) -> tuple[dict, dict[str, int], gguf.TensorNameMap]:
-    """The config, the heads of each rotated projection, and llama.cpp's names."""
-    config = json.loads((source / "config.json").read_text())
-    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    return config, heads, gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+from safetensors import deserialize
 
 
 def _write_bf16(source: Path, target: Path) -> None:
-    config, heads, names = _describe(source)
+    config = json.loads((source / "config.json").read_text())
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -38,6 +29,7 @@ def _write_bf16(source: Path, target: Path) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
     writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in deserialize((source / "model.safetensors").read_bytes()):
         bits = np.frombuffer(tensor["data"], np.uint16).reshape(tensor["shape"])
         if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbours, transformers halves
@@ -64,20 +56,6 @@ def convert(source: str, output: str) -> list[str]:
     return files
 
 
-def expand(source: str, file: str, output: str) -> str:
-    _, heads, names = _describe(Path(source))
-    stored, tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}, {}
-    for name in safe_open(f"{source}/model.safetensors", "numpy").keys():  # noqa: SIM118 (no dictionary)
-        tensor = stored[names.get_name(name, try_suffixes=(".weight",))]
-        values = gguf.dequantize(tensor.data, tensor.tensor_type)
-        if count := heads.get(name.split(".")[-2]):
-            values = values.reshape(count, -1, 2, values.shape[1]).transpose(0, 2, 1, 3).reshape(values.shape)
-        tensors[name] = np.array(values, order="C")
-    shutil.copytree(source, output, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
-    save_file(tensors, f"{output}/model.safetensors", {"format": "pt"})
-    return output
-
-
 def decode(file: str, threads: str, prompt: str, tokens: str) -> float:
     """Greedy tokens a second, through the C interface, so that the binding adds next to nothing."""
     llama_cpp.llama_backend_init()
@@ -100,4 +78,4 @@ def decode(file: str, threads: str, prompt: str, tokens: str) -> float:
     return int(tokens) / (time.perf_counter() - began)
 
 
-print(json.dumps({"convert": convert, "expand": expand, "decode": decode}[sys.argv[1]](*sys.argv[2:])))
+print(json.dumps({"convert": convert, "decode": decode}[sys.argv[1]](*sys.argv[2:])))
