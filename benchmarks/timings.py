@@ -17,7 +17,7 @@ from tensorbit.cpu import program, simd
 from tensorbit.cpu.jit import kernel
 from tensorbit.formats.arrays import load_array
 from tensorbit.pattern import Pattern
-from tensorbit.runtime.sampling import Sampling
+from tensorbit.runtime.sampler import Sampling
 
 
 def _seconds(work: Callable[[], Any], rounds: int) -> float:

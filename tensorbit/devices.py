@@ -1,6 +1,7 @@
 """Which back end does the work, and why."""
 
 import importlib.util
+import os
 from typing import Any, NamedTuple
 
 from tensorbit.errors import TensorbitError, suggest
@@ -17,6 +18,11 @@ class Backend(NamedTuple):
         import torch
 
         return torch.device("cpu" if self.simulated else self.name)
+
+
+def simulating() -> bool:
+    """In numba's simulator, torch tensors stay in host memory and still go to the CUDA kernels."""
+    return os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
 
 
 def _cuda_problem() -> str | None:
@@ -36,8 +42,6 @@ def choose_device(wanted: str) -> Backend:
         raise TensorbitError(f"Unknown device {wanted!r}. {suggest(wanted, DEVICES)}")
     if wanted == "cpu":
         return Backend("cpu", "the device is set to cpu")
-    from tensorbit.kernels import simulating
-
     if simulating():
         return Backend("cuda", "NUMBA_ENABLE_CUDASIM selects numba's simulator", simulated=True)
     problem = _cuda_problem()

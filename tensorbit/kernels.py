@@ -3,18 +3,13 @@
 Arrays are contiguous numpy arrays or torch tensors, and reach the kernels without a copy.
 """
 
-import os
 from typing import Any
 
 import numpy as np
 
+from tensorbit.devices import simulating
 from tensorbit.dtypes import DTYPES, bits
 from tensorbit.pattern import Array, Packed, Pattern
-
-
-def simulating() -> bool:
-    """In numba's simulator, torch tensors stay in host memory and still go to the CUDA kernels."""
-    return os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
 
 
 def _on_cuda(array: Array) -> bool:

@@ -13,8 +13,8 @@ import torch
 import twins
 from safetensors.torch import load_file, save_file
 
-from tensorbit.formats.mock import write_mock_model
 from tensorbit.formats.opening import open_store
+from tensorbit.legacy.mock import write_mock_model
 
 SAMPLES = tiny.ROOT.parent / "shared/samples/tb01"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the original tools' sample files are absent")

@@ -13,7 +13,7 @@ import twins
 from safetensors.torch import load_file, save_file
 
 from tensorbit import TensorbitError
-from tensorbit.data import sampling
+from tensorbit.data import own_text
 from tensorbit.dtypes import bits
 from tensorbit.formats.arrays import load_array
 from tensorbit.formats.container import Container
@@ -198,7 +198,7 @@ def test_a_model_larger_than_memory(llama, finished, tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
     run = tiny.run_jobs(llama, tmp_path / "streamed")
     assert run.model.read_bytes() == finished.model.read_bytes()
-    monkeypatch.setattr(sampling, "STREAM_RATE", 10)
+    monkeypatch.setattr(own_text, "STREAM_RATE", 10)
     with pytest.raises(TensorbitError, match="Set `calibration` to a text file"):
         tiny.run_jobs(llama, tmp_path / "refused")
     assert not list((tmp_path / "refused").rglob("*.part"))

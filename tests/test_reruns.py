@@ -11,9 +11,9 @@ import pytest
 import tiny
 
 from tensorbit import TensorbitError
+from tensorbit.compress.block import BlockPruner
 from tensorbit.formats.writer import Writer
 from tensorbit.pipeline import resources
-from tensorbit.pruning.block import BlockPruner
 from tensorbit.recipe import parse_recipes
 from tensorbit.stages import prune
 

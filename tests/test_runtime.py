@@ -10,9 +10,9 @@ import transformers
 
 import tensorbit
 from tensorbit.formats.checkpoint import Checkpoint
+from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.runtime.llama import CompiledEngine
-from tensorbit.runtime.sampling import Sampling
-from tensorbit.runtime.text import Vocabulary
+from tensorbit.runtime.sampler import Sampling
 
 OLD = {"original_max_position_embeddings": 64}
 ROPES = {

@@ -7,8 +7,8 @@ import tiny
 import torch
 import twins
 
+from tensorbit.compress import solvers
 from tensorbit.pattern import Pattern
-from tensorbit.pruning import solvers
 
 PATTERN = Pattern(2, 4)
 

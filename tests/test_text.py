@@ -13,7 +13,7 @@ from tensorbit import TensorbitError
 from tensorbit.data import documents, windows
 from tensorbit.formats.arrays import load_array
 from tensorbit.formats.checkpoint import Checkpoint
-from tensorbit.runtime.text import Vocabulary
+from tensorbit.models.vocabulary import Vocabulary
 
 DOCUMENTS = ['She said "no"; then, a pause.', "Café 北京\nsecond line", "NA", "0012", "tab\there = fine"]
 TEXT = "\n\n".join(DOCUMENTS)

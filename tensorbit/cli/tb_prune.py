@@ -66,9 +66,9 @@ def _prune(options: argparse.Namespace) -> None:
 
 
 def _prune_mock(options: argparse.Namespace, recipe: Recipe, _threads: int) -> None:
-    from tensorbit.formats.mock import write_mock_tensor
     from tensorbit.formats.tb01 import Original
     from tensorbit.formats.verify import verify_store
+    from tensorbit.legacy.mock import write_mock_tensor
 
     count = 4096 if options.mock_size is None else options.mock_size
     say("Random weights have no activations, so they are pruned by magnitude.")
@@ -78,7 +78,7 @@ def _prune_mock(options: argparse.Namespace, recipe: Recipe, _threads: int) -> N
 
 
 def _prune_file(options: argparse.Namespace, recipe: Recipe, threads: int) -> None:
-    from tensorbit.pipeline.single_file import prune_file
+    from tensorbit.legacy.single_file import prune_file
 
     given = {key: value for key in (*DESCRIPTION, "architecture") if (value := getattr(options, key)) is not None}
     defaults = {"architecture": "llama", **DESCRIPTION, "norm_eps": 1e-5, "rope_theta": 10000.0}

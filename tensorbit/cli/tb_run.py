@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _mock(options: argparse.Namespace) -> None:
-    from tensorbit.formats.mock import write_mock_model
+    from tensorbit.legacy.mock import write_mock_model
 
     if options.temp_dir:
         options.temp_dir.mkdir(parents=True, exist_ok=True)

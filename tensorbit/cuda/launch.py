@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tensorbit.cuda import kernels
 from tensorbit.cuda.kernels import SPAN, SWEEP_THREADS, THREADS
+from tensorbit.devices import simulating
 from tensorbit.dtypes import PACKABLE
-from tensorbit.kernels import simulating
 from tensorbit.pattern import Packed
 
 MAX_GRID_Y = 65535

@@ -9,7 +9,7 @@ import numpy as np
 from tensorbit.data.documents import read_text
 from tensorbit.data.spread import spread
 from tensorbit.errors import TensorbitError
-from tensorbit.runtime.text import Vocabulary
+from tensorbit.models.vocabulary import Vocabulary
 
 WHOLE = 2_000_000  # characters; a longer text is tokenized only where the windows fall
 CHARACTERS_PER_TOKEN = 16  # more than any ordinary text has

@@ -15,9 +15,9 @@ from tensorbit.devices import choose_device
 from tensorbit.errors import TensorbitError, explained
 from tensorbit.formats.opening import open_runnable
 from tensorbit.formats.store import Store
+from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.runtime.llama import CompiledEngine, is_compiled
-from tensorbit.runtime.sampling import Sampling
-from tensorbit.runtime.text import Vocabulary
+from tensorbit.runtime.sampler import Sampling
 
 
 class Engine(Protocol):

@@ -3,7 +3,7 @@
 import time
 
 from tensorbit.runtime.model import Model
-from tensorbit.runtime.sampling import Sampling
+from tensorbit.runtime.sampler import Sampling
 
 TOKENS, SECONDS = 32, 3.0
 

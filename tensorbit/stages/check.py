@@ -8,8 +8,9 @@ import torch
 
 from tensorbit import hub
 from tensorbit.artifacts import wait_for_lock
+from tensorbit.compress.selection import dense_reasons
 from tensorbit.data.images import blank_images
-from tensorbit.data.sampling import require_feasible
+from tensorbit.data.own_text import require_feasible
 from tensorbit.devices import choose_device
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, read_header
@@ -17,11 +18,10 @@ from tensorbit.formats.store import Entry
 from tensorbit.matmul import rough_dtype
 from tensorbit.models.network import CPU, Network
 from tensorbit.models.rehearsal import Blank, rehearse
+from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.pattern import Pattern
 from tensorbit.pipeline.task import Task
-from tensorbit.pruning.selection import dense_reasons
 from tensorbit.recipe import SELF
-from tensorbit.runtime.text import Vocabulary
 
 
 def run(task: Task) -> list[Path]:

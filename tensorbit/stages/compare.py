@@ -5,8 +5,8 @@ from pathlib import Path
 import pandas as pd
 
 from tensorbit.artifacts import write_bytes
+from tensorbit.evaluate.tables import write_table
 from tensorbit.pipeline.task import Task
-from tensorbit.report.tables import write_table
 
 
 def run(task: Task) -> list[Path]:

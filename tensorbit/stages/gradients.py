@@ -4,12 +4,12 @@ from pathlib import Path
 
 import torch
 
+from tensorbit.compress.sensitivity import backward, gradient_windows, loss_gradient
 from tensorbit.dtypes import to_torch
 from tensorbit.formats.arrays import load_array, save_array
 from tensorbit.models.streaming import Streamer
 from tensorbit.pipeline.task import Task
 from tensorbit.progress import track
-from tensorbit.pruning.sensitivity import backward, gradient_windows, loss_gradient
 
 
 def run(task: Task) -> list[Path]:

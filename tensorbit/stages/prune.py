@@ -14,6 +14,9 @@ import torch
 
 import tensorbit
 from tensorbit.artifacts import write_json
+from tensorbit.compress.block import BlockPruner, Settings, Solved, relax
+from tensorbit.compress.selection import dense_reasons
+from tensorbit.compress.storing import store_by_magnitude, store_solved
 from tensorbit.cpu.heap import release_freed_pages
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.arrays import load_array, save_arrays
@@ -27,9 +30,6 @@ from tensorbit.models.streaming import Streamer
 from tensorbit.pattern import Pattern
 from tensorbit.pipeline.task import Task
 from tensorbit.progress import Progress
-from tensorbit.pruning.block import BlockPruner, Settings, Solved, relax
-from tensorbit.pruning.selection import dense_reasons
-from tensorbit.pruning.storing import store_by_magnitude, store_solved
 
 SNAPSHOT_SECONDS = 120.0
 

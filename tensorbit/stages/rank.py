@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from tensorbit.artifacts import write_json
+from tensorbit.compress.harm import measure_harm
 from tensorbit.models.streaming import Streamer
 from tensorbit.pattern import Pattern
 from tensorbit.pipeline.task import Task
 from tensorbit.progress import track
-from tensorbit.pruning.harm import measure_harm
 
 
 def run(task: Task) -> list[Path]:

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from tensorbit.artifacts import write_bytes, write_json
+from tensorbit.evaluate.findings import Findings
+from tensorbit.evaluate.page import render
+from tensorbit.evaluate.tables import write_table
 from tensorbit.formats.container import Container
 from tensorbit.pipeline.jobs import read_receipt
 from tensorbit.pipeline.task import Task
-from tensorbit.report.findings import Findings
-from tensorbit.report.page import render
-from tensorbit.report.tables import write_table
 
 
 def run(task: Task) -> list[Path]:

@@ -13,7 +13,7 @@ from tensorbit.formats.container import Container
 from tensorbit.formats.opening import open_runnable
 from tensorbit.pipeline.task import Task
 from tensorbit.runtime.model import Model
-from tensorbit.runtime.sampling import Sampling
+from tensorbit.runtime.sampler import Sampling
 from tensorbit.runtime.timing import decoding_speed
 
 TOLERANCE = 1e-3  # of the logits' range

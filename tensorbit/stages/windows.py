@@ -10,9 +10,9 @@ from tensorbit.data.images import load_images
 from tensorbit.data.windows import text_windows
 from tensorbit.errors import TensorbitError, warn
 from tensorbit.formats.arrays import save_array
+from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.pipeline.task import Task
 from tensorbit.recipe import SELF
-from tensorbit.runtime.text import Vocabulary
 
 
 def run(task: Task) -> list[Path]:
@@ -55,7 +55,7 @@ def _read(task: Task) -> np.ndarray:
 
 
 def _sample(task: Task) -> np.ndarray:
-    from tensorbit.data.sampling import sample_windows
+    from tensorbit.data.own_text import sample_windows
 
     settings, network = task.settings, task.network()
     seed = 2 * settings["seed"] + (settings["role"] == "evaluation")  # the two never share a text

@@ -8,16 +8,16 @@ import torch
 import twins
 
 from tensorbit import kernels
+from tensorbit.compress import solvers
 from tensorbit.cuda import launch
-from tensorbit.devices import choose_device
+from tensorbit.devices import choose_device, simulating
 from tensorbit.dtypes import bits, to_numpy
 from tensorbit.formats.container import Container
 from tensorbit.formats.diff import compare
 from tensorbit.pattern import Pattern
-from tensorbit.pruning import solvers
 
 DEVICE = choose_device("cuda").torch()
-SIMULATED = kernels.simulating()
+SIMULATED = simulating()
 # pattern, rows, groups: ragged in both directions, and more than one block of threads each way
 CASES = [(Pattern(2, 4), 19, 35), (Pattern(3, 7), 5, 5), (Pattern(31, 32), 2, 2)]
 CASES += [] if SIMULATED else [(Pattern(2, 4), 4099, 1027), (Pattern(8, 16), 300, 70)]

@@ -8,9 +8,9 @@ import pytest
 import tiny
 import torch
 
+from tensorbit.compress.block import BlockPruner
 from tensorbit.devices import choose_device
 from tensorbit.errors import TensorbitError
-from tensorbit.pruning.block import BlockPruner
 
 HERE = Path(__file__).parent
 ON_DEVICE = [sys.executable, "-m", "pytest", "-q", HERE / "on_device.py"]

@@ -5,8 +5,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from tensorbit.evaluate.findings import Findings
 from tensorbit.progress import duration, size
-from tensorbit.report.findings import Findings
 
 
 def _heat_map(layers: list[dict[str, Any]]) -> dict[str, dict[int, float | None]]:
@@ -29,7 +29,9 @@ def _exceptions(layers: list[dict[str, Any]]) -> dict[str, dict[str, list[int]]]
 
 
 def render(findings: Findings) -> str:
-    environment = Environment(loader=PackageLoader("tensorbit.report", "."), autoescape=True, undefined=StrictUndefined)
+    environment = Environment(
+        loader=PackageLoader("tensorbit.evaluate", "."), autoescape=True, undefined=StrictUndefined
+    )
     environment.filters.update(duration=duration, size=size)
     layers = findings.layers
     return environment.get_template("report.html").render(

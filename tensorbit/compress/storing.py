@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from tensorbit import kernels
+from tensorbit.compress.block import Solved
 from tensorbit.dtypes import DTYPES, decode
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.store import Entry
@@ -14,7 +15,6 @@ from tensorbit.formats.writer import Writer
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import Network
 from tensorbit.pattern import Packed, Pattern
-from tensorbit.pruning.block import Solved
 
 
 def _entry(network: Network, name: str, layer: Layer, pattern: Pattern) -> Entry:

@@ -9,11 +9,11 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+from tensorbit.compress.probe import Additions, Step, same
 from tensorbit.matmul import add_gram, linear, mirror, tf32, transposed
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import Product
 from tensorbit.models.streaming import Stop, Streamer, replaced
-from tensorbit.pruning.probe import Additions, Step, same
 
 MEMO_BYTES = 2 << 30  # on the CPU; with less room, outputs are computed again instead
 
@@ -48,7 +48,7 @@ class Moments:
         return mirror(self.lower)
 
 
-class Stream:
+class BlockPass:
     """One stream of hidden states at a block's input, with the products that it meets there.
 
     A child of the block whose layers are all settled runs once per batch: its output is remembered.
@@ -157,7 +157,9 @@ def _spare_bytes(device: torch.device) -> float:
     return min(MEMO_BYTES, psutil.virtual_memory().available / 4)
 
 
-def gather(step: Step, pruned: Stream, dense: Stream, weight: Tensor, finish: bool, emphasis: Tensor | None) -> Moments:
+def gather(
+    step: Step, pruned: BlockPass, dense: BlockPass, weight: Tensor, finish: bool, emphasis: Tensor | None
+) -> Moments:
     """Inputs X from the pruned stream, and targets Y from the dense one.
 
     A layer that writes into the residual stream aims at the dense residual, so it also repairs drift.
@@ -184,7 +186,7 @@ def gather(step: Step, pruned: Stream, dense: Stream, weight: Tensor, finish: bo
     return moments
 
 
-def gather_inputs(step: Step, pruned: Stream) -> Moments:
+def gather_inputs(step: Step, pruned: BlockPass) -> Moments:
     """Inputs alone, for a layer that aims at its own unpruned output."""
     moments = Moments(step.layers[0].shape[1], pruned.streamer.network.device)
     for batch in pruned.streamer.batches:
@@ -194,7 +196,7 @@ def gather_inputs(step: Step, pruned: Stream) -> Moments:
     return moments
 
 
-def gather_routed(layers: list[Layer], pruned: Stream) -> dict[Layer, Moments]:
+def gather_routed(layers: list[Layer], pruned: BlockPass) -> dict[Layer, Moments]:
     """Each expert's own inputs. The two streams route differently, so there is no dense target."""
     moments = {layer: Moments(layer.shape[1], pruned.streamer.network.device) for layer in layers}
     for batch in pruned.streamer.batches:

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from tensorbit import kernels
+from tensorbit.compress import solvers
+from tensorbit.compress.passes import BlockPass, Moments
+from tensorbit.compress.sensitivity import gradient_windows, visit_gradients
 from tensorbit.matmul import linear
 from tensorbit.models.layers import Layer
 from tensorbit.models.streaming import Streamer
 from tensorbit.pattern import Pattern
-from tensorbit.pruning import solvers
-from tensorbit.pruning.passes import Moments, Stream
-from tensorbit.pruning.sensitivity import gradient_windows, visit_gradients
 
 
 @torch.no_grad()
@@ -26,7 +26,7 @@ def measure_harm(
     network = streamer.network
     products = {layer: layer.product for layer in network.layers(block) if layer.product}
     moments = {x: Moments(x.shape[1], network.device) for x in products if x.shape[1] % pattern.m == 0}
-    stream = Stream(streamer, block, states, products)
+    stream = BlockPass(streamer, block, states, products)
     stream.remember = False
     for window in gradient_windows(streamer) if damping is not None else []:
         stream.visit(slice(window, window + 1), list(moments), lambda layer, inputs: moments[layer].add(inputs))

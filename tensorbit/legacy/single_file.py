@@ -12,6 +12,7 @@ import numpy as np
 import tensorbit
 from tensorbit import kernels
 from tensorbit.artifacts import file_digest, try_lock
+from tensorbit.compress.globs import matches, require_matches
 from tensorbit.dtypes import bits
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.checkpoint import SIDE_FILES, Checkpoint, model_files
@@ -23,7 +24,6 @@ from tensorbit.formats.verify import require_finite, verify_store
 from tensorbit.models.tokenizer import ensure_tokenizer
 from tensorbit.pipeline.execute import execute_in_order
 from tensorbit.pipeline.plan import make_plan
-from tensorbit.pruning.globs import matches, require_matches
 from tensorbit.recipe import SELF, Recipe
 
 Tensors = Iterator[tuple[str, Entry, np.ndarray]]

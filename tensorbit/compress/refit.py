@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tensorbit.compress.passes import token_weights
+from tensorbit.compress.sensitivity import gradient_windows
 from tensorbit.matmul import linear
 from tensorbit.models.layers import Layer
 from tensorbit.models.streaming import Streamer
-from tensorbit.pruning.passes import token_weights
-from tensorbit.pruning.sensitivity import gradient_windows
 
 EPOCHS = 2
 RATE = 0.01  # Adam's, as a share of each row's rms; it falls linearly to 0

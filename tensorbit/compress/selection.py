@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from tensorbit.compress.globs import matches, require_matches
 from tensorbit.dtypes import PACKABLE
 from tensorbit.errors import TensorbitError
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import Network
 from tensorbit.pattern import Pattern
-from tensorbit.pruning.globs import matches, require_matches
 
 
 def dense_reasons(

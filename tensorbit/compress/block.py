@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from tensorbit import kernels
+from tensorbit.compress import solvers
+from tensorbit.compress.passes import BlockPass, Moments, gather, gather_inputs, gather_routed
+from tensorbit.compress.probe import Step, find_steps
+from tensorbit.compress.refit import refit
+from tensorbit.compress.sensitivity import Sensitivity, measure_sensitivity, token_emphasis
 from tensorbit.errors import TensorbitError
 from tensorbit.matmul import linear
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import Product
 from tensorbit.models.streaming import Streamer
 from tensorbit.pattern import Pattern
-from tensorbit.pruning import solvers
-from tensorbit.pruning.passes import Moments, Stream, gather, gather_inputs, gather_routed
-from tensorbit.pruning.probe import Step, find_steps
-from tensorbit.pruning.refit import refit
-from tensorbit.pruning.sensitivity import Sensitivity, measure_sensitivity, token_emphasis
 
 RELAXATION = 0.03
 
@@ -70,8 +70,8 @@ class BlockPruner:
         products = {layer: layer.product for layer in self.network.layers(self.block) if layer.product}
         steps = find_steps(self.streamer, self.block, states[:1])
         steps = [step for step in steps if any(layer in self.chosen for layer in step.layers)]
-        dense = Stream(self.streamer, self.block, dense_states, dict(products))
-        pruned = Stream(self.streamer, self.block, states, dict(products))
+        dense = BlockPass(self.streamer, self.block, dense_states, dict(products))
+        pruned = BlockPass(self.streamer, self.block, states, dict(products))
         pruned.unsettled = {layer for step in steps for layer in step.layers}
         for step in steps:
             layers = [layer for layer in step.layers if layer in self.chosen]
@@ -99,7 +99,7 @@ class BlockPruner:
         note = "no calibration token reached it: pruned by magnitude"
         self.solved[layer] = by_magnitude(self.network.matrix(layer), self.settings.pattern, note)
 
-    def _solve_shared(self, step: Step, layers: list[Layer], pruned: Stream, dense: Stream, finish: bool) -> None:
+    def _solve_shared(self, step: Step, layers: list[Layer], pruned: BlockPass, dense: BlockPass, finish: bool) -> None:
         originals = [self.network.matrix(layer) for layer in layers]
         weight = torch.cat([original.float() for original in originals])
         quick = self.settings.strategy == "OneShot" and not (step.writes or finish)
@@ -107,7 +107,7 @@ class BlockPruner:
         moments = gather_inputs(step, pruned) if quick else gather(step, pruned, dense, weight, finish, emphasis)
         self._solve(layers, weight, [original.dtype for original in originals], moments)
 
-    def _solve_experts(self, layers: list[Layer], pruned: Stream) -> None:
+    def _solve_experts(self, layers: list[Layer], pruned: BlockPass) -> None:
         gathered = gather_routed(layers, pruned)
         for layer in layers:
             moments, original = gathered.pop(layer), self.network.matrix(layer)
@@ -140,7 +140,7 @@ class BlockPruner:
         solve = solvers.obs_sweep if self.settings.strategy == "OneShot" else solvers.admm
         return partial(solve, pattern=self.settings.pattern)
 
-    def _refit(self, pruned: Stream, targets: Tensor, gradient: Tensor) -> None:
+    def _refit(self, pruned: BlockPass, targets: Tensor, gradient: Tensor) -> None:
         pruned.memo.clear()
         for layer, product in pruned.products.items():
             layer.product = product

@@ -1,0 +1,1 @@
+"""What a compressed model lost, and the report that says so."""

@@ -1,0 +1,1 @@
+"""What only the original Tensorbit's commands need: one file at a time, and mock models."""
