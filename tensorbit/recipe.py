@@ -7,14 +7,13 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
+from tensorbit.compress.strategies import STRATEGIES, Strategy, strategy_of
 from tensorbit.devices import DEVICES
 from tensorbit.errors import TensorbitError, suggest
 from tensorbit.pattern import Pattern
 
 METHODS = ("ehap", "magnitude")
-STRATEGIES = ("OneShot", "Iterative", "BlockOBS")
 SELF = "self"  # text that the model samples
-GRADIENT_TOKENS = 32768  # the most calibration tokens whose gradients are kept
 TEXT_KEYS = ("model", "revision", "calibration", "evaluation", "text_column", "prompt", "results")
 
 
@@ -43,14 +42,14 @@ class Recipe:
     results: str = "results"
 
     @property
-    def label(self) -> str:
-        return self.strategy if self.method == "ehap" else "magnitude"
+    def approach(self) -> Strategy:
+        return strategy_of(self.method, self.strategy)
 
     def pruning(self) -> dict[str, Any]:
         """The settings that shape the pruned weights, apart from the calibration windows."""
         settings = {"sparsity": str(self.sparsity), "method": self.method, "ignore": sorted(self.ignore)}
         solver = {"strategy": self.strategy, "damping": self.damping, "seed": self.seed}
-        return {**settings, "keep_dense": self.keep_dense, **(solver if self.method == "ehap" else {})}
+        return {**settings, "keep_dense": self.keep_dense, **(solver if self.approach.calibrated else {})}
 
 
 def _choice(choices: tuple[str, ...], value: Any) -> str:
@@ -101,7 +100,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(TEXT_KEYS, _name),
     "sparsity": Pattern.parse,
     "method": partial(_choice, METHODS),
-    "strategy": partial(_choice, STRATEGIES),
+    "strategy": partial(_choice, tuple(STRATEGIES)),
     "damping": partial(_number, 0, math.inf),
     "ignore": lambda value: tuple(_name(item) for item in _items(value)),
     "keep_dense": partial(_number, 0, 1),
@@ -142,4 +141,4 @@ def parse_recipes(config: Mapping[Any, Any]) -> list[Recipe]:
         for sparsity in swept["sparsity"]
         for strategy in swept["strategy"]
     ]
-    return list({(recipe.sparsity, recipe.label): recipe for recipe in recipes}.values())
+    return list({(recipe.sparsity, recipe.approach): recipe for recipe in recipes}.values())

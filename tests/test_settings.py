@@ -58,7 +58,7 @@ def test_refused(text, message):
 
 def test_lists_sweep():
     recipes = parse("{sparsity: [2:4, 4/8, 2of4], strategy: 'oneshot,Iterative'}")
-    assert [f"{r.sparsity} {r.label}" for r in recipes] == [
+    assert [f"{r.sparsity} {r.approach.name}" for r in recipes] == [
         "2:4 OneShot",
         "2:4 Iterative",
         "4:8 OneShot",

@@ -13,6 +13,7 @@ from tensorbit.compress.passes import BlockPass, Moments, gather, gather_inputs,
 from tensorbit.compress.probe import Step, find_steps
 from tensorbit.compress.refit import refit
 from tensorbit.compress.sensitivity import Sensitivity, measure_sensitivity, token_emphasis
+from tensorbit.compress.strategies import Strategy
 from tensorbit.errors import TensorbitError
 from tensorbit.matmul import linear
 from tensorbit.models.layers import Layer
@@ -26,7 +27,7 @@ RELAXATION = 0.03
 @dataclass(frozen=True)
 class Settings:
     pattern: Pattern
-    strategy: str
+    strategy: Strategy
     damping: float
     seed: int = 0
 
@@ -63,9 +64,8 @@ class BlockPruner:
 
     @torch.no_grad()
     def run(self, dense_states: Tensor, states: Tensor, gradient: Tensor | None = None) -> dict[Layer, Solved]:
-        """BlockOBS needs the loss's `gradient` at the block's output."""
-        if self.settings.strategy == "BlockOBS":
-            assert gradient is not None
+        """`gradient` is the loss's at the block's output, for a strategy that uses it."""
+        if gradient is not None:
             self.sensitivity = measure_sensitivity(self.streamer, self.block, dense_states, gradient)
         products = {layer: layer.product for layer in self.network.layers(self.block) if layer.product}
         steps = find_steps(self.streamer, self.block, states[:1])
@@ -83,7 +83,7 @@ class BlockPruner:
         if not steps or steps[-1].routed:
             dense.advance()
         self.streamer.require_finite(self.block, dense_states)
-        if self.settings.strategy == "BlockOBS" and gradient is not None:
+        if gradient is not None:
             self._refit(pruned, dense_states, gradient)
         pruned.advance()
         relax(self.streamer, states, dense_states)
@@ -102,7 +102,7 @@ class BlockPruner:
     def _solve_shared(self, step: Step, layers: list[Layer], pruned: BlockPass, dense: BlockPass, finish: bool) -> None:
         originals = [self.network.matrix(layer) for layer in layers]
         weight = torch.cat([original.float() for original in originals])
-        quick = self.settings.strategy == "OneShot" and not (step.writes or finish)
+        quick = not (self.settings.strategy.dense_targets or step.writes or finish)
         emphasis = token_emphasis(self.streamer, [self.sensitivity[x] for x in layers]) if self.sensitivity else None
         moments = gather_inputs(step, pruned) if quick else gather(step, pruned, dense, weight, finish, emphasis)
         self._solve(layers, weight, [original.dtype for original in originals], moments)
@@ -127,7 +127,7 @@ class BlockPruner:
             result = self._solver(layers)(problem)
         except TensorbitError as error:
             raise TensorbitError(f"{layers[0].name}: {error}") from error
-        if self.settings.strategy != "OneShot":
+        if self.settings.strategy.restores_energy:
             result = solvers.restore_energy(result, problem.target / problem.scale, gram)
         rows = [layer.shape[0] for layer in layers]
         for layer, dtype, before, after in zip(layers, dtypes, weight.split(rows), result.split(rows), strict=True):
@@ -137,8 +137,7 @@ class BlockPruner:
         if all(layer in self.sensitivity for layer in layers):
             metrics = [metric for layer in layers for metric in self.sensitivity.pop(layer).metrics()]
             return partial(solvers.weighted_admm, metrics=metrics, pattern=self.settings.pattern)
-        solve = solvers.obs_sweep if self.settings.strategy == "OneShot" else solvers.admm
-        return partial(solve, pattern=self.settings.pattern)
+        return partial(getattr(solvers, str(self.settings.strategy.solver)), pattern=self.settings.pattern)
 
     def _refit(self, pruned: BlockPass, targets: Tensor, gradient: Tensor) -> None:
         pruned.memo.clear()

@@ -11,12 +11,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tensorbit.compress.strategies import GRADIENT_TOKENS
 from tensorbit.data.spread import spread
 from tensorbit.matmul import add_gram, mirror, transposed
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import OUTSIDE
 from tensorbit.models.streaming import Streamer
-from tensorbit.recipe import GRADIENT_TOKENS
 
 METRIC_ROWS = 4096  # a wider layer's rows are cut into independent groups
 

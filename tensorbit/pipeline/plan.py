@@ -60,7 +60,7 @@ class _Planner:
         if evaluation == SELF != recipe.calibration and local_path(recipe.calibration).is_dir():
             evaluation = recipe.calibration  # a vision model samples nothing, so hold some images out
         avoid = 0
-        if recipe.method == "ehap" or recipe.keep_dense:
+        if recipe.approach.calibrated or recipe.keep_dense:
             self._add_text(inputs, "calibration", recipe.calibration, recipe.calibration_samples, 0)
             ours, theirs = (inputs.text("evaluation", name, 1).identity for name in (recipe.calibration, evaluation))
             avoid = recipe.calibration_samples if ours.get("etag") == theirs.get("etag", "") else 0
@@ -114,10 +114,10 @@ class _Planner:
                 k: v for k, v in self.texts["calibration"][1].items() if k not in ("role", "avoid")
             }
             needs |= self._measurements(recipe, shards, dict(needs))
-        if recipe.method == "ehap":
+        if recipe.approach.calibrated:
             described["shards"] = shards
         key = digest([described, shards, needs, VERSIONS["prune"], VERSIONS["merge"]])[:12]
-        home = f"{self.root}/{str(recipe.sparsity).replace(':', 'of')}-{recipe.label.lower()}-{key}"
+        home = f"{self.root}/{str(recipe.sparsity).replace(':', 'of')}-{recipe.approach.name.lower()}-{key}"
         parts = dict(self.source)
         for shard in range(len(starts) if starts else recipe.shards):
             settings = {"recipe": described, "shards": shards, "shard": shard}
@@ -137,9 +137,9 @@ class _Planner:
 
     def _measurements(self, recipe: Recipe, shards: int | list[int], data: dict[str, str]) -> dict[str, str]:
         found = {}
-        if recipe.method == "ehap":
+        if recipe.approach.calibrated:
             found["states"] = self.add("calibrate", {"shards": shards}, data, after=self.early)
-        if recipe.label == "BlockOBS" or recipe.keep_dense:
+        if recipe.approach.gradients or recipe.keep_dense:
             found["gradients"] = self.add("gradients", {"seed": recipe.seed}, data, after=self.early)
         if recipe.keep_dense:
             settings = {"sparsity": str(recipe.sparsity), "method": recipe.method, "damping": recipe.damping}

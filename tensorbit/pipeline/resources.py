@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tensorbit.compress.strategies import GRADIENT_TOKENS, strategy_of
 from tensorbit.errors import TensorbitError
 from tensorbit.pipeline.jobs import Job
 from tensorbit.pipeline.plan import Plan
 from tensorbit.progress import size
-from tensorbit.recipe import GRADIENT_TOKENS, Recipe
+from tensorbit.recipe import Recipe
 
 COMPUTING = ("calibrate", "gradients", "rank", "prune", "smoke", "baseline", "evaluate")
 FLOPS = {"cpu": 3e10, "cuda": 3e13}  # a slow core, a modest card
 # Forward passes over the calibration windows that each stage is worth, with its solving.
-PASSES = {"windows": 4, "calibrate": 1, "gradients": 4, "rank": 3, "OneShot": 5, "Iterative": 7, "BlockOBS": 30}
+PASSES = {"windows": 4, "calibrate": 1, "gradients": 4, "rank": 3}
 
 
 def computes(job: Job) -> bool:
@@ -97,7 +98,7 @@ def memory_mb(job: Job, sizes: Sizes, recipe: Recipe) -> int:
     wanted = block + 2 * sizes.outside
     if job.stage == "smoke" or (job.stage == "windows" and computes(job)):
         wanted += 2.2 * sizes.weights + min(4 << 30, 4 * sizes.weights) if job.stage == "windows" else sizes.weights
-    elif job.stage in COMPUTING and (recipe.method == "ehap" or job.stage != "prune"):
+    elif job.stage in COMPUTING and (recipe.approach.calibrated or job.stage != "prune"):
         wanted += 8 * block + 7 * 4 * sizes.inner**2 + 2 * sizes.stream + min(2 << 30, 8 * sizes.stream)
     return int(1500 + wanted / 1e6)
 
@@ -105,6 +106,6 @@ def memory_mb(job: Job, sizes: Sizes, recipe: Recipe) -> int:
 def minutes(job: Job, sizes: Sizes, recipe: Recipe, threads: int) -> int:
     passes = PASSES.get(job.stage, 1.0 if computes(job) else 0.0)
     if job.stage == "prune":
-        passes = PASSES.get(job.settings["recipe"].get("strategy"), 0) / recipe.shards
+        passes = strategy_of(recipe.method, job.settings["recipe"].get("strategy")).passes / recipe.shards
     rate = FLOPS["cuda"] if recipe.device == "cuda" else FLOPS["cpu"] * threads
     return int(10 + (2 * passes * sizes.weights * sizes.tokens / rate + 3 * sizes.weights / 2e8) / 60)

@@ -17,6 +17,7 @@ from tensorbit.artifacts import write_json
 from tensorbit.compress.block import BlockPruner, Settings, Solved, relax
 from tensorbit.compress.selection import dense_reasons
 from tensorbit.compress.storing import store_by_magnitude, store_solved
+from tensorbit.compress.strategies import strategy_of
 from tensorbit.cpu.heap import release_freed_pages
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.arrays import load_array, save_arrays
@@ -53,6 +54,7 @@ def run(task: Task) -> list[Path]:
 class _Shard:
     def __init__(self, task: Task) -> None:
         self.task, self.network, self.recipe = task, task.network(), task.settings["recipe"]
+        self.strategy = strategy_of(self.recipe["method"], self.recipe.get("strategy"))
         self.pattern = Pattern.parse(self.recipe["sparsity"])
         self.blocks = task.shard_blocks(task.settings["shard"], len(self.network.blocks))
         harm = task.record("ranking", "harm.json") if "ranking" in task.job.needs else None
@@ -84,7 +86,7 @@ class _Shard:
         layers = [] if part == OUTSIDE else network.layers(part)
         chosen = [layer for layer in layers if layer not in self.reasons]
         network.require_finite(part)
-        solving = self.recipe["method"] == "ehap" and part != OUTSIDE
+        solving = self.strategy.calibrated and part != OUTSIDE
         solved = self._solve(part, chosen) if solving else {}
         with write_container(
             self.path(part), {**self.provenance, "part": [part + 2, len(network.blocks) + 1]}
@@ -111,8 +113,8 @@ class _Shard:
     def _solve(self, block: int, chosen: list[Layer]) -> dict[Layer, Solved]:
         if self.streamer is None:
             self.streamer = self._restore(block)
-        settings = Settings(self.pattern, self.recipe["strategy"], self.recipe["damping"], self.recipe["seed"])
-        gradient = self.task.gradient(block) if settings.strategy == "BlockOBS" else None
+        settings = Settings(self.pattern, self.strategy, self.recipe["damping"], self.recipe["seed"])
+        gradient = self.task.gradient(block) if self.strategy.gradients else None
         with self.network.loaded(block):
             return BlockPruner(self.streamer, block, chosen, settings).run(self.dense, self.pruned, gradient)
 
