@@ -102,5 +102,5 @@ def multiply(inputs: Array, packed: Packed, threads: int = 1) -> Array:
     else:
         from tensorbit.cpu import program
 
-        program.multiply(np.asarray(inputs), packed, np.asarray(out), threads)
+        program.multiply(np.asarray(inputs), packed.operand(), np.asarray(out), threads)
     return out

@@ -42,6 +42,16 @@ class Pattern(NamedTuple):
         return -(-rows // TILE), -(-(columns // self.m) // (32 // self.m)), TILE
 
 
+class Operand(NamedTuple):
+    """A stored matrix, as the compiled products take it."""
+
+    columns: int
+    dtype: str
+    values: Array
+    pattern: Pattern | None = None
+    positions: Array | None = None
+
+
 @dataclass(frozen=True)
 class Packed:
     """The kept values of a [rows, columns] matrix, as raw bits, and their positions."""
@@ -55,6 +65,9 @@ class Packed:
     @property
     def columns(self) -> int:
         return int(self.values.shape[1]) * self.pattern.m
+
+    def operand(self) -> Operand:
+        return Operand(self.columns, self.dtype, self.values, self.pattern, self.positions)
 
     def tiles(self, first: int, last: int) -> "Packed":
         """A view of the rows from the start of `first`'s tile up to `last`."""

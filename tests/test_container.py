@@ -16,9 +16,9 @@ import twins
 import tensorbit
 from tensorbit import TensorbitError, kernels
 from tensorbit.dtypes import bits, to_numpy
+from tensorbit.encodings import Dense, Entry, Sparse
 from tensorbit.formats.container import Container
 from tensorbit.formats.opening import open_store
-from tensorbit.formats.store import Entry
 from tensorbit.formats.verify import verify_store
 from tensorbit.formats.writer import write_container
 from tensorbit.pattern import Pattern
@@ -60,16 +60,19 @@ def test_round_trip(tmp_path, seed):
     source = to_numpy(matrix.T if flipped else matrix)
     dense = {"steps": np.arange(seed, dtype=np.int64), "scalar": np.array(seed, np.int64)}
     with write_container(tmp_path / "a.tbm", {"note": "é"}) as writer:
-        writer.add_packed("w", Entry(source.shape, dtype, pattern, flipped), kernels.pack(matrix, pattern, dtype))
+        writer.add("w", Sparse.of(Entry(source.shape, dtype, pattern, flipped), kernels.pack(matrix, pattern, dtype)))
         for name, array in dense.items():
-            writer.add_dense(name, Entry(array.shape, "int64"), array)
+            writer.add(name, Dense.encode(Entry(array.shape, "int64"), array))
         writer.add_file("config.json", b"{}" * seed)
     verify_store(store := Container(tmp_path / "a.tbm"))
     assert np.array_equal(bits(store.read("w")), source) and np.array_equal(bits(store.rows("w", 1, 19)), source[1:19])
     assert np.array_equal(read_by_the_spec(store.path.read_bytes(), "w"), source)
     assert all(np.array_equal(store.read(name), array) for name, array in dense.items())
     assert (store.provenance, store.files["config.json"]()) == ({"note": "é"}, b"{}" * seed)
-    assert store.packed("w").values.ctypes.data % 64 == 0 and not store.packed("w").values.flags.owndata
+    assert (
+        store.encoded("w").blobs["values"].ctypes.data % 64 == 0
+        and not store.encoded("w").blobs["values"].flags.owndata
+    )
 
 
 @pytest.mark.parametrize("file", ["packed-v1.tbm", "tb01-v1.tbm"])
@@ -88,7 +91,7 @@ def test_released_formats_open_whole(file, cli, tmp_path):
 def test_every_byte_is_under_a_checksum(tmp_path):
     with write_container(path := tmp_path / "a.tbm", {}) as writer:
         weights = np.ones((1, 4), np.float32)
-        writer.add_packed("w", Entry((1, 4), "fp32", Pattern(2, 4)), kernels.pack(weights, Pattern(2, 4), "fp32"))
+        writer.add("w", Sparse.of(Entry((1, 4), "fp32", Pattern(2, 4)), kernels.pack(weights, Pattern(2, 4), "fp32")))
         writer.add_file("config.json", b"{}")
     whole = path.read_bytes()
     for at in range(len(whole)):
@@ -138,7 +141,7 @@ def test_verify_looks_behind_sound_checksums(tmp_path):
         packed = kernels.pack(np.ones((16, 4), np.float32), Pattern(2, 4), "fp32")
         packed.values.view(np.float32)[0, 0, 3], packed.positions[0, 0, 3] = values, positions
         with write_container(tmp_path / "a.tbm", {}) as writer:
-            writer.add_packed("w", Entry((16, 4), "fp32", Pattern(2, 4)), packed)
+            writer.add("w", Sparse.of(Entry((16, 4), "fp32", Pattern(2, 4)), packed))
         with pytest.raises(TensorbitError, match=f"w in .*{cause}"):
             verify_store(Container(tmp_path / "a.tbm"))
 

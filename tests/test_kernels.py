@@ -12,7 +12,7 @@ import twins
 from tensorbit import kernels
 from tensorbit.cpu import program
 from tensorbit.dtypes import bits, to_numpy
-from tensorbit.pattern import Pattern
+from tensorbit.pattern import Operand, Pattern
 
 PATTERNS = [Pattern(*p) for p in [(2, 4), (1, 2), (1, 4), (3, 4), (2, 3), (4, 8), (3, 7), (8, 16), (16, 32), (31, 32)]]
 
@@ -63,7 +63,7 @@ def test_products(pattern, dtype):
         inputs = twins.awkward(1 + seed * 2, columns, "fp32", seed)
         expected, dense = inputs.double() @ weights.double().T, np.empty((len(inputs), rows), np.float32)
         packed = kernels.multiply(inputs, kernels.pack(weights, pattern, dtype), threads=1 + seed % 3)
-        program.multiply(inputs.numpy(), (to_numpy(weights), dtype), dense, threads=2)
+        program.multiply(inputs.numpy(), Operand(weights.shape[1], dtype, to_numpy(weights)), dense, threads=2)
         for ours in (packed, torch.from_numpy(dense)):
             torch.testing.assert_close(ours.double(), expected, atol=1e-4, rtol=1e-5)
 

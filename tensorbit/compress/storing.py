@@ -9,8 +9,8 @@ import torch
 from tensorbit import kernels
 from tensorbit.compress.block import Solved
 from tensorbit.dtypes import DTYPES, decode
+from tensorbit.encodings import Entry, Sparse
 from tensorbit.errors import TensorbitError
-from tensorbit.formats.store import Entry
 from tensorbit.formats.writer import Writer
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import Network
@@ -31,7 +31,7 @@ def store_solved(writer: Writer, network: Network, solved: Mapping[Layer, Solved
         matrix = torch.cat(parts).to(getattr(torch, DTYPES[entry.dtype].torch))
         if any(kernels.check(matrix, pattern, entry.dtype)):  # packing would hide a crowded group
             raise TensorbitError(f"The solver left {name} not finite, or not {pattern}. Raise `damping`.")
-        writer.add_packed(name, entry, kernels.pack(matrix, pattern, entry.dtype))
+        writer.add(name, Sparse.of(entry, kernels.pack(matrix, pattern, entry.dtype)))
 
 
 def store_by_magnitude(writer: Writer, network: Network, layers: list[Layer], pattern: Pattern) -> dict[Layer, float]:
@@ -42,7 +42,7 @@ def store_by_magnitude(writer: Writer, network: Network, layers: list[Layer], pa
             entry = _entry(network, name, layer, pattern)
             matrix = entry.to_matrix(network.store.read(name))
             packed = kernels.pack(torch.from_numpy(matrix).to(network.device), pattern, entry.dtype)
-            writer.add_packed(name, entry, packed)
+            writer.add(name, Sparse.of(entry, packed))
             errors[name] = _weight_error(matrix, packed)
     return {layer: errors[layer.sources[0]] for layer in layers}
 

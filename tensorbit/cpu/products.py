@@ -4,7 +4,10 @@ Every operand is an address. `kind` is the weights' index in PACKABLE; `product`
 constant, so that each type gets loops of its own.
 """
 
+from typing import NamedTuple
+
 import numpy as np
+from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from tensorbit.cpu import simd
 from tensorbit.cpu.jit import helper, routine
@@ -13,6 +16,26 @@ from tensorbit.pattern import TILE, Array
 
 BF16, FP16, FP32 = range(3)
 AHEAD = 2048  # bytes to prefetch ahead: the hardware's prefetcher stops at each page
+
+
+class Fields(NamedTuple):
+    """A product's op, after its code."""
+
+    first: int  # row
+    last: int
+    kind: int
+    n: int
+    m: int  # 0 if dense
+    values: int
+    positions: int
+    columns: int
+    x: int
+    out: int
+    stride: int  # of `out`, in floats
+    onto: int  # add to what `out` holds
+
+
+FIELDS = len(Fields._fields)
 
 
 @helper
@@ -95,8 +118,8 @@ def _tile_four_tokens(
 
 
 @helper
-def _two_of_four(kind: int, op: Array, tokens: int) -> None:
-    _, first, last, _, _, _, values, positions, columns, x, out, stride, onto = op
+def _two_of_four(kind: int, op: Fields, tokens: int) -> None:
+    first, last, _, _, _, values, positions, columns, x, out, stride, onto = op
     groups = columns // 4
     for row in range(first, last, TILE):
         tile = values + row * groups * 2 * _width(kind)
@@ -111,9 +134,9 @@ def _two_of_four(kind: int, op: Array, tokens: int) -> None:
 
 
 @helper
-def _any_pattern(kind: int, op: Array, tokens: int) -> None:
+def _any_pattern(kind: int, op: Fields, tokens: int) -> None:
     """Decode a row's values and columns once, then use them for every token."""
-    _, first, last, _, n, m, values, positions, columns, x, out, stride, onto = op
+    first, last, _, n, m, values, positions, columns, x, out, stride, onto = op
     groups, per_word = columns // m, 32 // m
     words = (groups + per_word - 1) // per_word
     kept, where = np.empty(groups * n, np.float32), np.empty(groups * n, np.uint32)
@@ -142,8 +165,8 @@ def _gathered_dot(kept: Array, where: Array, x: int) -> float:
 
 
 @helper
-def _dense(kind: int, op: Array, tokens: int) -> None:
-    _, first, last, _, _, _, values, _, columns, x, out, stride, onto = op
+def _dense(kind: int, op: Fields, tokens: int) -> None:
+    first, last, _, _, _, values, _, columns, x, out, stride, onto = op
     size, whole = _width(kind), columns - columns % 32
     for row in range(first, last):
         weights = values + row * columns * size
@@ -161,21 +184,21 @@ def _dense(kind: int, op: Array, tokens: int) -> None:
 
 
 @helper
-def _by_pattern(kind: int, op: Array, tokens: int) -> None:
-    if op[5] == 0:
+def _by_pattern(kind: int, op: Fields, tokens: int) -> None:
+    if op.m == 0:
         _dense(kind, op, tokens)
     else:
         _two_of_four(kind, op, tokens)
 
 
 @routine
-def product(op: Array, tokens: int) -> None:
-    """op: code, first row, last row, kind, n, m (0 if dense), values, positions, columns, x, out, stride, onto."""
-    if op[5] != 0 and not (op[4] == 2 and op[5] == 4):
-        _any_pattern(op[3], op, tokens)
-    elif op[3] == BF16:
+def product(raw: Array, tokens: int) -> None:
+    op = Fields(*to_fixed_tuple(raw[1:], FIELDS))
+    if op.m != 0 and not (op.n == 2 and op.m == 4):
+        _any_pattern(op.kind, op, tokens)
+    elif op.kind == BF16:
         _by_pattern(BF16, op, tokens)
-    elif op[3] == FP16:
+    elif op.kind == FP16:
         _by_pattern(FP16, op, tokens)
     else:
         _by_pattern(FP32, op, tokens)

@@ -14,7 +14,7 @@ import numpy as np
 from tensorbit.cpu import products, simd, transformer
 from tensorbit.cpu.jit import kernel
 from tensorbit.dtypes import PACKABLE
-from tensorbit.pattern import TILE, Array, Packed
+from tensorbit.pattern import TILE, Array, Operand
 
 PRODUCT, NORM, BIAS, GATE, REMEMBER, ATTEND = range(6)
 OP_WIDTH = 13
@@ -99,20 +99,27 @@ def spans(count: int, threads: int, unit: int = TILE) -> Iterator[tuple[int, int
         start = stop
 
 
-def product_op(
-    matrix: Packed | tuple[Array, str], rows: tuple[int, int], x: Array, out: Array, onto: bool = False
-) -> Op:
-    """out[:, rows] = x @ matrix[rows].T, added `onto` what is there. A dense matrix comes with its dtype."""
-    if isinstance(matrix, Packed):
-        stored = (*matrix.pattern, address(matrix.values), address(matrix.positions), matrix.columns)
-        dtype = matrix.dtype
-    else:
-        stored, dtype = (0, 0, address(matrix[0]), 0, matrix[0].shape[1]), matrix[1]
-    if stored[-1] != x.shape[1] or rows[1] > out.shape[1]:
-        raise ValueError(f"cannot multiply {x.shape} by {stored[-1]} columns into {out.shape}")
-    return PRODUCT, *rows, PACKABLE.index(dtype), *stored, address(x), address(out), out.shape[1], onto
+def product_op(matrix: Operand, rows: tuple[int, int], x: Array, out: Array, onto: bool = False) -> Op:
+    """out[:, rows] = x @ matrix[rows].T, added `onto` what is there."""
+    if matrix.columns != x.shape[1] or rows[1] > out.shape[1]:
+        raise ValueError(f"cannot multiply {x.shape} by {matrix.columns} columns into {out.shape}")
+    n, m = matrix.pattern or (0, 0)
+    return PRODUCT, *products.Fields(
+        first=rows[0],
+        last=rows[1],
+        kind=PACKABLE.index(matrix.dtype),
+        n=n,
+        m=m,
+        values=address(matrix.values),
+        positions=address(matrix.positions),
+        columns=matrix.columns,
+        x=address(x),
+        out=address(out),
+        stride=out.shape[1],
+        onto=onto,
+    )
 
 
-def multiply(x: Array, matrix: Packed | tuple[Array, str], out: Array, threads: int) -> None:
+def multiply(x: Array, matrix: Operand, out: Array, threads: int) -> None:
     tasks = [[product_op(matrix, rows, x, out)] for rows in spans(out.shape[1], threads)]
     Program([tasks], threads).run(len(x))

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tensorbit.dtypes import DTYPES
+from tensorbit.encodings import Dense, Entry
 from tensorbit.formats.container import Container
-from tensorbit.formats.store import Entry
 from tensorbit.formats.writer import write_container
 from tensorbit.pattern import Array
 
@@ -17,7 +17,8 @@ _NAMES = {dtype.torch: name for name, dtype in DTYPES.items()}
 def save_arrays(path: Path, arrays: dict[str, Array], provenance: dict[str, Any]) -> Path:
     with write_container(path, provenance) as writer:
         for name, array in arrays.items():
-            writer.add_dense(name, Entry(tuple(array.shape), _NAMES[str(array.dtype).removeprefix("torch.")]), array)
+            entry = Entry(tuple(array.shape), _NAMES[str(array.dtype).removeprefix("torch.")])
+            writer.add(name, Dense.encode(entry, array))
     return path
 
 

@@ -8,18 +8,9 @@ from typing import IO, Any
 import numpy as np
 
 from tensorbit.dtypes import DTYPES
+from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError
-from tensorbit.formats.store import (
-    MAX_INDEX,
-    Entry,
-    Mapper,
-    Store,
-    is_count,
-    is_file_name,
-    is_name,
-    is_shape,
-    parse_object,
-)
+from tensorbit.formats.store import MAX_INDEX, Mapper, Store, is_count, is_file_name, is_name, is_shape, parse_object
 
 INDEX = "model.safetensors.index.json"
 TOKENIZER_FILES = (

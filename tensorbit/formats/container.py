@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorbit import kernels
-from tensorbit.dtypes import DTYPES, itemsize
+from tensorbit.dtypes import DTYPES
+from tensorbit.encodings import ENCODINGS, Encoded, Entry, encoding_of
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.store import (
     MAX_INDEX,
-    Entry,
     Mapper,
     Store,
     is_count,
@@ -26,7 +25,6 @@ from tensorbit.formats.store import (
     map_bytes,
     parse_object,
 )
-from tensorbit.pattern import MAX_M, TILE, Packed, Pattern
 
 MAGIC = b"\x89TBM\r\n\x1a\n"
 VERSION = 1
@@ -43,15 +41,6 @@ class Blob(NamedTuple):
     @property
     def end(self) -> int:
         return self.offset + -(-self.length // ALIGNMENT) * ALIGNMENT
-
-
-def blob_lengths(entry: Entry) -> dict[str, int]:
-    if entry.pattern is None:
-        return {"values": entry.dense_bytes}
-    return {
-        "values": math.prod(entry.pattern.values_shape(*entry.matrix)) * itemsize(entry.dtype),
-        "positions": math.prod(entry.pattern.positions_shape(*entry.matrix)) * 4,
-    }
 
 
 class Container(Store):
@@ -114,19 +103,18 @@ class Container(Store):
 
     def _add_tensor(self, name: str, spec: Any) -> None:
         match spec:
-            case {"encoding": str(encoding)} if encoding not in ("dense", "nm"):
+            case {"encoding": str(encoding)} if encoding not in ENCODINGS:
                 raise TensorbitError(f"{name!r} in {self.path} has the encoding {encoding!r}. Upgrade Tensorbit.")
-            case {"encoding": "dense", "dtype": str(dtype), "shape": shape} if dtype in DTYPES and is_shape(shape):
-                entry = Entry(tuple(shape), dtype)
-            case {"encoding": "nm", "dtype": dtype, "shape": shape, "n": n, "m": m, "transposed": bool(flipped)} if (
-                is_shape(shape) and is_count(n) and is_count(m) and 0 < n < m <= MAX_M
+            case {"encoding": str(encoding), "dtype": str(dtype), "shape": shape} if dtype in DTYPES and is_shape(
+                shape
             ):
-                entry = Entry(tuple(shape), dtype, Pattern(n, m), flipped)
-                if not entry.packable:
-                    raise self.damaged(f"{name!r} cannot be {n}:{m}")
+                entry = ENCODINGS[encoding].parse(Entry(tuple(shape), dtype), spec)
             case _:
-                raise self.damaged(f"the entry of {name!r} is malformed")
-        lengths = blob_lengths(entry)
+                entry = None
+        if entry is None:
+            raise self.damaged(f"the entry of {name!r} is malformed")
+        layout = encoding_of(entry).layout(entry)
+        lengths = {part: math.prod(shape) * np.dtype(dtype).itemsize for part, (dtype, shape) in layout.items()}
         blobs = {part: self._blob(name, spec.get(part)) for part in lengths}
         if not is_name(name) or any(blobs[part].length != length for part, length in lengths.items()):
             raise self.damaged(f"the name or shape of {name!r} does not fit its bytes")
@@ -176,29 +164,14 @@ class Container(Store):
     def stored_bytes(self, name: str) -> int:
         return sum(blob.length for blob in self.blobs[name].values())
 
-    def packed(self, name: str) -> Packed:
+    def encoded(self, name: str) -> Encoded:
         entry = self.entries[name]
-        assert entry.pattern is not None
-        values = self._view(name, "values", f"<i{itemsize(entry.dtype)}")
-        return Packed(
-            values.reshape(entry.pattern.values_shape(*entry.matrix)),
-            self._view(name, "positions", "<i4").reshape(entry.pattern.positions_shape(*entry.matrix)),
-            entry.matrix[0],
-            entry.pattern,
-            entry.dtype,
-        )
+        layout = encoding_of(entry).layout(entry)
+        blobs = {part: self._view(name, part, dtype).reshape(shape) for part, (dtype, shape) in layout.items()}
+        return encoding_of(entry)(entry, blobs)
 
     def read(self, name: str) -> np.ndarray:
-        entry = self.entries[name]
-        if entry.pattern is None:
-            return self._view(name, "values", DTYPES[entry.dtype].numpy).reshape(entry.shape)
-        return entry.from_matrix(kernels.unpack(self.packed(name)))
+        return self.encoded(name).decode().view(DTYPES[self.entries[name].dtype].numpy)
 
     def rows(self, name: str, start: int, stop: int) -> np.ndarray:
-        entry = self.entries[name]
-        if entry.pattern is None or entry.transposed:
-            return super().rows(name, start, stop)
-        each = math.prod(entry.shape[1:-1])
-        first, last = start * each, min(stop, entry.shape[0]) * each
-        matrix = kernels.unpack(self.packed(name).tiles(first, last))[first % TILE :]
-        return matrix.reshape(-1, *entry.shape[1:]).view(DTYPES[entry.dtype].numpy)
+        return self.encoded(name).rows(start, stop).view(DTYPES[self.entries[name].dtype].numpy)

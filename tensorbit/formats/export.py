@@ -10,9 +10,10 @@ import numpy as np
 
 from tensorbit.artifacts import write_json
 from tensorbit.dtypes import DTYPES, decode, to_torch
+from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError, first_line, warn
 from tensorbit.formats.checkpoint import INDEX, SIDE_FILES
-from tensorbit.formats.store import Entry, Store
+from tensorbit.formats.store import Store
 from tensorbit.formats.tb01_writer import original_config, write_tbm
 
 SHARD_BYTES = 2 << 30

@@ -11,52 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorbit import kernels
-from tensorbit.dtypes import DTYPES, PACKABLE, itemsize
+from tensorbit.encodings import Encoded, Entry, encoding_of
 from tensorbit.errors import TensorbitError
-from tensorbit.pattern import Packed, Pattern
 
 MAX_INDEX = 256 << 20
 MAX_RANK = 8
 NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE: a file may exceed memory
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A tensor as its source has it, and how it is pruned."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    pattern: Pattern | None = None
-    transposed: bool = False  # the source is [inputs, outputs], so groups run down its columns
-
-    @property
-    def count(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def dense_bytes(self) -> int:
-        return self.count * itemsize(self.dtype)
-
-    @property
-    def matrix(self) -> tuple[int, int]:
-        """The shape with groups along the rows."""
-        if self.transposed:
-            return self.shape[1], self.shape[0]
-        return math.prod(self.shape[:-1]), self.shape[-1] if self.shape else 1
-
-    @property
-    def packable(self) -> bool:
-        if self.pattern is None or self.dtype not in PACKABLE or not self.count:
-            return False
-        rank = len(self.shape)
-        return (rank == 2 if self.transposed else rank >= 2) and self.matrix[1] % self.pattern.m == 0
-
-    def to_matrix(self, array: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(array.T if self.transposed else array).reshape(self.matrix)
-
-    def from_matrix(self, matrix: np.ndarray) -> np.ndarray:
-        return (matrix.T if self.transposed else matrix).reshape(self.shape).view(DTYPES[self.dtype].numpy)
 
 
 @dataclass
@@ -79,10 +39,9 @@ class Store:
         """A range along the first dimension."""
         return self.read(name)[start:stop]
 
-    def packed(self, name: str) -> Packed:
-        entry = self.entries[name]
-        assert entry.pattern is not None
-        return kernels.pack(entry.to_matrix(self.read(name)), entry.pattern, entry.dtype)
+    def encoded(self, name: str) -> Encoded:
+        """The tensor as a packed container holds it."""
+        return encoding_of(self.entries[name]).encode(self.entries[name], self.read(name))
 
     def stored_bytes(self, name: str) -> int:
         return self.entries[name].dense_bytes

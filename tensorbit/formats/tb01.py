@@ -11,18 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorbit.dtypes import DTYPES, itemsize
+from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError
-from tensorbit.formats.store import (
-    MAX_INDEX,
-    Entry,
-    Mapper,
-    Store,
-    is_count,
-    is_file_name,
-    is_name,
-    is_shape,
-    parse_object,
-)
+from tensorbit.formats.store import MAX_INDEX, Mapper, Store, is_count, is_file_name, is_name, is_shape, parse_object
 from tensorbit.pattern import MAX_M, Pattern
 
 MAGIC = b"TB01"

@@ -11,8 +11,8 @@ import numpy as np
 
 from tensorbit import kernels
 from tensorbit.artifacts import atomic
+from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError
-from tensorbit.formats.store import Entry
 from tensorbit.formats.tb01 import EXTENSION, HEADER, HEADER_BYTES, MAGIC, PRECISIONS, file_name, mask_width
 
 # The original's config keys, and the Hugging Face names that hold each.

@@ -12,9 +12,10 @@ import numpy as np
 
 from tensorbit.artifacts import atomic
 from tensorbit.dtypes import to_numpy
+from tensorbit.encodings import Encoded, Entry, encoding_of
 from tensorbit.formats.container import ALIGNMENT, FIELDS, HEADER_BYTES, MAGIC, VERSION, Blob, Container
-from tensorbit.formats.store import Entry, Store
-from tensorbit.pattern import Array, Packed
+from tensorbit.formats.store import Store
+from tensorbit.pattern import Array
 
 
 class Writer:
@@ -35,16 +36,12 @@ class Writer:
         return Blob(offset, len(data), checksum.hexdigest())
 
     def _list(self, name: str, entry: Entry, blobs: dict[str, Blob]) -> None:
-        spec: dict[str, Any] = {"encoding": "dense", "dtype": entry.dtype, "shape": entry.shape, **blobs}
-        if entry.pattern is not None:
-            spec.update(encoding="nm", n=entry.pattern.n, m=entry.pattern.m, transposed=entry.transposed)
-        self._tensors[name] = spec
+        encoding = encoding_of(entry)
+        spec = {"encoding": encoding.name, "dtype": entry.dtype, "shape": entry.shape}
+        self._tensors[name] = {**spec, **encoding.fields(entry), **blobs}
 
-    def add_dense(self, name: str, entry: Entry, array: Array) -> None:
-        self._list(name, Entry(entry.shape, entry.dtype), {"values": self._write(array)})
-
-    def add_packed(self, name: str, entry: Entry, packed: Packed) -> None:
-        self._list(name, entry, {"values": self._write(packed.values), "positions": self._write(packed.positions)})
+    def add(self, name: str, tensor: Encoded) -> None:
+        self._list(name, tensor.entry, {part: self._write(blob) for part, blob in tensor.blobs.items()})
 
     def add_file(self, name: str, data: bytes) -> None:
         self._files[name] = self._write(np.frombuffer(data, np.uint8))
@@ -59,10 +56,8 @@ class Writer:
                 for chunk in store.chunks(name, blob):
                     self._file.write(chunk.data)
             self._list(name, entry, blobs)
-        elif entry.packable:
-            self.add_packed(name, entry, store.packed(name))
         else:
-            self.add_dense(name, entry, store.read(name))
+            self.add(name, store.encoded(name))
 
     def _finish(self) -> None:
         index = {"tensors": self._tensors, "files": self._files, "provenance": self.provenance}

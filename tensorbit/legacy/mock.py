@@ -8,9 +8,9 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models
 
 from tensorbit import kernels
+from tensorbit.encodings import Dense, Entry, Sparse
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.llama import Shape
-from tensorbit.formats.store import Entry
 from tensorbit.formats.tb01_writer import blob, write_tb
 from tensorbit.formats.writer import write_container
 from tensorbit.pattern import Pattern
@@ -46,8 +46,10 @@ def write_mock_model(path: Path, hidden: int, intermediate: int, layers: int, vo
         for name, shape in Shape.of(config).tensors().items():
             values = random.standard_normal(shape, np.float32) * np.float32(shape[-1] ** -0.5)
             if name.endswith("_proj.weight"):
-                writer.add_packed(name, Entry(shape, "fp32", pattern), kernels.pack(values, pattern, "fp32"))
+                writer.add(name, Sparse.encode(Entry(shape, "fp32", pattern), values))
             else:
-                writer.add_dense(name, Entry(shape, "fp32"), values if len(shape) == 2 else np.ones_like(values))
+                writer.add(
+                    name, Dense.encode(Entry(shape, "fp32"), values if len(shape) == 2 else np.ones_like(values))
+                )
         writer.add_file("config.json", json.dumps(config).encode())
         writer.add_file("tokenizer.json", tokenizer.to_str().encode())

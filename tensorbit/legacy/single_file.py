@@ -13,11 +13,11 @@ import tensorbit
 from tensorbit import kernels
 from tensorbit.artifacts import file_digest, try_lock
 from tensorbit.compress.globs import matches, require_matches
-from tensorbit.dtypes import bits
+from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.checkpoint import SIDE_FILES, Checkpoint, model_files
 from tensorbit.formats.container import Container
-from tensorbit.formats.store import Entry, Store
+from tensorbit.formats.store import Store
 from tensorbit.formats.tb01 import Original
 from tensorbit.formats.tb01_writer import original_config, write_tbm
 from tensorbit.formats.verify import require_finite, verify_store
@@ -121,11 +121,7 @@ def _by_magnitude(own: Store, recipe: Recipe) -> Tensors:
         if not wanted or any(matches(glob, name) for glob in recipe.ignore):
             yield name, entry, own.read(name)
         elif pruned.packable:
-            yield (
-                name,
-                pruned,
-                pruned.from_matrix(kernels.select(bits(pruned.to_matrix(own.read(name))), recipe.sparsity)),
-            )
+            yield (name, pruned, pruned.from_matrix(kernels.select(pruned.to_matrix(own.read(name)), recipe.sparsity)))
         else:
             say(f"{name} stays dense: its type or its {pruned.matrix[1]} inputs do not suit {recipe.sparsity}.")
             yield name, entry, own.read(name)

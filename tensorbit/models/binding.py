@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError
-from tensorbit.formats.store import Entry, require_tensors
+from tensorbit.formats.store import require_tensors
 
 # These leave a parameter equal to its sources' rows, one source after another.
 STACKING = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])

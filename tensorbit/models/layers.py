@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tensorbit.formats.store import Entry
+from tensorbit.encodings import Entry
 
 
 @dataclass(eq=False)

@@ -1,30 +1,18 @@
 """Bring a store's tensors to a torch device."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from tensorbit import kernels
 from tensorbit.dtypes import to_torch
 from tensorbit.formats.store import Store
 from tensorbit.models.layers import Layer
-from tensorbit.pattern import Packed
-
-
-def read_packed(store: Store, name: str, device: torch.device) -> Packed:
-    stored, place = store.packed(name), partial(torch.as_tensor, device=device)
-    return replace(stored, values=place(stored.values), positions=place(stored.positions))
 
 
 def _read(store: Store, name: str, device: torch.device) -> Tensor:
-    entry = store.entries[name]
-    if entry.packable:  # moved first and expanded there, since the packed form is smaller
-        matrix = to_torch(kernels.unpack(read_packed(store, name, device)), entry.dtype)
-        return matrix.T if entry.transposed else matrix.view(entry.shape)
-    return to_torch(store.read(name), entry.dtype).to(device)
+    """Moved first and expanded there, since the encoded form is smaller."""
+    return to_torch(store.encoded(name).to(device).decode(), store.entries[name].dtype)
 
 
 def read_tensors(store: Store, names: Sequence[str], device: torch.device) -> Tensor:

@@ -1,28 +1,22 @@
 """Any architecture, and any device: transformers' forward pass with products from packed weights."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tensorbit import kernels
-from tensorbit.cpu import program
-from tensorbit.dtypes import PACKABLE, to_numpy
+from tensorbit.encodings import Dense, Encoded, Entry
 from tensorbit.formats.store import Store
-from tensorbit.matmul import linear
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import OUTSIDE, Network, Product
-from tensorbit.models.reading import read_packed
-from tensorbit.pattern import TILE, Packed
 
 
 class GenericEngine:
     def __init__(self, store: Store, device: torch.device, threads: int) -> None:
         store.keep_mapped()
         self.network, self.threads = Network(store, device), threads
-        self._packed: dict[str, Packed] = {}
+        self._encoded: dict[str, Encoded] = {}
         for part in range(OUTSIDE, len(self.network.blocks)):
             self.network.load(part, self._product)
         self.context = self.network.context
@@ -30,11 +24,7 @@ class GenericEngine:
         self.start(0)
 
     def _product(self, layer: Layer) -> Product:
-        entry = self.network.store.entries[layer.sources[0]]
-        if not entry.packable:
-            pieces = [partial(self._dense, self.network.matrix(layer), entry.dtype)]
-        else:
-            pieces = [partial(self._sparse, *self._rows(name, layer)) for name in layer.sources]
+        pieces = [self._piece(name, layer) for name in layer.sources]
 
         def product(inputs: Tensor) -> Tensor:
             outputs = [piece(inputs.contiguous()) for piece in pieces]
@@ -43,24 +33,17 @@ class GenericEngine:
 
         return product
 
-    def _rows(self, name: str, layer: Layer) -> tuple[Packed, int]:
-        """The tiles that hold a layer's rows, and how many rows of another expert come first in them."""
-        if name not in self._packed:
-            self._packed[name] = read_packed(self.network.store, name, self.network.device)
-        if layer.slot is None:
-            return self._packed[name], 0
-        first = layer.slot * layer.shape[0]
-        return self._packed[name].tiles(first, first + layer.shape[0]), first % TILE
-
-    def _sparse(self, packed: Packed, skip: int, inputs: Tensor) -> Tensor:
-        return kernels.multiply(inputs, packed, self.threads)[:, skip:].contiguous()
-
-    def _dense(self, weight: Tensor, dtype: str, inputs: Tensor) -> Tensor:
-        if not inputs.is_cpu or dtype not in PACKABLE:  # widened in pieces, so never whole
-            return torch.cat([linear(inputs, rows.float()) for rows in weight.split(8192)], 1)
-        out = inputs.new_empty(len(inputs), len(weight))
-        program.multiply(inputs.numpy(), (to_numpy(weight), dtype), out.numpy(), self.threads)
-        return out
+    def _piece(self, name: str, layer: Layer) -> Product:
+        """The product with the rows that one stored tensor gives a layer."""
+        store = self.network.store
+        if layer.transposed and not store.entries[name].transposed:  # stored as its source has it: by columns
+            entry = Entry(layer.shape, store.entries[name].dtype)
+            self._encoded[name] = Dense.encode(entry, self.network.matrix(layer))
+        elif name not in self._encoded:
+            self._encoded[name] = store.encoded(name).to(self.network.device)
+        rows = layer.shape[0] // len(layer.sources)
+        first = (layer.slot or 0) * rows
+        return self._encoded[name].product(first, first + rows, self.threads)
 
     def start(self, capacity: int) -> None:
         self._decoder = self.network.decoder()

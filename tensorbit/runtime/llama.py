@@ -11,7 +11,7 @@ from tensorbit.dtypes import PACKABLE, decode
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape
 from tensorbit.formats.store import Store, require_tensors
-from tensorbit.pattern import Packed
+from tensorbit.pattern import Operand
 from tensorbit.runtime.rope import SCALINGS, frequencies, rope_settings
 
 BATCH = 64  # prompt tokens per pass over the weights
@@ -89,10 +89,9 @@ class CompiledEngine:
             self._held[name] = np.array(values, np.float32)
         return address(self._held.get(name))
 
-    def _matrix(self, name: str) -> Packed | tuple[np.ndarray, str]:
+    def _matrix(self, name: str) -> Operand:
         if name not in self._held:
-            entry = self.store.entries[name]
-            self._held[name] = self.store.packed(name) if entry.packable else (self.store.read(name), entry.dtype)
+            self._held[name] = self.store.encoded(name).operand()
         return self._held[name]
 
     def _linear(self, name: str, rows: tuple[int, int], x: np.ndarray, out: np.ndarray) -> list[Op]:

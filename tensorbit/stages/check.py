@@ -12,9 +12,9 @@ from tensorbit.compress.selection import dense_reasons
 from tensorbit.data.images import blank_images
 from tensorbit.data.own_text import require_feasible
 from tensorbit.devices import choose_device
+from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, read_header
-from tensorbit.formats.store import Entry
 from tensorbit.matmul import rough_dtype
 from tensorbit.models.network import CPU, Network
 from tensorbit.models.rehearsal import Blank, rehearse

@@ -1,0 +1,71 @@
+"""What every encoding offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+from tensorbit.encodings.entry import Entry
+from tensorbit.pattern import Array, Operand
+
+
+class Layout(NamedTuple):
+    """One blob, as a numpy array."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Encoded(ABC):
+    """A tensor as a container stores it (docs/format.md). Its blobs are numpy arrays or torch tensors."""
+
+    name: ClassVar[str]
+    entry: Entry
+    blobs: dict[str, Array]
+
+    @staticmethod
+    @abstractmethod
+    def parse(plain: Entry, fields: dict[str, Any]) -> Entry | None:
+        """Complete an entry from an index's fields. None if they are malformed."""
+
+    @staticmethod
+    @abstractmethod
+    def fields(entry: Entry) -> dict[str, Any]:
+        """What `parse` reads."""
+
+    @staticmethod
+    @abstractmethod
+    def layout(entry: Entry) -> dict[str, Layout]:
+        """Each blob, in the order in which they are stored."""
+
+    @classmethod
+    @abstractmethod
+    def encode(cls, entry: Entry, array: Array) -> Self:
+        """From values in the source's shape."""
+
+    @abstractmethod
+    def decode(self) -> Array:
+        """The values, or their bits, in the source's shape."""
+
+    @abstractmethod
+    def rows(self, start: int, stop: int) -> Array:
+        """A range of `decode` along the first dimension, at the cost of that range alone."""
+
+    @abstractmethod
+    def fault(self) -> str | None:
+        """What is wrong with the blobs, as the end of a sentence."""
+
+    @abstractmethod
+    def operand(self) -> Operand:
+        """The matrix, as the compiled products take it."""
+
+    @abstractmethod
+    def product(self, first: int, last: int, threads: int) -> Callable[[Array], Array]:
+        """fp32 tensors [tokens, columns] times the transpose of some rows of the matrix, which is never expanded."""
+
+    def to(self, device: Any) -> Self:
+        """With torch tensors on a device."""
+        import torch
+
+        return replace(self, blobs={key: torch.as_tensor(blob, device=device) for key, blob in self.blobs.items()})
