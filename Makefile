@@ -4,7 +4,7 @@ BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
 
-.PHONY: run install test lint bench bench-budget bench-decode bench-quantized bench-scale gpu-check
+.PHONY: run install test lint schema bench bench-budget bench-decode bench-quantized bench-scale gpu-check
 
 run: install
 	$(BIN)/snakemake --cores $(CORES) $(ARGS)
@@ -25,6 +25,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/snakemake --lint
+
+schema: install
+	$(BIN)/python -c 'import yaml, tensorbit.recipe as r; print(yaml.safe_dump(r.config_schema(), sort_keys=False), end="")' \
+		> workflow/schemas/config.schema.yaml
 
 # Two workers share the cores, so their idle threads must not spin.
 test: lint

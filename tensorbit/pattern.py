@@ -23,6 +23,8 @@ class Pattern(NamedTuple):
 
     @classmethod
     def parse(cls, value: object) -> "Pattern":
+        if isinstance(value, Pattern):
+            return value
         if type(value) is int and value > 60:  # YAML 1.1 reads an unquoted 2:4 in base 60
             value = f"{value // 60}:{value % 60}"
         match = re.fullmatch(r"\s*(\d{1,4})\s*(?::|/|of)\s*(\d{1,4})\s*", str(value), re.IGNORECASE)

@@ -1,11 +1,12 @@
 """The settings of a run: their defaults, and every way that users write them (config/README.md)."""
 
-import math
+import itertools
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
-from functools import partial
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter, ValidationError, WithJsonSchema
+from pydantic.dataclasses import dataclass
 
 from tensorbit.compress.strategies import STRATEGIES, Strategy, strategy_of
 from tensorbit.devices import DEVICES
@@ -15,67 +16,34 @@ from tensorbit.pattern import Pattern
 METHODS = ("ehap", "magnitude")
 SELF = "self"  # text that the model samples
 TEXT_KEYS = ("model", "revision", "calibration", "evaluation", "text_column", "prompt", "results")
+SWEPT = ("sparsity", "strategy")
 
 
-@dataclass(frozen=True)
-class Recipe:
-    model: str = "HuggingFaceTB/SmolLM2-135M"
-    revision: str = "main"
-    sparsity: Pattern = Pattern(2, 4)  # noqa: RUF009
-    method: str = "ehap"
-    strategy: str = "Iterative"
-    damping: float = 0.3
-    ignore: tuple[str, ...] = ()
-    keep_dense: float = 0.0
-    shards: int = 1
-    calibration: str = SELF
-    calibration_samples: int = 64
-    sequence_length: int = 256
-    evaluation: str = SELF
-    evaluation_samples: int = 16
-    text_column: str = ""
-    device: str = "auto"
-    threads: int = 0
-    seed: int = 0
-    prompt: str = "The capital of France is"
-    max_tokens: int = 32
-    results: str = "results"
+def _choice(choices: Collection[str]) -> Any:
+    def match(value: Any) -> str:
+        for choice in choices:
+            if re.sub(r"[\s_-]", "", str(value)).lower() == choice.lower():
+                return choice
+        raise ValueError(f"is unknown. {suggest(str(value), choices)}")
 
-    @property
-    def approach(self) -> Strategy:
-        return strategy_of(self.method, self.strategy)
-
-    def pruning(self) -> dict[str, Any]:
-        """The settings that shape the pruned weights, apart from the calibration windows."""
-        settings = {"sparsity": str(self.sparsity), "method": self.method, "ignore": sorted(self.ignore)}
-        solver = {"strategy": self.strategy, "damping": self.damping, "seed": self.seed}
-        return {**settings, "keep_dense": self.keep_dense, **(solver if self.approach.calibrated else {})}
+    spellings = ("".join(f"[{letter}{letter.upper()}]" for letter in choice.lower()) for choice in choices)
+    schema = {"type": "string", "pattern": "|".join(word.replace("][", "][ _-]?[") for word in spellings)}
+    return Annotated[str, PlainValidator(match), WithJsonSchema({**schema, "examples": list(choices)})]
 
 
-def _choice(choices: tuple[str, ...], value: Any) -> str:
-    for choice in choices:
-        if re.sub(r"[\s_-]", "", str(value)).lower() == choice.lower():
-            return choice
-    raise ValueError(f"is unknown. {suggest(str(value), choices)}")
+def _percent(value: Any) -> Any:
+    found = re.fullmatch(r"\s*(\d*\.?\d+)\s*%\s*", str(value))
+    return float(found[1]) / 100 if found else value
 
 
-def _number(least: float, below: float, value: Any) -> float:
-    text = str(value).strip()
-    try:
-        number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
-    except ValueError:
-        number = math.nan
-    if not least <= number < below:
-        limit = "or more" if below == math.inf else f"up to, but not including, {below:g}"
-        raise ValueError(f"is not allowed. Give a number of {least:g} {limit}, with a point for decimals.")
-    return number
+def _number(below: float | None = None) -> Any:
+    limit = "or more" if below is None else f"up to, but not including, {below:g}"
+    hint = f"a number of 0 {limit}, with a point for decimals"
+    return Annotated[float, Field(ge=0, lt=below, allow_inf_nan=False, description=hint), BeforeValidator(_percent)]
 
 
-def _whole(least: int, value: Any, most: int = 1 << 31) -> int:
-    match = re.fullmatch(r"\+?(\d{1,19})(\.0)?", str(value).strip())
-    if not match or not least <= int(match[1]) <= most:
-        raise ValueError(f"is not allowed. Give a whole number from {least} to {most}.")
-    return int(match[1])
+def _whole(least: int, most: int = 1 << 31) -> Any:
+    return Annotated[int, Field(ge=least, le=most, description=f"a whole number from {least} to {most}")]
 
 
 def _text(value: Any) -> str:
@@ -96,49 +64,84 @@ def _items(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) and not isinstance(value, Pattern) else [value]
 
 
-PARSERS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(TEXT_KEYS, _name),
-    "sparsity": Pattern.parse,
-    "method": partial(_choice, METHODS),
-    "strategy": partial(_choice, tuple(STRATEGIES)),
-    "damping": partial(_number, 0, math.inf),
-    "ignore": lambda value: tuple(_name(item) for item in _items(value)),
-    "keep_dense": partial(_number, 0, 1),
-    "shards": partial(_whole, 1, most=1024),
-    "calibration_samples": partial(_whole, 1),
-    "sequence_length": partial(_whole, 2),
-    "evaluation_samples": partial(_whole, 1),
-    "text_column": _text,
-    "device": partial(_choice, DEVICES),
-    "threads": partial(_whole, 0),
-    "seed": partial(_whole, 0, most=1 << 62),
-    "prompt": _text,
-    "max_tokens": partial(_whole, 1),
-}
+Text = Annotated[str, PlainValidator(_text), WithJsonSchema({"type": ["string", "number"]})]
+Name = Annotated[str, PlainValidator(_name), WithJsonSchema({"type": ["string", "number"], "minLength": 1})]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_items), WithJsonSchema({"type": ["string", "array"]})]
+Sparsity = Annotated[Pattern, PlainValidator(Pattern.parse), WithJsonSchema({"type": ["string", "integer"]})]
 
 
-def parse_setting(key: str, value: Any) -> Any:
+@dataclass(frozen=True, config=ConfigDict(extra="forbid"))
+class Recipe:
+    """Tensorbit's settings. config/README.md explains each."""
+
+    model: Name = "HuggingFaceTB/SmolLM2-135M"
+    revision: Name = "main"
+    sparsity: Sparsity = Pattern(2, 4)
+    method: _choice(METHODS) = "ehap"
+    strategy: _choice(STRATEGIES) = "Iterative"
+    damping: _number() = 0.3
+    ignore: Names = ()
+    keep_dense: _number(below=1) = 0.0
+    shards: _whole(1, 1024) = 1
+    calibration: Name = SELF
+    calibration_samples: _whole(1) = 64
+    sequence_length: _whole(2) = 256
+    evaluation: Name = SELF
+    evaluation_samples: _whole(1) = 16
+    text_column: Text = ""
+    device: _choice(DEVICES) = "auto"
+    threads: _whole(0) = 0
+    seed: _whole(0, 1 << 62) = 0
+    prompt: Text = "The capital of France is"
+    max_tokens: _whole(1) = 32
+    results: Name = "results"
+
+    @property
+    def approach(self) -> Strategy:
+        return strategy_of(self.method, self.strategy)
+
+    def pruning(self) -> dict[str, Any]:
+        """The settings that shape the pruned weights, apart from the calibration windows."""
+        settings = {"sparsity": str(self.sparsity), "method": self.method, "ignore": sorted(self.ignore)}
+        solver = {"strategy": self.strategy, "damping": self.damping, "seed": self.seed}
+        return {**settings, "keep_dense": self.keep_dense, **(solver if self.approach.calibrated else {})}
+
+
+def config_schema() -> dict[str, Any]:
+    """What workflow/schemas/config.schema.yaml holds. Any key may be empty, and some may be lists."""
+    schema = TypeAdapter(Recipe).json_schema()
+    for key, field in schema["properties"].items():
+        own = {word: field.pop(word) for word in list(field) if word not in ("default", "description", "examples")}
+        del own["title"]
+        swept = [{"type": "array", "items": dict(own)}] if key in SWEPT else []
+        field["anyOf"] = [own, *swept, {"type": "null"}]
+    schema["properties"]["sparsity"]["default"] = str(Recipe.sparsity)
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def _recipe(settings: dict[str, Any]) -> Recipe:
     try:
-        return PARSERS[key](value)
-    except ValueError as error:
-        raise TensorbitError(f"{key}: {value!r} {error}") from error
+        return Recipe(**settings)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        key = str(error["loc"][0])
+        cause = error.get("ctx", {}).get("error") or f"is not allowed. Give {_fields()[key].description}."
+        raise TensorbitError(f"{key}: {settings[key]!r} {cause}") from None
+
+
+def _fields() -> dict[str, Any]:
+    return Recipe.__pydantic_fields__  # type: ignore[attr-defined]
 
 
 def parse_recipes(config: Mapping[Any, Any]) -> list[Recipe]:
-    """One recipe for each sparsity and strategy that the config lists. An empty value means the default."""
-    keys = [field.name for field in fields(Recipe)]
+    """One recipe for each combination of the values that the config lists. An empty value means the default."""
     for key in config:
-        if key not in keys:
-            raise TensorbitError(f"Unknown setting {key!r}. {suggest(str(key), keys)}")
+        if key not in _fields():
+            raise TensorbitError(f"Unknown setting {key!r}. {suggest(str(key), _fields())}")
     given = {key: value for key, value in config.items() if value is not None}
-    swept = {key: _items(given.pop(key, str(getattr(Recipe, key)))) for key in ("sparsity", "strategy")}
+    swept = {key: _items(given[key]) for key in SWEPT if key in given}
     for key, values in swept.items():
         if not values:
             raise TensorbitError(f"{key} is empty. Give a value, or leave the key out.")
-    common = {key: parse_setting(key, value) for key, value in given.items()}
-    recipes = [
-        Recipe(sparsity=parse_setting("sparsity", sparsity), strategy=parse_setting("strategy", strategy), **common)
-        for sparsity in swept["sparsity"]
-        for strategy in swept["strategy"]
-    ]
-    return list({(recipe.sparsity, recipe.approach): recipe for recipe in recipes}.values())
+    recipes = [_recipe(given | dict(zip(swept, values, strict=True))) for values in itertools.product(*swept.values())]
+    return list({str(recipe.pruning()): recipe for recipe in recipes}.values())

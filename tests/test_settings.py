@@ -1,13 +1,14 @@
 import re
 from dataclasses import fields
 
+import jsonschema
 import pytest
 import tiny
 import yaml
 
 from tensorbit import TensorbitError
 from tensorbit.pattern import Pattern
-from tensorbit.recipe import Recipe, parse_recipes
+from tensorbit.recipe import Recipe, config_schema, parse_recipes
 
 
 def parse(text):
@@ -72,6 +73,15 @@ def test_the_shipped_configs_and_their_manual():
     assert parse((folder / "mistral-7b.yaml").read_text())[0].model == "mistralai/Mistral-7B-v0.1"
     documented = re.findall(r"^\| `(\w+)` \|", (folder / "README.md").read_text(), re.MULTILINE)
     assert sorted(documented) == sorted(field.name for field in fields(Recipe))
+
+
+def test_the_schema_is_current_and_judges_configs():
+    schema = yaml.safe_load((tiny.ROOT / "workflow/schemas/config.schema.yaml").read_text())
+    assert schema == config_schema(), "run `make schema`"
+    judge = jsonschema.Draft202012Validator(schema)
+    assert all(judge.is_valid(yaml.safe_load(path.read_text())) for path in (tiny.ROOT / "config").glob("*.yaml"))
+    assert judge.is_valid({"sparsity": ["2:4", 248], "strategy": "block_obs", "shards": None})
+    assert not any(map(judge.is_valid, [{"sparsty": "2:4"}, {"shards": 0}, {"strategy": "Best"}, {"keep_dense": 1}]))
 
 
 def test_ignore(llama, tmp_path):

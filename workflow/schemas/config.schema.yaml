@@ -1,0 +1,187 @@
+$schema: https://json-schema.org/draft/2020-12/schema
+additionalProperties: false
+description: Tensorbit's settings. config/README.md explains each.
+properties:
+  model:
+    default: HuggingFaceTB/SmolLM2-135M
+    anyOf:
+    - minLength: 1
+      type:
+      - string
+      - number
+    - type: 'null'
+  revision:
+    default: main
+    anyOf:
+    - minLength: 1
+      type:
+      - string
+      - number
+    - type: 'null'
+  sparsity:
+    default: '2:4'
+    anyOf:
+    - type: &id001
+      - string
+      - integer
+    - type: array
+      items:
+        type: *id001
+    - type: 'null'
+  method:
+    default: ehap
+    examples:
+    - ehap
+    - magnitude
+    anyOf:
+    - pattern: '[eE][ _-]?[hH][ _-]?[aA][ _-]?[pP]|[mM][ _-]?[aA][ _-]?[gG][ _-]?[nN][
+        _-]?[iI][ _-]?[tT][ _-]?[uU][ _-]?[dD][ _-]?[eE]'
+      type: string
+    - type: 'null'
+  strategy:
+    default: Iterative
+    examples:
+    - OneShot
+    - Iterative
+    - BlockOBS
+    anyOf:
+    - pattern: '[oO][ _-]?[nN][ _-]?[eE][ _-]?[sS][ _-]?[hH][ _-]?[oO][ _-]?[tT]|[iI][
+        _-]?[tT][ _-]?[eE][ _-]?[rR][ _-]?[aA][ _-]?[tT][ _-]?[iI][ _-]?[vV][ _-]?[eE]|[bB][
+        _-]?[lL][ _-]?[oO][ _-]?[cC][ _-]?[kK][ _-]?[oO][ _-]?[bB][ _-]?[sS]'
+      type: string
+    - type: array
+      items:
+        pattern: '[oO][ _-]?[nN][ _-]?[eE][ _-]?[sS][ _-]?[hH][ _-]?[oO][ _-]?[tT]|[iI][
+          _-]?[tT][ _-]?[eE][ _-]?[rR][ _-]?[aA][ _-]?[tT][ _-]?[iI][ _-]?[vV][ _-]?[eE]|[bB][
+          _-]?[lL][ _-]?[oO][ _-]?[cC][ _-]?[kK][ _-]?[oO][ _-]?[bB][ _-]?[sS]'
+        type: string
+    - type: 'null'
+  damping:
+    default: 0.3
+    description: a number of 0 or more, with a point for decimals
+    anyOf:
+    - minimum: 0
+      type: number
+    - type: 'null'
+  ignore:
+    default: []
+    anyOf:
+    - type:
+      - string
+      - array
+    - type: 'null'
+  keep_dense:
+    default: 0.0
+    description: a number of 0 up to, but not including, 1, with a point for decimals
+    anyOf:
+    - exclusiveMaximum: 1
+      minimum: 0
+      type: number
+    - type: 'null'
+  shards:
+    default: 1
+    description: a whole number from 1 to 1024
+    anyOf:
+    - maximum: 1024
+      minimum: 1
+      type: integer
+    - type: 'null'
+  calibration:
+    default: self
+    anyOf:
+    - minLength: 1
+      type:
+      - string
+      - number
+    - type: 'null'
+  calibration_samples:
+    default: 64
+    description: a whole number from 1 to 2147483648
+    anyOf:
+    - maximum: 2147483648
+      minimum: 1
+      type: integer
+    - type: 'null'
+  sequence_length:
+    default: 256
+    description: a whole number from 2 to 2147483648
+    anyOf:
+    - maximum: 2147483648
+      minimum: 2
+      type: integer
+    - type: 'null'
+  evaluation:
+    default: self
+    anyOf:
+    - minLength: 1
+      type:
+      - string
+      - number
+    - type: 'null'
+  evaluation_samples:
+    default: 16
+    description: a whole number from 1 to 2147483648
+    anyOf:
+    - maximum: 2147483648
+      minimum: 1
+      type: integer
+    - type: 'null'
+  text_column:
+    default: ''
+    anyOf:
+    - type:
+      - string
+      - number
+    - type: 'null'
+  device:
+    default: auto
+    examples:
+    - auto
+    - cpu
+    - cuda
+    anyOf:
+    - pattern: '[aA][ _-]?[uU][ _-]?[tT][ _-]?[oO]|[cC][ _-]?[pP][ _-]?[uU]|[cC][
+        _-]?[uU][ _-]?[dD][ _-]?[aA]'
+      type: string
+    - type: 'null'
+  threads:
+    default: 0
+    description: a whole number from 0 to 2147483648
+    anyOf:
+    - maximum: 2147483648
+      minimum: 0
+      type: integer
+    - type: 'null'
+  seed:
+    default: 0
+    description: a whole number from 0 to 4611686018427387904
+    anyOf:
+    - maximum: 4611686018427387904
+      minimum: 0
+      type: integer
+    - type: 'null'
+  prompt:
+    default: The capital of France is
+    anyOf:
+    - type:
+      - string
+      - number
+    - type: 'null'
+  max_tokens:
+    default: 32
+    description: a whole number from 1 to 2147483648
+    anyOf:
+    - maximum: 2147483648
+      minimum: 1
+      type: integer
+    - type: 'null'
+  results:
+    default: results
+    anyOf:
+    - minLength: 1
+      type:
+      - string
+      - number
+    - type: 'null'
+title: Recipe
+type: object
