@@ -37,6 +37,14 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
 
 
+def as_text(data: bytes, what: object) -> str:
+    """For what a format defines as UTF-8."""
+    try:
+        return data.decode()
+    except UnicodeError as error:
+        raise TensorbitError(f"{what} is not valid UTF-8. Save it as that.") from error
+
+
 @contextmanager
 def explained() -> Iterator[None]:
     """Turn a full disk, exhausted memory or an unusable path into a TensorbitError."""

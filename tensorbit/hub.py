@@ -2,9 +2,9 @@
 
 import hashlib
 import io
+import json
 import os
 import re
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 
 import httpx2
 import huggingface_hub
+import tenacity
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, weight_files
-from tensorbit.formats.store import MAX_INDEX
+from tensorbit.formats.store import MAX_INDEX, parse_object
 from tensorbit.progress import Progress
 
 T = TypeVar("T")
@@ -40,28 +41,34 @@ class Repository:
 
     def patiently(self, action: Callable[[], T], attempts: int = ATTEMPTS, gained: Callable[[], int] = int) -> T:
         """Retry what may pass, and explain what will not. Messages hold no URL: those may be signed."""
-        failures = 0
-        while True:
-            before, pause = gained(), 0.25 * 2**failures
-            try:
-                return action()
-            except (errors.OfflineModeIsEnabled, httpx2.TransportError) as error:
-                cause = type(error).__name__
-                attempts = 0 if isinstance(error, errors.OfflineModeIsEnabled) else attempts
-            except errors.HfHubHTTPError as error:
-                status, wait = error.response.status_code, error.response.headers.get("Retry-After", "")
-                if status not in (408, 429) and status < 500:
-                    raise TensorbitError(self._refusal(error, status)) from None
-                cause, pause = f"HTTP {status}", min(int(wait), 300) if wait.isdigit() else pause
-            except (errors.HFValidationError, errors.FileMetadataError):
-                raise TensorbitError(f"{self.name} is neither a folder nor a Hub id. Check the spelling.") from None
-            failures = 0 if gained() > before else failures + 1
-            if failures >= attempts:
-                raise Unreachable(
-                    f"Cannot reach the Hub for {self.name} ({cause}). Check the network and HF_HUB_OFFLINE, "
-                    "then run the same command: what has arrived is kept."
-                )
-            time.sleep(pause)
+        last_gain, held = 0, gained()
+
+        def failures(state: tenacity.RetryCallState) -> int:
+            nonlocal last_gain, held
+            if gained() > held:
+                last_gain, held = state.attempt_number, gained()
+            return state.attempt_number - last_gain
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_may_pass),
+            stop=lambda state: failures(state) >= attempts,
+            wait=lambda state: _asked_pause(state) or 0.125 * 2 ** failures(state),
+            reraise=True,
+        )
+        try:
+            return retrying(action)
+        except (errors.OfflineModeIsEnabled, httpx2.TransportError) as error:
+            cause = type(error).__name__
+        except errors.HfHubHTTPError as error:
+            if not _may_pass(error):
+                raise TensorbitError(self._refusal(error, error.response.status_code)) from None
+            cause = f"HTTP {error.response.status_code}"
+        except (errors.HFValidationError, errors.FileMetadataError):
+            raise TensorbitError(f"{self.name} is neither a folder nor a Hub id. Check the spelling.") from None
+        raise Unreachable(
+            f"Cannot reach the Hub for {self.name} ({cause}). Check the network and HF_HUB_OFFLINE, "
+            "then run the same command: what has arrived is kept."
+        )
 
     def _refusal(self, error: Exception, status: int) -> str:
         if isinstance(error, errors.GatedRepoError):
@@ -139,6 +146,18 @@ class Repository:
         return TensorbitError(f"{file} of {self.name} keeps arriving with a wrong checksum. Check any proxy or mirror.")
 
 
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code in (408, 429) or error.response.status_code >= 500
+    return isinstance(error, httpx2.TransportError)
+
+
+def _asked_pause(state: tenacity.RetryCallState) -> float:
+    error = state.outcome and state.outcome.exception()
+    wait = error.response.headers.get("Retry-After", "") if isinstance(error, errors.HfHubHTTPError) else ""
+    return min(int(wait), 300) + 0.01 if wait.isdigit() else 0
+
+
 def _checksum(file: Any, listed: dict[str, Any]) -> Any:
     """An LFS file's etag is its sha256; a small file's is its git object id."""
     lfs = len(listed["etag"]) == 64
@@ -172,8 +191,8 @@ def pin_model(name: str, revision: str, known: dict[str, Any]) -> dict[str, Any]
     repository, present = Repository(name, str(info.sha)), {file.rfilename for file in info.siblings or []}
     weights = weight_files(name, present, lambda file: repository.read_small(file, repository.describe(file)))
     files = {file: repository.describe(file) for file in (*SIDE_FILES, INDEX, *weights) if file in present}
-    config = repository.read_small("config.json", files["config.json"]).decode(errors="replace")
-    return {"name": name, "revision": info.sha, "files": files, "config": config}
+    config = parse_object(repository.read_small("config.json", files["config.json"]), f"config.json of {name}")
+    return {"name": name, "revision": info.sha, "files": files, "config": json.dumps(config)}
 
 
 def dataset_file(address: str) -> tuple[Repository, str]:

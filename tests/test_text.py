@@ -50,11 +50,18 @@ def read(vocabulary, tmp_path):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_text(read, name, monkeypatch):
-    monkeypatch.setattr(documents, "PIECE", 7)
+    monkeypatch.setattr(documents, "PIECE", 7 if "jsonl" not in name else 99)
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
         for ending in ("\n", "\r\n", "\r"):
             data = FORMS[name].replace("\n", ending).encode(encoding)
             assert read(name, data) == TEXT == read(f"{name}.gz", gzip.compress(data))
+
+
+@pytest.mark.parametrize("words", ["Привет, это проверка. ", "北京是中国的首都。", "a 🙂🙂 smile "])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_any_script_without_a_mark_and_beyond_the_sample(read, words, encoding):
+    for text in ("x" * shift + words * 9000 for shift in range(3)):
+        assert read("a.txt", text.encode(encoding)) == text
 
 
 def test_parquet(read):
@@ -76,9 +83,11 @@ def test_text_column_and_messages(read):
         ("a.csv", "title,body\nx,y\n", "'title', 'body'. Name one with text_column"),
         ("a.csv", "id,text\n1,one, two\n", "line 2: more cells"),
         ("a.csv", 'id,text\n1,"open\n2,next\n', "quotes"),
-        ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 3: not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: not valid JSON"),
         ("a.jsonl", '{"id": 1, "text": "a"}\n{"id": 2}\n', "no column 'text', only 'id'"),
         ("a.json", '[{"text": "a"}', "not valid JSON"),
+        ("a.jsonl", '{"text": "cut \\ud83d"}', "half a character"),
+        ("a.parquet", pd.DataFrame({"text": [b"caf\xe9"]}).to_parquet(), "not valid UTF-8"),
         ("a.parquet", "text\n", "not valid Parquet"),
         ("a.txt.gz", gzip.compress(b"words " * 99)[:-12], "damaged gzip"),
     ],

@@ -1,6 +1,5 @@
 """Open a text file as people save it: gzipped or not, in any Unicode encoding, with any line ends."""
 
-import codecs
 import gzip
 import io
 import zlib
@@ -9,14 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import charset_normalizer
+
 from tensorbit.errors import TensorbitError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+SAMPLE = 1 << 16
 
 
 @contextmanager
@@ -29,27 +26,29 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             raise TensorbitError(f"{path} is a damaged gzip file. Copy it again.") from error
 
 
-def _encoding(start: bytes, path: Path) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 8 and min(even, odd) < len(start) / 64:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if even or odd:
-        raise TensorbitError(f"{path} is binary, or in an encoding that cannot be told. Save it as UTF-8 text.")
-    return "utf-8-sig"
+def _sample(file: IO[bytes]) -> bytes:
+    """The start of a file, up to a byte that continues no character in any of the encodings."""
+    head = file.read(SAMPLE + 256)
+    file.seek(0)
+    cuts = (
+        at
+        for at in range(SAMPLE, len(head) - 1, 4)
+        if head[at] >> 6 != 2 and 0x37 not in (head[at] >> 2, head[at + 1] >> 2)
+    )
+    return head[: next(cuts, len(head))]
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
+    refusal = TensorbitError(
+        f"{path} is not valid UTF-8, UTF-16 or UTF-32: it is binary, or in an encoding that cannot be told "
+        "(Windows-1252, perhaps). Save it as UTF-8."
+    )
     with open_bytes(path) as file:
-        encoding = _encoding(file.read(4096), path)
-        file.seek(0)
+        found = charset_normalizer.from_bytes(_sample(file), cp_isolation=UNICODE).best()
+        if found is None or "\0" in str(found):
+            raise refusal
         try:
-            yield io.TextIOWrapper(file, encoding)
+            yield io.TextIOWrapper(file, "utf_8_sig" if found.encoding == "utf_8" else found.encoding)
         except UnicodeError as error:
-            raise TensorbitError(
-                f"{path} is not valid {encoding.removesuffix('-sig').upper()}, and its encoding cannot be told "
-                "(Windows-1252, perhaps). Save it as UTF-8."
-            ) from error
+            raise refusal from error

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import ijson
+
 from tensorbit.data.decoding import open_bytes, open_text
-from tensorbit.errors import TensorbitError, first_line
+from tensorbit.errors import TensorbitError, as_text, first_line
 
 PIECE = 1 << 20  # characters read at once
 NEVER_TEXT = ("id", "idx", "index", "label", "score")  # what is left of a record that has lost its text
@@ -54,7 +56,9 @@ def _document(value: Any, path: Path, chat: Chat) -> str:
         return chat(value)
     if isinstance(value, list | dict):
         raise TensorbitError(f"{path} holds {str(value)[:60]}, which is neither text nor messages. Set text_column.")
-    return str(value).encode(errors="replace").decode()
+    if broken := re.search("[\ud800-\udfff]", text := str(value)):
+        raise TensorbitError(f"{path} holds half a character, {broken[0]!a}, in {text[:60]!a}. Mend that record.")
+    return text
 
 
 def _find_column(names: Iterable[str], wanted: str) -> str | None:
@@ -102,28 +106,28 @@ def _unwrap(item: Any, column: str, path: Path) -> Iterator[Any]:
 
 
 def _json_items(file: IO[str], path: Path) -> Iterator[Any]:
-    """The values of JSON Lines or of one large array, holding one at a time."""
-    decoder, gap = json.JSONDecoder(strict=False), re.compile(r"[\s,\ufeff]*")
-    text, at, line, inside, ended = "", 0, 1, False, False
-    while True:
-        at = gap.match(text, at).end()  # type: ignore[union-attr]
-        if text[at : at + 1] == ("]" if inside else "["):
-            inside, at = not inside, at + 1
-            continue
-        if ended and at == len(text) and not inside:
-            return
-        try:
-            item, stop = decoder.raw_decode(text, at)
-        except (ValueError, RecursionError) as error:
-            where, cause = getattr(error, "pos", at), getattr(error, "msg", "nested too deeply")
-            if ended or (where < len(text) - 16 and not cause.startswith("Unterminated")):
-                line += text.count("\n", 0, where)
-                raise TensorbitError(f"{path}, line {line}: not valid JSON ({cause}). Mend that line.") from error
-            more = file.read(max(PIECE, len(text) - at))
-            text, at, line, ended = text[at:] + more, 0, line + text.count("\n", 0, at), not more
-            continue
-        at = stop
-        yield item
+    """The values of JSON Lines, or the items of one large array, holding one at a time."""
+    start = file.read(PIECE).lstrip()
+    file.seek(0)
+    by_line = start[:1] == '"' or bool(re.match(r"\{.*\}[ \t,]*(\n|$)", start))
+    items = ijson.sendable_list()
+    parser = ijson.items_coro(items, "item" if start[:1] == "[" else "", multiple_values=True, use_float=True)
+    line = 1
+    try:
+        while start and (piece := file.readline(-1 if by_line else PIECE)):
+            if not by_line:
+                parser.send(piece.encode())
+            elif record := piece.strip(" \t\n,\ufeff"):  # Python's parser also takes NaN, and tabs in a string
+                items.append(json.loads(record, strict=False))
+            yield from items
+            items.clear()
+            line += piece.endswith("\n")
+        if start and not by_line:
+            parser.close()
+            yield from items
+    except (ijson.JSONError, json.JSONDecodeError, RecursionError) as error:
+        cause = getattr(error, "msg", first_line(error))
+        raise TensorbitError(f"{path}, line {line}: not valid JSON ({cause}). Mend that line.") from error
 
 
 def _table_values(path: Path, column: str, default: str) -> Iterator[str]:
@@ -172,6 +176,6 @@ def _parquet_values(path: Path, column: str) -> Iterator[Any]:
             name = _column([key for key in table.schema_arrow.names if not key.startswith("__index")], column, path)
             for batch in table.iter_batches(256, columns=[name]):
                 for value in batch.column(0).to_pylist():
-                    yield value.decode(errors="replace") if isinstance(value, bytes) else value
+                    yield as_text(value, f"The column {name} of {path}") if isinstance(value, bytes) else value
         except (pyarrow.ArrowException, OSError) as error:
             raise TensorbitError(f"{path} is not valid Parquet ({first_line(error)}). Copy it again.") from error

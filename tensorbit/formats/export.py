@@ -40,28 +40,24 @@ def export_hf(store: Store, folder: Path) -> None:
 
 
 def _write_weights(store: Store, folder: Path) -> None:
+    from huggingface_hub import split_state_dict_into_shards_factory
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    shards: list[list[str]] = [[]]
-    used = 0
-    for name, entry in store.entries.items():
-        if used and used + entry.dense_bytes > SHARD_BYTES:
-            shards, used = [*shards, []], 0
-        shards[-1].append(name)
-        used += entry.dense_bytes
-    files: dict[str, str] = {}
-    for index, names in enumerate(shards, 1):
-        file = f"model-{index:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
+    split = split_state_dict_into_shards_factory(
+        store.entries,
+        get_storage_size=lambda entry: entry.dense_bytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
         tensors = {name: to_torch(store.read(name).copy(), store.entries[name].dtype) for name in names}
         try:
             save_file(tensors, folder / file, metadata={"format": "pt"})
         except SafetensorError as error:
             raise TensorbitError(f"Cannot write {file}: {first_line(error)}. Check the free space.") from error
-        files |= dict.fromkeys(names, file)
-    if len(shards) > 1:
-        total = sum(entry.dense_bytes for entry in store.entries.values())
-        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": files})
+    if split.is_sharded:
+        write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
 
 
 def export_tb01(store: Store, path: Path) -> None:

@@ -7,8 +7,9 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
-from tensorbit.errors import TensorbitError, first_line
+from tensorbit.errors import TensorbitError, as_text, first_line
 from tensorbit.formats.store import Store
 
 
@@ -67,7 +68,7 @@ class Vocabulary:
     def _template(self) -> str:
         template = self.settings.get("chat_template")
         if "chat_template.jinja" in self.store.files:
-            template = self.store.files["chat_template.jinja"]().decode(errors="replace")
+            template = as_text(self.store.files["chat_template.jinja"](), f"The chat template of {self.store.path}")
         elif isinstance(template, list):
             template = next((item.get("template") for item in template if item.get("name") == "default"), None)
         if not isinstance(template, str):
@@ -76,17 +77,10 @@ class Vocabulary:
 
     def pieces(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
         """Text as it becomes certain. A character whose bytes span tokens waits for its last one."""
-        settled, pending = list(prompt[-8:]), []  # some context, for the spaces between words
+        stream = DecodeStream(list(prompt[-8:]), skip_special_tokens=True)  # context, for the spaces between words
         for token in tokens:
-            pending.append(token)
-            if (piece := self._added(settled, pending)) and not piece.endswith("\ufffd"):
-                settled, pending = pending, []
+            if piece := stream.step(self.tokenizer, token):
                 yield piece
-        if piece := self._added(settled, pending).rstrip("\ufffd"):
-            yield piece
-
-    def _added(self, settled: list[int], pending: list[int]) -> str:
-        return self.tokenizer.decode(settled + pending)[len(self.tokenizer.decode(settled)) :]
 
 
 def _as_if(tag: str) -> str:
