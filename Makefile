@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
 .PHONY: run install test lint schema bench bench-budget bench-decode bench-quantized bench-scale gpu-check
 
 run: install
-	$(BIN)/snakemake --cores $(CORES) $(ARGS)
+	$(BIN)/tensorbit run --cores $(CORES) $(ARGS)
 
 install: .venv/installed
 
@@ -24,6 +24,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/snakemake --lint
 
 schema: install

@@ -8,6 +8,9 @@ min_version("9.27")
 configfile: f"{workflow.basedir}/config/config.yaml"
 
 
+report: "workflow/report/workflow.rst"
+
+
 include: "workflow/rules/common.smk"
 include: "workflow/rules/download.smk"
 include: "workflow/rules/calibrate.smk"
@@ -20,6 +23,13 @@ include: "workflow/rules/report.smk"
 
 
 rule all:
-    default_target: True
+    """Everything, up to the report. Each stage's name is a target too."""
+    default_target: workflow.modifier.is_main_snakefile()
     input:
-        session.targets,
+        all_results,
+
+
+rule model:
+    """Each recipe's model.tbm, for a workflow that imports this one."""
+    input:
+        containers,

@@ -18,10 +18,8 @@ from benchmarks.common import ROOT, print_table
 from benchmarks.synthetic import MISTRAL_7B, write_model, write_text
 from tensorbit import TensorbitError, kernels
 from tensorbit.devices import choose_device
+from tensorbit.legacy.shards import Shards
 from tensorbit.pattern import Pattern
-from tensorbit.pipeline.execute import execute_in_order
-from tensorbit.pipeline.jobs import read_receipt
-from tensorbit.pipeline.plan import make_plan
 from tensorbit.recipe import parse_recipes
 from tests import twins
 
@@ -112,10 +110,10 @@ def block_rows(
             write_model(folder / f"model-{blocks}", num_hidden_layers=blocks, **shape),
             folder / f"results-{attempt}",
         )
-        plan = make_plan(parse_recipes({"model": str(model), **settings}), results)
-        (job,) = plan.of("prune")
-        execute_in_order(plan.jobs, [job.folder], results, torch.get_num_threads())
-        seconds.append(read_receipt(results, job.folder)["seconds"])
+        shards = Shards(parse_recipes({"model": str(model), **settings})[0], results)
+        inputs, began = shards.calibrate(), time.perf_counter()
+        shards.prune(0, inputs)
+        seconds.append(time.perf_counter() - began)
     each = (seconds[2] - seconds[1]) / 2
     yield ["Seconds for a block", f"{each:.1f}"]
     yield [

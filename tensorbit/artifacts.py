@@ -1,13 +1,16 @@
 """Atomic writes, digests and locks: what lets a killed run go on."""
 
-import fcntl
 import hashlib
 import json
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+
+from filelock import BaseFileLock, FileLock, Timeout
 
 from tensorbit.errors import say
 
@@ -16,15 +19,15 @@ from tensorbit.errors import say
 def atomic(path: Path) -> Iterator[IO[bytes]]:
     """A file that appears at `path` whole, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        with partial.open("wb") as file:
+        with temporary.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        temporary.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def write_bytes(path: Path, data: bytes) -> None:
@@ -49,6 +52,16 @@ def read_record(path: Path) -> dict[str, Any]:
     return record if isinstance(record, dict) else {}
 
 
+def read_sealed(path: Path) -> dict[str, Any]:
+    """Empty unless the record is as `write_sealed` left it."""
+    record = read_record(path)
+    return record if record.pop("seal", None) == digest(record) else {}
+
+
+def write_sealed(path: Path, record: dict[str, Any]) -> None:
+    write_json(path, {**record, "seal": digest(record)})
+
+
 def digest(value: Any) -> str:
     """The sha256 of a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
@@ -65,23 +78,53 @@ def stamp(path: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
-def try_lock(path: Path) -> IO[bytes] | None:
-    """An exclusive lock that ends with the file or the process, or None while another process holds it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    file = path.open("ab")
+def user_cache() -> Path:
+    """The usual folder for caches, or one in the working folder where that cannot be written."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
+        usual.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=usual).close()
+    except OSError:
+        return Path(".snakemake/cache").absolute()
+    return usual
+
+
+def link(source: Path, target: Path) -> None:
+    """Give a file a second name, in place of whatever has that name."""
+    if target.exists() and target.samefile(source):
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:  # a file system without hard links
+        with source.open("rb") as original, atomic(target) as copy:
+            shutil.copyfileobj(original, copy)
+
+
+def try_lock(path: Path) -> BaseFileLock | None:
+    """An exclusive lock that ends with its release or its process, or None while another holds it."""
+    try:
+        return _lock(path).acquire(blocking=False).lock
+    except Timeout:
         return None
-    return file
 
 
-def wait_for_lock(path: Path, quiet: bool = False) -> IO[bytes]:
-    file = try_lock(path)
-    if file is None:
-        if not quiet:
-            say("Waiting for the same job of an earlier run, which is still working.")
-        file = path.open("ab")
-        fcntl.flock(file, fcntl.LOCK_EX)
-    return file
+def wait_for_lock(path: Path) -> BaseFileLock:
+    if lock := try_lock(path):
+        return lock
+    say("Waiting for the same job of an earlier run, which is still working.")
+    return _lock(path).acquire().lock
+
+
+def _lock(path: Path) -> BaseFileLock:
+    # A soft lock would outlive `kill -9`.
+    return FileLock(path, thread_local=False, fallback_to_soft=False, preserve_lock_file=True)
+
+
+@contextmanager
+def holding(lock: BaseFileLock) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        lock.release()

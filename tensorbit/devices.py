@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorbit.errors import TensorbitError, suggest
@@ -23,6 +24,13 @@ class Backend(NamedTuple):
 def simulating() -> bool:
     """In numba's simulator, torch tensors stay in host memory and still go to the CUDA kernels."""
     return os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
+
+
+def visible_gpus() -> list[str]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+    return [name for name in listed.split(",") if name and name != "-1"]
 
 
 def _cuda_problem() -> str | None:

@@ -5,7 +5,7 @@ import errno
 import logging
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 # A job adds its log file here.
 LOG = logging.Logger("tensorbit")
@@ -16,9 +16,15 @@ class TensorbitError(Exception):
     """Bad input or a failed check. The message says what is wrong and what to do next."""
 
 
+class DiskFull(TensorbitError):
+    def __str__(self) -> str:
+        return "The disk is full. Free some space and run the same command again: finished work is kept."
+
+
 def say(message: str) -> None:
     """Tell the user something on stderr, leaving stdout to results."""
-    print(message, file=sys.stderr, flush=True)
+    with suppress(OSError):  # it may lead to a full disk
+        print(message, file=sys.stderr, flush=True)
     LOG.warning("%s", message)
 
 
@@ -54,9 +60,7 @@ def explained() -> Iterator[None]:
         if isinstance(error, BrokenPipeError):
             raise
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise TensorbitError(
-                "The disk is full. Free some space and run the same command again: finished work is kept."
-            ) from error
+            raise DiskFull from error
         where = f"{error.filename}: " if error.filename else ""
         raise TensorbitError(f"{where}{error.strerror or first_line(error)}.") from error
     except Exception as error:

@@ -10,7 +10,8 @@ from typing import TypeVar
 from tensorbit.errors import say
 
 T = TypeVar("T")
-INTERVAL = 5.0  # seconds between lines
+FIRST_LINE = 5.0  # seconds
+PAUSES = 30.0, 300.0  # the shortest and the longest between lines
 
 
 def duration(seconds: float) -> str:
@@ -27,17 +28,20 @@ def size(count: float) -> str:
 
 
 class Progress:
+    """The first line comes early, with an estimate. After it, a long task takes a line for each third."""
+
     def __init__(self, label: str, total: int, done: int = 0) -> None:
         self.label, self.total, self.first, self.done = label, total, done, done
-        self.started = self.shown = time.monotonic()
+        self.started = time.monotonic()
+        self.next_line = self.started + FIRST_LINE
 
     def advance(self, count: int = 1) -> None:
         self.done += count
         now = time.monotonic()
-        if now - self.shown >= INTERVAL and self.first < self.done < self.total:
+        if now >= self.next_line and self.first < self.done < self.total:
             left = (now - self.started) * (self.total - self.done) / (self.done - self.first)
             say(f"{self.label}: {self.done / self.total:.0%}, {duration(left)} left")
-            self.shown = now
+            self.next_line = now + min(max((now - self.started + left) / 3, PAUSES[0]), PAUSES[1])
 
 
 def track(items: Sequence[T], label: str) -> Iterator[T]:

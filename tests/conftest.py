@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import tiny
 import transformers
@@ -17,6 +19,12 @@ def llama(tmp_path_factory):
 def finished(llama, tmp_path_factory):
     """A whole run of the default strategy. Shared too."""
     return tiny.run_jobs(llama, tmp_path_factory.mktemp("finished"))
+
+
+@pytest.fixture
+def results(finished, tmp_path):
+    """That run, copied to another path with new times and without `.snakemake/`."""
+    return shutil.copytree(finished.results, tmp_path / "copy", copy_function=shutil.copy)
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def test_gated_and_misspelt(hub, tmp_path):
 def test_a_finished_download_works_offline(hub, tmp_path):
     tiny.run_jobs("org/tiny", tmp_path / "results", "download")
     hub.close()
-    assert "download" not in tiny.run_jobs("org/tiny", tmp_path / "results", method="magnitude").ran
+    assert "download" not in tiny.run_jobs("org/tiny", tmp_path / "results", method="magnitude", sparsity="1:4").ran
     with pytest.raises(TensorbitError, match="Cannot reach the Hub"):
         tiny.run_jobs("org/tiny", tmp_path / "elsewhere")
 
@@ -92,7 +92,7 @@ def test_the_download_command(hub, llama, cli, tmp_path):
 def test_a_killed_download_resumes_and_the_token_is_never_written(hub, llama, tmp_path):
     (home := tmp_path / "home").mkdir()
     environment = {"HF_ENDPOINT": hub.url, "HF_TOKEN": hub.token, "HF_HOME": str(home / "hf")}
-    command, hub.faults = tiny.workflow_command("--until", "download", model="org/gated"), ["hang"]
+    command, hub.faults = tiny.inline_command("--until", "download", model="org/gated"), ["hang"]
     with tiny.started(command, home, **environment) as run:
         tiny.wait_for(run, lambda: any(path.stat().st_size for path in home.rglob("*.safetensors.download")))
     done = tiny.call(command, home, **environment)

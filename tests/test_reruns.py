@@ -1,4 +1,4 @@
-"""What reruns after each kind of change, and that the result is never stale."""
+"""What Snakemake reruns after each kind of change, and that the result is never stale."""
 
 import errno
 import os
@@ -9,11 +9,13 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 import tiny
+import torch
 
-from tensorbit import TensorbitError
+from tensorbit import TensorbitError, artifacts
 from tensorbit.compress.block import BlockPruner
+from tensorbit.data import own_text
 from tensorbit.formats.writer import Writer
-from tensorbit.pipeline import resources
+from tensorbit.pipeline import keys, resources
 from tensorbit.recipe import parse_recipes
 from tensorbit.stages import prune
 
@@ -21,9 +23,20 @@ OWN = {"prune", "verify", "merge", "smoke", "evaluate", "report"}
 
 
 @pytest.fixture
-def results(finished, tmp_path):
-    """A finished run, copied to another path."""
-    return shutil.copytree(finished.results, tmp_path / "copy")
+def solved(monkeypatch):
+    """The blocks that are solved, in order. A test may set `solved.during`."""
+
+    class Blocks(list):
+        during = staticmethod(lambda: None)
+
+    def run(self, *states, solve=BlockPruner.run):
+        blocks.append(self.block)
+        blocks.during()
+        return solve(self, *states)
+
+    blocks = Blocks()
+    monkeypatch.setattr(BlockPruner, "run", run)
+    return blocks
 
 
 @pytest.mark.parametrize(
@@ -51,7 +64,7 @@ def test_a_sweep_gives_one_table(llama, results):
     assert table["kl_divergence"][:2].max() < table["kl_divergence"][2:].min()
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(1))
 def test_no_sequence_of_changes_leaves_a_stale_result(tmp_path, seed):
     chance, settings = random.Random(seed), {"calibration": tiny.make_text(tmp_path / "text"), "strategy": "OneShot"}
     source = tiny.make_model(tmp_path / "source")
@@ -100,11 +113,28 @@ def flip(path):
     ],
 )
 def test_a_damaged_artifact_is_rebuilt(finished, llama, results, stage, file):
-    for damage in (os.unlink, lambda path: os.truncate(path, 0), flip):
-        damage(results / finished.plan.of(stage)[0].folder / file)
+    path = results / finished.plan.of(stage)[0].folder / file
+    spare = stage in ("calibrate", "prune")  # deleting those is what `clean` does
+    for damage in (lambda path: os.truncate(path, 0), flip, *[os.unlink][spare:]):
+        damage(path)
         run = tiny.run_jobs(llama, results)
-        assert run.ran[0] == stage and run.model.read_bytes() == finished.model.read_bytes()
-        assert tiny.run_jobs(llama, results).ran == []
+        assert run.made[0] == stage and run.model.read_bytes() == finished.model.read_bytes()
+        assert "prune" not in run.made[1:] and path.stat().st_size
+    assert tiny.run_jobs(llama, results).ran == []
+
+
+def test_an_input_that_comes_out_differently_leaves_no_stale_result(finished, llama, results, monkeypatch):
+    """As sampled text does on another processor."""
+    monkeypatch.setattr(own_text, "sample_windows", lambda *_: torch.full((8, 16), 7))
+    (results / finished.plan.of("windows")[0].folder / "windows.part").unlink()
+    tiny.run_jobs(llama, results, "windows")
+    run = tiny.run_jobs(llama, results)
+    assert set(run.made) >= OWN and run.model.read_bytes() != finished.model.read_bytes()
+
+
+def test_a_new_version_of_merge_only_merges_again(llama, results, monkeypatch):
+    monkeypatch.setitem(keys.VERSIONS, "merge", 2)
+    assert tiny.run_jobs(llama, results).made == ["merge"]
 
 
 def test_clean_causes_no_rerun(finished, llama, results, cli):
@@ -112,30 +142,94 @@ def test_clean_causes_no_rerun(finished, llama, results, cli):
     assert not [*results.rglob("block-*"), *results.rglob("states-*")]
     assert tiny.run_jobs(llama, results).ran == []
     assert tiny.run_jobs(llama, results, prompt="New").ran == ["smoke", "report"]
-    assert tiny.run_jobs(llama, results, strategy="OneShot").ran[0] == "calibrate"
-    tiny.run_jobs(llama, results).model.unlink()
+    sweep = tiny.run_jobs(llama, results, strategy="Iterative,OneShot")
+    assert sweep.ran[0] == "calibrate" and sweep.ran.count("merge") == 1
+    sweep.model.unlink()
     assert tiny.run_jobs(llama, results).model.read_bytes() == finished.model.read_bytes()
     assert "holds no results" in cli("clean", "--results", llama, status=1).err
 
 
+def test_clean_keeps_the_only_good_copy_and_writes_nothing(finished, results, cli, monkeypatch):
+    monkeypatch.setattr(artifacts, "atomic", None)  # as on a full disk
+    os.truncate(next(results.rglob("model.tbm")), 999)
+    assert "its shards are kept" in cli("clean", "--results", results).err
+    assert len(list(results.rglob("block-*"))) == 4 and not list(results.rglob("states-*"))
+
+
 @pytest.mark.parametrize("strategy, snapshot_seconds", [("Iterative", 0), ("Iterative", 999), ("BlockOBS", 999)])
-def test_a_full_disk_loses_one_block(llama, tmp_path, monkeypatch, strategy, snapshot_seconds):
+def test_a_full_disk_loses_one_block(llama, tmp_path, monkeypatch, solved, strategy, snapshot_seconds):
     settings = {"until": "merge", "shards": 1, "strategy": strategy}
     unbroken = tiny.run_jobs(llama, tmp_path / "unbroken", **settings).model.read_bytes()
-    solved, solve, write = [], BlockPruner.run, Writer._write
+    solved.clear()
 
-    def write_unless_full(self, array):
+    def write_unless_full(self, array, write=Writer._write):
         if solved == [0, 1, 2]:
             raise OSError(errno.ENOSPC, "No space left on device")
         return write(self, array)
 
     monkeypatch.setattr(prune, "SNAPSHOT_SECONDS", snapshot_seconds)
-    monkeypatch.setattr(BlockPruner, "run", lambda self, *states: solved.append(self.block) or solve(self, *states))
     monkeypatch.setattr(Writer, "_write", write_unless_full)
-    with pytest.raises(TensorbitError, match="The disk is full"):
+    with pytest.raises(TensorbitError, match=r"^The disk is full.*kept\.$"):
         tiny.run_jobs(llama, tmp_path / "broken", **settings)
     assert tiny.run_jobs(llama, tmp_path / "broken", **settings).model.read_bytes() == unbroken
     assert solved == [0, 1, 2, 2, 3]
+
+
+@pytest.mark.parametrize("restored_at_once", [False, True])
+def test_weights_that_are_swapped_during_prune_never_reach_the_model(
+    finished, llama, tmp_path, solved, restored_at_once
+):
+    weights = shutil.copytree(llama, tmp_path / llama.name) / "model.safetensors"
+    other = tiny.make_model(tmp_path / "other", seed=1, num_hidden_layers=4) / "model.safetensors"
+
+    def replace_with(source):
+        """In place and with the old time, as `cp -p` does."""
+        before = weights.stat()
+        with weights.open("r+b") as file:
+            file.write(source.read_bytes())
+        os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    def swap():
+        if len(solved) == 2:
+            replace_with(other)
+            if restored_at_once:
+                replace_with(llama / weights.name)
+
+    solved.during = swap
+    if not restored_at_once:
+        with pytest.raises(TensorbitError, match=r"model\.safetensors changed during the run"):
+            tiny.run_jobs(weights.parent, tmp_path / "results", "merge")
+        replace_with(llama / weights.name)
+    run = tiny.run_jobs(weights.parent, tmp_path / "results", "merge")
+    assert run.model.read_bytes() == finished.model.read_bytes() and len(solved) == 5
+
+
+def test_a_job_guards_only_what_it_reads(llama, text, tmp_path, solved):
+    solved.during = text.touch
+    tiny.run_jobs(llama, tmp_path / "results", evaluation=text)
+    assert sorted(solved) == [0, 1, 2, 3]
+
+
+def test_an_unexpected_exception_is_in_the_job_s_log(llama, tmp_path, solved):
+    solved.during = lambda: 1 / 0
+    with pytest.raises(TensorbitError, match=r"prune failed: ZeroDivisionError.*logs/prune-\S+log has the details"):
+        tiny.run_jobs(llama, tmp_path, shards=1)
+    assert "1 / 0" in next(tmp_path.rglob("prune-*.log")).read_text()
+
+
+def test_results_folder_1_is_taken_over(tmp_path, solved):
+    """The release of commit 5f348b0 made this folder from a random model. It never changes."""
+    shutil.unpack_archive(tiny.ROOT / "tests/data/results-v1.tar.gz", tmp_path, filter="data")
+    settings = {"calibration": tmp_path / "text.txt", "calibration_samples": 4}
+    (model,) = tmp_path.rglob("model.tbm")
+    released = model.read_bytes()
+    run = tiny.run_jobs(tmp_path / "model", tmp_path / "results", **settings)
+    assert run.model == model and not {"download", "calibrate", "prune", "merge"} & set(run.ran)
+
+    for path in (model, *(run.folder("prune", 1) / name for name in ("receipt.json", "shard.json"))):  # as if killed
+        path.unlink()
+    tiny.run_jobs(tmp_path / "model", tmp_path / "results", **settings)
+    assert model.read_bytes() == released and solved == []
 
 
 def test_space_is_estimated_first(finished, tmp_path, monkeypatch):

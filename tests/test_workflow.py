@@ -4,29 +4,22 @@ import os
 import random
 import re
 import shutil
+import signal
 import sys
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
 
+import psutil
 import pytest
 import tiny
 
-from tensorbit.pipeline.execute import claim_gpu
+from tensorbit import TensorbitError
+from tensorbit.stages.job import claim_gpu
 
-STAGES = {
-    "check",
-    "download",
-    "windows",
-    "calibrate",
-    "prune",
-    "verify",
-    "merge",
-    "smoke",
-    "baseline",
-    "evaluate",
-    "report",
-}
+STAGES = {"check", "download", "windows", "calibrate", "prune", "verify", "merge"}
+STAGES |= {"smoke", "baseline", "evaluate", "report"}
 
 
 def planned(output):
@@ -38,51 +31,74 @@ def test_random_kills_end_with_the_same_bytes(tmp_path):
     settings = {"calibration": tiny.make_text(tmp_path / "a.txt"), "evaluation": tiny.make_text(tmp_path / "b.txt", 1)}
     unbroken = tiny.run_jobs(source, tmp_path / "unbroken", "merge", **settings).model.read_bytes()
     results, chance = tmp_path / "out {é} dir", random.Random(0)
-    command = tiny.workflow_command("--cores", 2, model=source, results=results, prompt="Q: 007", **settings)
-    assert planned(tiny.call([*command, "-n"], tmp_path)) == STAGES and not list(results.rglob("*.part"))
+    command = tiny.inline_command("--cores", 2, model=source, results=results, prompt="Q: 007", **settings)
 
     kept = {}
-    for sign in (
-        "windows.part",
-        f"block-{chance.randrange(3)}.part",
-        f"block-{chance.randrange(4, 7)}.part",
-        "*model.tbm*",
-    ):
+    for sign in (f"block-{chance.randrange(3)}.part", f"block-{chance.randrange(4, 7)}.part", "*model.tbm*"):
         with tiny.started(command, tmp_path) as run:
-            if sign == "windows.part":
-                tiny.wait_for(run, lambda: (results / "plan.json").exists())
-                assert "Another run is using" in tiny.call(command, tmp_path, check=False).stderr
-            tiny.wait_for(run, lambda sign=sign: any(results.rglob(sign)))
+            tiny.wait_for(
+                run, lambda sign=sign: [name for *_, names in os.walk(results) for name in names if fnmatch(name, sign)]
+            )
+            if not kept:
+                with pytest.raises(TensorbitError, match="Another run is using"):
+                    run.send_signal(signal.SIGSTOP)
+                    tiny.run_jobs(source, results, **settings)
             time.sleep(chance.uniform(0, 0.05))
-        kept = {path: path.stat().st_mtime_ns for path in results.rglob("block-*.part")} | kept
+        kept = {path.name: path.stat().st_mtime_ns for path in results.rglob("block-*.part")} | kept
     done = tiny.call(command, tmp_path)
     (model,) = results.rglob("model.tbm")
-    assert model.read_bytes() == unbroken and all(path.stat().st_mtime_ns == then for path, then in kept.items())
+    assert model.read_bytes() == unbroken
+    assert kept.items() <= {path.name: path.stat().st_mtime_ns for path in results.rglob("block-*.part")}.items()
     assert all(words in done.stdout for words in (str(model), "of the source", "perplexity", "Q: 007"))
 
     (elsewhere := tmp_path / "elsewhere").mkdir()
     shutil.move(results, elsewhere / "results")
     command = tiny.workflow_command("--cores", 2, model=source, prompt="Q: 007", **settings)
     again = tiny.call(command, elsewhere)
-    assert "Nothing to be done" in again.stderr + again.stdout and "model.tbm" in again.stdout
-    assert planned(tiny.call([*command, "prompt=New", "-n"], elsewhere)) == {"smoke", "report"}
+    assert again.stderr == "Nothing to be done.\n" and "model.tbm" in again.stdout
+    assert "Building DAG" in tiny.call([*command, "--verbose"], elsewhere).stderr
 
 
-@pytest.mark.parametrize("setting, message", [("sparsty=2:4", "Did you mean sparsity?"), ("ignore=nothing", "nothing")])
-def test_a_refusal_is_one_message(llama, tmp_path, setting, message):
-    done = tiny.call([*tiny.workflow_command(model=llama), setting], tmp_path, check=False)
-    last = done.stderr.splitlines()[-1]
-    assert done.returncode and last.startswith("error: ") and message in last and "Traceback" not in done.stderr
+def test_a_refusal_is_one_message(llama, tmp_path):
+    """In a folder that holds a `default`, and with a home that cannot be written."""
+    (tmp_path / "default").mkdir()
+    (tmp_path / "glob.yaml").write_text("shards: 2\nignore: [*.down_proj]\n")
+    for extra, message in (
+        (["sparsty=2:4"], "Did you mean sparsity?"),
+        (["ignore=nothing"], "'nothing' matches nothing"),
+        (["results=ftp://host/x"], "ftp:// is not supported"),
+        (["--configfile", "nope.yaml"], "There is no config file nope.yaml"),
+        (["--configfile", "glob.yaml"], r"glob.yaml, line 2 .*quote it"),
+        (["--coers", "2"], "--coers"),
+    ):
+        command = [*tiny.workflow_command(model=llama), *extra]
+        done = tiny.call(command, tmp_path, check=False, HOME="/dev/null/home", XDG_CACHE_HOME="")
+        *before, last = done.stderr.splitlines()
+        assert done.returncode and re.match(f"error: .*{message}", last), done.stderr
+        assert all(line.startswith("Using the CPU") for line in before), done.stderr
+
+
+@pytest.mark.parametrize(
+    "sign, message", [(signal.SIGINT, "Interrupted"), (signal.SIGKILL, "check was killed.*memory")]
+)
+def test_ctrl_c_and_a_job_that_is_killed_give_one_message(llama, tmp_path, sign, message):
+    with tiny.started(tiny.workflow_command(model=llama), tmp_path) as run:
+        tiny.wait_for(run, lambda: any(tmp_path.glob("results/.work/*/check-*.lock")))
+        job = psutil.Process(run.pid).children(recursive=True)[-1]
+        os.killpg(run.pid, sign) if sign == signal.SIGINT else job.send_signal(sign)
+        assert run.wait(120)
+    assert re.fullmatch(f"(.*Killed.*\n)?error: {message}.*\n", run.log.read_text())
 
 
 def test_a_config_file_from_notepad(llama, tmp_path):
     (tmp_path / "mine.yaml").write_text(f"model: {llama}\r\nsparsity: 4:8\r\nmethod: Magnitude\r\n", "utf-16")
-    done = tiny.call([tiny.BIN / "tensorbit", "run", "--configfile", "mine.yaml", "-n"], tmp_path)
-    assert planned(done) == STAGES - {"calibrate"} and any(tmp_path.glob("results/*"))
+    (tmp_path / "empty.yaml").touch()
+    done = tiny.call([tiny.BIN / "tensorbit", "run", "--configfile", "mine.yaml", "empty.yaml", "-n"], tmp_path)
+    assert planned(done) == STAGES - {"calibrate"} and not (tmp_path / "results").exists()
 
 
 def test_parsing_the_workflow_is_light():
-    script = "import sys, tensorbit.pipeline.session; print(*sys.modules)"
+    script = "import sys, tensorbit.cli.hooks; print(*sys.modules)"
     assert not {"torch", "numba", "transformers"} & set(
         tiny.call([sys.executable, "-c", script], tiny.ROOT).stdout.split()
     )
@@ -98,7 +114,7 @@ def test_each_job_gets_a_gpu_of_its_own(tmp_path, monkeypatch):
         third = pool.submit(claim)
         time.sleep(0.2)
         waited = not third.done()
-        second[0].close()
+        second[0].release()
     assert (first[1], second[1], third.result()[1], waited) == ("3", "5", "5", True)
 
 
@@ -111,5 +127,8 @@ def test_the_wheel_runs_outside_the_checkout(llama, tmp_path):
     command = tiny.workflow_command("--cores", 2, model=llama, method="magnitude", shards=1)
     environment = {"PYTHONPATH": str(tmp_path / "site")}
     done = tiny.call([tmp_path / "site/bin/tensorbit", *command[1:]], work, **environment)
-    assert str(tmp_path / "site/tensorbit/packaged/profiles/default") in done.stderr + done.stdout
+    assert str(tmp_path / "site/tensorbit/packaged/Snakefile") in next(work.glob(".snakemake/log/*")).read_text()
+    assert len((done.stdout + done.stderr).splitlines()) < 20
+    assert all(float(path.read_text().split("\n")[1].split()[0]) > 0 for path in work.rglob("logs/*.tsv"))
+    assert len(list(work.rglob("logs/*.tsv"))) == len(list(work.rglob("receipt.json")))
     assert str(next(work.glob("results/*/*/model.tbm"))) in done.stdout

@@ -1,15 +1,17 @@
-"""Tiny random models and texts, and the workflow's jobs run in this process."""
+"""Tiny random models and texts, and ways to run the workflow on them."""
 
 import os
 import random
 import signal
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import inline
 import numpy as np
 import torch
 import transformers
@@ -17,10 +19,7 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tensorbit.artifacts import read_json
-from tensorbit.pipeline.audit import pending_jobs
-from tensorbit.pipeline.execute import execute_in_order
-from tensorbit.pipeline.plan import Plan, make_plan
-from tensorbit.recipe import parse_recipes
+from tensorbit.pipeline.keys import Plan
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -122,6 +121,7 @@ class Run:
     results: Path
     plan: Plan
     ran: list
+    made: list
 
     def folder(self, stage, index=0):
         return self.results / self.plan.of(stage)[index].folder
@@ -134,18 +134,26 @@ class Run:
         return self.folder("merge") / "model.tbm"
 
 
-def run_jobs(model, results, until=None, **settings):
-    """`ran` lists the stages that the audit found pending."""
-    plan = make_plan(parse_recipes({**QUICK, "model": str(model), **settings}), results)
-    pending = pending_jobs(results, plan.jobs)
-    wanted = [job.folder for job in plan.of(until)] if until else list(plan.jobs)
-    execute_in_order(plan.jobs, wanted, results, threads=2)
-    return Run(results, plan, [job.stage for job in plan.jobs.values() if job.folder in pending])
+def words(*flags, **settings):
+    config = [f"{key}={','.join(x) if isinstance(x, list) else x}" for key, x in {**QUICK, **settings}.items()]
+    return ["run", *map(str, flags), "--config", *config]
 
 
 def workflow_command(*flags, **settings):
-    config = [f"{key}={value}" for key, value in {**QUICK, **settings}.items()]
-    return [str(BIN / "tensorbit"), "run", *map(str, flags), "--config", *config]
+    return [str(BIN / "tensorbit"), *words(*flags, **settings)]
+
+
+def inline_command(*flags, **settings):
+    """For a process that is to be killed: it imports torch once, and not for each job."""
+    return [sys.executable, inline.__file__, *words(*flags, **settings)]
+
+
+def run_jobs(model, results, until=None, flags=(), cwd=None, **settings):
+    """Start Snakemake in this process. `ran` lists the rules that it ran, and `made` those that called their stage."""
+    flags = "--cores", 2, *(("--until", until) if until else ()), *flags
+    with tempfile.TemporaryDirectory() as scratch, chdir(cwd or scratch):
+        seen = inline.snakemake(words(*flags, model=model, results=results, **settings))
+    return Run(seen.session.results.root, seen.session.plan, seen.ran, seen.made)
 
 
 def call(command, cwd, check=True, **environment):

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from tensorbit import hub
-from tensorbit.artifacts import wait_for_lock
+from tensorbit.artifacts import holding, wait_for_lock
 from tensorbit.cli.common import Parser, path
 from tensorbit.progress import size
 from tensorbit.recipe import Recipe
@@ -29,7 +29,7 @@ def download(arguments: list[str]) -> None:
         wanted = sum(listed["size"] for name, listed in files.items() if not hub.is_whole(folder / name, listed))
         print(f"Would fetch {size(wanted)} into {folder}.")
     elif not options.list_only:
-        with wait_for_lock(folder / ".lock"):
+        with holding(wait_for_lock(folder / ".lock")):
             for name, listed in files.items():
                 hub.Repository(options.repo, pinned["revision"]).fetch(name, listed, folder / name)
         print(f"{folder} holds {options.repo} at {pinned['revision']}.")

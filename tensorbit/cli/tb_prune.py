@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _prune(options: argparse.Namespace) -> None:
     from tensorbit.cpu.cores import available_cores
-    from tensorbit.pipeline.execute import prepare_process
+    from tensorbit.cpu.process import prepare_process
 
     recipes = parse_recipes({key: getattr(options, key) for key in SETTINGS})
     if len(recipes) > 1:
@@ -62,10 +62,10 @@ def _prune(options: argparse.Namespace) -> None:
     threads = recipes[0].threads or available_cores()
     if "numba" not in sys.modules:
         prepare_process(threads)
-    (_prune_file if options.model else _prune_mock)(options, recipes[0], threads)
+    (_prune_file if options.model else _prune_mock)(options, recipes[0])
 
 
-def _prune_mock(options: argparse.Namespace, recipe: Recipe, _threads: int) -> None:
+def _prune_mock(options: argparse.Namespace, recipe: Recipe) -> None:
     from tensorbit.formats.tb01 import Original
     from tensorbit.formats.verify import verify_store
     from tensorbit.legacy.mock import write_mock_tensor
@@ -77,12 +77,12 @@ def _prune_mock(options: argparse.Namespace, recipe: Recipe, _threads: int) -> N
     print(f"{options.output}: {count} weights at {recipe.sparsity}, read back and checked")
 
 
-def _prune_file(options: argparse.Namespace, recipe: Recipe, threads: int) -> None:
+def _prune_file(options: argparse.Namespace, recipe: Recipe) -> None:
     from tensorbit.legacy.single_file import prune_file
 
     given = {key: value for key in (*DESCRIPTION, "architecture") if (value := getattr(options, key)) is not None}
     defaults = {"architecture": "llama", **DESCRIPTION, "norm_eps": 1e-5, "rope_theta": 10000.0}
     insist = options.method is not None and recipe.method == "ehap"
-    store = prune_file(options.model, options.output, recipe, threads, insist, defaults, given)
+    store = prune_file(options.model, options.output, recipe, insist, defaults, given)
     pruned = sum(entry.pattern is not None for entry in store.entries.values())
     print(f"{store.path}: {len(store.entries)} tensors, {pruned} of them {recipe.sparsity}, read back and checked")

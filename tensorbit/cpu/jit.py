@@ -1,7 +1,6 @@
 """numba's compiler, with a cache that cannot go stale."""
 
 import hashlib
-import os
 import platform
 from collections.abc import Callable
 from functools import cache
@@ -10,6 +9,8 @@ from typing import Any
 
 import numba
 
+from tensorbit.artifacts import user_cache
+
 
 @cache
 def _cache_folder() -> str:
@@ -17,7 +18,7 @@ def _cache_folder() -> str:
     here = Path(__file__).parent
     sources = [*sorted(here.glob("*.py")), here.parent / "pattern.py"]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
-    root = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    root = numba.config.CACHE_DIR or user_cache()
     return str(Path(root, "tensorbit", f"{platform.node()}-{digest}"))
 
 

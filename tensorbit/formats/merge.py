@@ -33,7 +33,8 @@ class Joined(Store):
             self.files |= part.files
             self.flat |= part.flat
         _require_every_part(parts)
-        self.provenance = {key: value for key, value in parts[0].provenance.items() if key not in ("part", "layers")}
+        known = {key: value for part in reversed(parts) for key, value in part.provenance.items()}
+        self.provenance = {key: value for key, value in known.items() if key not in ("part", "layers")}
 
     def write(self, path: Path) -> None:
         for part in self.parts:

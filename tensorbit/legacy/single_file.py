@@ -1,4 +1,4 @@
-"""Prune one safetensors file into the original's formats, by running the workflow's own jobs on it."""
+"""Prune one safetensors file into the original's formats, by calling the workflow's own stages on it."""
 
 import re
 import shutil
@@ -11,7 +11,7 @@ import numpy as np
 
 import tensorbit
 from tensorbit import kernels
-from tensorbit.artifacts import file_digest, try_lock
+from tensorbit.artifacts import file_digest, holding, try_lock
 from tensorbit.compress.globs import matches, require_matches
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError, say
@@ -21,9 +21,8 @@ from tensorbit.formats.store import Store
 from tensorbit.formats.tb01 import Original
 from tensorbit.formats.tb01_writer import original_config, write_tbm
 from tensorbit.formats.verify import require_finite, verify_store
+from tensorbit.legacy.shards import Shards
 from tensorbit.models.tokenizer import ensure_tokenizer
-from tensorbit.pipeline.execute import execute_in_order
-from tensorbit.pipeline.plan import make_plan
 from tensorbit.recipe import SELF, Recipe
 
 Tensors = Iterator[tuple[str, Entry, np.ndarray]]
@@ -31,13 +30,7 @@ WORK = ".work"  # inside the output, until it is written: a killed tb-prune resu
 
 
 def prune_file(
-    file: Path,
-    output: Path,
-    recipe: Recipe,
-    threads: int,
-    insist: bool,
-    defaults: dict[str, Any],
-    given: dict[str, Any],
+    file: Path, output: Path, recipe: Recipe, insist: bool, defaults: dict[str, Any], given: dict[str, Any]
 ) -> Store:
     """`insist` refuses to fall back to magnitude. `defaults` and `given` describe the model for TB01."""
     if not file.is_file():
@@ -49,13 +42,13 @@ def prune_file(
     lock = try_lock(output / WORK / ".lock")
     if lock is None:
         raise TensorbitError(f"Another tb-prune is writing to {output}. Wait for it, or choose another output.")
-    with lock:
+    with holding(lock):
         if obstacle:
             say(f"Pruning by magnitude, because {obstacle}.")
             own.files = {name: (folder / name).read_bytes for name in SIDE_FILES if (folder / name).is_file()}
             tensors, provenance = _by_magnitude(own, recipe), _lone_provenance(own, recipe)
         else:
-            tensors, provenance = _through_workflow(own, Checkpoint(folder), recipe, output / WORK, threads)
+            tensors, provenance = _through_stages(own, Checkpoint(folder), recipe, output / WORK)
         files = {name: read() for name, read in ensure_tokenizer(own).files.items()}
         description = {**(original_config(own.json("config.json")) if "config.json" in files else defaults), **given}
         if "config.json" not in files:
@@ -79,9 +72,7 @@ def _why_not_calibrated(file: Path, folder: Path) -> str | None:
     return None
 
 
-def _through_workflow(
-    own: Store, whole: Checkpoint, recipe: Recipe, work: Path, threads: int
-) -> tuple[Tensors, dict[str, Any]]:
+def _through_stages(own: Store, whole: Checkpoint, recipe: Recipe, work: Path) -> tuple[Tensors, dict[str, Any]]:
     """A shard is a run of blocks that lie in the same files, so a block that straddles two files
     comes out the same for both."""
     from tensorbit.models.network import OUTSIDE, Network
@@ -93,13 +84,18 @@ def _through_workflow(
             homes[part].add(whole.places[name][0])
     starts = [block for block in range(len(homes)) if block == 0 or homes[block] != homes[block - 1]]
     recipe = replace(recipe, model=str(whole.path), evaluation=recipe.calibration if network.vision else SELF)
-    plan = make_plan([replace(recipe, evaluation_samples=1)], work, starts)
-    mine = [shard for shard, start in enumerate(starts) if own.path.absolute() in homes[start]] or [0]
-    execute_in_order(plan.jobs, [plan.of("verify")[shard].folder for shard in mine], work, threads)
-    done = [Container(path) for shard in mine for path in (work / plan.of("prune")[shard].folder).glob("block-*.part")]
+    shards = Shards(replace(recipe, evaluation_samples=1), work, starts)
+    mine = [shard for shard, start in enumerate(starts) if own.path.absolute() in homes[start]]
+    inputs, done = shards.calibrate() if mine else {}, list[Container]()  # a file with no block in it is only copied
+    for shard in mine:
+        shards.verify(shard, folder := shards.prune(shard, inputs))
+        done += map(Container, sorted(folder.glob("block-*.part")))
+    for name in (name for name in own.entries if parts[name] == OUTSIDE):
+        require_finite(own.read(name), own.entries[name].dtype, name, own.path)
     holders = {name: part for part in done for name in part.entries}
     weights = sorted({path for path, _ in whole.places.values()})
-    provenance = {key: value for key, value in done[0].provenance.items() if key != "layers"}
+    provenance = {"tensorbit": tensorbit.__version__, **shards.provenance(), "tied": network.tied_copies()}
+    provenance |= {"calibration": done[0].provenance["calibration"]} if done else {}
     provenance["part"] = [weights.index(own.path.absolute()) + 1, len(weights)]
     own.files, own.path = whole.files, whole.path
     stores = {name: holders.get(name, own) for name in own.entries if name not in provenance["tied"]}

@@ -1,8 +1,11 @@
 """Give a model that has only an older tokenizer's files the tokenizer.json that the runtime reads."""
 
 from functools import cache
+from pathlib import Path
+from typing import Any
 
 from tensorbit.errors import TensorbitError, first_line
+from tensorbit.formats.checkpoint import SIDE_FILES, Checkpoint
 from tensorbit.formats.store import Store
 
 
@@ -22,3 +25,13 @@ def ensure_tokenizer(store: Store) -> Store:
     if "tokenizer.json" not in store.files and store.files.keys() & {"vocab.json", "tokenizer.model"}:
         store.files["tokenizer.json"] = convert
     return store
+
+
+def open_source(folder: Path) -> Store:
+    return ensure_tokenizer(Checkpoint(folder))
+
+
+def open_side_files(folder: Path) -> Store:
+    """The config and tokenizer alone, which arrive before the weights."""
+    files: Any = {name: (folder / name).read_bytes for name in SIDE_FILES if (folder / name).is_file()}
+    return ensure_tokenizer(Store(folder, "folder", files=files))

@@ -1,1 +1,1 @@
-"""What the Snakefile needs: jobs, their paths and their state. Imports neither torch nor numba."""
+"""What the Snakefile needs to know: each job's folder, whether its files are sound, and what it costs."""

@@ -1,40 +1,41 @@
 """Identify the model and the texts by content, so that a change at the same path is noticed."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tensorbit.artifacts import digest, file_digest, read_record, stamp, write_json
+from tensorbit.artifacts import digest, file_digest, read_record, read_sealed, stamp, write_sealed
 from tensorbit.data.images import list_images
 from tensorbit.data.spread import spread
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.checkpoint import Checkpoint, model_files
 from tensorbit.formats.store import parse_object
 from tensorbit.recipe import SELF
+from tensorbit.storage import WORK, local_path
 
 
 @dataclass(frozen=True)
 class Input:
     identity: dict[str, Any]  # the same wherever the files lie
-    paths: list[str] = field(default_factory=list)  # where a user's own files lie now
+    files: dict[str, str] = field(default_factory=dict)  # a user's own files, where they lie now, with their sha256
     config: dict[str, Any] = field(default_factory=dict)
+    folder: str | None = None  # of a user's own model
 
 
 class Inputs:
     """Remembers digests and Hub commits in the results, so an unchanged run is quick and works offline."""
 
     def __init__(self, results: Path) -> None:
-        self._path = results / "inputs.json"
-        record = read_record(self._path)
-        self._known: dict[str, Any] = record["known"] if record.get("seal") == digest(record.get("known")) else {}
+        self._path = results / WORK / "inputs.json"
+        record = read_sealed(self._path) or read_record(results / "inputs.json")  # where results folder 1 has it
+        self._known: dict[str, Any] = record.get("known", {})
         self.stamps: dict[str, list[int]] = {}
 
     def save(self) -> None:
-        write_json(self._path, {"known": self._known, "seal": digest(self._known)})
+        write_sealed(self._path, {"known": self._known})
 
-    def _digests(self, paths: list[Path]) -> list[str]:
+    def _digests(self, paths: list[Path]) -> dict[str, str]:
         self.stamps |= {str(path): stamp(path) for path in paths}
         new = [path for path in paths if self._known.get(str(path), [None])[0] != self.stamps[str(path)]]
         if sum(path.stat().st_size for path in new) > 4e9:
@@ -42,17 +43,15 @@ class Inputs:
         with ThreadPoolExecutor(4) as pool:
             for path, sha256 in zip(new, pool.map(file_digest, new), strict=True):
                 self._known[str(path)] = [self.stamps[str(path)], sha256]
-        return [self._known[str(path)][1] for path in paths]
+        return {str(path): self._known[str(path)][1] for path in paths}
 
     def model(self, name: str, revision: str) -> Input:
         folder = local_path(name)
         if folder.is_dir():
             config, names = Checkpoint(folder).json("config.json"), model_files(folder)
-            files = {
-                file: {"size": (folder / file).stat().st_size, "etag": sha256}
-                for file, sha256 in zip(names, self._digests([folder / file for file in names]), strict=True)
-            }
-            return Input({"name": folder.name, "revision": None, "files": files}, [str(folder)], config)
+            own = self._digests([folder / file for file in names])
+            files = {file: {"size": (folder / file).stat().st_size, "etag": own[str(folder / file)]} for file in names}
+            return Input({"name": folder.name, "revision": None, "files": files}, own, config, str(folder))
         if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise TensorbitError(f"model: there is no folder {folder}. Give a model's folder, or a Hub id.")
         from tensorbit import hub
@@ -69,12 +68,12 @@ class Inputs:
             return Input({"kind": "text", "name": name.rpartition("/")[2], **self._dataset(name)})
         path = local_path(name)
         if path.is_dir():
-            images = spread(list_images(path), count, avoid)
-            identity = {"kind": "images", "name": path.name, "etag": digest(self._digests(images))}
-            return Input(identity, [str(image) for image in images])
+            own = self._digests(spread(list_images(path), count, avoid))
+            return Input({"kind": "images", "name": path.name, "etag": digest(list(own.values()))}, own)
         if not path.is_file():
             raise TensorbitError(f"{setting}: there is no file {path}. Give a text file, a folder of images or `self`.")
-        return Input({"kind": "text", "name": path.name, "etag": self._digests([path])[0]}, [str(path)])
+        own = self._digests([path])
+        return Input({"kind": "text", "name": path.name, "etag": own[str(path)]}, own)
 
     def _dataset(self, address: str) -> dict[str, Any]:
         from tensorbit import hub
@@ -86,7 +85,3 @@ class Inputs:
             if address not in self._known:
                 raise
         return {"address": address, **self._known[address]}
-
-
-def local_path(name: str) -> Path:
-    return Path(os.path.expanduser(name)).resolve()  # noqa: PTH111 (Path's raises on an unknown ~user)

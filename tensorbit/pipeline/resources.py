@@ -1,6 +1,5 @@
 """Disk, memory and time for each job, estimated from the model's size."""
 
-import os
 import shutil
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from tensorbit.compress.strategies import GRADIENT_TOKENS, strategy_of
+from tensorbit.devices import visible_gpus
 from tensorbit.errors import TensorbitError
-from tensorbit.pipeline.jobs import Job
-from tensorbit.pipeline.plan import Plan
+from tensorbit.pipeline.keys import Job, Plan
 from tensorbit.progress import size
 from tensorbit.recipe import Recipe
+from tensorbit.storage import WORK
 
 COMPUTING = ("calibrate", "gradients", "rank", "prune", "smoke", "baseline", "evaluate")
+CLUSTER_THREADS = 8
 FLOPS = {"cpu": 3e10, "cuda": 3e13}  # a slow core, a modest card
 # Forward passes over the calibration windows that each stage is worth, with its solving.
 PASSES = {"windows": 4, "calibrate": 1, "gradients": 4, "rank": 3}
@@ -24,11 +25,14 @@ def computes(job: Job) -> bool:
     return job.stage in COMPUTING or (job.stage == "windows" and "source" in job.needs)
 
 
-def visible_gpus() -> list[str]:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None:
-        return [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
-    return [name for name in listed.split(",") if name and name != "-1"]
+def threads(job: Job, recipe: Recipe, cores: int | None) -> int:
+    """`cores` is None on a cluster."""
+    if not (computes(job) or job.stage == "verify"):
+        return 1
+    if recipe.threads or cores is None:
+        return recipe.threads or CLUSTER_THREADS
+    sharing = len(visible_gpus()) if job.stage == "prune" and recipe.device != "cpu" else 1
+    return max(1, cores // max(1, min(sharing, recipe.shards)))
 
 
 @dataclass(frozen=True)
@@ -74,9 +78,9 @@ class Sizes:
 def require_space(results: Path, plan: Plan, recipe: Recipe, pending: Collection[str]) -> None:
     sizes, needed = Sizes.of(plan, recipe), 0.0
     for job in (plan.jobs[folder] for folder in pending):
-        folder, wanted = results / job.folder, 0.0
-        if job.stage == "download" and not job.place["model"]:
-            folder, wanted = results / job.place["files"], sizes.weights
+        folder, wanted = job.folder, 0.0
+        if job.stage == "download" and not plan.model.folder:
+            folder, wanted = f"{Path(job.folder).parent}/files", sizes.weights
         elif job.stage == "calibrate":
             wanted = sizes.stream * min(recipe.shards, sizes.blocks)
         elif job.stage == "gradients":
@@ -85,7 +89,8 @@ def require_space(results: Path, plan: Plan, recipe: Recipe, pending: Collection
             wanted = (sizes.packed(job, plan, recipe) + 2 * sizes.stream * ("states" in job.needs)) / recipe.shards
         elif job.stage == "merge":
             wanted = sizes.packed(job, plan, recipe)
-        needed += max(0, wanted - sum(path.stat().st_size for path in folder.glob("*") if path.is_file()))
+        held = max(sum(path.stat().st_size for path in (top / folder).glob("*")) for top in (results, results / WORK))
+        needed += max(0, wanted - held)
     if needed > (free := shutil.disk_usage(results).free):
         raise TensorbitError(
             f"The disk is too full: the remaining work needs about {size(needed)} in {results}, and "

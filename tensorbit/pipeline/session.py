@@ -1,175 +1,127 @@
-"""What the Snakefile asks: which jobs there are, what each waits for, and what it needs.
+"""One run of the Snakefile: audit the results before the graph is built, and shield finished work from deletion."""
 
-Snakemake sees one empty `<stage>.done` per job, which is made to mirror the job's receipt at the start of
-each run. The real files are never declared as outputs, so Snakemake never deletes finished work.
-"""
-
-import atexit
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tensorbit.artifacts import digest, read_json, try_lock, write_json
-from tensorbit.errors import TensorbitError, explained, say
-from tensorbit.pipeline import resources
-from tensorbit.pipeline.audit import LOCK, discard, pending_jobs
-from tensorbit.pipeline.inputs import Input, local_path
-from tensorbit.pipeline.jobs import Job
-from tensorbit.pipeline.plan import Plan, make_plan
-from tensorbit.progress import tolerate_any_locale
-from tensorbit.recipe import TEXT_KEYS, parse_recipes
+from filelock import BaseFileLock
 
-CLUSTER_THREADS = 8
-ERROR = "error.txt"
+from tensorbit.artifacts import digest, link, read_json, try_lock, write_json
+from tensorbit.errors import TensorbitError, say
+from tensorbit.pipeline import integrity, resources
+from tensorbit.pipeline.inputs import Input, Inputs
+from tensorbit.pipeline.keys import Job, Plan, make_plan
+from tensorbit.recipe import parse_recipes
+from tensorbit.storage import WORK, Bucket, open_results
 
-
-@contextmanager
-def _refusing() -> Iterator[None]:
-    """Snakemake would wrap any exception from here in a traceback."""
-    try:
-        with explained():
-            yield
-    except TensorbitError as error:
-        say(f"error: {error}")
-        os._exit(1)
-
-
-def _as_typed(config: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
-    """`--config` reads `prompt="Q: why"` as a mapping and `007` as a number. Take the text as typed."""
-    typed, inside = {}, False
-    for argument in arguments:
-        key, _, value = argument.partition("=")
-        inside = key in ("--config", "-C") if argument.startswith("-") else inside
-        if inside and key in TEXT_KEYS:
-            typed[key] = value if value or key == "prompt" else None
-    return {**config, **typed}
+PLAN = f"{WORK}/plan.json"
+CLUTTER = (".snakemake_timestamp", ".lock", ".log", ".done", ".partial", "/error.txt")  # most from results folder 1
 
 
 class Session:
     def __init__(self, config: dict[str, Any], workflow: Any) -> None:
-        self.workflow = workflow
+        self.workflow, self.audit = workflow, integrity.Audit()
+        self.lock: BaseFileLock | None = None
+        self.forced: list[str] = []
+        self.started: list[str] = []
+        self.finished: set[str] = set()
+        self.outputs: dict[str, list[str]] = {}  # of each job, by the rules' declarations
         if not workflow.is_main_process:  # a cluster job, which follows the controller's plan
-            self.results = Path(os.environ["TENSORBIT_RESULTS"])
-            config = read_json(self.results / "plan.json")["config"]
-        with _refusing():
-            self.config = _as_typed(config, sys.argv) if workflow.is_main_process else config
-            self.recipes = parse_recipes(self.config)
-        self.recipe = self.recipes[0]
-        if workflow.is_main_process:
-            self.results = local_path(self.recipe.results)
-            os.environ["TENSORBIT_RESULTS"] = str(self.results)
+            saved = read_json(Path(os.environ["TENSORBIT_PLAN"]))
+            config, self.audit, self.forced = saved["config"], integrity.Audit(**saved["audit"]), saved["forced"]
+            self.plan = Plan({job["folder"]: Job(**job) for job in saved["jobs"]}, Input(**saved["model"]))
+            self.stamps, self.cluster = saved["stamps"], True
+        self.config, self.recipes = config, parse_recipes(config)
+        self.recipe, self.copies = self.recipes[0], workflow.storage_settings.local_storage_prefix / "results"
+        self.results = open_results(self.recipe.results, self.copies)
         # Snakemake takes braces in a path for wildcards, so it sees such results through a link.
-        braces = set(str(self.results)) & set("{}")
-        self.seen = Path(".snakemake", f"results-{digest(str(self.results))[:12]}") if braces else self.results
-        with suppress(ValueError):
+        root = self.results.root
+        self.seen = Path(".snakemake", f"results-{digest(str(root))[:12]}") if set(str(root)) & set("{}") else root
+        if self.seen.is_relative_to(Path.cwd()):
             self.seen = self.seen.relative_to(Path.cwd())
-        self.pending: set[str] = set()
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        return Inputs(self.results.root)
+
+    @cached_property
+    def stamps(self) -> dict[str, list[int]]:
+        return self.inputs.stamps
 
     @cached_property
     def plan(self) -> Plan:
-        """Made when Snakemake first asks about a job: only then is it known whether this is a dry run."""
-        if not self.workflow.is_main_process:
-            saved = read_json(self.results / "plan.json")
-            self.cluster, self.pending = True, set(saved["pending"])
-            return Plan({job["folder"]: Job(**job) for job in saved["jobs"]}, Input(**saved["model"]))
-        self.cluster = self.workflow.non_local_exec
-        with _refusing():
-            return self._prepare(running=self.workflow.executor_plugin is not None and not self.workflow.dryrun)
+        return make_plan(self.recipes, self.inputs)
 
-    def _prepare(self, running: bool) -> Plan:
-        self._lock = try_lock(self.results / LOCK)
-        if self._lock is None and running:
-            raise TensorbitError(
-                f"Another run is using {self.results}. Wait for it, or set `results` to another folder."
-            )
-        plan = make_plan(self.recipes, self.results)
-        if self.seen.resolve() != self.results:
+    @cached_property
+    def cluster(self) -> bool:
+        return bool(self.workflow.non_local_exec)
+
+    @cached_property
+    def sizes(self) -> resources.Sizes:
+        return resources.Sizes.of(self.plan, self.recipe)
+
+    def job(self, key: str) -> Job:
+        for folder, job in self.plan.jobs.items():
+            if folder.endswith(key):
+                return job
+        raise TensorbitError(f"No job of these settings has the key {key}. `--summary` lists their files.")
+
+    def examine(self, running: bool, forced: Iterable[str], wanted: Iterable[str]) -> list[str]:
+        """Audit the results. Returns the outputs that are there, and must be made again all the same."""
+        if self.seen.resolve() != self.results.root.resolve():
             self.seen.parent.mkdir(exist_ok=True)
-            self.seen.symlink_to(self.results)
-        if self._lock is None:
-            return plan
-        forced = self.workflow.dag_settings
-        for job in plan.jobs.values():
-            (self.results / job.folder / ERROR).unlink(missing_ok=True)
-            if running and (forced.forceall or job.stage in forced.forcerun):
-                discard(self.results, job.folder)
-        self.pending = pending_jobs(self.results, plan.jobs)
-        for job in plan.jobs.values():
-            marker = self.results / job.folder / f"{job.stage}.done"
-            if job.folder in self.pending:
-                marker.unlink(missing_ok=True)
-            elif not marker.exists():
-                marker.touch()
+            self.seen.symlink_to(self.results.root)
         if running:
-            resources.require_space(self.results, plan, self.recipe, self.pending)
-            saved = {"jobs": [asdict(job) for job in plan.jobs.values()], "model": asdict(plan.model)}
-            write_json(self.results / "plan.json", {**saved, "config": self.config, "pending": sorted(self.pending)})
-            atexit.register(self._conclude)  # `onsuccess` is skipped when there is nothing to do
-        return plan
+            if (lock := try_lock(self.results.root / ".lock")) is None:
+                raise TensorbitError(f"Another run is using {self.results.address}. Wait, or set `results` to another.")
+            self.lock = lock
+            self.inputs.save()
+        self.forced = list(forced)
+        self.audit = integrity.audit(self.results, self.plan, self.forced, list(wanted))
+        unusable = []
+        for folder in self.audit.faults.keys() & self.audit.due:
+            present = [
+                output for output in self.outputs[folder] if self.results.names(output) or self._is_folder(output)
+            ]
+            if present == self.outputs[folder] or (present and "damaged" in self.audit.faults[folder]):
+                say(f"{self.audit.faults[folder]}, so {self.plan.jobs[folder].stage} is due again.")
+                unusable.append(present[0])
+        return unusable
 
-    def _conclude(self) -> None:
-        failures = [self.results / folder / ERROR for folder in self.plan.jobs]
-        for message in dict.fromkeys(path.read_text("utf-8") for path in failures if path.is_file()):
-            say(f"\nerror: {message}")
-        if pending_jobs(self.results, self.plan.jobs):
-            return
-        tolerate_any_locale()
-        for job in self.plan.of("report"):
-            print(f"\nmodel       {self.results / job.needs['model'] / 'model.tbm'}")
-            print(f"report      {self.results / job.folder / 'report.html'}")
-            print((self.results / job.folder / "summary.txt").read_text("utf-8"))
-        for job in self.plan.of("compare"):
-            print(f"\ncomparison  {self.results / job.folder / 'comparison.tsv'}")
-            print((self.results / job.folder / "summary.txt").read_text("utf-8"))
+    def _is_folder(self, output: str) -> bool:
+        return not isinstance(self.results, Bucket) and (self.results.root / output).is_dir()
 
-    def marker(self, stage: str) -> str:
-        return f"{self.seen}/{{folder}}/{stage}.done"
+    def start(self, folders: list[str]) -> None:
+        """Before Snakemake runs these jobs, and so deletes their outputs."""
+        self.started = folders
+        for folder in folders:
+            integrity.error_file(self.results, folder).unlink(missing_ok=True)
+            if folder in self.forced:
+                integrity.drop_work(self.results, self.outputs[folder])
+            self.shield(folder)
+        resources.require_space(self.results.root, self.plan, self.recipe, folders)
+        saved = {"jobs": list(map(asdict, self.plan.jobs.values())), "model": asdict(self.plan.model)}
+        saved |= {"config": self.config, "audit": asdict(self.audit), "forced": self.forced, "stamps": self.stamps}
+        write_json(self.results.root / PLAN, saved)
+        self.results.store(PLAN)  # the plugin would delete a bucket that it had emptied
+        os.environ["TENSORBIT_PLAN"] = str(self.results.root / PLAN)
 
-    def log(self, stage: str) -> str:
-        return f"{self.seen}/{{folder}}/{stage}.log"
+    def shield(self, folder: str) -> None:
+        """Give a job's files a second name in the work folder, where the job finds whatever still holds."""
+        for output in self.outputs[folder] if folder not in self.forced else ():
+            for name in self.results.names(output):
+                if not (name.endswith(CLUTTER) or (self.results.root / WORK / name).exists()):
+                    link(self.results.fetch(name), self.results.root / WORK / name)
 
-    def _markers(self, folders: Any) -> list[str]:
-        return [f"{self.seen}/{folder}/{self.plan.jobs[folder].stage}.done" for folder in dict.fromkeys(folders)]
-
-    def targets(self, _wildcards: Any) -> list[str]:
-        return self._markers(self.plan.jobs)
-
-    def inputs(self, wildcards: Any) -> list[str]:
-        """A finished job does not wait for a pending one, or Snakemake would run it again."""
-        job = self.plan.jobs[wildcards.folder]
-        wanted = [*job.needs.values(), *job.after]
-        return self._markers(f for f in wanted if job.folder in self.pending or f not in self.pending)
-
-    def order(self, wildcards: Any) -> dict[str, Any]:
-        """All that the job's process is told."""
-        return {"job": asdict(self.plan.jobs[wildcards.folder]), "results": str(self.results), "cluster": self.cluster}
-
-    def threads(self, wildcards: Any) -> int:
-        job = self.plan.jobs[wildcards.folder]
-        if not (resources.computes(job) or job.stage == "verify"):
-            return 1
-        if self.recipe.threads or self.cluster:
-            return self.recipe.threads or CLUSTER_THREADS
-        sharing = len(resources.visible_gpus()) if job.stage == "prune" and self.recipe.device != "cpu" else 1
-        return max(1, (self.workflow._cores or 1) // max(1, min(sharing, self.recipe.shards)))
-
-    def requests(self) -> dict[str, Any]:
-        """The resources of every rule. A retry asks for more."""
-
-        def mem_mb(wildcards: Any, attempt: int) -> int:
-            sizes = resources.Sizes.of(self.plan, self.recipe)
-            return int(resources.memory_mb(self.plan.jobs[wildcards.folder], sizes, self.recipe) * 1.5 ** (attempt - 1))
-
-        def runtime(wildcards: Any, threads: int, attempt: int) -> int:
-            sizes = resources.Sizes.of(self.plan, self.recipe)
-            return resources.minutes(self.plan.jobs[wildcards.folder], sizes, self.recipe, threads) * 2 ** (attempt - 1)
-
-        def gpu(wildcards: Any) -> int:
-            return int(resources.computes(self.plan.jobs[wildcards.folder]))
-
-        return {"mem_mb": mem_mb, "runtime": runtime, **({"gpu": gpu} if self.recipe.device == "cuda" else {})}
+    def finish(self, made: Iterable[str]) -> None:
+        """Drop the second names of all that is finished."""
+        self.results.refresh()
+        self.finished = {*made, *(self.plan.jobs.keys() - self.audit.due - set(self.started))}
+        for folder in self.finished:
+            receipt = integrity.read_receipt(self.results, folder)
+            if receipt and all(map(self.results.stamp, receipt["files"])):
+                integrity.drop_work(self.results, self.outputs[folder])
+                integrity.restamp(self.results, folder, receipt)

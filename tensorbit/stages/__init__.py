@@ -1,1 +1,1 @@
-"""One module per workflow stage. Stages share files, never imports."""
+"""A module for each stage, with a function of its name: paths and settings in, files out."""

@@ -4,20 +4,18 @@ from pathlib import Path
 
 from tensorbit.formats.arrays import save_array
 from tensorbit.models.streaming import Streamer
-from tensorbit.pipeline.task import Task
+from tensorbit.models.tokenizer import open_source
 from tensorbit.progress import track
+from tensorbit.stages.loading import Shards, load_tensor, open_network, shard_blocks
 
 
-def run(task: Task) -> list[Path]:
-    network, shards = task.network(), task.settings["shards"]
-    count = len(shards) if isinstance(shards, list) else shards
-    ranges = [task.shard_blocks(shard, len(network.blocks)) for shard in range(count)]
-    starts = {blocks.start for blocks in ranges if blocks}
-    streamer = Streamer(network, task.windows())
-    states, files = streamer.embed(), []
+def calibrate(model: Path, windows: Path, states: Path, shards: Shards, device: str) -> None:
+    network = open_network(open_source(model), device)
+    starts = {blocks.start for blocks in shard_blocks(shards, len(network.blocks)) if blocks}
+    streamer = Streamer(network, load_tensor(windows))
+    hidden = streamer.embed()
     for block in track(range(max(starts) + 1), "calibrate"):
         if block:
-            streamer.run(block - 1, states)
+            streamer.run(block - 1, hidden)
         if block in starts:
-            files.append(save_array(task.out / f"states-{block}.part", states))
-    return files
+            save_array(states / f"states-{block}.part", hidden)

@@ -4,16 +4,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from tensorbit.artifacts import write_bytes
+from tensorbit.artifacts import read_json, write_bytes
 from tensorbit.evaluate.tables import write_table
-from tensorbit.pipeline.task import Task
 
 
-def run(task: Task) -> list[Path]:
-    rows = [
-        {**task.record(role, "headline.json"), "folder": Path(folder).parent.name}
-        for role, folder in task.job.needs.items()
-    ]
+def compare(headlines: list[Path], comparison: Path, summary: Path) -> None:
+    rows = [{**read_json(path), "folder": path.parent.parent.name} for path in headlines]
     table = pd.DataFrame(rows).dropna(axis="columns", how="all")
-    write_bytes(task.out / "summary.txt", table.to_string(index=False, float_format="{:.3f}".format).encode())
-    return [write_table(task.out / "comparison.tsv", table), task.out / "summary.txt"]
+    write_bytes(summary, table.to_string(index=False, float_format="{:.3f}".format).encode())
+    write_table(comparison, table)

@@ -1,26 +1,25 @@
 """Fetch the weights, and record what the source is."""
 
 from pathlib import Path
+from typing import Any
 
 from tensorbit.artifacts import file_digest, write_json
-from tensorbit.pipeline.task import Task
+from tensorbit.models.tokenizer import open_source
 
 
-def run(task: Task) -> list[Path]:
-    source, fetched = task.settings["source"], []
-    if not task.job.place["model"]:
+def download(manifest: Path, source: dict[str, Any], model: Path) -> None:
+    """`model` is a user's own folder, or the one to fill from the Hub."""
+    if source["revision"]:
         from tensorbit import hub
 
         for name, listed in source["files"].items():
-            hub.Repository(source["name"], source["revision"]).fetch(name, listed, task.model_folder / name)
-            fetched.append(task.model_folder / name)
+            hub.Repository(source["name"], source["revision"]).fetch(name, listed, model / name)
     files = {
         name: {
             "size": listed["size"],
-            "sha256": listed["etag"] if len(listed["etag"]) == 64 else file_digest(task.model_folder / name),
+            "sha256": listed["etag"] if len(listed["etag"]) == 64 else file_digest(model / name),
         }
         for name, listed in source["files"].items()
     }
-    tensors = {name: {"dtype": entry.dtype, "shape": entry.shape} for name, entry in task.source().entries.items()}
-    write_json(task.out / "source.json", {"source": {**source, "files": files}, "tensors": tensors})
-    return [task.out / "source.json", *fetched]
+    tensors = {name: {"dtype": entry.dtype, "shape": entry.shape} for name, entry in open_source(model).entries.items()}
+    write_json(manifest, {"source": {**source, "files": files}, "tensors": tensors})

@@ -4,38 +4,32 @@ import math
 from collections import Counter
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
-from tensorbit.artifacts import write_json
-from tensorbit.formats.arrays import load_array
+from tensorbit.artifacts import read_json, write_json
 from tensorbit.formats.container import Container
 from tensorbit.models.network import OUTSIDE
 from tensorbit.models.streaming import Streamer
-from tensorbit.pipeline.task import Task
+from tensorbit.stages.loading import load_tensor, open_network
 
 
-def run(task: Task) -> list[Path]:
-    network, windows = task.network(Container(task.input("model") / "model.tbm"), exact=True), task.windows()
-    streamer = Streamer(network, windows)
-    finals = torch.from_numpy(load_array(task.input("baseline") / "final.part")), streamer.through("evaluate")
+def evaluate(container: Path, windows: Path, final: Path, speed: Path, quality: Path, device: str) -> None:
+    network, tokens = open_network(Container(container), device, exact=True), load_tensor(windows)
+    streamer = Streamer(network, tokens)
+    finals = load_tensor(final), streamer.through("evaluate")
     sums: Counter[str] = Counter()
     with network.loaded(OUTSIDE):  # the head is never pruned, so it serves both
-        for index, window in enumerate(windows):
-            dense, pruned = (streamer.logits(index, final[index]) for final in finals)
+        for index, window in enumerate(tokens):
+            dense, pruned = (streamer.logits(index, last[index]) for last in finals)
             if network.vision:
                 sums.update(_compare(dense[None], pruned[None], None))
             else:
                 for rows in zip(dense[:-1].split(256), pruned[:-1].split(256), window[1:].split(256), strict=True):
                     sums.update(_compare(*rows))
-    quality = {name: sums[name] / sums["count"] for name in ("kl_divergence", "top1_agreement")}
+    found = {name: sums[name] / sums["count"] for name in ("kl_divergence", "top1_agreement")}
     if not network.vision:
-        quality |= {
-            f"{side}_perplexity": math.exp(min(sums[side] / sums["count"], 700)) for side in ("dense", "pruned")
-        }
-    speed = task.record("baseline", "speed.json")["tokens_per_second"]
-    write_json(task.out / "quality.json", {**quality, "dense_tokens_per_second": speed})
-    return [task.out / "quality.json"]
+        found |= {f"{side}_perplexity": math.exp(min(sums[side] / sums["count"], 700)) for side in ("dense", "pruned")}
+    write_json(quality, {**found, "dense_tokens_per_second": read_json(speed)["tokens_per_second"]})
 
 
 def _compare(dense: Tensor, pruned: Tensor, labels: Tensor | None) -> dict[str, float]:

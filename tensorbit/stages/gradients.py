@@ -8,23 +8,23 @@ from tensorbit.compress.sensitivity import backward, gradient_windows, loss_grad
 from tensorbit.dtypes import to_torch
 from tensorbit.formats.arrays import load_array, save_array
 from tensorbit.models.streaming import Streamer
-from tensorbit.pipeline.task import Task
+from tensorbit.models.tokenizer import open_source
 from tensorbit.progress import track
+from tensorbit.stages.loading import load_tensor, open_network
 
 
-def run(task: Task) -> list[Path]:
-    network, windows = task.network(), task.windows()
-    streamer = Streamer(network, windows[gradient_windows(Streamer(network, windows))])
+def gradients(model: Path, windows: Path, folder: Path, seed: int, device: str) -> None:
+    network, tokens = open_network(open_source(model), device), load_tensor(windows)
+    streamer = Streamer(network, tokens[gradient_windows(Streamer(network, tokens))])
     blocks, states = range(len(network.blocks)), streamer.embed()
     for block in track(blocks, "gradients, forward"):
-        save_array(task.out / f"input-{block}.part", states.to(torch.bfloat16))
+        save_array(folder / f"input-{block}.part", states.to(torch.bfloat16))
         streamer.run(block, states)
-    gradient, files = loss_gradient(streamer, states, task.settings["seed"]), []
+    gradient = loss_gradient(streamer, states, seed)
     for block in track(blocks[::-1], "gradients, backward"):
-        files.append(save_array(task.out / f"gradient-{block}.part", gradient.to(torch.bfloat16)))
-        inputs = to_torch(load_array(task.out / f"input-{block}.part"), "bf16")
+        save_array(folder / f"gradient-{block}.part", gradient.to(torch.bfloat16))
+        inputs = to_torch(load_array(folder / f"input-{block}.part"), "bf16")
         with network.loaded(block):
             for window in range(len(inputs) if block else 0):
                 gradient[window] = backward(streamer, block, inputs[window], gradient[window])
-        (task.out / f"input-{block}.part").unlink()
-    return files
+        (folder / f"input-{block}.part").unlink()

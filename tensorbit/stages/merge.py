@@ -2,21 +2,18 @@
 
 from pathlib import Path
 
-from tensorbit.artifacts import write_json
+from tensorbit.artifacts import read_json, write_json
 from tensorbit.formats.container import Container
 from tensorbit.formats.merge import Joined
 from tensorbit.formats.store import require_tensors
-from tensorbit.pipeline.task import Task
+from tensorbit.models.tokenizer import open_source
 
 
-def run(task: Task) -> list[Path]:
-    shards = [role for role in task.job.needs if role.startswith("shard")]
-    parts = [Container(task.input(role) / file) for role in shards for file in task.record(role, "shard.json")["parts"]]
-    model = Joined(parts)
-    source = task.source()
-    model.files = source.files
-    stored = {*model.entries, *model.provenance["tied"]}
+def merge(model: Path, shards: list[Path], container: Path, layers: Path) -> None:
+    parts = [Container(shard / file) for shard in shards for file in read_json(shard / "shard.json")["parts"]]
+    joined, source = Joined(parts), open_source(model)
+    joined.files = source.files
+    stored = {*joined.entries, *joined.provenance["tied"]}
     require_tensors([name for name in source.entries if name not in stored], "The pruned model")
-    model.write(task.out / "model.tbm")
-    write_json(task.out / "layers.json", [layer for part in parts for layer in part.provenance["layers"]])
-    return [task.out / "model.tbm", task.out / "layers.json"]
+    joined.write(container)
+    write_json(layers, [layer for part in parts for layer in part.provenance["layers"]])

@@ -6,6 +6,7 @@ forward from the latest snapshot, which is rare, since a large model's states ta
 
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,64 +14,93 @@ from typing import Any
 import torch
 
 import tensorbit
-from tensorbit.artifacts import write_json
+from tensorbit.artifacts import read_json, write_json
 from tensorbit.compress.block import BlockPruner, Settings, Solved, relax
 from tensorbit.compress.selection import dense_reasons
 from tensorbit.compress.storing import store_by_magnitude, store_solved
 from tensorbit.compress.strategies import strategy_of
 from tensorbit.cpu.heap import release_freed_pages
 from tensorbit.errors import TensorbitError, say
-from tensorbit.formats.arrays import load_array, save_arrays
+from tensorbit.formats.arrays import save_arrays
 from tensorbit.formats.container import Container
 from tensorbit.formats.writer import write_container
 from tensorbit.matmul import linear
 from tensorbit.models.layers import Layer
-from tensorbit.models.network import OUTSIDE, Product
+from tensorbit.models.network import OUTSIDE, Network, Product
 from tensorbit.models.reading import read_matrix
 from tensorbit.models.streaming import Streamer
+from tensorbit.models.tokenizer import open_source
 from tensorbit.pattern import Pattern
-from tensorbit.pipeline.task import Task
 from tensorbit.progress import Progress
+from tensorbit.stages.loading import Shards, load_gradient, load_tensor, open_network, shard_blocks
+from tensorbit.stages.work import Work
 
 SNAPSHOT_SECONDS = 120.0
 
 
-def run(task: Task) -> list[Path]:
-    shard = _Shard(task)
-    parts = [*([OUTSIDE] if task.settings["shard"] == 0 else []), *shard.blocks]
-    finished = next((index for index, part in enumerate(parts) if not shard.load(shard.path(part))), len(parts))
+def prune(
+    model: Path,
+    manifest: Path,
+    parts: Path,
+    recipe: dict[str, Any],
+    shards: Shards,
+    shard: int,
+    device: str,
+    work: Work,
+    windows: Path | None = None,
+    text: Path | None = None,
+    states: Path | None = None,
+    gradients: Path | None = None,
+    harm: Path | None = None,
+) -> None:
+    """`text` describes the `windows`. A strategy needs only some of the optional inputs."""
+    network = open_network(open_source(model), device)
+    provenance = {
+        "tensorbit": tensorbit.__version__,
+        "source": read_json(manifest)["source"],
+        "recipe": recipe,
+        "calibration": read_json(text)["record"] if text else None,
+        "tied": network.tied_copies(),
+    }
+    blocks = shard_blocks(shards, len(network.blocks))[shard]
+    job = _Shard(
+        network, blocks, provenance, parts, work, windows, states, gradients, read_json(harm) if harm else None
+    )
+    wanted = [*([OUTSIDE] if shard == 0 else []), *blocks]
+    finished = next((index for index, part in enumerate(wanted) if not job.load(job.path(part))), len(wanted))
     if finished:
-        say(f"prune shard {task.settings['shard']}: keeping {finished} of {len(parts)} finished parts.")
-    progress = Progress(f"prune shard {task.settings['shard']}", len(parts), finished)
-    for part in parts[finished:]:
-        shard.prune(part)
+        say(f"prune shard {shard}: keeping {finished} of {len(wanted)} finished parts.")
+    progress = Progress(f"prune shard {shard}", len(wanted), finished)
+    for part in wanted[finished:]:
+        job.prune(part)
         release_freed_pages()
         progress.advance()
-    shard.snapshot.unlink(missing_ok=True)
-    write_json(task.out / "shard.json", {"parts": [shard.path(part).name for part in parts]})
-    return [task.out / "shard.json", *map(shard.path, parts)]
+    job.snapshot.unlink(missing_ok=True)
+    write_json(parts / "shard.json", {"parts": [job.path(part).name for part in wanted]})
 
 
+@dataclass
 class _Shard:
-    def __init__(self, task: Task) -> None:
-        self.task, self.network, self.recipe = task, task.network(), task.settings["recipe"]
-        self.strategy = strategy_of(self.recipe["method"], self.recipe.get("strategy"))
-        self.pattern = Pattern.parse(self.recipe["sparsity"])
-        self.blocks = task.shard_blocks(task.settings["shard"], len(self.network.blocks))
-        harm = task.record("ranking", "harm.json") if "ranking" in task.job.needs else None
-        self.reasons = dense_reasons(self.network, self.pattern, self.recipe["ignore"], self.recipe["keep_dense"], harm)
-        self.provenance = {
-            "tensorbit": tensorbit.__version__,
-            "source": task.record("source", "source.json")["source"],
-            "recipe": self.recipe,
-            "calibration": task.record("windows", "windows.json")["record"] if "windows" in task.job.needs else None,
-            "tied": self.network.tied_copies(),
-        }
-        self.snapshot = task.out / "snapshot.part"
+    network: Network
+    blocks: range
+    provenance: dict[str, Any]
+    folder: Path
+    work: Work
+    windows: Path | None
+    states: Path | None
+    gradients: Path | None
+    harm: dict[str, float] | None
+
+    def __post_init__(self) -> None:
+        self.recipe = recipe = self.provenance["recipe"]
+        self.strategy = strategy_of(recipe["method"], recipe.get("strategy"))
+        self.pattern = Pattern.parse(recipe["sparsity"])
+        self.reasons = dense_reasons(self.network, self.pattern, recipe["ignore"], recipe["keep_dense"], self.harm)
+        self.snapshot = self.folder / "snapshot.part"
         self.streamer: Streamer | None = None
 
     def path(self, part: int) -> Path:
-        return self.task.out / ("outside.part" if part == OUTSIDE else f"block-{part}.part")
+        return self.folder / ("outside.part" if part == OUTSIDE else f"block-{part}.part")
 
     def load(self, path: Path) -> Container | None:
         """A file that an earlier attempt finished, from the same inputs."""
@@ -102,6 +132,8 @@ class _Shard:
                     writer.copy(network.store, name)
             notes = self.reasons | {layer: result.note for layer, result in solved.items()}
             writer.provenance["layers"] = [self._row(part, x, errors.get(x), notes.get(x, "")) for x in layers]
+            self.work.confirm()
+        self.work.keep(self.path(part))
         if solving and part + 1 in self.blocks and time.monotonic() > self.next_snapshot:
             self._save_snapshot(part + 1)
 
@@ -114,13 +146,14 @@ class _Shard:
         if self.streamer is None:
             self.streamer = self._restore(block)
         settings = Settings(self.pattern, self.strategy, self.recipe["damping"], self.recipe["seed"])
-        gradient = self.task.gradient(block) if self.strategy.gradients else None
+        gradient = load_gradient(self.gradients, block) if self.strategy.gradients else None
         with self.network.loaded(block):
             return BlockPruner(self.streamer, block, chosen, settings).run(self.dense, self.pruned, gradient)
 
     def _restore(self, block: int) -> Streamer:
         """Bring both streams to the input of `block`."""
-        streamer, start = Streamer(self.network, self.task.windows()), self.blocks.start
+        assert self.windows is not None and self.states is not None
+        streamer, start = Streamer(self.network, load_tensor(self.windows)), self.blocks.start
         snapshot = self.load(self.snapshot)
         if snapshot and snapshot.provenance["block"] <= block:
             start = snapshot.provenance["block"]
@@ -128,8 +161,7 @@ class _Shard:
                 streamer.empty_states().copy_(torch.from_numpy(snapshot.read(name))) for name in ("dense", "pruned")
             )
         else:
-            saved = self.task.input("states") / f"states-{start}.part"
-            self.dense = streamer.empty_states().copy_(torch.from_numpy(load_array(saved)))
+            self.dense = streamer.empty_states().copy_(load_tensor(self.states / f"states-{start}.part"))
             self.pruned = streamer.empty_states().copy_(self.dense)
         for done in range(start, block):
             streamer.run(done, self.dense)
@@ -146,4 +178,5 @@ class _Shard:
     def _save_snapshot(self, block: int) -> None:
         began = time.monotonic()
         save_arrays(self.snapshot, {"dense": self.dense, "pruned": self.pruned}, {**self.provenance, "block": block})
+        self.work.keep(self.snapshot)
         self.next_snapshot = time.monotonic() + max(SNAPSHOT_SECONDS, 30 * (time.monotonic() - began))

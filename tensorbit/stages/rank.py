@@ -4,21 +4,23 @@ from pathlib import Path
 
 from tensorbit.artifacts import write_json
 from tensorbit.compress.harm import measure_harm
+from tensorbit.compress.strategies import MAGNITUDE
 from tensorbit.models.streaming import Streamer
+from tensorbit.models.tokenizer import open_source
 from tensorbit.pattern import Pattern
-from tensorbit.pipeline.task import Task
 from tensorbit.progress import track
+from tensorbit.stages.loading import load_gradient, load_tensor, open_network
 
 
-def run(task: Task) -> list[Path]:
-    network, pattern = task.network(), Pattern.parse(task.settings["sparsity"])
-    damping = task.settings["damping"] if task.settings["method"] == "ehap" else None
-    streamer = Streamer(network, task.windows())
+def rank(
+    model: Path, windows: Path, gradients: Path, harm: Path, sparsity: str, method: str, damping: float, device: str
+) -> None:
+    network, pattern = open_network(open_source(model), device), Pattern.parse(sparsity)
+    streamer, trial = Streamer(network, load_tensor(windows)), None if method == MAGNITUDE.name else damping
     states = streamer.embed()
-    harm: dict[str, float] = {}
+    found: dict[str, float] = {}
     for block in track(range(len(network.blocks)), "rank"):
         with network.loaded(block):
-            harm |= measure_harm(streamer, block, states, task.gradient(block), pattern, damping)
+            found |= measure_harm(streamer, block, states, load_gradient(gradients, block), pattern, trial)
             streamer.advance(block, states)
-    write_json(task.out / "harm.json", harm)
-    return [task.out / "harm.json"]
+    write_json(harm, found)

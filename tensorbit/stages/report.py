@@ -2,30 +2,40 @@
 
 from pathlib import Path
 
-from tensorbit.artifacts import write_bytes, write_json
+from tensorbit.artifacts import read_json, read_sealed, write_bytes, write_json
 from tensorbit.evaluate.findings import Findings
 from tensorbit.evaluate.page import render
 from tensorbit.evaluate.tables import write_table
 from tensorbit.formats.container import Container
-from tensorbit.pipeline.jobs import read_receipt
-from tensorbit.pipeline.task import Task
 
 
-def run(task: Task) -> list[Path]:
-    model = Container(task.input("model") / "model.tbm")
+def report(
+    container: Path,
+    layers: Path,
+    smoke: Path,
+    quality: Path,
+    evaluation: Path,
+    page: Path,
+    summary: Path,
+    headline: Path,
+    tables: list[Path],
+    receipts: list[str],
+    calibration: Path | None = None,
+) -> None:
+    """Each of `tables` is named for what it holds. `receipts` give each job's time and memory."""
+    model = Container(container)
     findings = Findings(
         provenance=model.provenance,
-        size=model.path.stat().st_size,
-        quality=task.record("evaluate", "quality.json"),
-        smoke=task.record("smoke", "smoke.json"),
-        layers=task.record("model", "layers.json"),
-        texts={
-            role: task.record(role, "windows.json") for role in ("calibration", "evaluation") if role in task.job.needs
-        },
-        receipts={folder: read_receipt(task.results, folder) for folder in task.job.place["timed"]},
+        size=container.stat().st_size,
+        quality=read_json(quality),
+        smoke=read_json(smoke),
+        layers=read_json(layers),
+        texts={role: read_json(x) for role, x in (("calibration", calibration), ("evaluation", evaluation)) if x},
+        receipts={str(Path(path).parent): read_sealed(Path(path)) for path in receipts},
     )
-    files = [write_table(task.out / f"{name}.tsv", table) for name, table in findings.tables().items()]
-    write_json(task.out / "headline.json", findings.headline())
-    write_bytes(task.out / "summary.txt", findings.summary().encode())
-    write_bytes(task.out / "report.html", render(findings).encode())
-    return [*files, *(task.out / name for name in ("headline.json", "summary.txt", "report.html"))]
+    found = findings.tables()
+    for path in tables:
+        write_table(path, found[path.stem])
+    write_json(headline, findings.headline())
+    write_bytes(summary, findings.summary().encode())
+    write_bytes(page, render(findings).encode())

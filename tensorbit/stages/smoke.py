@@ -11,54 +11,57 @@ from tensorbit.devices import choose_device
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.container import Container
 from tensorbit.formats.opening import open_runnable
-from tensorbit.pipeline.task import Task
 from tensorbit.runtime.model import Model
 from tensorbit.runtime.sampler import Sampling
 from tensorbit.runtime.timing import decoding_speed
+from tensorbit.stages.loading import load_tensor, open_network
 
 TOLERANCE = 1e-3  # of the logits' range
 COMPARED = 16  # generated positions
 
 
 @torch.no_grad()
-def run(task: Task) -> list[Path]:
-    path = task.input("model") / "model.tbm"
-    reference = task.network(Container(path), exact=True)
+def smoke(
+    container: Path, record: Path, prompt: str, max_tokens: int, device: str, threads: int, windows: Path | None = None
+) -> None:
+    """`windows` holds a vision model's images."""
+    reference = open_network(Container(container), device, exact=True)
     reference.load_on_demand()
-    record: dict[str, Any] = {}
-    for device in _devices(task, path):
-        model = Model(open_runnable(path), device, task.threads)
-        result = (_classify if reference.vision else _generate)(task, model, reference)
-        record = record or result
-    write_json(task.out / "smoke.json", record)
-    return [task.out / "smoke.json"]
+    results = []
+    for place in _devices(device, container):
+        model = Model(open_runnable(container), place, threads)
+        results.append(
+            _classify(load_tensor(windows)[:1], model, reference)
+            if windows
+            else _generate(prompt, max_tokens, model, reference)
+        )
+    write_json(record, results[0])
 
 
-def _devices(task: Task, path: Path) -> list[str]:
+def _devices(wanted: str, path: Path) -> list[str]:
     """The CPU, which tb-run uses unless told otherwise; and the run's GPU, if the model fits it."""
-    device = choose_device(task.settings["device"]).torch()
+    device = choose_device(wanted).torch()
     fits = device.type == "cuda" and 1.3 * path.stat().st_size < torch.cuda.mem_get_info(device)[0]
     return ["cpu", "cuda"] if fits else ["cpu"]
 
 
-def _generate(task: Task, model: Model, reference: Any) -> dict[str, Any]:
-    prompt, vocabulary = model._encode(task.settings["prompt"]), model._vocabulary
-    tokens = list(model._tokens(prompt, task.settings["max_tokens"], Sampling(0.0), None, vocabulary.ends))
+def _generate(text: str, max_tokens: int, model: Model, reference: Any) -> dict[str, Any]:
+    prompt, vocabulary = model._encode(text), model._vocabulary
+    tokens = list(model._tokens(prompt, max_tokens, Sampling(0.0), None, vocabulary.ends))
     fed = [prompt, *([token] for token in tokens[:COMPARED])]
     model._engine.start(sum(map(len, fed)))
     ours = np.stack([model._engine.feed(part) for part in fed])
     whole = torch.tensor([[token for part in fed for token in part]], device=reference.device)
     theirs = reference.model(whole, use_cache=False).logits[0, len(prompt) - 1 :]
     return {
-        "prompt": task.settings["prompt"],
+        "prompt": text,
         "text": "".join(vocabulary.pieces(prompt, tokens)),
         "logit_error": _disagreement(ours, theirs.cpu().numpy()),
         "tokens_per_second": decoding_speed(model),
     }
 
 
-def _classify(task: Task, model: Any, reference: Any) -> dict[str, Any]:
-    pixels = task.windows()[:1]
+def _classify(pixels: torch.Tensor, model: Any, reference: Any) -> dict[str, Any]:
     ours, theirs = model._engine.classify(pixels[0]), reference.model(pixels.to(reference.device)).logits[0]
     return {
         "prompt": "The first evaluation image shows: ",

@@ -1,7 +1,9 @@
 """Make the windows of tokens, or the images, for calibration or for evaluation."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,54 +12,70 @@ from tensorbit.data.images import load_images
 from tensorbit.data.windows import text_windows
 from tensorbit.errors import TensorbitError, warn
 from tensorbit.formats.arrays import save_array
+from tensorbit.formats.store import Store
+from tensorbit.models.tokenizer import open_side_files, open_source
 from tensorbit.models.vocabulary import Vocabulary
-from tensorbit.pipeline.task import Task
-from tensorbit.recipe import SELF
 
 
-def run(task: Task) -> list[Path]:
-    settings, text = task.settings, task.settings["text"]
-    windows, warnings = _sample(task) if text["kind"] == SELF else _read(task), []
-    if len(windows) < settings["count"]:
-        warnings.append(
-            f"{text['name']} gives only {len(windows)} of the {settings['count']} {settings['role']} samples."
-        )
-    if settings["avoid"]:
+def windows(
+    tokens: Path,
+    record: Path,
+    role: str,
+    text: dict[str, Any],
+    samples: int,
+    length: int,
+    avoid: int,
+    column: str,
+    seed: int,
+    device: str,
+    files: Sequence[Path] = (),
+    checked: Sequence[Path] = (),
+    model: Path | None = None,
+) -> None:
+    """Text is sampled from the `model`, or read from `files` with the tokenizer that was `checked`."""
+    if model:
+        rows = _sample(model, role, samples, length, seed, device)
+    else:
+        files = [files[0] / text["name"]] if "address" in text else files
+        rows = _read(open_side_files(checked[0]), files, text["kind"], column, samples, length, avoid)
+    warnings = []
+    if len(rows) < samples:
+        warnings.append(f"{text['name']} gives only {len(rows)} of the {samples} {role} samples.")
+    if avoid:
         warnings.append(
             f"Calibration and evaluation both use {text['name']}. Their samples differ as far as it is long "
             "enough, but the result flatters the model."
         )
     for warning in warnings:
         warn(warning)
-    record = {
+    facts = {
         "name": text.get("name", "sampled by the model"),
         "digest": text.get("etag"),
-        "samples": len(windows),
-        "tokens": None if text["kind"] == "images" else windows.size,
-        "windows_sha256": hashlib.sha256(windows.data).hexdigest(),
+        "samples": len(rows),
+        "tokens": None if text["kind"] == "images" else rows.size,
+        "windows_sha256": hashlib.sha256(rows.data).hexdigest(),
     }
-    write_json(task.out / "windows.json", {"record": record, "warnings": warnings})
-    return [save_array(task.out / "windows.part", windows), task.out / "windows.json"]
+    write_json(record, {"record": facts, "warnings": warnings})
+    save_array(tokens, rows)
 
 
-def _read(task: Task) -> np.ndarray:
-    settings, store = task.settings, task.side_files()
-    paths = [Path(path) for path in task.job.place["paths"]] or [task.dataset_path(settings["text"])]
-    if settings["text"]["kind"] == "images":
-        return np.ascontiguousarray(load_images(store, paths).numpy())
-    shape = settings["count"], settings["length"], settings["avoid"]
-    windows = text_windows(paths[0], settings["column"], Vocabulary(store), *shape)
-    if windows.max() >= store.json("config.json").get("vocab_size", np.inf):
+def _read(
+    store: Store, files: Sequence[Path], kind: str, column: str, count: int, length: int, avoid: int
+) -> np.ndarray:
+    if kind == "images":
+        return np.ascontiguousarray(load_images(store, files).numpy())
+    rows = text_windows(files[0], column, Vocabulary(store), count, length, avoid)
+    if rows.max() >= store.json("config.json").get("vocab_size", np.inf):
         raise TensorbitError(
-            f"{paths[0]} gives token {windows.max()}, which the model lacks. Use the model's own tokenizer."
+            f"{files[0]} gives token {rows.max()}, which the model lacks. Use the model's own tokenizer."
         )
-    return windows
+    return rows
 
 
-def _sample(task: Task) -> np.ndarray:
+def _sample(model: Path, role: str, count: int, length: int, seed: int, device: str) -> np.ndarray:
     from tensorbit.data.own_text import sample_windows
+    from tensorbit.stages.loading import open_network
 
-    settings, network = task.settings, task.network()
-    seed = 2 * settings["seed"] + (settings["role"] == "evaluation")  # the two never share a text
-    start = Vocabulary(network.store).start
-    return sample_windows(network, start, settings["count"], settings["length"], seed, settings["role"]).numpy()
+    network = open_network(open_source(model), device)
+    seed = 2 * seed + (role == "evaluation")  # the two never share a text
+    return sample_windows(network, Vocabulary(network.store).start, count, length, seed, role).numpy()

@@ -1,74 +1,114 @@
 rule windows:
-    """Cut or sample the windows for calibration, or for evaluation."""
+    """Cut windows of tokens from a text, sample them from the model, or prepare images."""
     input:
-        ancient(session.inputs),
+        files=text_files,
+        model=source_model,
+        manifest=made_by("download", "source.json"),
+        checked=made_by("check", many=True),
     output:
-        session.marker("windows"),
-    log:
-        session.log("windows"),
+        tokens=stored(MODEL + "/windows-{key}/windows.part"),
+        record=stored(MODEL + "/windows-{key}/windows.json"),
+        receipt=stored(MODEL + "/windows-{key}/receipt.json"),
     params:
-        order=session.order,
-    threads: session.threads
+        role=setting("role"),
+        text=setting("text"),
+        samples=setting("count"),
+        length=setting("length"),
+        avoid=setting("avoid"),
+        column=setting("column", ""),
+        seed=setting("seed", 0),
+        device=session.recipe.device,
+        job=order,
+    log:
+        stored(MODEL + "/logs/windows-{key}.log"),
+    benchmark:
+        stored(MODEL + "/logs/windows-{key}.tsv")
+    threads: job_threads
     resources:
-        **session.requests(),
+        **job_resources(),
     conda:
-        "../../envs/conda.yaml"
+        "../../envs/stage.yaml"
     script:
-        "../scripts/run_job.py"
+        "../scripts/run_stage.py"
 
 
 rule calibrate:
-    """Keep the dense hidden states at the start of each shard."""
+    """The dense model's hidden states at each shard's start."""
     input:
-        ancient(session.inputs),
+        model=source_model,
+        manifest=made_by("download", "source.json"),
+        windows=made_by("windows", "windows.part", role="windows"),
+        checked=made_by("check", many=True),
     output:
-        session.marker("calibrate"),
-    log:
-        session.log("calibrate"),
+        states=directory(stored(MODEL + "/calibrate-{key}")),
     params:
-        order=session.order,
-    threads: session.threads
+        shards=setting("shards"),
+        device=session.recipe.device,
+        job=order,
+    log:
+        stored(MODEL + "/logs/calibrate-{key}.log"),
+    benchmark:
+        stored(MODEL + "/logs/calibrate-{key}.tsv")
+    threads: job_threads
     resources:
-        **session.requests(),
+        **job_resources(),
     conda:
-        "../../envs/conda.yaml"
+        "../../envs/stage.yaml"
     script:
-        "../scripts/run_job.py"
+        "../scripts/run_stage.py"
 
 
 rule gradients:
-    """Keep the loss's gradient at each block's output, for BlockOBS and keep_dense."""
+    """The loss's gradient at each block's output, for BlockOBS and keep_dense."""
     input:
-        ancient(session.inputs),
+        model=source_model,
+        manifest=made_by("download", "source.json"),
+        windows=made_by("windows", "windows.part", role="windows"),
+        checked=made_by("check", many=True),
     output:
-        session.marker("gradients"),
-    log:
-        session.log("gradients"),
+        folder=directory(stored(MODEL + "/gradients-{key}")),
     params:
-        order=session.order,
-    threads: session.threads
+        seed=setting("seed"),
+        device=session.recipe.device,
+        job=order,
+    log:
+        stored(MODEL + "/logs/gradients-{key}.log"),
+    benchmark:
+        stored(MODEL + "/logs/gradients-{key}.tsv")
+    threads: job_threads
     resources:
-        **session.requests(),
+        **job_resources(),
     conda:
-        "../../envs/conda.yaml"
+        "../../envs/stage.yaml"
     script:
-        "../scripts/run_job.py"
+        "../scripts/run_stage.py"
 
 
 rule rank:
-    """Measure the harm of pruning each layer, for keep_dense."""
+    """The harm of pruning each layer, for keep_dense."""
     input:
-        ancient(session.inputs),
+        model=source_model,
+        manifest=made_by("download", "source.json"),
+        windows=made_by("windows", "windows.part", role="windows"),
+        gradients=made_by("gradients"),
+        checked=made_by("check", many=True),
     output:
-        session.marker("rank"),
-    log:
-        session.log("rank"),
+        harm=stored(MODEL + "/rank-{key}/harm.json"),
+        receipt=stored(MODEL + "/rank-{key}/receipt.json"),
     params:
-        order=session.order,
-    threads: session.threads
+        sparsity=setting("sparsity"),
+        method=setting("method"),
+        damping=setting("damping"),
+        device=session.recipe.device,
+        job=order,
+    log:
+        stored(MODEL + "/logs/rank-{key}.log"),
+    benchmark:
+        stored(MODEL + "/logs/rank-{key}.tsv")
+    threads: job_threads
     resources:
-        **session.requests(),
+        **job_resources(),
     conda:
-        "../../envs/conda.yaml"
+        "../../envs/stage.yaml"
     script:
-        "../scripts/run_job.py"
+        "../scripts/run_stage.py"

@@ -1,36 +1,51 @@
 rule baseline:
-    """Measure the dense model on the held-out windows."""
+    """Measure the dense model, once for all recipes."""
     input:
-        ancient(session.inputs),
+        model=source_model,
+        manifest=made_by("download", "source.json"),
+        windows=made_by("windows", "windows.part", role="windows"),
+        checked=made_by("check", many=True),
     output:
-        session.marker("baseline"),
-    log:
-        session.log("baseline"),
+        final=stored(MODEL + "/baseline-{key}/final.part"),
+        speed=stored(MODEL + "/baseline-{key}/speed.json"),
+        receipt=stored(MODEL + "/baseline-{key}/receipt.json"),
     params:
-        order=session.order,
-    threads: session.threads
+        device=session.recipe.device,
+        job=order,
+    log:
+        stored(MODEL + "/logs/baseline-{key}.log"),
+    benchmark:
+        stored(MODEL + "/logs/baseline-{key}.tsv")
+    threads: job_threads
     resources:
-        **session.requests(),
+        **job_resources(),
     conda:
-        "../../envs/conda.yaml"
+        "../../envs/stage.yaml"
     script:
-        "../scripts/run_job.py"
+        "../scripts/run_stage.py"
 
 
 rule evaluate:
-    """Perplexity, KL divergence and top-1 agreement against the dense model."""
+    """Compare model.tbm with the dense model on the held-out windows."""
     input:
-        ancient(session.inputs),
+        container=made_by("merge", "model.tbm"),
+        windows=made_by("windows", "windows.part", role="windows"),
+        final=made_by("baseline", "final.part"),
+        speed=made_by("baseline", "speed.json"),
     output:
-        session.marker("evaluate"),
-    log:
-        session.log("evaluate"),
+        quality=stored(RECIPE + "/evaluate-{key}/quality.json"),
+        receipt=stored(RECIPE + "/evaluate-{key}/receipt.json"),
     params:
-        order=session.order,
-    threads: session.threads
+        device=session.recipe.device,
+        job=order,
+    log:
+        stored(RECIPE + "/logs/evaluate-{key}.log"),
+    benchmark:
+        stored(RECIPE + "/logs/evaluate-{key}.tsv")
+    threads: job_threads
     resources:
-        **session.requests(),
+        **job_resources(),
     conda:
-        "../../envs/conda.yaml"
+        "../../envs/stage.yaml"
     script:
-        "../scripts/run_job.py"
+        "../scripts/run_stage.py"

@@ -1,17 +1,24 @@
 rule merge:
-    """Join the shards into model.tbm."""
+    """Join the verified shards, the config and the tokenizer into model.tbm."""
     input:
-        ancient(session.inputs),
+        model=source_model,
+        manifest=made_by("download", "source.json"),
+        shards=made_by("prune", many=True),
+        verified=made_by("verify", "verified.json", many=True),
     output:
-        session.marker("merge"),
-    log:
-        session.log("merge"),
+        container=stored(MODEL + "/{label}-{key}/model.tbm"),
+        layers=stored(MODEL + "/{label}-{key}/layers.json"),
+        receipt=stored(MODEL + "/{label}-{key}/receipt.json"),
     params:
-        order=session.order,
-    threads: session.threads
+        job=order,
+    log:
+        stored(MODEL + "/logs/merge-{label}-{key}.log"),
+    benchmark:
+        stored(MODEL + "/logs/merge-{label}-{key}.tsv")
+    threads: job_threads
     resources:
-        **session.requests(),
+        **job_resources(),
     conda:
-        "../../envs/conda.yaml"
+        "../../envs/stage.yaml"
     script:
-        "../scripts/run_job.py"
+        "../scripts/run_stage.py"

@@ -1,17 +1,30 @@
 rule prune:
     """Prune one shard, a block at a time."""
     input:
-        ancient(session.inputs),
+        model=source_model,
+        manifest=made_by("download", "source.json"),
+        windows=made_by("windows", "windows.part", role="windows"),
+        text=made_by("windows", "windows.json", role="windows"),
+        states=made_by("calibrate"),
+        gradients=made_by("gradients"),
+        harm=made_by("rank", "harm.json"),
+        checked=made_by("check", many=True),
     output:
-        session.marker("prune"),
-    log:
-        session.log("prune"),
+        parts=directory(stored(RECIPE + "/prune-{shard}-{key}")),
     params:
-        order=session.order,
-    threads: session.threads
+        recipe=setting("recipe"),
+        shards=setting("shards"),
+        shard=setting("shard"),
+        device=session.recipe.device,
+        job=order,
+    log:
+        stored(RECIPE + "/logs/prune-{shard}-{key}.log"),
+    benchmark:
+        stored(RECIPE + "/logs/prune-{shard}-{key}.tsv")
+    threads: job_threads
     resources:
-        **session.requests(),
+        **job_resources(),
     conda:
-        "../../envs/conda.yaml"
+        "../../envs/stage.yaml"
     script:
-        "../scripts/run_job.py"
+        "../scripts/run_stage.py"

@@ -1,36 +1,57 @@
+TABLES = ("quality", "layers", "stages", "texts", "generated", "recipe")
+
+
 rule report:
-    """One HTML page, and its tables."""
+    """One HTML page, its tables, and a summary for the terminal."""
+    localrule: True
     input:
-        ancient(session.inputs),
+        container=made_by("merge", "model.tbm"),
+        layers=made_by("merge", "layers.json"),
+        smoke=made_by("smoke", "smoke.json"),
+        quality=made_by("evaluate", "quality.json"),
+        calibration=made_by("windows", "windows.json", role="calibration"),
+        evaluation=made_by("windows", "windows.json", role="evaluation"),
     output:
-        session.marker("report"),
-    log:
-        session.log("report"),
+        page=report(stored(RECIPE + "/report-{key}/report.html"), caption="../report/recipe.rst", category="Recipes"),
+        summary=stored(RECIPE + "/report-{key}/summary.txt"),
+        headline=stored(RECIPE + "/report-{key}/headline.json"),
+        tables=[stored(RECIPE + "/report-{key}/" + name + ".tsv") for name in TABLES],
+        receipt=stored(RECIPE + "/report-{key}/receipt.json"),
     params:
-        order=session.order,
-    threads: session.threads
+        receipts=receipts_before,
+        job=order,
+    log:
+        stored(RECIPE + "/logs/report-{key}.log"),
+    benchmark:
+        stored(RECIPE + "/logs/report-{key}.tsv")
+    threads: job_threads
     resources:
-        **session.requests(),
+        **job_resources(),
     conda:
-        "../../envs/conda.yaml"
+        "../../envs/stage.yaml"
     script:
-        "../scripts/run_job.py"
+        "../scripts/run_stage.py"
 
 
 rule compare:
     """One table for all recipes of a sweep."""
+    localrule: True
     input:
-        ancient(session.inputs),
+        headlines=made_by("report", "headline.json", many=True),
     output:
-        session.marker("compare"),
-    log:
-        session.log("compare"),
+        comparison=report(stored(MODEL + "/compare-{key}/comparison.tsv"), category="Sweep"),
+        summary=stored(MODEL + "/compare-{key}/summary.txt"),
+        receipt=stored(MODEL + "/compare-{key}/receipt.json"),
     params:
-        order=session.order,
-    threads: session.threads
+        job=order,
+    log:
+        stored(MODEL + "/logs/compare-{key}.log"),
+    benchmark:
+        stored(MODEL + "/logs/compare-{key}.tsv")
+    threads: job_threads
     resources:
-        **session.requests(),
+        **job_resources(),
     conda:
-        "../../envs/conda.yaml"
+        "../../envs/stage.yaml"
     script:
-        "../scripts/run_job.py"
+        "../scripts/run_stage.py"

@@ -1,17 +1,25 @@
 rule smoke:
-    """Generate text, and compare the runtime's logits with transformers'."""
+    """Generate text from model.tbm, and hold its logits against transformers'."""
     input:
-        ancient(session.inputs),
+        container=made_by("merge", "model.tbm"),
+        windows=made_by("windows", "windows.part", role="windows"),
+        checked=made_by("check", many=True),
     output:
-        session.marker("smoke"),
-    log:
-        session.log("smoke"),
+        record=stored(RECIPE + "/smoke-{key}/smoke.json"),
+        receipt=stored(RECIPE + "/smoke-{key}/receipt.json"),
     params:
-        order=session.order,
-    threads: session.threads
+        prompt=setting("prompt"),
+        max_tokens=setting("max_tokens"),
+        device=session.recipe.device,
+        job=order,
+    log:
+        stored(RECIPE + "/logs/smoke-{key}.log"),
+    benchmark:
+        stored(RECIPE + "/logs/smoke-{key}.tsv")
+    threads: job_threads
     resources:
-        **session.requests(),
+        **job_resources(),
     conda:
-        "../../envs/conda.yaml"
+        "../../envs/stage.yaml"
     script:
-        "../scripts/run_job.py"
+        "../scripts/run_stage.py"

@@ -1,17 +1,24 @@
 rule verify:
-    """Check one shard's hashes, pattern and values against the source."""
+    """Check a shard's hashes, pattern and values, and its untouched tensors against the source."""
     input:
-        ancient(session.inputs),
+        model=source_model,
+        manifest=made_by("download", "source.json"),
+        parts=made_by("prune"),
     output:
-        session.marker("verify"),
-    log:
-        session.log("verify"),
+        verified=stored(RECIPE + "/verify-{shard}-{key}/verified.json"),
+        receipt=stored(RECIPE + "/verify-{shard}-{key}/receipt.json"),
     params:
-        order=session.order,
-    threads: session.threads
+        recipe=setting("recipe"),
+        shard=setting("shard"),
+        job=order,
+    log:
+        stored(RECIPE + "/logs/verify-{shard}-{key}.log"),
+    benchmark:
+        stored(RECIPE + "/logs/verify-{shard}-{key}.tsv")
+    threads: job_threads
     resources:
-        **session.requests(),
+        **job_resources(),
     conda:
-        "../../envs/conda.yaml"
+        "../../envs/stage.yaml"
     script:
-        "../scripts/run_job.py"
+        "../scripts/run_stage.py"

@@ -1,0 +1,28 @@
+# The jobs' environment, for `--sdm conda`. The package itself is the one that runs the workflow.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - charset-normalizer==3.5.3
+      - filelock==4.7.0
+      - httpx2==2.18.2
+      - huggingface_hub==2.8.0
+      - Jinja2==3.1.6
+      - numba==0.68.1
+      - numpy==2.4.6
+      - pandas==3.1.2
+      - pillow==13.0.0
+      - psutil==7.2.2
+      - pyarrow==27.0.0
+      - pydantic==2.14.4
+      - PyYAML==6.0.5
+      - safetensors==0.8.0
+      - snakemake==9.27.2
+      - tenacity==9.2.1
+      - tokenizers==0.23.3
+      - torch==2.13.0
+      - transformers==5.27.1
+      - ijson==3.6.0

@@ -1,0 +1,100 @@
+"""Results in a bucket of moto's server, on loopback."""
+
+import re
+import threading
+
+import boto3
+import pytest
+import tiny
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import WSGIRequestHandler, make_server
+
+from tensorbit import TensorbitError
+
+SECRET = "madeUpSecretForThisTest"
+
+
+class Quiet(WSGIRequestHandler):
+    def log(self, *_):
+        pass
+
+
+class Service:
+    """An upload whose key matches `stall` stops halfway, and is lost."""
+
+    def __init__(self):
+        self.moto, self.stall, self.uploads = DomainDispatcherApplication(create_backend_app), None, []
+        self.stalled, self.closing = threading.Event(), threading.Event()
+
+    def __call__(self, request, reply):
+        if request["REQUEST_METHOD"] == "PUT":
+            self.uploads.append(request["PATH_INFO"])
+            if self.stall and re.search(self.stall, request["PATH_INFO"]):
+                self.stall = None
+                request["wsgi.input"].read(100)
+                self.stalled.set()
+                self.closing.wait(600)
+                reply("500 Lost", [])
+                return []
+        return self.moto(request, reply)
+
+
+@pytest.fixture
+def service(monkeypatch):
+    server = make_server("127.0.0.1", 0, app := Service(), threaded=True, request_handler=Quiet)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    for name, value in {
+        "ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}",
+        "ACCESS_KEY_ID": "madeUpKey",
+        "SECRET_ACCESS_KEY": SECRET,
+        "DEFAULT_REGION": "eu-west-1",
+        "EC2_METADATA_DISABLED": "true",
+    }.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.setattr(boto3, "DEFAULT_SESSION", None)
+    yield app
+    app.closing.set()
+    server.shutdown()
+
+
+def test_machines_that_share_only_the_bucket(service, finished, llama, tmp_path, cli):
+    address, printed = "s3://models/my runs", ""
+    for machine, stall in enumerate((r"\.work/.*block-[13]\.part", r"runs/tiny.*/block-[02]\.part")):
+        (disk := tmp_path / str(machine)).mkdir()
+        service.stall = stall
+        service.stalled.clear()
+        with tiny.started(tiny.inline_command("--cores", 2, model=llama, results=address), disk) as run:
+            tiny.wait_for(run, service.stalled.is_set)
+        printed += run.log.read_text()
+    tiny.run_jobs(llama, address)
+    synced = [key.rpartition("/")[2] for key in service.uploads if "/.work/" in key and "block-" in key]
+    assert len(synced) == 5 and len(set(synced)) == 4  # only the one that was cut off came twice
+
+    def stored():
+        return {item.key: item.get()["Body"].read() for item in boto3.resource("s3").Bucket("models").objects.all()}
+
+    model = f"my runs/{finished.model.relative_to(finished.results)}"
+    assert stored()[model] == finished.model.read_bytes() and not [
+        key for key in stored() if re.search(r"\.work.*part", key)
+    ]
+    service.uploads.clear()
+    (fresh := tmp_path / "fresh").mkdir()
+    assert tiny.run_jobs(llama, address, cwd=fresh).ran == [] == service.uploads and not list(fresh.rglob("*.tbm"))
+
+    boto3.client("s3").put_object(Bucket="models", Key=model, Body=bytes(len(stored()[model])))
+    assert tiny.run_jobs(llama, address).made == ["merge"] and stored()[model] == finished.model.read_bytes()
+    with tiny.chdir(fresh):
+        assert "Freed 0 B" not in cli("clean", "--results", address).out
+    assert tiny.run_jobs(llama, address).ran == [] and not [key for key in stored() if "block-" in key]
+    written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert SECRET.encode() not in b"".join([*written, *stored().values(), printed.encode()])
+
+
+def test_a_bucket_that_cannot_be_used(service, llama, monkeypatch):
+    with pytest.raises(TensorbitError, match="with no keys") as refusal:
+        tiny.run_jobs(llama, f"s3://key:{SECRET}@models/x")
+    assert SECRET not in str(refusal.value)
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", "/dev/null")
+    with pytest.raises(TensorbitError, match="Cannot use s3://models/x.*AWS_ACCESS_KEY_ID"):
+        tiny.run_jobs(llama, "s3://models/x")
