@@ -8,11 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tensorbit.artifacts import stamp
+from tensorbit.artifacts import digest, stamp
 from tensorbit.errors import TensorbitError, first_line
 
 WORK = ".work"  # unfinished jobs, laid out as the results are. Snakemake does not know of it, so never deletes it.
 COPIES = Path(".snakemake/storage/results")
+LINKS = Path(".snakemake/links")
 
 
 class Folder:
@@ -133,6 +134,21 @@ def open_results(address: str, copies: Path = COPIES) -> Folder:
     if "://" in address:
         raise TensorbitError(f"results: {address.partition(':')[0]}:// is not supported. Give a folder or s3://.")
     return Folder(local_path(address))
+
+
+def without_braces(path: str) -> str:
+    """Snakemake takes braces for wildcards, so it sees a path that has them through a link."""
+    if not set(path) & set("{}"):
+        return path
+    if not (link := LINKS / digest(path)[:12]).is_symlink():
+        LINKS.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(path)
+    return str(link)
+
+
+def as_given(path: str) -> Path:
+    """Undo `without_braces`."""
+    return Path(path).readlink() if Path(path).parent == LINKS else Path(path)
 
 
 def local_path(name: str) -> Path:

@@ -96,5 +96,5 @@ def test_a_bucket_that_cannot_be_used(service, llama, monkeypatch):
     assert SECRET not in str(refusal.value)
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", "/dev/null")
-    with pytest.raises(TensorbitError, match="Cannot use s3://models/x.*AWS_ACCESS_KEY_ID"):
+    with pytest.raises(TensorbitError, match=r"Cannot use s3://models/x.*AWS_ACCESS_KEY_ID"):
         tiny.run_jobs(llama, "s3://models/x")

@@ -9,13 +9,13 @@ from typing import Any
 
 from filelock import BaseFileLock
 
-from tensorbit.artifacts import digest, link, read_json, try_lock, write_json
+from tensorbit.artifacts import link, read_json, try_lock, write_json
 from tensorbit.errors import TensorbitError, say
 from tensorbit.pipeline import integrity, resources
 from tensorbit.pipeline.inputs import Input, Inputs
 from tensorbit.pipeline.keys import Job, Plan, make_plan
 from tensorbit.recipe import parse_recipes
-from tensorbit.storage import WORK, Bucket, open_results
+from tensorbit.storage import WORK, Bucket, open_results, without_braces
 
 PLAN = f"{WORK}/plan.json"
 CLUTTER = (".snakemake_timestamp", ".lock", ".log", ".done", ".partial", "/error.txt")  # most from results folder 1
@@ -37,9 +37,7 @@ class Session:
         self.config, self.recipes = config, parse_recipes(config)
         self.recipe, self.copies = self.recipes[0], workflow.storage_settings.local_storage_prefix / "results"
         self.results = open_results(self.recipe.results, self.copies)
-        # Snakemake takes braces in a path for wildcards, so it sees such results through a link.
-        root = self.results.root
-        self.seen = Path(".snakemake", f"results-{digest(str(root))[:12]}") if set(str(root)) & set("{}") else root
+        self.seen = Path(without_braces(str(self.results.root)))
         if self.seen.is_relative_to(Path.cwd()):
             self.seen = self.seen.relative_to(Path.cwd())
 
@@ -71,9 +69,6 @@ class Session:
 
     def examine(self, running: bool, forced: Iterable[str], wanted: Iterable[str]) -> list[str]:
         """Audit the results. Returns the outputs that are there, and must be made again all the same."""
-        if self.seen.resolve() != self.results.root.resolve():
-            self.seen.parent.mkdir(exist_ok=True)
-            self.seen.symlink_to(self.results.root)
         if running:
             if (lock := try_lock(self.results.root / ".lock")) is None:
                 raise TensorbitError(f"Another run is using {self.results.address}. Wait, or set `results` to another.")

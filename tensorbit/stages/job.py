@@ -22,7 +22,7 @@ from tensorbit.pipeline import integrity
 from tensorbit.pipeline.integrity import RECEIPT
 from tensorbit.pipeline.keys import Job
 from tensorbit.stages.work import Work
-from tensorbit.storage import WORK, Folder, open_results
+from tensorbit.storage import WORK, Folder, as_given, open_results
 
 DISK_FULL = 75  # an exit status, for when not even the message can be written
 
@@ -87,7 +87,7 @@ def _call_stage(rule: Any, job: Job, results: Folder) -> None:
     gpu = claim_gpu(results.root / WORK) if order["shares_gpus"] else None
     work = Work(_watched(rule, job, results), lambda path: results.store(str(path.relative_to(results.root))))
     stage = getattr(importlib.import_module(f"tensorbit.stages.{job.stage}"), job.stage)
-    given = _paths(rule.input, Path) | _paths(rule.output, lambda path: results.root / WORK / _name(rule, path))
+    given = _paths(rule.input, as_given) | _paths(rule.output, lambda path: results.root / WORK / _name(rule, path))
     given |= {**dict(rule.params.items()), "threads": rule.threads, "work": work}
     wanted = inspect.signature(stage).parameters  # an input that it does not name only has to come first
     work.run(lambda: stage(**{key: value for key, value in given.items() if key in wanted}))

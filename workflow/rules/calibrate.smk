@@ -40,7 +40,7 @@ rule calibrate:
         windows=made_by("windows", "windows.part", role="windows"),
         checked=made_by("check", many=True),
     output:
-        states=directory(stored(MODEL + "/calibrate-{key}")),
+        states=stored_directory(MODEL + "/calibrate-{key}"),
     params:
         shards=setting("shards"),
         device=session.recipe.device,
@@ -66,7 +66,7 @@ rule gradients:
         windows=made_by("windows", "windows.part", role="windows"),
         checked=made_by("check", many=True),
     output:
-        folder=directory(stored(MODEL + "/gradients-{key}")),
+        folder=stored_directory(MODEL + "/gradients-{key}"),
     params:
         seed=setting("seed"),
         device=session.recipe.device,

@@ -1,8 +1,10 @@
 from dataclasses import asdict
 
+from snakemake.io import flag
+
 from tensorbit.cli.hooks import open_session
 from tensorbit.pipeline import resources as costs
-from tensorbit.storage import Bucket, local_path
+from tensorbit.storage import Bucket, local_path, without_braces
 
 session = open_session(config, workflow)
 
@@ -35,6 +37,11 @@ def stored(name):
     return f"{session.seen}/{name}"
 
 
+def stored_directory(name):
+    """`directory()` turns down a file in storage, though Snakemake handles one."""
+    return flag(stored(name), "directory")
+
+
 def made_by(stage, name="", role="", many=False):
     """A file of the job of `stage` that this job reads, or nothing if it reads none.
 
@@ -65,14 +72,14 @@ def source_model(wildcards):
 
 
 def own_model(wildcards):
-    return [] if FROM_HUB else ancient(local(session.plan.model.folder))
+    return [] if FROM_HUB else ancient(local(without_braces(session.plan.model.folder)))
 
 
 def text_files(wildcards):
     """The user's own text or images, or the file of a data set."""
     job = session.job(wildcards.key)
     fetched = made_by("dataset", role="text")(wildcards)
-    return [fetched] if fetched else [ancient(local(path)) for path in job.own]
+    return [fetched] if fetched else [ancient(local(without_braces(path))) for path in job.own]
 
 
 def all_results(_):

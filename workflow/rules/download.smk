@@ -4,7 +4,7 @@ rule check:
     input:
         model=own_model,
     output:
-        checked=directory(stored(MODEL + "/check-{key}")),
+        checked=stored_directory(MODEL + "/check-{key}"),
     params:
         source=setting("source"),
         sparsity=setting("sparsity"),
@@ -33,7 +33,7 @@ rule dataset:
     input:
         checked=made_by("check", many=True),
     output:
-        folder=directory(stored(MODEL + "/dataset-{key}")),
+        folder=stored_directory(MODEL + "/dataset-{key}"),
     params:
         text=setting("text"),
         job=order,
@@ -60,7 +60,7 @@ rule download:
     output:
         manifest=stored(MODEL + "/download-{key}/source.json"),
         receipt=stored(MODEL + "/download-{key}/receipt.json"),
-        **({"model": directory(stored(MODEL + "/files"))} if FROM_HUB else {}),
+        **({"model": stored_directory(MODEL + "/files")} if FROM_HUB else {}),
     params:
         source=setting("source"),
         job=order,

@@ -10,7 +10,7 @@ rule prune:
         harm=made_by("rank", "harm.json"),
         checked=made_by("check", many=True),
     output:
-        parts=directory(stored(RECIPE + "/prune-{shard}-{key}")),
+        parts=stored_directory(RECIPE + "/prune-{shard}-{key}"),
     params:
         recipe=setting("recipe"),
         shards=setting("shards"),
