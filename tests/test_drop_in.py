@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import struct
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from tensorbit.formats.opening import open_store
 from tensorbit.legacy.mock import write_mock_model
+from tensorbit.legacy.shards import Shards
 
 SAMPLES = tiny.ROOT.parent / "shared/samples/tb01"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the original tools' sample files are absent")
@@ -127,6 +129,68 @@ def test_export_suits_the_original_runner(cli, finished):
     )
     assert isinstance(index["tensorbit"], str)
     assert "in use" in cli("export", finished.model, "--output", ".", status=1).err
+
+
+def test_no_output_destroys_an_input(cli, llama):
+    before = contents(shutil.copytree(llama, "source"))
+    for file in ("source/model.safetensors", "source/config.json"):
+        assert "one of the inputs" in cli("merge", "--input", "source", "--output", file, status=1).err
+        flags = "--format", "tb01", "--output", file, "--force"
+        assert "one of the inputs" in cli("export", "source", *flags, status=1).err
+    assert contents("source") == before
+
+
+def test_another_model_is_replaced_only_by_force(cli, finished, llama):
+    other = tiny.make_model(Path("other"), seed=1) / "model.safetensors"
+    for folder, commands in enumerate(
+        [
+            [("export", finished.model, "--format", "tb01"), ("export", llama, "--format", "tb01")],
+            [("merge", "--input", finished.model), ("merge", "--input", llama)],
+            [("tb-prune", "--method", "Magnitude", "--model", file) for file in (llama / other.name, other)],
+        ]
+    ):
+        Path(str(folder)).mkdir()
+        first, second = ([*command, "--output", folder] for command in commands)
+        cli(*first)
+        cli(*first)
+        before = contents(str(folder))
+        assert "--force" in cli(*second, status=1).err and contents(str(folder)) == before
+        cli(*second, "--force")
+        assert contents(str(folder)) != before
+    assert "--force" in cli("tb-prune", "--output", "0/model.tbm", status=1).err
+    for flags in ([], ["--sparsity", "1:4"]):
+        cli("tb-prune", "--output", "mock.tbm", *flags)
+
+
+def test_an_export_that_was_killed_can_be_repeated(cli, finished):
+    dying = "import os, sys, safetensors.torch as s, tensorbit.cli.main as m; save = s.save_file; "
+    dying += "s.save_file = lambda *a, **k: (save(*a, **k), os.kill(os.getpid(), 15)); m.main(sys.argv[1:])"
+    done = tiny.call([sys.executable, "-c", dying, "export", finished.model, "--output", "hf"], ".", check=False)
+    assert done.returncode == -15 and contents("hf")
+    cli("export", finished.model, "--output", "hf")
+    assert "0 of 38" in cli("diff", "hf", finished.model).out and not list(Path("hf").glob(".*"))
+
+
+@pytest.mark.parametrize("family, sparsity", [("llama", "2:4"), ("llama", "6:8"), ("gpt2", "2:4"), ("mixtral", "1:4")])
+def test_an_export_s_pattern_is_found_and_packed(cli, tmp_path, family, sparsity):
+    source = tiny.make_model(Path("source").absolute(), family)
+    model = tiny.run_jobs(source, tmp_path / "results", "merge", method="magnitude", sparsity=sparsity).model
+    cli("export", model, "--output", "hf")
+    assert f"of them {sparsity}" in cli("verify", "hf").out and "0 of them" in cli("verify", source).out
+    cli("merge", "--input", "hf", "--output", "again.tbm")
+    assert open_store(Path("again.tbm")).entries == open_store(model).entries
+    cli("diff", "again.tbm", model, "--atol", 0)
+
+
+def test_a_file_with_no_block_is_only_copied(cli, monkeypatch):
+    files = sorted(tiny.make_model(Path("source"), save={"max_shard_size": "17KB"}).glob("*.safetensors"))
+    assert list(load_file(files[0])) == ["model.embed_tokens.weight"]
+    for index, file in reversed(list(enumerate(files))):
+        if index == 0:
+            monkeypatch.delattr(Shards, "calibrate")
+        cli("tb-prune", "--model", file, "--output", f"parts/{index}", *QUICK)
+    cli("merge", "--input", *sorted(Path("parts").iterdir()), "--output", "model.tbm")
+    assert open_store(Path("model.tbm")).provenance["calibration"]["samples"] == 4
 
 
 def test_mock_run(cli):

@@ -43,6 +43,10 @@ def add_supplies(parser: Parser) -> None:
     parser.add_argument("--tokenizer", type=path, help="the source's tokenizer.json or folder, likewise")
 
 
+def add_force(parser: Parser) -> None:
+    parser.add_argument("--force", action="store_true", help="replace an output that holds another model")
+
+
 def guarded(command: Callable[[], int | None], trouble: int = 1) -> int:
     tolerate_any_locale()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

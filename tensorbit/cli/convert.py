@@ -1,10 +1,11 @@
 """`tensorbit merge` and `tensorbit export`."""
 
-from tensorbit.cli.common import Parser, add_supplies, path
+from tensorbit.cli.common import Parser, add_force, add_supplies, path
 from tensorbit.errors import warn
 from tensorbit.formats.export import export_hf, export_tb01
 from tensorbit.formats.merge import Joined
 from tensorbit.formats.opening import open_runnable, open_store, supply
+from tensorbit.formats.overwriting import require_apart, require_replaceable
 from tensorbit.progress import size
 
 
@@ -14,6 +15,7 @@ def merge(arguments: list[str]) -> None:
     parser.add_argument("--output", type=path, required=True, metavar="FILE")
     parser.add_argument("--architecture", help="of parts that carry no config.json")
     add_supplies(parser)
+    add_force(parser)
     options = parser.parse(arguments)
     model = Joined([open_store(place) for place in options.input])
     if options.architecture and "config.json" not in model.files:
@@ -22,6 +24,9 @@ def merge(arguments: list[str]) -> None:
     for note in (note for part in model.parts for note in part.notes):
         warn(note)
     output = options.output / "model.tbm" if options.output.is_dir() else options.output
+    require_apart(output, [*model.parts, options.config, options.tokenizer])
+    if output != options.output:  # the user named only its folder
+        require_replaceable(output, model, options.force)
     model.write(output)
     print(f"{output}: {len(model.entries)} tensors, {size(output.stat().st_size)}")
 
@@ -32,7 +37,12 @@ def export(arguments: list[str]) -> None:
     parser.add_argument("--format", choices=("hf", "tb01"), type=str.lower, default="hf")
     parser.add_argument("--output", type=path, required=True, help="a folder for hf, a file for tb01")
     add_supplies(parser)
+    add_force(parser)
     options = parser.parse(arguments)
     store = open_runnable(options.file, options.config, options.tokenizer)
-    (export_hf if options.format == "hf" else export_tb01)(store, options.output)
+    if options.format == "hf":
+        export_hf(store, options.output)
+    else:
+        require_apart(options.output, [options.config, options.tokenizer])
+        export_tb01(store, options.output, options.force)
     print(options.output)

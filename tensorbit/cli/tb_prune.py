@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tensorbit.cli.common import Parser, guarded, path
+from tensorbit.cli.common import Parser, add_force, guarded, path
 from tensorbit.errors import TensorbitError, say
 from tensorbit.recipe import Recipe, parse_recipes
 
@@ -37,6 +37,7 @@ def _parser() -> Parser:
     parser.add_argument("--mock-size", type=int, metavar="N", help="without --model: prune N random weights (4096)")
     for key, text in SETTINGS.items():
         parser.add_argument(f"--{key.replace('_', '-')}", help=text)
+    add_force(parser)
     parser.add_argument("--architecture")
     for key in DESCRIPTION:
         aliases = ["--intermediate"] if key == "intermediate_size" else []
@@ -72,8 +73,8 @@ def _prune_mock(options: argparse.Namespace, recipe: Recipe) -> None:
 
     count = 4096 if options.mock_size is None else options.mock_size
     say("Random weights have no activations, so they are pruned by magnitude.")
-    write_mock_tensor(options.output, count, recipe.sparsity)
-    verify_store(Original(options.output))
+    write_mock_tensor(options.output, count, recipe.sparsity, options.force)
+    verify_store(Original(options.output, lone=True))
     print(f"{options.output}: {count} weights at {recipe.sparsity}, read back and checked")
 
 
@@ -83,6 +84,6 @@ def _prune_file(options: argparse.Namespace, recipe: Recipe) -> None:
     given = {key: value for key in (*DESCRIPTION, "architecture") if (value := getattr(options, key)) is not None}
     defaults = {"architecture": "llama", **DESCRIPTION, "norm_eps": 1e-5, "rope_theta": 10000.0}
     insist = options.method is not None and recipe.method == "ehap"
-    store = prune_file(options.model, options.output, recipe, insist, defaults, given)
+    store = prune_file(options.model, options.output, recipe, insist, defaults, given, options.force)
     pruned = sum(entry.pattern is not None for entry in store.entries.values())
     print(f"{store.path}: {len(store.entries)} tensors, {pruned} of them {recipe.sparsity}, read back and checked")

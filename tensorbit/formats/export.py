@@ -1,41 +1,46 @@
 """Write a pruned model in another tool's format."""
 
 import shutil
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from tensorbit.artifacts import write_json
+from tensorbit.artifacts import try_lock, write_json
 from tensorbit.dtypes import DTYPES, decode, to_torch
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError, first_line, warn
 from tensorbit.formats.checkpoint import INDEX, SIDE_FILES
+from tensorbit.formats.overwriting import require_apart, require_replaceable
 from tensorbit.formats.store import Store
 from tensorbit.formats.tb01_writer import original_config, write_tbm
 
+STAGING = ".unfinished"
 SHARD_BYTES = 2 << 30
 ORIGINAL_TENSOR_LIMIT = 512
 
 
 def export_hf(store: Store, folder: Path) -> None:
     """A plain checkpoint, with zeros for the pruned weights."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or any(path.name != STAGING for path in folder.iterdir())):
         raise TensorbitError(f"{folder} is in use. Choose a new or an empty folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(dir=folder, prefix=".partial"))
+    staging = folder / STAGING  # what a killed export left there is overwritten
+    if (lock := try_lock(staging / ".lock")) is None:
+        raise TensorbitError(f"Another export is writing to {folder}. Wait for it, or choose another folder.")
     try:
+        for leftover in staging.glob("[!.]*"):
+            leftover.unlink()
         _write_weights(store, staging)
         for name in SIDE_FILES[::-1]:
             if name in store.files:
                 (staging / name).write_bytes(store.files[name]())
         mode = (staging / "config.json").stat().st_mode
-        for file in sorted(staging.iterdir(), key=lambda file: file.name == "config.json"):
+        for file in sorted(staging.glob("[!.]*"), key=lambda file: file.name == "config.json"):
             file.chmod(mode)
             file.replace(folder / file.name)  # the config comes last: a folder that has it is whole
     finally:
+        lock.release()
         shutil.rmtree(staging)
 
 
@@ -60,11 +65,11 @@ def _write_weights(store: Store, folder: Path) -> None:
         write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
 
 
-def export_tb01(store: Store, path: Path) -> None:
+def export_tb01(store: Store, path: Path, force: bool = False) -> None:
     """The original container, in fp32, the only type that the original runner loads."""
     path = path / "model.tbm" if path.is_dir() else path
-    if path.resolve() == store.path.resolve():
-        raise TensorbitError(f"{path} is the input. Choose another output.")
+    require_apart(path, [store])
+    require_replaceable(path, store, force)
     if len(store.entries) > ORIGINAL_TENSOR_LIMIT:
         warn(f"The original runner loads {ORIGINAL_TENSOR_LIMIT} tensors at most; this has {len(store.entries)}.")
 

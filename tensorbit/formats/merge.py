@@ -4,9 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tensorbit.artifacts import digest
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.container import Container
+from tensorbit.formats.overwriting import require_apart
 from tensorbit.formats.store import Store
 from tensorbit.formats.verify import verify_store
 from tensorbit.formats.writer import write_container
@@ -36,10 +39,12 @@ class Joined(Store):
         known = {key: value for part in reversed(parts) for key, value in part.provenance.items()}
         self.provenance = {key: value for key, value in known.items() if key not in ("part", "layers")}
 
+    def read(self, name: str) -> np.ndarray:
+        return self.owners[name].read(name).reshape(self.entries[name].shape)
+
     def write(self, path: Path) -> None:
+        require_apart(path, self.parts)
         for part in self.parts:
-            if path.resolve() in (part.path.resolve(), part.path.resolve() / "model.tbm"):
-                raise TensorbitError(f"{path} is one of the inputs. Choose another output.")
             if not isinstance(part, Container):
                 verify_store(part)
         with write_container(path, self.provenance) as writer:

@@ -11,6 +11,7 @@ from tensorbit.errors import TensorbitError, warn
 from tensorbit.formats import container, tb01
 from tensorbit.formats.checkpoint import SIDE_FILES, TOKENIZER_FILES, Checkpoint
 from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape
+from tensorbit.formats.patterns import find_patterns
 from tensorbit.formats.store import Store
 from tensorbit.formats.tb01_writer import CONFIG_KEYS
 from tensorbit.formats.verify import verify_store
@@ -20,7 +21,7 @@ def open_store(path: Path) -> Store:
     if path.is_dir():
         if (path / "manifest.json").is_file() or any(path.glob("*.tb")):
             return tb01.Original(path)
-        return open_store(path / "model.tbm") if (path / "model.tbm").is_file() else Checkpoint(path)
+        return open_store(path / "model.tbm") if (path / "model.tbm").is_file() else _checkpoint(path)
     if not path.is_file():
         raise TensorbitError(f"There is no file or folder {path}. Check the path.")
     with path.open("rb") as file:
@@ -30,8 +31,13 @@ def open_store(path: Path) -> Store:
     if start.startswith(tb01.MAGIC):
         return tb01.Original(path)
     if path.suffix == ".safetensors" or start[8:] == b"{":
-        return Checkpoint(path)
+        return _checkpoint(path)
     raise TensorbitError(f"{path} is empty or has the wrong magic. Give a .tbm, .tb or .safetensors file.")
+
+
+def _checkpoint(path: Path) -> Store:
+    find_patterns(store := Checkpoint(path))
+    return store
 
 
 def open_runnable(path: Path, config: Path | None = None, tokenizer: Path | None = None) -> Store:

@@ -40,14 +40,15 @@ def file_name(tensor: str) -> str:
 
 
 class Original(Store):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, lone: bool = False) -> None:
+        """`lone` takes a file that is one tensor for that, whatever its suffix."""
         super().__init__(path, "TB01")
         self.places: dict[str, Place] = {}
         self.checksums: dict[str, str] = {}
         self._integers: dict[str, np.ndarray] = {}
         self._map = Mapper()
         try:
-            self._open_folder() if path.is_dir() else self._open_file()
+            self._open_folder() if path.is_dir() else self._open_file(lone)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise self.damaged("its index is malformed") from error
         self._add_notes()
@@ -55,11 +56,11 @@ class Original(Store):
     def damaged(self, cause: str) -> TensorbitError:
         return TensorbitError(f"{self.path} is damaged: {cause}. Copy or build it again.")
 
-    def _open_file(self) -> None:
+    def _open_file(self, lone: bool) -> None:
         size = self.path.stat().st_size
         with self.path.open("rb") as file:  # a lone tensor ends with its masks, a container with its index
             fields = HEADER.unpack(file.read(HEADER.size).ljust(HEADER.size))
-        if self.path.suffix == ".tb" or (self.path.suffix != ".tbm" and fields[5] + fields[7] == size):
+        if self.path.suffix == ".tb" or ((lone or self.path.suffix != ".tbm") and fields[5] + fields[7] == size):
             self._add(self.path.stem, self.path, 0, size, None)
             return
         index, end = self._read_index(self.path)

@@ -2,6 +2,7 @@
 
 import json
 import string
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +12,32 @@ from tensorbit import kernels
 from tensorbit.encodings import Dense, Entry, Sparse
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.llama import Shape
+from tensorbit.formats.overwriting import occupied
+from tensorbit.formats.tb01 import Original
 from tensorbit.formats.tb01_writer import blob, write_tb
 from tensorbit.formats.writer import write_container
 from tensorbit.pattern import Pattern
 
 
-def write_mock_tensor(path: Path, count: int, pattern: Pattern) -> None:
+def _weights(count: int, pattern: Pattern) -> np.ndarray:
+    return kernels.select(np.random.default_rng(0).standard_normal((1, count), np.float32), pattern)
+
+
+def _is_mock(path: Path) -> bool:
+    with suppress(TensorbitError, ValueError):
+        store = Original(path, lone=True)
+        ((name, entry),) = store.entries.items()
+        if entry.pattern and entry.count % entry.pattern.m == 0:
+            return np.array_equal(store.read(name), _weights(entry.count, entry.pattern)[0])
+    return False
+
+
+def write_mock_tensor(path: Path, count: int, pattern: Pattern, force: bool = False) -> None:
+    if not force and path.is_file() and path.stat().st_size and not _is_mock(path):
+        raise occupied(path)
     if count < 1 or count % pattern.m:
         raise TensorbitError(f"--mock-size {count} does not suit {pattern}. Give a positive multiple of {pattern.m}.")
-    weights = np.random.default_rng(0).standard_normal((1, count), np.float32)
-    write_tb(path, blob(Entry((count,), "fp32", pattern), kernels.select(weights, pattern)))
+    write_tb(path, blob(Entry((count,), "fp32", pattern), _weights(count, pattern)))
 
 
 def write_mock_model(path: Path, hidden: int, intermediate: int, layers: int, vocab: int, seq_len: int) -> None:

@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.checkpoint import SIDE_FILES, Checkpoint, model_files
 from tensorbit.formats.container import Container
+from tensorbit.formats.diff import compare
+from tensorbit.formats.overwriting import occupied
 from tensorbit.formats.store import Store
 from tensorbit.formats.tb01 import Original
 from tensorbit.formats.tb01_writer import original_config, write_tbm
@@ -30,7 +33,13 @@ WORK = ".work"  # inside the output, until it is written: a killed tb-prune resu
 
 
 def prune_file(
-    file: Path, output: Path, recipe: Recipe, insist: bool, defaults: dict[str, Any], given: dict[str, Any]
+    file: Path,
+    output: Path,
+    recipe: Recipe,
+    insist: bool,
+    defaults: dict[str, Any],
+    given: dict[str, Any],
+    force: bool = False,
 ) -> Store:
     """`insist` refuses to fall back to magnitude. `defaults` and `given` describe the model for TB01."""
     if not file.is_file():
@@ -39,6 +48,8 @@ def prune_file(
     obstacle = _why_not_calibrated(file, folder)
     if obstacle and insist:
         raise TensorbitError(f"EHAP needs activations, but {obstacle}. Put the whole model there, or use Magnitude.")
+    if not force and (earlier := output / "model.tbm").is_file() and not _made_from(earlier, own):
+        raise occupied(earlier)
     lock = try_lock(output / WORK / ".lock")
     if lock is None:
         raise TensorbitError(f"Another tb-prune is writing to {output}. Wait for it, or choose another output.")
@@ -58,6 +69,16 @@ def prune_file(
         verify_store(written := Original(output / "model.tbm"))
         shutil.rmtree(output / WORK)
     return written
+
+
+def _made_from(earlier: Path, own: Store) -> bool:
+    """Whether a container is an earlier result for this file: the tensors that were not pruned are its own."""
+    with suppress(TensorbitError):
+        theirs = Original(earlier)
+        dense = {name for name, entry in theirs.entries.items() if not entry.pattern}
+        same = all(found.same for found in compare(theirs, own, 0) if found.name in dense)
+        return same and theirs.entries.keys() <= own.entries.keys()
+    return False
 
 
 def _why_not_calibrated(file: Path, folder: Path) -> str | None:
