@@ -54,6 +54,12 @@ def open_session(config: dict[str, Any], workflow: Any) -> Session:
     return session
 
 
+def download_key(session: Session) -> str:
+    """Linting needs no model, and so no network."""
+    with _refusing():
+        return "key" if "--lint" in sys.argv else session.download_key
+
+
 class _Hooks:
     def __init__(self, session: Session, workflow: Any, console: Console) -> None:
         self.session, self.workflow, self.console = session, workflow, console
@@ -98,7 +104,7 @@ class _Hooks:
             if not self.workflow.is_main_process:  # a twin may have finished while this job was queued
                 for target in settings.target_jobs:
                     if any(rule.name == target.rulename for rule in self.rules.values()):
-                        session.shield(session.job(target.wildcards_dict["key"]).folder)
+                        session.shield(session.job(target.wildcards_dict).folder)
                 return
             forced = [job.folder for job in session.plan.jobs.values() if self.rules[job.stage] in dag.forcerules]
             unusable = session.examine(
@@ -136,4 +142,4 @@ class _Hooks:
         return [folder for folder, outputs in self.session.outputs.items() if names.intersection(outputs)]
 
     def _folders(self, jobs: Any) -> list[str]:
-        return [self.session.job(job.wildcards.key).folder for job in jobs if job.rule in self.rules.values()]
+        return [self.session.job(job.wildcards).folder for job in jobs if job.rule in self.rules.values()]

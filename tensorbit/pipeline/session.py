@@ -61,7 +61,12 @@ class Session:
     def sizes(self) -> resources.Sizes:
         return resources.Sizes.of(self.plan, self.recipe)
 
-    def job(self, key: str) -> Job:
+    @property
+    def download_key(self) -> str:
+        return self.plan.of("download")[0].folder.rpartition("-")[2]
+
+    def job(self, wildcards: Any) -> Job:
+        key = wildcards.get("key") or self.download_key
         for folder, job in self.plan.jobs.items():
             if folder.endswith(key):
                 return job

@@ -6,9 +6,9 @@ rule windows:
         manifest=made_by("download", "source.json"),
         checked=made_by("check", many=True),
     output:
-        tokens=stored(MODEL + "/windows-{key}/windows.part"),
-        record=stored(MODEL + "/windows-{key}/windows.json"),
-        receipt=stored(MODEL + "/windows-{key}/receipt.json"),
+        tokens=stored("{model}/windows-{key}/windows.part"),
+        record=stored("{model}/windows-{key}/windows.json"),
+        receipt=stored("{model}/windows-{key}/receipt.json"),
     params:
         role=setting("role"),
         text=setting("text"),
@@ -20,9 +20,9 @@ rule windows:
         device=session.recipe.device,
         job=order,
     log:
-        stored(MODEL + "/logs/windows-{key}.log"),
+        stored("{model}/logs/windows-{key}.log"),
     benchmark:
-        stored(MODEL + "/logs/windows-{key}.tsv")
+        stored("{model}/logs/windows-{key}.tsv")
     threads: job_threads
     resources:
         **job_resources(),
@@ -40,15 +40,15 @@ rule calibrate:
         windows=made_by("windows", "windows.part", role="windows"),
         checked=made_by("check", many=True),
     output:
-        states=stored_directory(MODEL + "/calibrate-{key}"),
+        states=stored_directory("{model}/calibrate-{key}"),
     params:
         shards=setting("shards"),
         device=session.recipe.device,
         job=order,
     log:
-        stored(MODEL + "/logs/calibrate-{key}.log"),
+        stored("{model}/logs/calibrate-{key}.log"),
     benchmark:
-        stored(MODEL + "/logs/calibrate-{key}.tsv")
+        stored("{model}/logs/calibrate-{key}.tsv")
     threads: job_threads
     resources:
         **job_resources(),
@@ -66,15 +66,15 @@ rule gradients:
         windows=made_by("windows", "windows.part", role="windows"),
         checked=made_by("check", many=True),
     output:
-        folder=stored_directory(MODEL + "/gradients-{key}"),
+        folder=stored_directory("{model}/gradients-{key}"),
     params:
         seed=setting("seed"),
         device=session.recipe.device,
         job=order,
     log:
-        stored(MODEL + "/logs/gradients-{key}.log"),
+        stored("{model}/logs/gradients-{key}.log"),
     benchmark:
-        stored(MODEL + "/logs/gradients-{key}.tsv")
+        stored("{model}/logs/gradients-{key}.tsv")
     threads: job_threads
     resources:
         **job_resources(),
@@ -93,8 +93,8 @@ rule rank:
         gradients=made_by("gradients"),
         checked=made_by("check", many=True),
     output:
-        harm=stored(MODEL + "/rank-{key}/harm.json"),
-        receipt=stored(MODEL + "/rank-{key}/receipt.json"),
+        harm=stored("{model}/rank-{key}/harm.json"),
+        receipt=stored("{model}/rank-{key}/receipt.json"),
     params:
         sparsity=setting("sparsity"),
         method=setting("method"),
@@ -102,9 +102,9 @@ rule rank:
         device=session.recipe.device,
         job=order,
     log:
-        stored(MODEL + "/logs/rank-{key}.log"),
+        stored("{model}/logs/rank-{key}.log"),
     benchmark:
-        stored(MODEL + "/logs/rank-{key}.tsv")
+        stored("{model}/logs/rank-{key}.tsv")
     threads: job_threads
     resources:
         **job_resources(),

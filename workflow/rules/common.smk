@@ -2,18 +2,17 @@ from dataclasses import asdict
 
 from snakemake.io import flag
 
-from tensorbit.cli.hooks import open_session
+from tensorbit.cli.hooks import download_key, open_session
 from tensorbit.pipeline import resources as costs
 from tensorbit.storage import Bucket, local_path, without_braces
 
 session = open_session(config, workflow)
 
-# {key} is a digest of a job's settings and inputs (tensorbit/pipeline/keys.py), so a change makes new files.
-MODEL = "{model}"
-RECIPE = "{model}/{recipe}"
+DOWNLOAD = f"download-{download_key(session)}"  # no wildcard, since the files' own path has none for it
 FROM_HUB = not local_path(session.recipe.model).is_dir()
 
 
+# {key} is a digest of a job's settings and inputs (tensorbit/pipeline/keys.py), so a change makes new files.
 wildcard_constraints:
     model=r"[\w.-]+",
     recipe=r"\w+-[a-z]+-[0-9a-f]{12}",
@@ -50,12 +49,12 @@ def made_by(stage, name="", role="", many=False):
     """
 
     def find(wildcards):
-        job, audit = session.job(wildcards.key), session.audit
+        job, audit = session.job(wildcards), session.audit
         read = {**job.after, **job.needs}
         folders = [folder for key, folder in read.items() if key.startswith(role)]
         folders = [folder for folder in folders if session.plan.jobs[folder].stage == stage]
         if job.folder not in audit.due:
-            folders = [folder for folder in folders if folder not in audit.due + audit.cleaned]
+            folders = [folder for folder in folders if folder not in (*audit.due, *audit.cleaned)]
         files = [stored(os.path.normpath(f"{folder}/{name}")) for folder in dict.fromkeys(folders)]
         files = files if job.folder in audit.due and set(folders) <= set(job.needs.values()) else ancient(files)
         return files if many or not files else files[0]
@@ -65,7 +64,7 @@ def made_by(stage, name="", role="", many=False):
 
 def source_model(wildcards):
     """The dense model's folder: the user's own, or the download."""
-    job = session.job(wildcards.key)
+    job = session.job(wildcards)
     if job.stage == "windows" and not job.needs:
         return []
     return made_by("download", "../files")(wildcards) if FROM_HUB else own_model(wildcards)
@@ -77,7 +76,7 @@ def own_model(wildcards):
 
 def text_files(wildcards):
     """The user's own text or images, or the file of a data set."""
-    job = session.job(wildcards.key)
+    job = session.job(wildcards)
     fetched = made_by("dataset", role="text")(wildcards)
     return [fetched] if fetched else [ancient(local(without_braces(path))) for path in job.own]
 
@@ -94,16 +93,16 @@ def containers(_):
 
 
 def setting(name, default=None):
-    return lambda wildcards: session.job(wildcards.key).settings.get(name, default)
+    return lambda wildcards: session.job(wildcards).settings.get(name, default)
 
 
 def receipts_before(wildcards):
-    return [f"{session.results.root}/{job.folder}/receipt.json" for job in session.plan.ancestors(session.job(wildcards.key))]
+    return [f"{session.results.root}/{job.folder}/receipt.json" for job in session.plan.ancestors(session.job(wildcards))]
 
 
 def order(wildcards):
     """What the script needs besides the stage's arguments."""
-    job = session.job(wildcards.key)
+    job = session.job(wildcards)
     reads_model = job.stage in ("check", "download") or "source" in job.needs
     own = job.own | (session.plan.model.files if reads_model else {})
     return {
@@ -117,19 +116,19 @@ def order(wildcards):
 
 
 def job_threads(wildcards):
-    return costs.threads(session.job(wildcards.key), session.recipe, None if session.cluster else workflow._cores or 1)
+    return costs.threads(session.job(wildcards), session.recipe, None if session.cluster else workflow._cores or 1)
 
 
 def job_resources():
     """A retry asks for more."""
 
     def mem_mb(wildcards, attempt):
-        return int(costs.memory_mb(session.job(wildcards.key), session.sizes, session.recipe) * 1.5 ** (attempt - 1))
+        return int(costs.memory_mb(session.job(wildcards), session.sizes, session.recipe) * 1.5 ** (attempt - 1))
 
     def runtime(wildcards, threads, attempt):
-        return costs.minutes(session.job(wildcards.key), session.sizes, session.recipe, threads) * 2 ** (attempt - 1)
+        return costs.minutes(session.job(wildcards), session.sizes, session.recipe, threads) * 2 ** (attempt - 1)
 
     def gpu(wildcards):
-        return int(costs.computes(session.job(wildcards.key)))
+        return int(costs.computes(session.job(wildcards)))
 
     return {"mem_mb": mem_mb, "runtime": runtime, **({"gpu": gpu} if session.recipe.device == "cuda" else {})}

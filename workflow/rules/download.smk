@@ -4,7 +4,7 @@ rule check:
     input:
         model=own_model,
     output:
-        checked=stored_directory(MODEL + "/check-{key}"),
+        checked=stored_directory("{model}/check-{key}"),
     params:
         source=setting("source"),
         sparsity=setting("sparsity"),
@@ -15,9 +15,9 @@ rule check:
         downloaded=lambda wildcards: f"{session.results.root}/{wildcards.model}/files",
         job=order,
     log:
-        stored(MODEL + "/logs/check-{key}.log"),
+        stored("{model}/logs/check-{key}.log"),
     benchmark:
-        stored(MODEL + "/logs/check-{key}.tsv")
+        stored("{model}/logs/check-{key}.tsv")
     threads: job_threads
     resources:
         **job_resources(),
@@ -33,14 +33,14 @@ rule dataset:
     input:
         checked=made_by("check", many=True),
     output:
-        folder=stored_directory(MODEL + "/dataset-{key}"),
+        folder=stored_directory("{model}/dataset-{key}"),
     params:
         text=setting("text"),
         job=order,
     log:
-        stored(MODEL + "/logs/dataset-{key}.log"),
+        stored("{model}/logs/dataset-{key}.log"),
     benchmark:
-        stored(MODEL + "/logs/dataset-{key}.tsv")
+        stored("{model}/logs/dataset-{key}.tsv")
     threads: job_threads
     resources:
         **job_resources(),
@@ -58,16 +58,16 @@ rule download:
         checked=made_by("check", many=True),
         texts=made_by("windows", "windows.json", many=True),
     output:
-        manifest=stored(MODEL + "/download-{key}/source.json"),
-        receipt=stored(MODEL + "/download-{key}/receipt.json"),
-        **({"model": stored_directory(MODEL + "/files")} if FROM_HUB else {}),
+        manifest=stored(f"{{model}}/{DOWNLOAD}/source.json"),
+        receipt=stored(f"{{model}}/{DOWNLOAD}/receipt.json"),
+        **({"model": stored_directory("{model}/files")} if FROM_HUB else {}),
     params:
         source=setting("source"),
         job=order,
     log:
-        stored(MODEL + "/logs/download-{key}.log"),
+        stored(f"{{model}}/logs/{DOWNLOAD}.log"),
     benchmark:
-        stored(MODEL + "/logs/download-{key}.tsv")
+        stored(f"{{model}}/logs/{DOWNLOAD}.tsv")
     threads: job_threads
     resources:
         **job_resources(),

@@ -6,16 +6,16 @@ rule baseline:
         windows=made_by("windows", "windows.part", role="windows"),
         checked=made_by("check", many=True),
     output:
-        final=stored(MODEL + "/baseline-{key}/final.part"),
-        speed=stored(MODEL + "/baseline-{key}/speed.json"),
-        receipt=stored(MODEL + "/baseline-{key}/receipt.json"),
+        final=stored("{model}/baseline-{key}/final.part"),
+        speed=stored("{model}/baseline-{key}/speed.json"),
+        receipt=stored("{model}/baseline-{key}/receipt.json"),
     params:
         device=session.recipe.device,
         job=order,
     log:
-        stored(MODEL + "/logs/baseline-{key}.log"),
+        stored("{model}/logs/baseline-{key}.log"),
     benchmark:
-        stored(MODEL + "/logs/baseline-{key}.tsv")
+        stored("{model}/logs/baseline-{key}.tsv")
     threads: job_threads
     resources:
         **job_resources(),
@@ -33,15 +33,15 @@ rule evaluate:
         final=made_by("baseline", "final.part"),
         speed=made_by("baseline", "speed.json"),
     output:
-        quality=stored(RECIPE + "/evaluate-{key}/quality.json"),
-        receipt=stored(RECIPE + "/evaluate-{key}/receipt.json"),
+        quality=stored("{model}/{recipe}/evaluate-{key}/quality.json"),
+        receipt=stored("{model}/{recipe}/evaluate-{key}/receipt.json"),
     params:
         device=session.recipe.device,
         job=order,
     log:
-        stored(RECIPE + "/logs/evaluate-{key}.log"),
+        stored("{model}/{recipe}/logs/evaluate-{key}.log"),
     benchmark:
-        stored(RECIPE + "/logs/evaluate-{key}.tsv")
+        stored("{model}/{recipe}/logs/evaluate-{key}.tsv")
     threads: job_threads
     resources:
         **job_resources(),

@@ -6,15 +6,15 @@ rule merge:
         shards=made_by("prune", many=True),
         verified=made_by("verify", "verified.json", many=True),
     output:
-        container=stored(MODEL + "/{label}-{key}/model.tbm"),
-        layers=stored(MODEL + "/{label}-{key}/layers.json"),
-        receipt=stored(MODEL + "/{label}-{key}/receipt.json"),
+        container=stored("{model}/{label}-{key}/model.tbm"),
+        layers=stored("{model}/{label}-{key}/layers.json"),
+        receipt=stored("{model}/{label}-{key}/receipt.json"),
     params:
         job=order,
     log:
-        stored(MODEL + "/logs/merge-{label}-{key}.log"),
+        stored("{model}/logs/merge-{label}-{key}.log"),
     benchmark:
-        stored(MODEL + "/logs/merge-{label}-{key}.tsv")
+        stored("{model}/logs/merge-{label}-{key}.tsv")
     threads: job_threads
     resources:
         **job_resources(),

@@ -10,7 +10,7 @@ rule prune:
         harm=made_by("rank", "harm.json"),
         checked=made_by("check", many=True),
     output:
-        parts=stored_directory(RECIPE + "/prune-{shard}-{key}"),
+        parts=stored_directory("{model}/{recipe}/prune-{shard}-{key}"),
     params:
         recipe=setting("recipe"),
         shards=setting("shards"),
@@ -18,9 +18,9 @@ rule prune:
         device=session.recipe.device,
         job=order,
     log:
-        stored(RECIPE + "/logs/prune-{shard}-{key}.log"),
+        stored("{model}/{recipe}/logs/prune-{shard}-{key}.log"),
     benchmark:
-        stored(RECIPE + "/logs/prune-{shard}-{key}.tsv")
+        stored("{model}/{recipe}/logs/prune-{shard}-{key}.tsv")
     threads: job_threads
     resources:
         **job_resources(),

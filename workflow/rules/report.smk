@@ -12,18 +12,18 @@ rule report:
         calibration=made_by("windows", "windows.json", role="calibration"),
         evaluation=made_by("windows", "windows.json", role="evaluation"),
     output:
-        page=report(stored(RECIPE + "/report-{key}/report.html"), caption="../report/recipe.rst", category="Recipes"),
-        summary=stored(RECIPE + "/report-{key}/summary.txt"),
-        headline=stored(RECIPE + "/report-{key}/headline.json"),
-        tables=[stored(RECIPE + "/report-{key}/" + name + ".tsv") for name in TABLES],
-        receipt=stored(RECIPE + "/report-{key}/receipt.json"),
+        page=report(stored("{model}/{recipe}/report-{key}/report.html"), caption="../report/recipe.rst", category="Recipes"),
+        summary=stored("{model}/{recipe}/report-{key}/summary.txt"),
+        headline=stored("{model}/{recipe}/report-{key}/headline.json"),
+        tables=[stored(f"{{model}}/{{recipe}}/report-{{key}}/{name}.tsv") for name in TABLES],
+        receipt=stored("{model}/{recipe}/report-{key}/receipt.json"),
     params:
         receipts=receipts_before,
         job=order,
     log:
-        stored(RECIPE + "/logs/report-{key}.log"),
+        stored("{model}/{recipe}/logs/report-{key}.log"),
     benchmark:
-        stored(RECIPE + "/logs/report-{key}.tsv")
+        stored("{model}/{recipe}/logs/report-{key}.tsv")
     threads: job_threads
     resources:
         **job_resources(),
@@ -39,15 +39,15 @@ rule compare:
     input:
         headlines=made_by("report", "headline.json", many=True),
     output:
-        comparison=report(stored(MODEL + "/compare-{key}/comparison.tsv"), category="Sweep"),
-        summary=stored(MODEL + "/compare-{key}/summary.txt"),
-        receipt=stored(MODEL + "/compare-{key}/receipt.json"),
+        comparison=report(stored("{model}/compare-{key}/comparison.tsv"), category="Sweep"),
+        summary=stored("{model}/compare-{key}/summary.txt"),
+        receipt=stored("{model}/compare-{key}/receipt.json"),
     params:
         job=order,
     log:
-        stored(MODEL + "/logs/compare-{key}.log"),
+        stored("{model}/logs/compare-{key}.log"),
     benchmark:
-        stored(MODEL + "/logs/compare-{key}.tsv")
+        stored("{model}/logs/compare-{key}.tsv")
     threads: job_threads
     resources:
         **job_resources(),

@@ -5,17 +5,17 @@ rule smoke:
         windows=made_by("windows", "windows.part", role="windows"),
         checked=made_by("check", many=True),
     output:
-        record=stored(RECIPE + "/smoke-{key}/smoke.json"),
-        receipt=stored(RECIPE + "/smoke-{key}/receipt.json"),
+        record=stored("{model}/{recipe}/smoke-{key}/smoke.json"),
+        receipt=stored("{model}/{recipe}/smoke-{key}/receipt.json"),
     params:
         prompt=setting("prompt"),
         max_tokens=setting("max_tokens"),
         device=session.recipe.device,
         job=order,
     log:
-        stored(RECIPE + "/logs/smoke-{key}.log"),
+        stored("{model}/{recipe}/logs/smoke-{key}.log"),
     benchmark:
-        stored(RECIPE + "/logs/smoke-{key}.tsv")
+        stored("{model}/{recipe}/logs/smoke-{key}.tsv")
     threads: job_threads
     resources:
         **job_resources(),

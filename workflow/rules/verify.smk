@@ -5,16 +5,16 @@ rule verify:
         manifest=made_by("download", "source.json"),
         parts=made_by("prune"),
     output:
-        verified=stored(RECIPE + "/verify-{shard}-{key}/verified.json"),
-        receipt=stored(RECIPE + "/verify-{shard}-{key}/receipt.json"),
+        verified=stored("{model}/{recipe}/verify-{shard}-{key}/verified.json"),
+        receipt=stored("{model}/{recipe}/verify-{shard}-{key}/receipt.json"),
     params:
         recipe=setting("recipe"),
         shard=setting("shard"),
         job=order,
     log:
-        stored(RECIPE + "/logs/verify-{shard}-{key}.log"),
+        stored("{model}/{recipe}/logs/verify-{shard}-{key}.log"),
     benchmark:
-        stored(RECIPE + "/logs/verify-{shard}-{key}.tsv")
+        stored("{model}/{recipe}/logs/verify-{shard}-{key}.tsv")
     threads: job_threads
     resources:
         **job_resources(),
