@@ -113,6 +113,8 @@ class _Hooks:
             dag.forcefiles.update(f"{session.seen}/{name}" for name in unusable)
 
     def start(self, original: Callable[..., None], log: Any) -> None:
+        # The graph is cut by now. A job that stayed marked would block another of its rule that comes after it.
+        self.workflow.dag.untilrules, self.workflow.dag.untilfiles = set(), set()
         self.session.start(self._folders(self.workflow.dag.needrun_jobs()))
         original(log)
 
