@@ -83,7 +83,7 @@ class _Hooks:
                 self.session.lock.release()
 
     def _finish(self) -> None:
-        if self.session.lock and self.workflow.dag:
+        if self.session.lock and self.workflow.dag is not None:
             with suppress(OSError):  # a full disk: the next run tidies up
                 self.session.finish(self._folders(self.workflow.dag.finished_jobs))
 
