@@ -1,7 +1,6 @@
 # The jobs' environment, for `--sdm conda`. The package itself is the one that runs the workflow.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.11
   - pip
