@@ -122,6 +122,16 @@ def test_a_large_file_is_never_held_whole(vocabulary, tmp_path, name, start, end
     assert [vocabulary.tokenizer.decode(row)[8] for row in rows] == list("abcd") and peak < 20e6
 
 
+@pytest.mark.parametrize("count", [3, 40, 100, 100_000])
+def test_a_large_file_s_windows_are_whole_and_never_overlap(vocabulary, tmp_path, monkeypatch, count):
+    monkeypatch.setattr(windows, "WHOLE", 1000)
+    (path := tmp_path / "a.txt").write_text(text := "".join(f"{i:05} " for i in range(3500)))  # 41 slots
+    first = windows.text_windows(path, "", vocabulary, count, 32)
+    held = windows.text_windows(path, "", vocabulary, 16, 32, avoid=count) if count < 1000 else []
+    starts = sorted(text.index(vocabulary.tokenizer.decode(row)) for row in (*first, *held))
+    assert min(np.diff(starts)) >= 32 and (len(starts) == count + 16 or 600 < len(starts) < 657)
+
+
 def test_too_little_text(llama, tmp_path, capsys):
     (path := tmp_path / "a.txt").write_text("x" * 40)
     record = tiny.run_jobs(llama, tmp_path / "results", "windows", calibration=path).record("windows", "windows.json")
