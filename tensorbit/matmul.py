@@ -1,8 +1,8 @@
 """Dense products, at the precision that each use needs and the speed that the hardware offers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -35,6 +35,19 @@ def _onednn(inputs: Tensor, weight: Tensor) -> bool:
     plain = type(inputs) is Tensor and inputs.is_cpu and not (inputs.requires_grad or weight.requires_grad)
     few = 8 <= len(inputs) <= 64 and weight.numel() >= 1 << 19 and weight.is_contiguous() and _cpu_has("avx2")
     return plain and (few or (inputs.numel() >= 1 << 16 and _cpu_has("avx512_f")))
+
+
+def prepared(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """`linear`, for a weight that meets many small batches. oneDNN would otherwise rearrange it for each."""
+    if not (type(weight) is Tensor and weight.is_cpu and _cpu_has("avx512_f")):
+        return partial(linear, weight=weight, bias=bias)
+    packed, dtype = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None), weight.dtype
+
+    def product(inputs: Tensor) -> Tensor:
+        out = torch.ops.mkldnn._linear_pointwise(inputs.to(dtype), packed, None, "none", [], "").float()
+        return out if bias is None else out + bias
+
+    return product
 
 
 def transposed(matrix: Tensor) -> Tensor:

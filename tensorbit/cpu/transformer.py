@@ -108,7 +108,7 @@ def _score(query: int, keys: int, width: int, start: int, stop: int, scores: int
 
 
 @routine
-def _exponentiate(scores: Array, scale: float) -> float:
+def exponentiate(scores: Array, scale: float) -> float:
     """Softmax's numerators, in place; returns their sum."""
     top, result = scores[0], F(0)
     for i in range(len(scores)):
@@ -150,7 +150,7 @@ def attend(op: Array, tokens: int, position: int, cache: int, capacity: int) -> 
             query, stop = q + 4 * (token * heads + head) * width, position + token + 1
             start = max(0, stop - window) if window else 0
             _score(query, keys, width, start, stop, scores)
-            mass = _exponentiate(scratch[start:stop], F(1 / np.sqrt(width)))
+            mass = exponentiate(scratch[start:stop], F(1 / np.sqrt(width)))
             _mix(scores, values, padded, start, stop, scores + 4 * capacity)
             out = carray(floats(query), width)
             for i in range(width):

@@ -1,6 +1,5 @@
 """A model whose weights are in memory only while a part of it is in use."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +14,6 @@ from tensorbit.formats.store import Store
 from tensorbit.formats.verify import require_finite
 from tensorbit.matmul import linear
 from tensorbit.models.binding import bind
-from tensorbit.models.cache import reserve
 from tensorbit.models.layers import Layer, attach_layers
 from tensorbit.models.reading import read_matrix, read_tensors
 from tensorbit.models.skeleton import build_skeleton, find_blocks
@@ -129,25 +127,6 @@ class Network:
     def context(self) -> int:
         """The most positions that the model knows."""
         return int(getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 1 << 20)
-
-    def decoder(self, capacity: int = 0) -> Callable[[Tensor], Tensor]:
-        """A function that appends [batch, tokens] to a new KV cache, and returns the last logits.
-
-        With a `capacity`, the cache takes room for that many tokens at once.
-        """
-        accepted = inspect.signature(self.model.forward).parameters
-        key = "cache" if "cache" in accepted else "past_key_values"  # transformers has renamed it
-        options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
-
-        @torch.no_grad()
-        def decode(tokens: Tensor) -> Tensor:
-            output = self.model(tokens, use_cache=True, **options)
-            if capacity and key not in options:
-                reserve(getattr(output, key), capacity)
-            options[key] = getattr(output, key)
-            return output.logits[:, -1]
-
-        return decode
 
     def _owner(self, target: str) -> tuple[nn.Module, str]:
         path, _, key = target.rpartition(".")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tensorbit.encodings import Dense, Encoded, Entry
 from tensorbit.formats.store import Store
+from tensorbit.models.decoder import Decoder
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import OUTSIDE, Network, Product
 
@@ -46,10 +47,10 @@ class GenericEngine:
         return self._encoded[name].product(first, first + rows, self.threads)
 
     def start(self, capacity: int) -> None:
-        self._decoder = self.network.decoder()
+        self._decoder = Decoder(self.network)
 
     def feed(self, tokens: Sequence[int]) -> np.ndarray:
-        return self._decoder(torch.tensor([list(tokens)], device=self.network.device))[0].cpu().numpy()
+        return self._decoder(torch.tensor([list(tokens)]))[0].cpu().numpy()
 
     @torch.no_grad()
     def classify(self, pixels: Tensor) -> np.ndarray:

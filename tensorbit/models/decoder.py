@@ -1,0 +1,86 @@
+"""A model's forward pass with a KV cache, for a batch whose rows come and go."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from tensorbit.cpu.attention import attend
+from tensorbit.dtypes import bits
+from tensorbit.models.network import Network
+
+FOLDED = "folded_sdpa"
+
+
+def _attend(module: Any, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, **options: Any) -> Any:
+    """For one token, the heads that share keys go as the rows of one query, so the cache is read only once."""
+    rows, heads, tokens, width = query.shape
+    if tokens > 1 or mask is not None or options.get("position_bias") is not None:
+        return sdpa_attention_forward(module, query, keys.to(query.dtype), values.to(query.dtype), mask, **options)
+    folded, scale = query.reshape(rows, keys.shape[1], -1, width), options.get("scaling") or width**-0.5
+    packed = all(x.dtype == keys.dtype and x.stride()[2:] == (width, 1) for x in (keys, values))
+    if query.is_cpu and packed and width % 32 == 0:
+        out = folded.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        attend(out.numpy(), bits(keys).numpy(), bits(values).numpy(), scale)
+    else:
+        out = torch.nn.functional.scaled_dot_product_attention(folded.to(keys.dtype), keys, values, scale=scale)
+    return out.reshape(rows, 1, heads, -1).to(query.dtype), None
+
+
+AttentionInterface.register(FOLDED, _attend)
+AttentionMaskInterface.register(FOLDED, sdpa_mask)
+
+
+class _Reserved(DynamicLayer):
+    """Grows in place. transformers copies its own for every token: a third of sampling's time."""
+
+    def __init__(self, keys: Tensor, values: Tensor, capacity: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.lazy_initialization(keys, values)
+        self.room = [x.new_empty(*x.shape[:2], capacity, x.shape[3], dtype=dtype) for x in (keys, values)]
+        self.update(keys, values)
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        stop = start + keys.shape[2]
+        self.room[0][:, :, start:stop], self.room[1][:, :, start:stop] = keys, values
+        self.keys, self.values = (room[:, :, :stop] for room in self.room)
+        return self.keys, self.values
+
+    def reorder_cache(self, rows: Tensor) -> None:
+        """Only for as many rows as there are, or fewer."""
+        self.room = [room[: len(rows)] for room in self.room]
+        keys, values, self.keys = self.keys[rows], self.values[rows], self.keys[:, :, :0]
+        self.update(keys, values)
+
+
+class Decoder:
+    def __init__(self, network: Network) -> None:
+        self.network, accepted = network, inspect.signature(network.model.forward).parameters
+        self.key = "cache" if "cache" in accepted else "past_key_values"  # transformers has renamed it
+        self.options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+
+    @torch.no_grad()
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """Append [rows, tokens], and return each row's last logits."""
+        output = self.network.model(tokens.to(self.network.device), use_cache=True, **self.options)
+        self.options[self.key] = getattr(output, self.key)
+        return output.logits[:, -1]
+
+    def select(self, rows: Sequence[int], capacity: int) -> None:
+        """Go on with these rows, and take room for `capacity` tokens in each layer that would keep them all."""
+        cache, model = self.options[self.key], self.network.model
+        if model.config._attn_implementation == "sdpa" and model.is_backend_compatible():
+            model.set_attn_implementation(FOLDED)
+        dtype = self.network.precision if model.config._attn_implementation == FOLDED else torch.float32
+        cache.reorder_cache(torch.tensor(rows, device=self.network.device))
+        for index, layer in enumerate(getattr(cache, "layers", ())):
+            never_slides = type(layer) is DynamicSlidingWindowLayer and capacity < layer.sliding_window
+            if (type(layer) is DynamicLayer or never_slides) and layer.is_initialized:
+                cache.layers[index] = _Reserved(layer.keys, layer.values, capacity, dtype)

@@ -1,0 +1,38 @@
+"""Whether a whole model fits in memory, and how many sequences then fit beside it."""
+
+import psutil
+import torch
+
+from tensorbit.matmul import prepared
+from tensorbit.models.network import OUTSIDE, Network
+
+CACHE_BYTES = 4 << 30  # the KV cache of one batch, unless a GPU has room for more
+MOST_ROWS = 256  # more gain no speed, and a killed job loses its batch
+
+
+def weight_bytes(network: Network) -> int:
+    return sum(entry.count for entry in network.store.entries.values()) * network.precision.itemsize
+
+
+def _cache_bytes(network: Network) -> int:
+    """From the card's size and not its free memory, so that batches, and thus the text, are the same each time."""
+    card = torch.cuda.mem_get_info(network.device)[1] if network.device.type == "cuda" else 0
+    return max(CACHE_BYTES, (card - weight_bytes(network)) // 3)
+
+
+def batch_rows(network: Network, length: int) -> int:
+    config = network.model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    return min(MOST_ROWS, max(1, _cache_bytes(network) // (8 * width * len(network.blocks) * length)))
+
+
+def fits(network: Network) -> bool:
+    on_gpu = network.device.type == "cuda"
+    room = torch.cuda.mem_get_info(network.device)[0] if on_gpu else psutil.virtual_memory().available
+    return weight_bytes(network) * 1.1 + min(_cache_bytes(network), 4 * weight_bytes(network)) < room
+
+
+def load_whole(network: Network) -> None:
+    for part in range(OUTSIDE, len(network.blocks)):
+        network.load(part, lambda layer: prepared(network.matrix(layer).to(network.precision), layer.bias))
