@@ -2,15 +2,23 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
-from typing import Any, NoReturn
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from tensorbit.errors import TensorbitError, as_text, first_line
 from tensorbit.formats.store import Store
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+MARK = "\u241fwords\u241f"
+DIRECT: dict[str, Any] = {"enable_thinking": False}  # a reasoning model would spend a short answer on its thoughts
 
 
 class Vocabulary:
@@ -46,8 +54,36 @@ class Vocabulary:
         except TypeError as error:  # bytes that the terminal's encoding left undecoded
             raise TensorbitError("The text is not valid Unicode. Give it as UTF-8.") from error
 
-    def chat(self, messages: Sequence[dict[str, Any]], reply: bool = True) -> str:
-        """The conversation as the model's template writes it. Templates run in a sandbox."""
+    def chat(self, messages: Sequence[dict[str, Any]], reply: bool = True, **options: Any) -> str:
+        """The conversation as the model's template writes it."""
+        template = self._compiled
+        try:
+            return template.render(messages=messages, add_generation_prompt=reply, tools=None, **self.named, **options)
+        except Exception as error:
+            raise _failed(error) from error
+
+    @cached_property
+    def turn(self) -> tuple[str, str] | None:
+        """What comes before a user's words, and between them and the answer. None for a model that cannot chat."""
+        try:
+            before, after = self.chat([{"role": "user", "content": MARK}], **DIRECT).split(MARK)
+        except (TensorbitError, ValueError):
+            return None
+        return before, after
+
+    @cached_property
+    def turn_ends(self) -> set[int]:
+        """The end tokens, and those with which the template closes a turn, which some configs forget."""
+        added, found = self.tokenizer.get_added_tokens_decoder(), set(self.ends)
+        with suppress(TensorbitError):
+            whole = self.chat([{"role": role, "content": MARK} for role in ("user", "assistant")], reply=False)
+            for after in whole.split(MARK)[1:]:
+                found |= {token for token in self.encode(after.strip(), special=False)[:1] if token in added}
+        return found
+
+    @cached_property
+    def _compiled(self) -> "Template":
+        """Templates run in a sandbox."""
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
         def refuse(message: str) -> NoReturn:
@@ -60,10 +96,9 @@ class Vocabulary:
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
         environment.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
         try:
-            template = environment.from_string(source)
-            return template.render(messages=messages, add_generation_prompt=reply, tools=None, **self.named)
+            return environment.from_string(source)
         except Exception as error:
-            raise TensorbitError(f"The model's chat template failed: {first_line(error)}") from error
+            raise _failed(error) from error
 
     def _template(self) -> str:
         template = self.settings.get("chat_template")
@@ -81,6 +116,15 @@ class Vocabulary:
         for token in tokens:
             if piece := stream.step(self.tokenizer, token):
                 yield piece
+
+
+def _failed(error: Exception) -> TensorbitError:
+    return TensorbitError(f"The model's chat template failed: {first_line(error)}")
+
+
+def has_template(names: Collection[str], tokenizer_config: dict[str, Any]) -> bool:
+    """From a model's file names and settings, before its tokenizer is at hand."""
+    return "chat_template.jinja" in names or bool(tokenizer_config.get("chat_template"))
 
 
 def _as_if(tag: str) -> str:
