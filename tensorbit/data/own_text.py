@@ -1,68 +1,74 @@
-"""Text that the model writes itself, from its start token, at temperature 1."""
+"""Text that the model writes itself: prose from its start token, and chats if it has a template."""
 
-import psutil
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from tensorbit.artifacts import digest
+from tensorbit.data.own_chats import ChatWriter
 from tensorbit.errors import TensorbitError
-from tensorbit.models.network import OUTSIDE, Network
+from tensorbit.models import residency
+from tensorbit.models.lockstep import Draw, Script, play
+from tensorbit.models.network import Network
+from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.progress import Progress, duration, size
 
-CACHE_BYTES = 4 << 30  # the KV cache of one batch, unless a GPU has room for more
 STREAM_RATE = 1e9  # bytes a second at which weights that do not fit are read, again for every token
 PATIENCE = 1800  # seconds
-
-
-def _batch_size(network: Network, length: int) -> int:
-    config = network.model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    return max(1, _cache_bytes(network) // (8 * width * len(network.blocks) * length))
-
-
-def _cache_bytes(network: Network) -> int:
-    """From the card's size and not its free memory, so that batches, and thus the text, are the same each time."""
-    card = torch.cuda.mem_get_info(network.device)[1] if network.device.type == "cuda" else 0
-    return max(CACHE_BYTES, (card - _weight_bytes(network)) // 3)
-
-
-def _weight_bytes(network: Network) -> int:
-    return sum(entry.count for entry in network.store.entries.values()) * network.precision.itemsize
-
-
-def _fits(network: Network) -> bool:
-    on_gpu = network.device.type == "cuda"
-    room = torch.cuda.mem_get_info(network.device)[0] if on_gpu else psutil.virtual_memory().available
-    return _weight_bytes(network) * 1.1 + min(_cache_bytes(network), 4 * _weight_bytes(network)) < room
+PROSE, QUESTIONS, REQUESTS = "prose", "questions", "requests"
+CHAT_SHARES = {QUESTIONS: 0.53, REQUESTS: 0.33}  # the rest is prose, which chats alone would harm
+CHAT_PIECE = 32768  # tokens
 
 
 def require_feasible(network: Network, count: int, length: int, setting: str) -> None:
-    seconds = -(-count // _batch_size(network, length)) * length * _weight_bytes(network) / STREAM_RATE
-    if seconds > PATIENCE and not _fits(network):
+    weights = residency.weight_bytes(network)
+    seconds = -(-count // residency.batch_rows(network, length)) * length * weights / STREAM_RATE
+    if seconds > PATIENCE and not residency.fits(network):
         raise TensorbitError(
-            f"The model's {size(_weight_bytes(network))} do not fit in memory, so sampling text from it would "
+            f"The model's {size(weights)} do not fit in memory, so sampling text from it would "
             f"take about {duration(seconds)}. Set `{setting}` to a text file."
         )
 
 
-def sample_windows(network: Network, start: int, count: int, length: int, seed: int, setting: str) -> Tensor:
-    require_feasible(network, count, length, setting)
-    if _fits(network):
-        for part in range(OUTSIDE, len(network.blocks)):
-            network.load(part)
-    else:
-        network.load_on_demand()
-    draws = torch.rand(count, length, generator=torch.Generator().manual_seed(seed)).to(network.device)
-    windows = torch.full((count, length), start, device=network.device)
-    step = _batch_size(network, length)
-    progress = Progress(f"sample {setting} text", -(-count // step) * (length - 1))
-    for rows, chances in zip(windows.split(step), draws.split(step), strict=True):
-        decode = network.decoder(length)
-        for position in range(1, length):
-            mass = decode(rows[:, position - 1 : position]).softmax(-1).cumsum(-1)
-            if not mass[:, -1].isfinite().all():
-                network.require_finite()
-                raise TensorbitError("The model's logits hold NaN or infinity. Check that it runs in transformers.")
-            rows[:, position] = torch.searchsorted(mass, chances[:, position, None] * mass[:, -1:])[:, 0]
-            progress.advance()
-    return windows.cpu()
+def sample_windows(
+    network: Network,
+    count: int,
+    length: int,
+    seed: int,
+    role: str,
+    done: Sequence[Tensor] = (),
+    keep: Callable[[list[Tensor]], object] = id,
+) -> Tensor:
+    """Works in pieces that each have their own seed. `keep` is shown those so far, and `done` goes on from them."""
+    require_feasible(network, count, length, role)
+    residency.load_whole(network) if residency.fits(network) else network.load_on_demand()
+    vocabulary, pieces = Vocabulary(network.store), list(done)
+    progress = Progress(f"sample {role} text", count * length, sum(map(Tensor.numel, done)))
+    for index, (kind, rows) in list(enumerate(_pieces(network, vocabulary, count, length)))[len(done) :]:
+        own_seed = int(digest([seed, index])[:15], 16)
+        if kind == PROSE:
+            windows = [[vocabulary.start] for _ in range(rows)]
+            scripts = [_prose(window, length) for window in windows]
+            play(network, [vocabulary.start], scripts, length, own_seed, partial(progress.advance, rows))
+        else:
+            writer = ChatWriter(network, vocabulary, length, own_seed, lambda rows: progress.advance(rows * length))
+            windows = writer.windows(rows, brief=kind == QUESTIONS)
+        pieces.append(torch.tensor(windows))
+        keep(pieces)
+    return torch.cat(pieces)[torch.randperm(count, generator=torch.Generator().manual_seed(seed))]
+
+
+def _pieces(network: Network, vocabulary: Vocabulary, count: int, length: int) -> Iterator[tuple[str, int]]:
+    counts = {kind: round(share * count) for kind, share in CHAT_SHARES.items()} if vocabulary.turn else {}
+    for kind, total in (counts | {PROSE: count - sum(counts.values())}).items():
+        most = residency.batch_rows(network, length) if kind == PROSE else max(1, CHAT_PIECE // length)
+        parts = -(-total // most)
+        yield from ((kind, (total + part) // parts) for part in range(parts))
+
+
+def _prose(window: list[int], length: int) -> Script:
+    while len(window) < length:
+        window.append((yield Draw(1.0)))
+        yield window[-1]

@@ -67,7 +67,7 @@ class Shards:
         if "text" in job.after:
             files = [self.results / job.after["text"]]
             dataset.dataset(files[0], job.settings["text"])
-        settings = {"column": "", "seed": 0, "samples": count, **settings}
+        settings = {"column": "", "seed": 0, "samples": count, "work": self.work, **settings}
         windows.windows(tokens, record, **settings, files=files, checked=[checked], model=None if files else self.model)
 
     def _file(self, stage: str, name: str = "") -> Path:

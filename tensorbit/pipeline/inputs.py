@@ -11,8 +11,11 @@ from tensorbit.data.spread import spread
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.checkpoint import Checkpoint, model_files
 from tensorbit.formats.store import parse_object
+from tensorbit.models.vocabulary import has_template
 from tensorbit.recipe import SELF
 from tensorbit.storage import WORK, local_path
+
+SETTINGS = "tokenizer_config.json"
 
 
 @dataclass(frozen=True)
@@ -21,13 +24,14 @@ class Input:
     files: dict[str, str] = field(default_factory=dict)  # a user's own files, where they lie now, with their sha256
     config: dict[str, Any] = field(default_factory=dict)
     folder: str | None = None  # of a user's own model
+    chat: bool = False  # whether a model has a chat template
 
 
 class Inputs:
     """Remembers digests and Hub commits in the results, so an unchanged run is quick and works offline."""
 
     def __init__(self, results: Path) -> None:
-        self._path = results / WORK / "inputs.json"
+        self._results, self._path = results, results / WORK / "inputs.json"
         record = read_sealed(self._path) or read_record(results / "inputs.json")  # where results folder 1 has it
         self._known: dict[str, Any] = record.get("known", {})
         self.stamps: dict[str, list[int]] = {}
@@ -48,10 +52,11 @@ class Inputs:
     def model(self, name: str, revision: str) -> Input:
         folder = local_path(name)
         if folder.is_dir():
-            config, names = Checkpoint(folder).json("config.json"), model_files(folder)
+            store, names = Checkpoint(folder), model_files(folder)
+            config, chat = store.json("config.json"), has_template(names, store.json(SETTINGS))
             own = self._digests([folder / file for file in names])
             files = {file: {"size": (folder / file).stat().st_size, "etag": own[str(folder / file)]} for file in names}
-            return Input({"name": folder.name, "revision": None, "files": files}, own, config, str(folder))
+            return Input({"name": folder.name, "revision": None, "files": files}, own, config, str(folder), chat)
         if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise TensorbitError(f"model: there is no folder {folder}. Give a model's folder, or a Hub id.")
         from tensorbit import hub
@@ -59,7 +64,21 @@ class Inputs:
         key = f"{name}@{revision}"
         pinned = self._known[key] = hub.pin_model(name, revision, self._known.get(key, {}))
         identity = {key: pinned[key] for key in ("name", "revision", "files")}
-        return Input(identity, config=parse_object(pinned["config"].encode(), f"config.json of {name}"))
+        if "chat" not in pinned:
+            pinned["chat"] = has_template(pinned["files"], self._tokenizer_settings(pinned))
+        config = parse_object(pinned["config"].encode(), f"config.json of {name}")
+        return Input(identity, config=config, chat=pinned["chat"])
+
+    def _tokenizer_settings(self, pinned: dict[str, Any]) -> dict[str, Any]:
+        """From an earlier download if there is one, so that its results open offline."""
+        from tensorbit import hub
+
+        if not (listed := pinned["files"].get(SETTINGS)):
+            return {}
+        copy = next((path for path in self._results.glob(f"*/files/{SETTINGS}") if hub.is_whole(path, listed)), None)
+        repository = hub.Repository(pinned["name"], pinned["revision"])
+        data = copy.read_bytes() if copy else repository.read_small(SETTINGS, listed)
+        return parse_object(data, f"{SETTINGS} of {pinned['name']}")
 
     def text(self, setting: str, name: str, count: int, avoid: int = 0) -> Input:
         if name.lower() == SELF:

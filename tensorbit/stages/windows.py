@@ -1,7 +1,9 @@
 """Make the windows of tokens, or the images, for calibration or for evaluation."""
 
 import hashlib
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,15 @@ import numpy as np
 from tensorbit.artifacts import write_json
 from tensorbit.data.images import load_images
 from tensorbit.data.windows import text_windows
-from tensorbit.errors import TensorbitError, warn
-from tensorbit.formats.arrays import save_array
+from tensorbit.errors import TensorbitError, say, warn
+from tensorbit.formats.arrays import save_array, save_arrays
+from tensorbit.formats.container import Container
 from tensorbit.formats.store import Store
 from tensorbit.models.tokenizer import open_side_files, open_source
 from tensorbit.models.vocabulary import Vocabulary
+from tensorbit.stages.work import Work
+
+PAUSE = 30  # between saves, in units of a save's own time
 
 
 def windows(
@@ -28,16 +34,17 @@ def windows(
     column: str,
     seed: int,
     device: str,
+    work: Work,
     files: Sequence[Path] = (),
     checked: Sequence[Path] = (),
     model: Path | None = None,
 ) -> None:
     """Text is sampled from the `model`, or read from `files` with the tokenizer that was `checked`."""
     if model:
-        rows = _sample(model, role, samples, length, seed, device)
+        rows = _sample(model, tokens, role, samples, length, seed, device, work)
     else:
         files = [files[0] / text["name"]] if "address" in text else files
-        rows = _read(open_side_files(checked[0]), files, text["kind"], column, samples, length, avoid)
+        rows = read_samples(open_side_files(checked[0]), files, text["kind"], column, samples, length, avoid)
     warnings = []
     if len(rows) < samples:
         warnings.append(f"{text['name']} gives only {len(rows)} of the {samples} {role} samples.")
@@ -49,7 +56,7 @@ def windows(
     for warning in warnings:
         warn(warning)
     facts = {
-        "name": text.get("name", "sampled by the model"),
+        "name": text.get("name", f"{'chats and prose ' * ('chats' in text)}sampled by the model"),
         "digest": text.get("etag"),
         "samples": len(rows),
         "tokens": None if text["kind"] == "images" else rows.size,
@@ -59,7 +66,7 @@ def windows(
     save_array(tokens, rows)
 
 
-def _read(
+def read_samples(
     store: Store, files: Sequence[Path], kind: str, column: str, count: int, length: int, avoid: int
 ) -> np.ndarray:
     if kind == "images":
@@ -72,10 +79,31 @@ def _read(
     return rows
 
 
-def _sample(model: Path, role: str, count: int, length: int, seed: int, device: str) -> np.ndarray:
+def text_seed(seed: int, role: str) -> int:
+    """The two roles never share a text."""
+    return 2 * seed + (role == "evaluation")
+
+
+def _sample(model: Path, saved: Path, role: str, count: int, length: int, seed: int, device: str, work: Work) -> Any:
+    """Until the windows take its place, `saved` holds the pieces so far."""
+    import torch
+
     from tensorbit.data.own_text import sample_windows
     from tensorbit.stages.loading import open_network
 
+    done, due = [], time.monotonic()
+    with suppress(OSError, TensorbitError):
+        (found := Container(saved)).check_bytes()
+        done = [torch.tensor(found.read(str(index))) for index in range(found.provenance.get("pieces", 0))]
+    if done:
+        say(f"sample {role} text: keeping {sum(map(len, done))} of {count} windows.")
+
+    def keep(pieces: list[torch.Tensor]) -> None:
+        nonlocal due
+        if (began := time.monotonic()) >= due:
+            work.confirm()
+            work.keep(save_arrays(saved, {str(i): piece for i, piece in enumerate(pieces)}, {"pieces": len(pieces)}))
+            due = began + PAUSE * (time.monotonic() - began)
+
     network = open_network(open_source(model), device)
-    seed = 2 * seed + (role == "evaluation")  # the two never share a text
-    return sample_windows(network, Vocabulary(network.store).start, count, length, seed, role).numpy()
+    return sample_windows(network, count, length, text_seed(seed, role), role, done, keep).numpy()
