@@ -17,6 +17,10 @@ evaluation: self
 evaluation_samples: 16
 text_column: ""
 
+probes: shipped
+max_kl:
+min_kept:
+
 device: auto
 threads: 0
 seed: 0

@@ -9,13 +9,14 @@ from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, TypeAda
 from pydantic.dataclasses import dataclass
 
 from tensorbit.compress.strategies import STRATEGIES, Strategy, strategy_of
+from tensorbit.data.probes import NONE, SHIPPED
 from tensorbit.devices import DEVICES
 from tensorbit.errors import TensorbitError, suggest
 from tensorbit.pattern import Pattern
 
 METHODS = ("ehap", "magnitude")
 SELF = "self"  # text that the model samples
-TEXT_KEYS = ("model", "revision", "calibration", "evaluation", "text_column", "prompt", "results")
+TEXT_KEYS = ("model", "revision", "calibration", "evaluation", "text_column", "prompt", "probes", "results")
 SWEPT = ("sparsity", "strategy")
 
 
@@ -67,6 +68,7 @@ def _items(value: Any) -> list[Any]:
 Text = Annotated[str, PlainValidator(_text), WithJsonSchema({"type": ["string", "number"]})]
 Name = Annotated[str, PlainValidator(_name), WithJsonSchema({"type": ["string", "number"], "minLength": 1})]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_items), WithJsonSchema({"type": ["string", "array"]})]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_percent)]
 Sparsity = Annotated[Pattern, PlainValidator(Pattern.parse), WithJsonSchema({"type": ["string", "integer"]})]
 
 
@@ -89,6 +91,9 @@ class Recipe:
     evaluation: Name = SELF
     evaluation_samples: _whole(1) = 16
     text_column: Text = ""
+    probes: Name = SHIPPED
+    max_kl: Annotated[_number() | None, Field(description="a number of 0 or more")] = None
+    min_kept: Annotated[Share | None, Field(description="a share from 0 to 1, such as 0.8 or 80%")] = None
     device: _choice(DEVICES) = "auto"
     threads: _whole(0) = 0
     seed: _whole(0, 1 << 62) = 0
@@ -114,7 +119,7 @@ def config_schema() -> dict[str, Any]:
         own = {word: field.pop(word) for word in list(field) if word not in ("default", "description", "examples")}
         del own["title"]
         swept = [{"type": "array", "items": dict(own)}] if key in SWEPT else []
-        field["anyOf"] = [own, *swept, {"type": "null"}]
+        field["anyOf"] = own.get("anyOf") or [own, *swept, {"type": "null"}]
     schema["properties"]["sparsity"]["default"] = str(Recipe.sparsity)
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
@@ -144,4 +149,8 @@ def parse_recipes(config: Mapping[Any, Any]) -> list[Recipe]:
         if not values:
             raise TensorbitError(f"{key} is empty. Give a value, or leave the key out.")
     recipes = [_recipe(given | dict(zip(swept, values, strict=True))) for values in itertools.product(*swept.values())]
+    if recipes[0].min_kept and recipes[0].probes.lower() == NONE:
+        raise TensorbitError("min_kept is measured on the probes, and `probes` is none. Leave one of them out.")
+    if recipes[0].probes == recipes[0].calibration:
+        raise TensorbitError("The probes must stay out of calibration. Give the two different files.")
     return list({str(recipe.pruning()): recipe for recipe in recipes}.values())

@@ -11,6 +11,7 @@ import tensorbit
 from tensorbit.cli.main import main
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.formats.container import Container
+from tensorbit.models.decoder import Decoder
 from tensorbit.models.network import OUTSIDE, Network
 from tensorbit.models.streaming import Streamer
 
@@ -44,8 +45,13 @@ def test_the_sampler_s_cache_equals_the_whole_forward_pass(source, length):
     windows = torch.randint(256, (3, length), generator=torch.Generator().manual_seed(0))
     network = Network(Checkpoint(source))
     network.load_on_demand()
-    ours = torch.stack(list(map(network.decoder(length), windows.split(1, 1))), 1)
-    torch.testing.assert_close(ours, tiny.reference(source)(windows).logits, atol=1e-4, rtol=1e-4)
+    windows[:, 0], decoder = 5, Decoder(network)
+    decoder(windows[:1, :1])
+    decoder.select([0, 0, 0], length)
+    decoder(windows[:, 1:2])
+    decoder.select([2, 0], length)
+    ours = torch.stack(list(map(decoder, windows[[2, 0], 2:].split(1, 1))), 1)
+    torch.testing.assert_close(ours, tiny.reference(source)(windows).logits[[2, 0], 2:], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("strategy", ["Iterative", "BlockOBS"])
@@ -71,7 +77,7 @@ def test_folder_to_text(source, tmp_path, strategy):
     ours = np.stack([model._engine.feed(part) for part in (tokens[:11], *([t] for t in tokens[11:]))])
     theirs = tiny.reference(tmp_path / "hf")(torch.tensor([tokens])).logits[0, 10:].numpy()
     assert np.abs(ours - theirs).max() < 1e-4 * np.ptp(theirs)
-    assert model.generate("Once upon", 12, temperature=0) == run.record("smoke", "smoke.json")["text"]
+    assert model.generate("Once upon", 12, temperature=0, chat=True) == run.record("smoke", "smoke.json")["text"]
 
 
 @pytest.mark.parametrize("strategy", ["Iterative", "BlockOBS"])

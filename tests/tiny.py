@@ -56,6 +56,7 @@ QUICK = {
     "prompt": "Once upon",
     "device": "cpu",
     "shards": 2,
+    "probes": "none",
 }
 
 

@@ -2,9 +2,11 @@
 
 import logging
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tensorbit.artifacts import read_json
 from tensorbit.errors import DiskFull, TensorbitError, say
 from tensorbit.pipeline.integrity import error_file
 from tensorbit.pipeline.session import Session
@@ -49,6 +51,7 @@ class Console(logging.Filter):
         finally:
             self.running = False
         self._summarise()
+        self._enforce_gates()
 
     def _cause(self, error: BaseException) -> str | None:
         """None if the failure is not of our jobs' making."""
@@ -74,10 +77,21 @@ class Console(logging.Filter):
             say("Nothing to be done.")
         tolerate_any_locale()
         for job in (job for job in done if job.stage == "merge"):
-            print(f"\nmodel       {results.address}/{job.folder}/model.tbm")
+            print()
             for report in (other for other in done if other.stage == "report" and other.needs["model"] == job.folder):
-                print(f"report      {results.address}/{report.folder}/report.html")
                 print(results.fetch(f"{report.folder}/summary.txt").read_text("utf-8"))
+                print(f"report      {results.address}/{report.folder}/report.html")
+            print(f"model       {results.address}/{job.folder}/model.tbm")
         for job in (job for job in done if job.stage == "compare"):
-            print(f"\ncomparison  {results.address}/{job.folder}/comparison.tsv")
+            print(f"\ncomparison  {results.address}/{job.folder}/comparison.tsv, and comparison.html beside it")
             print(results.fetch(f"{job.folder}/summary.txt").read_text("utf-8"))
+        sys.stdout.flush()
+
+    def _enforce_gates(self) -> None:
+        """A sweep looks for a recipe that passes, so it fails only if none does."""
+        session = self.session
+        reports = [job.folder for job in session.plan.of("report") if job.folder in session.finished & session.wanted]
+        missed = [read_json(session.results.fetch(f"{folder}/headline.json"))["missed"] for folder in reports]
+        if missed and all(missed):
+            subject = "The model misses a gate" if len(missed) == 1 else "Every recipe misses a gate. For the first"
+            raise TensorbitError(f"{subject}: {'; '.join(missed[0])}. All files are kept.")

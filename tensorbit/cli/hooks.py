@@ -84,6 +84,7 @@ class _Hooks:
 
     def _finish(self) -> None:
         if self.session.lock and self.workflow.dag is not None:
+            self.session.wanted = set(self._folders(self.workflow.dag.jobs))
             with suppress(OSError):  # a full disk: the next run tidies up
                 self.session.finish(self._folders(self.workflow.dag.finished_jobs))
 

@@ -6,18 +6,25 @@ from typing import Any
 
 import pandas as pd
 
+from tensorbit.evaluate.verdict import Assessment
 from tensorbit.progress import printable, size
+
+ANSWER_COLUMNS = ["prompt", "expected", "change", "dense", "compressed"]
 
 
 @dataclass(frozen=True)
 class Findings:
     provenance: dict[str, Any]
     size: int
-    quality: dict[str, Any]
+    assessment: Assessment
     smoke: dict[str, Any]
     layers: list[dict[str, Any]]
     texts: dict[str, dict[str, Any]]
     receipts: dict[str, dict[str, Any]]
+
+    @property
+    def quality(self) -> dict[str, Any]:
+        return self.assessment.quality
 
     @property
     def source_size(self) -> int:
@@ -33,18 +40,29 @@ class Findings:
             "size_ratio": self.size / self.source_size,
             "perplexity": self.quality.get("pruned_perplexity"),
             **{key: self.quality.get(key) for key in ("dense_perplexity", "kl_divergence", "top1_agreement")},
-            "tokens_per_second": self.smoke["tokens_per_second"],
+            "tokens_per_second": self.quality.get("tokens_per_second"),
+            "kept": self.assessment.counts["kept"],
+            "verdict": self.assessment.verdict,
+            "passes": self.assessment.passes,
+            "missed": self.assessment.missed(),
         }
 
     def measures(self) -> list[tuple[str, float, float]]:
         """Each with its dense and its pruned value."""
-        quality = self.quality
+        quality, counts = self.quality, self.assessment.counts
+        probed = ("Right answers", "right", "questions"), ("Turns ended", "ended", "instructions")
         rows = [
+            *(
+                (f"{name}, of {counts[asked]}", counts["dense"][key], counts["compressed"][key])
+                for name, key, asked in (*probed, ("Loops", "loops", "instructions"))
+                if counts[asked]
+            ),
+            ("Right answers kept (%)", 100.0, counts["kept"] and 100 * counts["kept"]),
             ("Perplexity", quality.get("dense_perplexity"), quality.get("pruned_perplexity")),
             ("KL divergence (nats)", 0.0, quality["kl_divergence"]),
             ("Top-1 agreement (%)", 100.0, 100 * quality["top1_agreement"]),
             ("Size (MB)", self.source_size / 1e6, self.size / 1e6),
-            ("CPU decoding (tokens/s)", quality["dense_tokens_per_second"], self.smoke["tokens_per_second"]),
+            ("CPU decoding (tokens/s)", quality.get("dense_tokens_per_second"), quality.get("tokens_per_second")),
         ]
         return [(name, dense, pruned) for name, dense, pruned in rows if dense is not None and pruned is not None]
 
@@ -70,6 +88,7 @@ class Findings:
     def tables(self) -> dict[str, pd.DataFrame]:
         return {
             "quality": pd.DataFrame(self.measures(), columns=["measure", "dense", "pruned"]),
+            "answers": pd.DataFrame(self.assessment.answer_rows(), columns=ANSWER_COLUMNS),
             "layers": pd.DataFrame(self.layers).drop(columns="tensors"),
             "stages": pd.DataFrame(self.stages(), columns=["job", "seconds", "peak_mb"]),
             "texts": pd.DataFrame([{"use": role, **text["record"]} for role, text in self.texts.items()]),
@@ -81,15 +100,15 @@ class Findings:
         return [warning for text in self.texts.values() for warning in text["warnings"]]
 
     def summary(self) -> str:
-        quality = self.quality
-        measured = f"KL {quality['kl_divergence']:.3f}, top-1 agreement {quality['top1_agreement']:.1%}"
-        if "dense_perplexity" in quality:
-            pruned, dense = quality["pruned_perplexity"], quality["dense_perplexity"]
-            measured = f"perplexity {pruned:.2f} (dense {dense:.2f}), {measured}"
+        prompt, text = self.smoke["prompt"], self.smoke["text"]
         lines = [
+            *self.assessment.summary(),
             f"size        {size(self.size)}, {self.size / self.source_size:.3f} of the source",
-            f"quality     {measured}",
             *(f"warning     {warning}" for warning in self.warnings()),
-            f"text        {self.smoke['prompt']}{self.smoke['text']}",
+            *(
+                [f"prompt      {prompt}", f"text        {text}"]
+                if self.smoke.get("chat")
+                else [f"text        {prompt}{text}"]
+            ),
         ]
         return printable("\n".join(lines))

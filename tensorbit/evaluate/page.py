@@ -1,11 +1,12 @@
-"""Render the report: one page, with no script and nothing to fetch."""
+"""Render the report, and a sweep's: each one page, with no script and nothing to fetch."""
 
 from collections import defaultdict
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from tensorbit.evaluate.findings import Findings
+from tensorbit.evaluate.verdict import MEANINGS
 from tensorbit.progress import duration, size
 
 
@@ -28,14 +29,33 @@ def _exceptions(layers: list[dict[str, Any]]) -> dict[str, dict[str, list[int]]]
     return found
 
 
-def render(findings: Findings) -> str:
+def _template(name: str) -> Template:
     environment = Environment(
         loader=PackageLoader("tensorbit.evaluate", "."), autoescape=True, undefined=StrictUndefined
     )
     environment.filters.update(duration=duration, size=size)
+    return environment.get_template(name)
+
+
+def render_sweep(rows: list[dict[str, Any]]) -> str:
+    measures = {
+        "kept": "Share of the dense model's right answers kept",
+        "kl_divergence": "KL divergence (lower is better)",
+    }
+    plots = [
+        (key, title, 1.0 if key == "kept" else 1.1 * max(row[key] for row in rows) or 1.0)
+        for key, title in measures.items()
+        if key in rows[0]
+    ]
+    return _template("sweep.html").render(rows=rows, plots=plots, widest=max(1.0, *(row["size_ratio"] for row in rows)))
+
+
+def render(findings: Findings) -> str:
     layers = findings.layers
-    return environment.get_template("report.html").render(
+    return _template("report.html").render(
         found=findings,
+        assessment=findings.assessment,
+        meaning=MEANINGS[findings.assessment.verdict],
         headline=findings.headline(),
         grid=_heat_map(layers),
         blocks=sorted({layer["block"] for layer in layers}),

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorbit.artifacts import digest
+from tensorbit.data.probes import load_probes
 from tensorbit.pipeline.inputs import Input, Inputs
 from tensorbit.recipe import SELF, Recipe
 from tensorbit.storage import local_path
 
 # Raise a stage's number, from 1, when its files would change: that reruns it, and all that depends on it.
-VERSIONS = {"check": 2}
+VERSIONS = {"check": 2, "smoke": 2}
+CHATS = 1  # likewise, for the chats that a model with a template samples
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,11 @@ class _Planner:
     def __init__(self, recipes: list[Recipe], inputs: Inputs) -> None:
         self.jobs: dict[str, Job] = {}
         self.early: dict[str, str] = {}  # what can refuse bad input, before the download and any other work
+        self.probes = load_probes(recipes[0].probes)
         self.model = inputs.model(recipes[0].model, recipes[0].revision)
         name = re.sub(r"[^\w.-]+", "_", self.model.identity["name"].rpartition("/")[2], flags=re.ASCII)
         self.root = f"{name.strip('.')[:60] or 'model'}-{digest(self.model.identity)[:12]}"
-        self.texts = _texts(recipes, inputs)
+        self.texts = _texts(recipes, inputs, self.model.chat)
         source = {"source": self.model.identity}
         common = {**source, "device": recipes[0].device, "texts": [settings for _, settings in self.texts.values()]}
         checked = [{key: recipe.pruning()[key] for key in ("sparsity", "ignore")} | common for recipe in recipes]
@@ -107,9 +110,15 @@ class _Planner:
         measured = {
             "model": home,
             "smoke": self.add("smoke", prompt, {"model": home, **images}, home),
-            "evaluate": self.add("evaluate", {}, {"model": home, "baseline": baseline, **held_out}, home),
+            "evaluate": self.add(
+                "evaluate", {}, {"model": home, "baseline": baseline, **held_out, **self.source}, home
+            ),
         }
-        return self.add("report", {}, {**measured, **self.windows}, home)
+        if self.probes and not images:
+            measured["dense answers"] = self.add("answer", {"probes": digest(self.probes)}, self.source)
+            measured["answers"] = self.add("answer", {"probes": digest(self.probes)}, {"model": home})
+        gates = {"max_kl": recipe.max_kl, "min_kept": recipe.min_kept}
+        return self.add("report", gates, {**measured, **self.windows}, home)
 
     def _measurements(self, recipe: Recipe, shards: int | list[int], data: dict[str, str]) -> dict[str, str]:
         found = {}
@@ -123,13 +132,16 @@ class _Planner:
         return found
 
 
-def _texts(recipes: list[Recipe], inputs: Inputs) -> dict[str, tuple[Input, dict[str, Any]]]:
+def _texts(recipes: list[Recipe], inputs: Inputs, chat: bool) -> dict[str, tuple[Input, dict[str, Any]]]:
     """By role: where a text is, and the settings of its windows."""
 
     def described(role: str, name: str, count: int, avoid: int) -> tuple[Input, dict[str, Any]]:
         text = inputs.text(role, name, count, avoid)
+        if text.identity["kind"] == SELF and chat:
+            text = Input({**text.identity, "chats": CHATS})
         own = {"seed": recipe.seed} if text.identity["kind"] == SELF else {"column": recipe.text_column}
         shape = {"count": count, "length": recipe.sequence_length, "avoid": avoid}
+        own |= {"version": 2} if avoid and text.identity["kind"] == "text" else {}  # the first could overlap
         return text, {"role": role, "text": text.identity, **shape, **own}
 
     recipe, evaluation, found, avoid = recipes[0], recipes[0].evaluation, {}, 0

@@ -14,7 +14,7 @@ from tensorbit.progress import size
 from tensorbit.recipe import Recipe
 from tensorbit.storage import WORK
 
-COMPUTING = ("calibrate", "gradients", "rank", "prune", "smoke", "baseline", "evaluate")
+COMPUTING = ("calibrate", "gradients", "rank", "prune", "smoke", "baseline", "evaluate", "answer")
 CLUSTER_THREADS = 8
 FLOPS = {"cpu": 3e10, "cuda": 3e13}  # a slow core, a modest card
 # Forward passes over the calibration windows that each stage is worth, with its solving.
@@ -101,8 +101,10 @@ def require_space(results: Path, plan: Plan, recipe: Recipe, pending: Collection
 def memory_mb(job: Job, sizes: Sizes, recipe: Recipe) -> int:
     block = 2 * (sizes.weights - sizes.outside) / sizes.blocks  # in fp32
     wanted = block + 2 * sizes.outside
-    if job.stage == "smoke" or (job.stage == "windows" and computes(job)):
-        wanted += 2.2 * sizes.weights + min(4 << 30, 4 * sizes.weights) if job.stage == "windows" else sizes.weights
+    if job.stage in ("windows", "answer") and computes(job):
+        wanted += 2.2 * sizes.weights + min(4 << 30, 4 * sizes.weights)
+    elif job.stage in ("smoke", "evaluate"):
+        wanted += sizes.weights + 4 * sizes.outside
     elif job.stage in COMPUTING and (recipe.approach.calibrated or job.stage != "prune"):
         wanted += 8 * block + 7 * 4 * sizes.inner**2 + 2 * sizes.stream + min(2 << 30, 8 * sizes.stream)
     return int(1500 + wanted / 1e6)

@@ -28,6 +28,7 @@ class Session:
         self.forced: list[str] = []
         self.started: list[str] = []
         self.finished: set[str] = set()
+        self.wanted: set[str] = set()  # all jobs of Snakemake's graph
         self.outputs: dict[str, list[str]] = {}  # of each job, by the rules' declarations
         if not workflow.is_main_process:  # a cluster job, which follows the controller's plan
             saved = read_json(Path(os.environ["TENSORBIT_PLAN"]))

@@ -1,17 +1,26 @@
-"""A quick reading of decoding speed, the same for a dense and a pruned model."""
+"""A quick reading of decoding speed. The models take turns, so whatever else the machine does slows them alike."""
 
+import statistics
 import time
+from collections.abc import Sequence
 
 from tensorbit.runtime.model import Model
 from tensorbit.runtime.sampler import Sampling
 
-TOKENS, SECONDS = 32, 3.0
+ROUNDS, TOKENS = 5, 8
+SECONDS = 6.0  # after which a slow model's round, and the rounds, are cut short
 
 
-def decoding_speed(model: Model) -> float:
-    began = None
-    for _ in model._tokens([0], TOKENS, Sampling(0.0), None, set()):
-        began = began or time.monotonic()
-        if model.statistics.steps and time.monotonic() - began > SECONDS:
+def decoding_speeds(models: Sequence[Model]) -> list[float]:
+    """Each one's median tokens a second."""
+    rounds, began = [[_round(model) for model in models]], time.monotonic()
+    while len(rounds) < ROUNDS and min(rounds[-1]) > TOKENS / SECONDS and time.monotonic() - began < SECONDS:
+        rounds.append([_round(model) for model in models])
+    return [statistics.median(speeds) for speeds in zip(*rounds, strict=True)]
+
+
+def _round(model: Model) -> float:
+    for _ in model._tokens([0], TOKENS + 1, Sampling(0.0), None, set()):
+        if model.statistics.step_seconds > SECONDS / 2:
             break
     return model.statistics.tokens_per_second

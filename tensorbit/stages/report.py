@@ -6,6 +6,7 @@ from tensorbit.artifacts import read_json, read_sealed, write_bytes, write_json
 from tensorbit.evaluate.findings import Findings
 from tensorbit.evaluate.page import render
 from tensorbit.evaluate.tables import write_table
+from tensorbit.evaluate.verdict import Assessment
 from tensorbit.formats.container import Container
 
 
@@ -20,14 +21,22 @@ def report(
     headline: Path,
     tables: list[Path],
     receipts: list[str],
+    max_kl: float | None,
+    min_kept: float | None,
     calibration: Path | None = None,
+    dense_answers: Path | None = None,
+    answers: Path | None = None,
 ) -> None:
     """Each of `tables` is named for what it holds. `receipts` give each job's time and memory."""
     model = Container(container)
+    unasked = {
+        "skipped": "`probes` is none" if "dense_perplexity" in read_json(quality) else "the model classifies images"
+    }
+    dense, compressed = (read_json(path) if path else unasked for path in (dense_answers, answers))
     findings = Findings(
         provenance=model.provenance,
         size=container.stat().st_size,
-        quality=read_json(quality),
+        assessment=Assessment(read_json(quality), dense, compressed, model.provenance["recipe"], max_kl, min_kept),
         smoke=read_json(smoke),
         layers=read_json(layers),
         texts={role: read_json(x) for role, x in (("calibration", calibration), ("evaluation", evaluation)) if x},

@@ -13,7 +13,6 @@ from tensorbit.formats.container import Container
 from tensorbit.formats.opening import open_runnable
 from tensorbit.runtime.model import Model
 from tensorbit.runtime.sampler import Sampling
-from tensorbit.runtime.timing import decoding_speed
 from tensorbit.stages.loading import load_tensor, open_network
 
 TOLERANCE = 1e-3  # of the logits' range
@@ -46,7 +45,9 @@ def _devices(wanted: str, path: Path) -> list[str]:
 
 
 def _generate(text: str, max_tokens: int, model: Model, reference: Any) -> dict[str, Any]:
-    prompt, vocabulary = model._encode(text), model._vocabulary
+    vocabulary = model._vocabulary
+    chat = bool(vocabulary.turn)
+    prompt = model._encode(text, chat)
     tokens = list(model._tokens(prompt, max_tokens, Sampling(0.0), None, vocabulary.ends))
     fed = [prompt, *([token] for token in tokens[:COMPARED])]
     model._engine.start(sum(map(len, fed)))
@@ -55,9 +56,9 @@ def _generate(text: str, max_tokens: int, model: Model, reference: Any) -> dict[
     theirs = reference.model(whole, use_cache=False).logits[0, len(prompt) - 1 :]
     return {
         "prompt": text,
+        "chat": chat,
         "text": "".join(vocabulary.pieces(prompt, tokens)),
         "logit_error": _disagreement(ours, theirs.cpu().numpy()),
-        "tokens_per_second": decoding_speed(model),
     }
 
 
@@ -67,7 +68,6 @@ def _classify(pixels: torch.Tensor, model: Any, reference: Any) -> dict[str, Any
         "prompt": "The first evaluation image shows: ",
         "text": reference.model.config.id2label[int(ours.argmax())],
         "logit_error": _disagreement(ours, theirs.cpu().numpy()),
-        "tokens_per_second": None,
     }
 
 

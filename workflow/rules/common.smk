@@ -65,7 +65,7 @@ def made_by(stage, name="", role="", many=False):
 def source_model(wildcards):
     """The dense model's folder: the user's own, or the download."""
     job = session.job(wildcards)
-    if job.stage == "windows" and not job.needs:
+    if job.stage in ("windows", "answer") and "source" not in job.needs:
         return []
     return made_by("download", "../files")(wildcards) if FROM_HUB else own_model(wildcards)
 

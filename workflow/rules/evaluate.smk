@@ -7,7 +7,6 @@ rule baseline:
         checked=made_by("check", many=True),
     output:
         final=stored("{model}/baseline-{key}/final.part"),
-        speed=stored("{model}/baseline-{key}/speed.json"),
         receipt=stored("{model}/baseline-{key}/receipt.json"),
     params:
         device=session.recipe.device,
@@ -26,12 +25,13 @@ rule baseline:
 
 
 rule evaluate:
-    """Compare model.tbm with the dense model on the held-out windows."""
+    """Compare model.tbm with the dense model on the held-out windows, and time both."""
     input:
+        model=source_model,
+        manifest=made_by("download", "source.json"),
         container=made_by("merge", "model.tbm"),
         windows=made_by("windows", "windows.part", role="windows"),
         final=made_by("baseline", "final.part"),
-        speed=made_by("baseline", "speed.json"),
     output:
         quality=stored("{model}/{recipe}/evaluate-{key}/quality.json"),
         receipt=stored("{model}/{recipe}/evaluate-{key}/receipt.json"),
@@ -42,6 +42,34 @@ rule evaluate:
         stored("{model}/{recipe}/logs/evaluate-{key}.log"),
     benchmark:
         stored("{model}/{recipe}/logs/evaluate-{key}.tsv")
+    threads: job_threads
+    resources:
+        **job_resources(),
+    conda:
+        "../../envs/stage.yaml"
+    script:
+        "../scripts/run_stage.py"
+
+
+rule answer:
+    """Put the probes to the dense model, or to one recipe's model.tbm."""
+    input:
+        model=source_model,
+        manifest=made_by("download", "source.json"),
+        container=made_by("merge", "model.tbm"),
+        checked=made_by("check", many=True),
+    output:
+        answers=stored("{model}/answer-{key}/answers.json"),
+        receipt=stored("{model}/answer-{key}/receipt.json"),
+    params:
+        probes=session.recipe.probes,
+        sha256=setting("probes"),
+        device=session.recipe.device,
+        job=order,
+    log:
+        stored("{model}/logs/answer-{key}.log"),
+    benchmark:
+        stored("{model}/logs/answer-{key}.tsv")
     threads: job_threads
     resources:
         **job_resources(),

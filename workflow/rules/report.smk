@@ -1,4 +1,4 @@
-TABLES = ("quality", "layers", "stages", "texts", "generated", "recipe")
+TABLES = ("quality", "answers", "layers", "stages", "texts", "generated", "recipe")
 
 
 rule report:
@@ -9,6 +9,8 @@ rule report:
         layers=made_by("merge", "layers.json"),
         smoke=made_by("smoke", "smoke.json"),
         quality=made_by("evaluate", "quality.json"),
+        dense_answers=made_by("answer", "answers.json", role="dense"),
+        answers=made_by("answer", "answers.json", role="answers"),
         calibration=made_by("windows", "windows.json", role="calibration"),
         evaluation=made_by("windows", "windows.json", role="evaluation"),
     output:
@@ -18,6 +20,8 @@ rule report:
         tables=[stored(f"{{model}}/{{recipe}}/report-{{key}}/{name}.tsv") for name in TABLES],
         receipt=stored("{model}/{recipe}/report-{key}/receipt.json"),
     params:
+        max_kl=setting("max_kl"),
+        min_kept=setting("min_kept"),
         receipts=receipts_before,
         job=order,
     log:
@@ -34,12 +38,13 @@ rule report:
 
 
 rule compare:
-    """One table for all recipes of a sweep."""
+    """One table and one plot for all recipes of a sweep."""
     localrule: True
     input:
         headlines=made_by("report", "headline.json", many=True),
     output:
         comparison=report(stored("{model}/compare-{key}/comparison.tsv"), category="Sweep"),
+        page=report(stored("{model}/compare-{key}/comparison.html"), category="Sweep"),
         summary=stored("{model}/compare-{key}/summary.txt"),
         receipt=stored("{model}/compare-{key}/receipt.json"),
     params:

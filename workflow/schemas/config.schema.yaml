@@ -133,6 +133,30 @@ properties:
       - string
       - number
     - type: 'null'
+  probes:
+    default: shipped
+    anyOf:
+    - minLength: 1
+      type:
+      - string
+      - number
+    - type: 'null'
+  max_kl:
+    default: null
+    description: a number of 0 or more
+    anyOf:
+    - description: a number of 0 or more, with a point for decimals
+      minimum: 0
+      type: number
+    - type: 'null'
+  min_kept:
+    default: null
+    description: a share from 0 to 1, such as 0.8 or 80%
+    anyOf:
+    - maximum: 1
+      minimum: 0
+      type: number
+    - type: 'null'
   device:
     default: auto
     examples:

@@ -1,0 +1,154 @@
+"""Whether a compressed model still works, the evidence, and what would help. docs/verdict.md gives the reasons."""
+
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from tensorbit.evaluate.tally import Pair, count, pair_up
+
+VERDICTS = CLOSE, DEGRADED, DAMAGED = "close", "degraded", "damaged"
+MEANINGS = {
+    CLOSE: "it behaves much as the dense model does",
+    DEGRADED: "it still works, but is clearly worse than the dense model",
+    DAMAGED: "it is not fit to ship",
+}
+# Past the first limit a model is degraded, and past the second it is damaged.
+KL_LIMITS = 0.25, 1.5
+LOST_LIMITS = 0.2, 0.65  # the share of the dense model's right answers
+UNENDED_LIMITS = 0.25, 0.65  # the share of its ended turns
+LOOP_LIMITS = 0.15, 0.5  # more loops than it has, as a share of the instructions
+ENOUGH = 10  # a share of fewer says little
+EXAMPLES = 2
+
+
+class Sign(NamedTuple):
+    verdict: str
+    text: str
+
+
+def _sign(value: float, limits: tuple[float, float], text: str) -> Sign:
+    return Sign(VERDICTS[sum(not value <= limit for limit in limits)], text)
+
+
+@dataclass(frozen=True)
+class Assessment:
+    quality: dict[str, Any]  # on held-out samples
+    dense: dict[str, Any]  # answers to the probes
+    compressed: dict[str, Any]
+    recipe: dict[str, Any]  # empty if it is unknown
+    max_kl: float | None = None
+    min_kept: float | None = None
+
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        return pair_up(self.dense, self.compressed)
+
+    @cached_property
+    def counts(self) -> dict[str, Any]:
+        return count(self.pairs)
+
+    @property
+    def skipped(self) -> str:
+        return str((self.compressed | self.dense).get("skipped", ""))
+
+    def signs(self) -> list[Sign]:
+        kl, counts = self.quality["kl_divergence"], self.counts
+        dense, ours, instructions = counts["dense"], counts["compressed"], counts["instructions"]
+        signs = []
+        if dense["right"] >= ENOUGH:
+            text = f"keeps {counts['kept']:.0%} of the dense model's right answers"
+            signs.append(_sign((dense["right"] - counts["kept_count"]) / dense["right"], LOST_LIMITS, text))
+        if self.dense.get("chat") and dense["ended"] >= ENOUGH:  # a base model has no turns
+            text = f"ends {ours['ended']} turns where the dense model ends {dense['ended']}"
+            signs.append(_sign(1 - ours["ended"] / dense["ended"], UNENDED_LIMITS, text))
+        if instructions >= ENOUGH:
+            text = f"loops on {ours['loops']} of {instructions} instructions, and the dense model on {dense['loops']}"
+            signs.append(_sign((ours["loops"] - dense["loops"]) / instructions, LOOP_LIMITS, text))
+        return [*signs, _sign(kl, KL_LIMITS, f"has a KL divergence of {kl:.3f}")]
+
+    @property
+    def verdict(self) -> str:
+        return max((sign.verdict for sign in self.signs()), key=VERDICTS.index)
+
+    @property
+    def reason(self) -> str:
+        """The signs that decide the verdict."""
+        deciding = [sign.text for sign in self.signs() if sign.verdict == self.verdict]
+        return f"it {'; '.join(deciding[:1] if self.verdict == CLOSE else deciding)}"
+
+    def missed(self) -> list[str]:
+        """The gates that it misses. One that could not be measured is missed."""
+        kl, kept, found = self.quality["kl_divergence"], self.counts["kept"], []
+        if self.max_kl is not None and not kl <= self.max_kl:
+            found.append(f"max_kl is {self.max_kl:g}, and the KL divergence is {kl:.3g}")
+        if self.min_kept and kept is None:
+            cause = self.skipped or "the dense model answers no question rightly"
+            found.append(f"min_kept is {self.min_kept:g}, and could not be measured: {cause}")
+        elif self.min_kept and kept < self.min_kept:
+            found.append(f"min_kept is {self.min_kept:g}, and the share kept is {kept:.3f}")
+        return found
+
+    @property
+    def passes(self) -> bool:
+        gated = self.max_kl is not None or self.min_kept is not None
+        return not self.missed() if gated else self.verdict != DAMAGED
+
+    def advice(self) -> list[str]:
+        """Settings, with the likeliest to help first."""
+        return [] if self.verdict == CLOSE and not self.missed() else list(self._changes())[:3]
+
+    def _changes(self) -> Iterator[str]:
+        recipe, text = self.recipe, self.recipe.get("calibration", {})
+        n, m = map(int, recipe.get("sparsity", "2:4").split(":"))
+        if recipe.get("method") == "magnitude":
+            yield "method=ehap"
+        if self.dense.get("chat") and text and not text["text"].get("chats"):
+            yield "calibration=self"
+        yield from [f"sparsity={a}:{b}" for a, b in ((2, 4), (6, 8), (7, 8)) if a / b > n / m][:1]
+        yield from [f"keep_dense={share}" for share in (0.25, 0.5) if share > recipe.get("keep_dense", 0)][:1]
+        if recipe.get("strategy") != "BlockOBS":
+            yield "strategy=BlockOBS"
+        if text:
+            yield f"calibration_samples={4 * text['count']}"
+
+    def summary(self) -> list[str]:
+        """For a terminal."""
+        quality, counts = self.quality, self.counts
+        measured = f"KL {quality['kl_divergence']:.3f}, top-1 agreement {quality['top1_agreement']:.1%}"
+        if "dense_perplexity" in quality:
+            pruned, dense = quality["pruned_perplexity"], quality["dense_perplexity"]
+            measured = f"perplexity {pruned:.2f} (dense {dense:.2f}), {measured}"
+        rows = [("verdict", f"{self.verdict}: {self.reason}"), ("quality", measured)]
+        both = {key: f"{counts['compressed'][key]} (dense {counts['dense'][key]})" for key in counts["dense"]}
+        if self.skipped:
+            rows.append(("probes", f"skipped: {self.skipped}"))
+        if counts["questions"]:
+            rows.append(("answers", f"right {both['right']} of {counts['questions']}, kept {counts['kept_count']}"))
+        if counts["instructions"]:
+            rows.append(("turns", f"ended {both['ended']} and loops {both['loops']} of {counts['instructions']}"))
+        for pair in [pair for pair in self.pairs if pair.change == "lost"][:EXAMPLES]:
+            shown = ("lost", pair.prompt), ("  dense", pair.dense.text), ("  pruned", pair.compressed.text)
+            rows += [(label, textwrap.shorten(text, 100, placeholder="...")) for label, text in shown]
+        rows += [("try", ", or ".join(self.advice()))] if self.advice() else []
+        rows += [("gate", missed) for missed in self.missed()]
+        return [f"{label:12}{text}" for label, text in rows]
+
+    def answer_rows(self) -> list[dict[str, str]]:
+        return [
+            {"prompt": pair.prompt, "expected": " | ".join(pair.answers), "change": pair.change}
+            | {"dense": pair.dense.text, "compressed": pair.compressed.text}
+            for pair in self.pairs
+        ]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "verdict": self.verdict,
+            "evidence": [sign._asdict() for sign in self.signs()],
+            **self.quality,
+            "probes": {"skipped": self.skipped} if self.skipped else self.counts,
+            "advice": self.advice(),
+            "missed_gates": self.missed(),
+            "answers": self.answer_rows(),
+        }

@@ -1,0 +1,97 @@
+"""The probes: their files, the answers that a model gives, and how those are marked."""
+
+import json
+import re
+
+import pandas as pd
+import pytest
+import tiny
+import torch
+import transformers
+
+from tensorbit import TensorbitError
+from tensorbit.data.probes import Probe, is_shipped, load_probes, words
+from tensorbit.evaluate.answers import ask
+from tensorbit.evaluate.tally import is_right, loops
+from tensorbit.formats.checkpoint import Checkpoint
+from tensorbit.models import residency
+from tensorbit.models.network import Network
+
+PROBES = [Probe('"Où" is it, then; say?', ["Paris", "0012"]), Probe("Write a poem.", []), Probe("2 + 2?", ["4"])]
+TABLE = pd.DataFrame({"Prompt": [p.prompt for p in PROBES], "answers": ["|".join(p.answers) for p in PROBES]})
+FORMS = [
+    TABLE.to_csv(),
+    TABLE.to_csv(sep=";", index=False) + ";\n\n",
+    TABLE.to_csv(sep="\t", index=False),
+    "question\tanswer\n" + "".join(f"{p.prompt}\t{' | '.join(p.answers)}".strip() + "\n" for p in PROBES),
+    TABLE.to_json(orient="records", indent=1),
+    "\n".join(json.dumps(p._asdict(), ensure_ascii=False) for p in PROBES).replace('["4"]', "4"),
+]
+
+
+def test_the_shipped_probes():
+    probes, tuning = load_probes("shipped"), load_probes(str(tiny.ROOT / "benchmarks/tuning.tsv"))
+    assert sum(bool(probe.answers) for probe in probes) == 200 and len({words(p.prompt) for p in probes}) == 240
+    assert [probe for probe in probes if is_right(probe.prompt, probe.answers)] == []  # an echo earns nothing
+    assert is_shipped("what is the capital of  italy") and not any(is_shipped(probe.prompt) for probe in tuning)
+
+
+@pytest.mark.parametrize("form", FORMS, ids=range(len(FORMS)))
+def test_every_form_gives_the_same_probes(tmp_path, form):
+    for encoding, ending in (("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")):
+        (tmp_path / "probes").write_bytes(form.replace("\n", ending).encode(encoding))
+        assert load_probes(str(tmp_path / "probes")) == PROBES
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("", "holds 0 probes"),
+        ("Who?\tMe\nWhy?\tSo\n", "needs the header"),
+        ("prompt,expected\nWho?,Me\n", "'expected' but no `answers`"),
+        ("prompt,answers\nWho, then?,Me\n", "probe 1 has more cells"),
+        ('{"prompt": "a"}\n{"prompt"', "not valid JSON"),
+        ('["Who?"]', "no record"),
+        ("prompt\n" + "a\n" * 10_001, "from 1 to 10,000"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_refused(tmp_path, text, message):
+    (tmp_path / "probes").write_text(text)
+    with pytest.raises(TensorbitError, match=re.escape(message)):
+        load_probes(str(tmp_path / "probes"))
+
+
+def test_marking():
+    for text, answer in (("It is **new  york**.", "New York"), ("H₂O", "H2O"), ("= 4.", "4"), ("是北京。", "北京")):
+        assert is_right(text, ["never", answer])
+    for text, answer in (("Romeo", "Rome"), ("42", "4"), ("3.14", "3"), ("1,000", "1"), ("", "?")):
+        assert not is_right(text, [answer])
+    assert loops("it is a cat and " * 3) and not loops("it is a cat and it is a dog and so on") and not loops("")
+
+
+@pytest.mark.parametrize("family, chat", [("llama", True), ("llama", False), ("mistral", True), ("gpt2", True)])
+@torch.no_grad()
+def test_answers_equal_plain_transformers(tmp_path, monkeypatch, family, chat):
+    source = tiny.make_model(tmp_path / "source", family, eos_token_id=list(range(250, 258)))
+    if not chat:
+        (source / "chat_template.jinja").unlink()
+    monkeypatch.setattr(residency, "MOST_ROWS", 8)
+    probes = load_probes("shipped")[5::20]
+    found = ask(Network(Checkpoint(source)), probes, "test")["answers"]
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(source), tiny.reference(source)
+    for probe, answer in zip(probes, found, strict=True):
+        prompt = f"<user>{probe.prompt}\n<assistant>" if chat else f"Question: {probe.prompt}\nAnswer:"
+        ids = tokenizer(prompt, return_tensors="pt")
+        new = model.generate(**ids, do_sample=False, max_new_tokens=20 if probe.answers else 150)[0, len(ids[0]) :]
+        ended = new[-1] >= 250
+        assert (answer["text"], answer["ended"]) == (tokenizer.decode(new[new < 250]).strip(), ended)
+    assert (family, chat) != ("llama", True) or len({answer["ended"] for answer in found}) == 2
+
+
+def test_a_model_beyond_memory_skips_them_and_says_so(llama, results, monkeypatch, capsys):
+    monkeypatch.setattr(residency, "fits", lambda _: False)
+    tiny.run_jobs(llama, results, probes="shipped")
+    assert re.search(r"probes +skipped: the model's .* do not fit in memory", capsys.readouterr().out)
+    with pytest.raises(TensorbitError, match=r"min_kept is 0\.5, and could not be measured"):
+        tiny.run_jobs(llama, results, probes="shipped", min_kept=0.5)
