@@ -1,9 +1,11 @@
 """What the commands share: flag parsing that suggests, and errors without tracebacks."""
 
 import argparse
+import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -45,6 +47,17 @@ def add_supplies(parser: Parser) -> None:
 
 def add_force(parser: Parser) -> None:
     parser.add_argument("--force", action="store_true", help="replace an output that holds another model")
+
+
+@contextmanager
+def json_on_failure(wanted: bool) -> Iterator[None]:
+    try:
+        with explained():
+            yield
+    except TensorbitError as error:
+        if wanted:
+            print(json.dumps({"ok": False, "error": str(error)}))
+        raise
 
 
 def guarded(command: Callable[[], int | None], trouble: int = 1) -> int:

@@ -1,13 +1,11 @@
 """`tensorbit verify`, `inspect` and `diff`."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from tensorbit.cli.common import Parser, path
-from tensorbit.errors import TensorbitError, explained, warn
+from tensorbit.cli.common import Parser, json_on_failure, path
+from tensorbit.errors import warn
 from tensorbit.formats.diff import Difference, compare
 from tensorbit.formats.opening import open_store
 from tensorbit.formats.store import Store
@@ -21,17 +19,6 @@ def _parser(name: str, description: str, *files: str) -> Parser:
         parser.add_argument(file, type=path, help="a .tbm, .tb or .safetensors file, or a folder of them")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
-
-
-@contextmanager
-def _json_on_failure(wanted: bool) -> Iterator[None]:
-    try:
-        with explained():
-            yield
-    except TensorbitError as error:
-        if wanted:
-            print(json.dumps({"ok": False, "error": str(error)}))
-        raise
 
 
 def _overview(store: Store) -> dict[str, Any]:
@@ -58,7 +45,7 @@ def _headline(facts: dict[str, Any]) -> str:
 
 def verify(arguments: list[str]) -> None:
     options = _parser("verify", "Check hashes, the N:M pattern and that values are finite.", "file").parse(arguments)
-    with _json_on_failure(options.json):
+    with json_on_failure(options.json):
         store = open_store(options.file)
         verify_store(store)
     facts = _overview(store)
@@ -67,7 +54,7 @@ def verify(arguments: list[str]) -> None:
 
 def inspect(arguments: list[str]) -> None:
     options = _parser("inspect", "Show tensors, sparsity, sizes and provenance.", "file").parse(arguments)
-    with _json_on_failure(options.json):
+    with json_on_failure(options.json):
         store = open_store(options.file)
     tensors: list[dict[str, Any]] = [
         {"name": name, "shape": list(entry.shape), "dtype": entry.dtype}
@@ -93,7 +80,7 @@ def diff(arguments: list[str]) -> int:
     if not options.atol >= 0:
         parser.error("--atol must be 0 or more")
     results = []
-    with _json_on_failure(options.json):
+    with json_on_failure(options.json):
         a, b = open_store(options.a), open_store(options.b)
         for store in (a, b):
             store.check_bytes()

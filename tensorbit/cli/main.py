@@ -16,6 +16,7 @@ COMMANDS = {
     "download": ("download", "fetch a model's weights, config and tokenizer"),
     "merge": ("convert", "join pruned parts into one model.tbm"),
     "export": ("convert", "write a Hugging Face folder, or the original container"),
+    "eval": ("judge", "say whether a compressed model still works, against its source"),
     "verify": ("examine", "check a container's hashes, pattern and values"),
     "inspect": ("examine", "show a container's tensors, sparsity, sizes and provenance"),
     "diff": ("examine", "compare two models tensor by tensor"),

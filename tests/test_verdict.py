@@ -1,0 +1,108 @@
+"""The verdict, the gates, and `tensorbit eval`."""
+
+import json
+import re
+import shutil
+
+import pandas as pd
+import pytest
+import tiny
+from test_report import Page
+
+from tensorbit import TensorbitError
+from tensorbit.data.probes import load_probes
+from tensorbit.evaluate.answers import ask
+from tensorbit.evaluate.verdict import Assessment
+from tensorbit.formats.checkpoint import Checkpoint
+from tensorbit.models.network import Network
+
+
+def answers(right=range(20), ended=20, looping=0):
+    questions = [{"prompt": "?", "answers": ["yes"], "text": "yes" * (i in right), "ended": True} for i in range(40)]
+    turns = [
+        {"prompt": "!", "answers": [], "text": "so on " * 9 * (i < looping), "ended": i < ended} for i in range(20)
+    ]
+    return {"answers": questions + turns, "chat": True}
+
+
+@pytest.mark.parametrize(
+    "kl, compressed, verdict, reason",
+    [
+        (0.1, answers(range(2, 20)), "close", "keeps 90%"),
+        (0.1, answers(range(10, 40)), "degraded", "keeps 50%"),  # answers that it gains make up for none
+        (0.1, answers(range(2)), "damaged", "keeps 10%"),
+        (0.1, answers(ended=4), "damaged", "ends 4 turns"),
+        (0.1, answers(looping=13), "damaged", "loops on 13 of 20"),
+        (0.7, {"skipped": "too large"}, "degraded", "KL divergence of 0.700"),
+        (float("nan"), answers(), "damaged", "KL divergence of nan"),
+    ],
+)
+def test_the_worst_sign_decides(kl, compressed, verdict, reason):
+    found = Assessment({"kl_divergence": kl, "top1_agreement": 1}, answers(), compressed, {"method": "magnitude"})
+    assert re.match(f"verdict +{verdict}: .*{reason}", found.summary()[0])
+    assert found.advice()[:1] == ["method=ehap"] * (verdict != "close") and found.passes == (verdict != "damaged")
+
+
+@pytest.fixture
+def probes(llama, tmp_path):
+    """Questions whose right answer is whatever the dense model says."""
+    said = ask(Network(Checkpoint(llama)), load_probes("shipped")[:200:10], "test")["answers"]
+    rows = [{"prompt": row["prompt"], "answers": [row["text"]]} for row in said] + [{"prompt": "=<script>"}]
+    (tmp_path / "probes.json").write_text(json.dumps(rows))
+    return tmp_path / "probes.json"
+
+
+def test_a_run_and_eval_agree_and_gates_rerun_only_the_report(llama, results, probes, cli, tmp_path, capsys):
+    run = tiny.run_jobs(llama, results, probes=probes)
+    printed = capsys.readouterr().out.strip()
+    assert run.ran == ["answer", "answer", "report"] and re.match(r"verdict +damaged: .*right answers", printed)
+    page, table = (
+        Page(run.folder("report") / "report.html"),
+        pd.read_csv(run.folder("report") / "answers.tsv", sep="\t"),
+    )
+    assert "=<script>" in page.text and "script" not in page.tags and table["prompt"].iloc[-1] == "'=<script>"
+    assert page.text.index("Verdict: damaged") < page.text.index("sparsity=6:8") < page.text.index("Perplexity")
+
+    flags = "--against", llama, "--probes", probes, "--samples", 2, "--sequence-length", 16
+    assert printed.startswith(cli("eval", run.model, *flags).out)
+    cli("export", run.model, "--output", tmp_path / "hf")
+    packed, folder, same = (
+        json.loads(cli("eval", x, *flags, "--json").out) for x in (run.model, tmp_path / "hf", llama)
+    )
+    assert packed["answers"] == folder["answers"] and packed["kl_divergence"] == folder["kl_divergence"] > 0
+    assert (same["verdict"], same["kl_divergence"], same["probes"]["kept"]) == ("close", 0, 1)
+    assert "min_kept is 0.9" in cli("eval", run.model, *flags, "--min-kept", "90%", status=1).err
+
+    for gate in ({"max_kl": 0.001}, {"max_kl": 0.001}, {"min_kept": "90%"}):  # also with nothing left to do
+        with pytest.raises(TensorbitError, match=f"misses a gate: {next(iter(gate))} is .*All files are kept"):
+            tiny.run_jobs(llama, results, probes=probes, **gate)
+    assert tiny.run_jobs(llama, results, "merge", probes=probes, min_kept=0.9).ran == []
+    assert tiny.run_jobs(llama, results, probes=probes, max_kl=9).ran == ["report"]
+
+
+def test_a_sweep_marks_the_smallest_model_that_passes(llama, results):
+    def table(**gate):
+        run = tiny.run_jobs(llama, results, sparsity=["6:8", "2:4", "1:4"], **gate)
+        assert {"svg", "circle"} <= Page(run.folder("compare") / "comparison.html").tags
+        return pd.read_csv(run.folder("compare") / "comparison.tsv", sep="\t", index_col="sparsity")
+
+    gated = table(max_kl=table()["kl_divergence"]["2:4"] * 1.01)
+    assert gated["passes"].tolist() == [True, True, False] and gated["pick"].dropna().index.tolist() == ["2:4"]
+    with pytest.raises(TensorbitError, match="Every recipe misses a gate"):
+        table(max_kl=0)
+
+
+def test_eval_with_a_text_and_with_bad_input(finished, llama, text, cli, tmp_path):
+    command = "eval", finished.model, "--probes", "none", "--against"
+    assert "perplexity" in cli(*command, llama, "--text", text, "--samples", 2).out
+    other = shutil.copytree(llama, tmp_path / "other")
+    (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text().replace("</s>", "<end>"))
+    for rest, message in (
+        ([other], "different tokens"),
+        (["./nothing"], "no file or folder"),
+        ([llama, "--text", "nothing"], "Check --text"),
+        ([llama, "--text", tmp_path], "Give --text a file"),
+        ([llama, "--sequence-length", 999], "256 positions"),
+    ):
+        assert message in json.loads(cli(*command, *rest, "--json", status=1).out)["error"]
+    assert "--against" in cli("eval", finished.model, status=2).err
