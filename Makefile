@@ -4,7 +4,7 @@ BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
 
-.PHONY: run install test lint schema bench bench-budget bench-decode bench-quantized bench-scale gpu-check
+.PHONY: run install test lint schema bench bench-budget bench-chat bench-decode bench-quantized bench-scale gpu-check
 
 run: install
 	$(BIN)/tensorbit run --cores $(CORES) $(ARGS)
@@ -43,6 +43,9 @@ bench: install .peers/llm-compressor/installed
 
 bench-budget: install
 	$(BIN)/python -m benchmarks.budget $(ARGS)
+
+bench-chat: install
+	$(BIN)/python -m benchmarks.chat $(ARGS)
 
 bench-decode: install .peers/llama-cpp/installed
 	$(BIN)/python -m benchmarks.decode $(ARGS)
