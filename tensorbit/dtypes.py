@@ -27,6 +27,7 @@ DTYPES = {
     "bool": DType("BOOL", "u1", "bool"),
 }
 PACKABLE = ("bf16", "fp16", "fp32")
+BF16_MAX = float.fromhex("0x1.fep127")
 
 
 def itemsize(dtype: str) -> int:
@@ -48,6 +49,20 @@ def decode(array: np.ndarray, dtype: str) -> np.ndarray:
     if dtype == "bf16":
         return (array.astype(np.int32) << 16).view(np.float32)
     return array.astype(np.float32) if dtype == "fp16" else array
+
+
+def narrow(array: Array, dtype: str) -> Array:
+    """The bits of the nearest values of a type, from fp32. Nothing overflows to infinity."""
+    if not isinstance(array, np.ndarray):
+        import torch
+
+        kind = getattr(torch, DTYPES[dtype].torch)
+        return bits(array.clamp(-torch.finfo(kind).max, torch.finfo(kind).max).to(kind))
+    if dtype == "bf16":
+        raw = array.clip(-BF16_MAX, BF16_MAX).view(np.uint32)
+        return ((raw + 0x7FFF + (raw >> 16 & 1)) >> 16).astype(np.uint16).view(np.int16)
+    limit = np.finfo(DTYPES[dtype].numpy).max
+    return bits(array.clip(-limit, limit).astype(DTYPES[dtype].numpy))
 
 
 def to_torch(array: Array, dtype: str) -> Array:

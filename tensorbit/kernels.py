@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorbit.devices import simulating
 from tensorbit.dtypes import DTYPES, bits
-from tensorbit.pattern import Array, Packed, Pattern
+from tensorbit.pattern import Array, Operand, Packed, Pattern
 
 
 def _on_cuda(array: Array) -> bool:
@@ -103,4 +103,34 @@ def multiply(inputs: Array, packed: Packed, threads: int = 1) -> Array:
         from tensorbit.cpu import program
 
         program.multiply(np.asarray(inputs), packed.operand(), np.asarray(out), threads)
+    return out
+
+
+def concatenate(parts: list[Array]) -> Array:
+    if len(parts) == 1 or isinstance(parts[0], np.ndarray):
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    import torch
+
+    return torch.cat(parts)
+
+
+def expand(matrix: Operand, first: int, count: int) -> Array:
+    """`count` rows of a matrix of integers, in fp32."""
+    out = _empty(matrix.values, (count, matrix.columns), "float32")
+    positions = _empty(matrix.values, (0, 0, 0, 0, 0), "uint8") if matrix.positions is None else matrix.positions
+    _run("expand", matrix.values, positions, matrix.scales, matrix.factors, matrix.bits, first, out)
+    return out
+
+
+def multiply_integers(inputs: Array, matrix: Operand, rows: int, threads: int = 1) -> Array:
+    """As `multiply`. The inputs take the columns' factors, and each span is then rounded to 8 bits."""
+    out = _empty(inputs, (len(inputs), rows), "float32")
+    if _on_cuda(inputs):
+        from tensorbit.cuda import launch
+
+        launch.multiply_integers(inputs, matrix, out)
+    else:
+        from tensorbit.cpu import program
+
+        program.multiply(np.asarray(inputs), matrix, np.asarray(out), threads)
     return out

@@ -8,8 +8,13 @@ from tensorbit.errors import TensorbitError
 
 TILE = 16  # rows stored side by side: one cache line of 16-bit pairs
 MAX_M = 32
+SPAN = 64  # columns of integers that share a scale
 
 Array = Any  # a numpy array or a torch tensor
+
+
+def ceil_div(count: int, unit: int) -> int:
+    return -(-count // unit)
 
 
 class Pattern(NamedTuple):
@@ -37,11 +42,20 @@ class Pattern(NamedTuple):
             )
         return pattern
 
+    @property
+    def within_two_of_four(self) -> bool:
+        """Whether every matrix of this pattern is also 2:4."""
+        return (self.n <= 2 and self.m % 4 == 0) or self.n == 1
+
     def values_shape(self, rows: int, columns: int) -> tuple[int, int, int, int]:
-        return -(-rows // TILE), columns // self.m, TILE, self.n
+        return ceil_div(rows, TILE), columns // self.m, TILE, self.n
 
     def positions_shape(self, rows: int, columns: int) -> tuple[int, int, int]:
-        return -(-rows // TILE), -(-(columns // self.m) // (32 // self.m)), TILE
+        return ceil_div(rows, TILE), ceil_div(columns // self.m, 32 // self.m), TILE
+
+
+def parse_sparsity(value: object) -> Pattern | None:
+    return None if str(value).strip().lower() in ("none", "dense") else Pattern.parse(value)
 
 
 class Operand(NamedTuple):
@@ -52,6 +66,9 @@ class Operand(NamedTuple):
     values: Array
     pattern: Pattern | None = None
     positions: Array | None = None
+    bits: int = 0  # of each value, if they are integers; these then have the scales below
+    scales: Array | None = None
+    factors: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -73,5 +90,5 @@ class Packed:
 
     def tiles(self, first: int, last: int) -> "Packed":
         """A view of the rows from the start of `first`'s tile up to `last`."""
-        span = slice(first // TILE, -(-last // TILE))
+        span = slice(first // TILE, ceil_div(last, TILE))
         return Packed(self.values[span], self.positions[span], last - span.start * TILE, self.pattern, self.dtype)

@@ -11,13 +11,15 @@ from functools import cache, partial
 
 import numpy as np
 
-from tensorbit.cpu import products, simd, transformer
+from tensorbit.cpu import cache as kv
+from tensorbit.cpu import integers, products, simd, transformer
 from tensorbit.cpu.jit import kernel
 from tensorbit.dtypes import PACKABLE
-from tensorbit.pattern import TILE, Array, Operand
+from tensorbit.pattern import SPAN, TILE, Array, Operand, ceil_div
 
-PRODUCT, NORM, BIAS, GATE, REMEMBER, ATTEND = range(6)
-OP_WIDTH = 13
+PRODUCT, NORM, BIAS, GATE, REMEMBER, ATTEND, ROUND, INTEGER_PRODUCT = range(8)
+OP_WIDTH = 1 + kv.FIELDS
+LEAST_SCRATCH = 256  # floats, which the integer kernels need
 SPINS = 200  # checks between offers of the core to another process
 TASKS_PER_THREAD = 4
 
@@ -26,16 +28,17 @@ Op = Sequence[int]
 
 @kernel()
 def _work(
-    tasks: Array, ops: Array, counters: Array, step: tuple[int, int, int, int], epsilon: float, wait: bool
-) -> None:
+    tasks: Array, ops: Array, counters: Array, numbers: tuple[int, ...], epsilon: float, room: int, wait: bool
+) -> float:
     """A task is: how many tasks must be done before it, its first op, its last op."""
-    tokens, position, kv_cache, capacity = step
+    step, held = kv.Step(*numbers), np.empty(room + 16, np.float32)
+    tokens, scratch = step.tokens, (np.int64(held.ctypes.data) + 63) // 64 * 64
     taken = np.int64(counters.ctypes.data)
     done, idle = taken + 128, 0  # in separate cache lines
     while True:
         task = simd.atomic_read(taken)
         if task == len(tasks) and (not wait or simd.atomic_read(done) == task):
-            return
+            return held[0]  # keeps it alive, since the kernels have only its address
         if task == len(tasks) or simd.atomic_read(done) < tasks[task, 0] or not simd.claim(taken, task):
             idle += 1
             if idle % SPINS == 0:
@@ -43,7 +46,11 @@ def _work(
             continue
         for index in range(tasks[task, 1], tasks[task, 2]):
             op = ops[index]
-            if op[0] == PRODUCT:
+            if op[0] == INTEGER_PRODUCT:
+                integers.product(op, tokens, scratch)
+            elif op[0] == ROUND:
+                integers.round_inputs(op, tokens, scratch)
+            elif op[0] == PRODUCT:
                 products.product(op, tokens)
             elif op[0] == NORM:
                 transformer.norm(op, tokens, epsilon)
@@ -52,9 +59,9 @@ def _work(
             elif op[0] == GATE:
                 transformer.gate(op, tokens)
             elif op[0] == REMEMBER:
-                transformer.remember(op, tokens, position, kv_cache, capacity, epsilon)
+                kv.remember(op, step, epsilon)
             else:
-                transformer.attend(op, tokens, position, kv_cache, capacity)
+                kv.attend(op, step, scratch)
         simd.atomic_increment(done)
 
 
@@ -77,9 +84,11 @@ class Program:
         self.tasks, self.ops = np.array(tasks, np.int64), np.array(ops, np.int64)
         self.threads, self.epsilon = threads, float(epsilon)
 
-    def run(self, tokens: int, position: int = 0, kv_cache: int = 0, capacity: int = 0) -> None:
+    def run(self, tokens: int, position: int = 0, kv_cache: int = 0, capacity: int = 0, scratch: int = 0) -> None:
         step = (tokens, position, kv_cache, capacity)
-        work = partial(_work, self.tasks, self.ops, np.zeros(32, np.int64), step, self.epsilon)
+        work = partial(
+            _work, self.tasks, self.ops, np.zeros(32, np.int64), step, self.epsilon, max(scratch, LEAST_SCRATCH)
+        )
         for _ in range(self.threads - 1):
             _helpers(self.threads - 1, os.getpid()).submit(work, False)
         work(True)
@@ -94,15 +103,21 @@ def spans(count: int, threads: int, unit: int = TILE) -> Iterator[tuple[int, int
     start, least = 0, max(unit, count // (threads * TASKS_PER_THREAD * 4))
     while start < count:
         length = count if threads == 1 else max(least, (count - start) // (threads + 1))
-        stop = min(count, start + -(-length // unit) * unit)
+        stop = min(count, start + ceil_div(length, unit) * unit)
         yield start, stop
         start = stop
 
 
-def product_op(matrix: Operand, rows: tuple[int, int], x: Array, out: Array, onto: bool = False) -> Op:
-    """out[:, rows] = x @ matrix[rows].T, added `onto` what is there."""
+def product_op(
+    matrix: Operand, rows: tuple[int, int], x: Array, out: Array, onto: bool = False, records: Array = None
+) -> Op:
+    """out[:, rows] = x @ matrix[rows].T, added `onto` what is there. Integers take x from its `records`."""
     if matrix.columns != x.shape[1] or rows[1] > out.shape[1]:
         raise ValueError(f"cannot multiply {x.shape} by {matrix.columns} columns into {out.shape}")
+    if matrix.bits:
+        blobs = address(matrix.values), address(matrix.positions), address(matrix.scales)
+        places = ceil_div(matrix.columns, SPAN), address(records), address(out), out.shape[1], onto
+        return INTEGER_PRODUCT, *integers.Product(*rows, matrix.bits, *blobs, *places)
     n, m = matrix.pattern or (0, 0)
     return PRODUCT, *products.Fields(
         first=rows[0],
@@ -120,6 +135,14 @@ def product_op(matrix: Operand, rows: tuple[int, int], x: Array, out: Array, ont
     )
 
 
+def round_op(matrix: Operand, tokens: tuple[int, int], columns: tuple[int, int], x: Array, records: Array) -> Op:
+    return ROUND, *integers.Rounding(
+        *tokens, *columns, x.shape[1], address(x), address(matrix.factors), address(records)
+    )
+
+
 def multiply(x: Array, matrix: Operand, out: Array, threads: int) -> None:
-    tasks = [[product_op(matrix, rows, x, out)] for rows in spans(out.shape[1], threads)]
-    Program([tasks], threads).run(len(x))
+    records = integers.empty_records(*x.shape) if matrix.bits else None
+    rounding = [[round_op(matrix, (0, len(x)), (0, x.shape[1]), x, records)]] if matrix.bits else []
+    tasks = [[product_op(matrix, rows, x, out, records=records)] for rows in spans(out.shape[1], threads)]
+    Program([rounding, tasks], threads).run(len(x))

@@ -32,7 +32,7 @@ class VectorModel(models.PrimitiveModel):
 vector, address = VectorType(), types.int64
 
 
-def _operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
     """Turn `emit(builder, *values)` into a function that kernels can call."""
 
     def decorate(emit: Callable[..., Any]) -> Any:
@@ -48,28 +48,29 @@ def _operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], 
             lambda _, a: typed,
             lambda _, a, b: typed,
             lambda _, a, b, c: typed,
+            lambda _, a, b, c, d: typed,
         ]
         return intrinsic(by_arity[len(parameters)])
 
     return decorate
 
 
-def _call(builder: Any, name: str, result: Any, *values: Any, **options: Any) -> Any:
+def emit_call(builder: Any, name: str, result: Any, *values: Any, **options: Any) -> Any:
     kind = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values, **options)
 
 
-def _read(builder: Any, at: Any, kind: Any) -> Any:
+def emit_read(builder: Any, at: Any, kind: Any) -> Any:
     return builder.load(builder.inttoptr(at, kind.as_pointer()), align=1)
 
 
-def _shuffle(builder: Any, a: Any, lanes: Any, b: Any = None) -> Any:
+def emit_shuffle(builder: Any, a: Any, lanes: Any, b: Any = None) -> Any:
     return builder.shuffle_vector(a, a if b is None else b, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
 
 
-def _splat(builder: Any, value: Any) -> Any:
+def emit_splat(builder: Any, value: Any) -> Any:
     single = builder.insert_element(ir.Constant(ir.VectorType(value.type, 1), None), value, I32(0))
-    return _shuffle(builder, single, [0] * LANES)
+    return emit_shuffle(builder, single, [0] * LANES)
 
 
 def _ints(value: int) -> Any:
@@ -84,138 +85,164 @@ def _from_fp16(builder: Any, halves: Any) -> Any:
     return builder.fmul(builder.bitcast(moved, FLOATS), ir.Constant(FLOATS, [2.0**112] * LANES))
 
 
-@_operation(vector, types.float32)
+@operation(vector, types.float32)
 def splat(builder: Any, value: Any) -> Any:
-    return _splat(builder, value)
+    return emit_splat(builder, value)
 
 
-@_operation(vector, address)
+@operation(vector, address)
 def load(builder: Any, at: Any) -> Any:
-    return _read(builder, at, FLOATS)
+    return emit_read(builder, at, FLOATS)
 
 
-@_operation(vector, address)
+@operation(vector, address)
 def load_bf16(builder: Any, at: Any) -> Any:
-    wide = builder.zext(_read(builder, at, ir.VectorType(I16, LANES)), INTS)
+    wide = builder.zext(emit_read(builder, at, ir.VectorType(I16, LANES)), INTS)
     return builder.bitcast(builder.shl(wide, _ints(16)), FLOATS)
 
 
-@_operation(vector, address)
+@operation(vector, address)
 def load_fp16(builder: Any, at: Any) -> Any:
-    return _from_fp16(builder, _read(builder, at, ir.VectorType(I16, LANES)))
+    return _from_fp16(builder, emit_read(builder, at, ir.VectorType(I16, LANES)))
 
 
-@_operation(types.void, address, vector)
+@operation(types.void, address, vector)
 def store(builder: Any, at: Any, value: Any) -> None:
     builder.store(value, builder.inttoptr(at, FLOATS.as_pointer()), align=1)
 
 
-@_operation(vector, vector)
+@operation(types.void, address, types.float32)
+def write_bf16(builder: Any, at: Any, value: Any) -> None:
+    rounded = builder.lshr(builder.add(builder.bitcast(value, I32), I32(0x8000)), I32(16))
+    builder.store(builder.trunc(rounded, I16), builder.inttoptr(at, I16.as_pointer()), align=1)
+
+
+@operation(vector, vector)
 def low_bf16(builder: Any, pairs: Any) -> Any:
     return builder.bitcast(builder.shl(builder.bitcast(pairs, INTS), _ints(16)), FLOATS)
 
 
-@_operation(vector, vector)
+@operation(vector, vector)
 def high_bf16(builder: Any, pairs: Any) -> Any:
     return builder.bitcast(builder.and_(builder.bitcast(pairs, INTS), _ints(0xFFFF0000)), FLOATS)
 
 
-@_operation(vector, vector, vector)
+@operation(vector, vector, vector)
 def evens(builder: Any, a: Any, b: Any) -> Any:
-    return _shuffle(builder, a, range(0, 2 * LANES, 2), b)
+    return emit_shuffle(builder, a, range(0, 2 * LANES, 2), b)
 
 
-@_operation(vector, vector, vector)
+@operation(vector, vector, vector)
 def odds(builder: Any, a: Any, b: Any) -> Any:
-    return _shuffle(builder, a, range(1, 2 * LANES, 2), b)
+    return emit_shuffle(builder, a, range(1, 2 * LANES, 2), b)
 
 
-@_operation(vector, vector, types.int32)
+@operation(vector, vector, types.int32)
 def shift(builder: Any, codes: Any, count: Any) -> Any:
     """Shift each lane's bits right."""
-    return builder.bitcast(builder.lshr(builder.bitcast(codes, INTS), _splat(builder, count)), FLOATS)
+    return builder.bitcast(builder.lshr(builder.bitcast(codes, INTS), emit_splat(builder, count)), FLOATS)
 
 
-@_operation(vector, address, vector)
+@operation(vector, address, vector)
 def pick(builder: Any, at: Any, codes: Any) -> Any:
     """For each lane, the one of four floats at `at` that the lane's two low bits name."""
-    four, index = _read(builder, at, ir.VectorType(F32, 4)), builder.bitcast(codes, INTS)
+    four, index = emit_read(builder, at, ir.VectorType(F32, 4)), builder.bitcast(codes, INTS)
     if "+avx512f" in builder.features:
-        table = _shuffle(builder, four, [0, 1, 2, 3] * 4)
-        return _call(builder, "llvm.x86.avx512.vpermilvar.ps.512", FLOATS, table, index)
+        table = emit_shuffle(builder, four, [0, 1, 2, 3] * 4)
+        return emit_call(builder, "llvm.x86.avx512.vpermilvar.ps.512", FLOATS, table, index)
     if "+avx2" in builder.features:
-        table = _shuffle(builder, four, [0, 1, 2, 3] * 2)
+        table = emit_shuffle(builder, four, [0, 1, 2, 3] * 2)
         low, high = (
-            _call(builder, "llvm.x86.avx.vpermilvar.ps.256", table.type, table, _shuffle(builder, index, half))
+            emit_call(builder, "llvm.x86.avx.vpermilvar.ps.256", table.type, table, emit_shuffle(builder, index, half))
             for half in (range(8), range(8, 16))
         )
-        return _shuffle(builder, low, range(LANES), high)
+        return emit_shuffle(builder, low, range(LANES), high)
     odd, upper = (builder.icmp_unsigned("!=", builder.and_(index, _ints(bit)), _ints(0)) for bit in (1, 2))
-    a, b, c, d = (_shuffle(builder, four, [lane] * LANES) for lane in range(4))
+    a, b, c, d = (emit_shuffle(builder, four, [lane] * LANES) for lane in range(4))
     return builder.select(upper, builder.select(odd, d, c), builder.select(odd, b, a))
 
 
-@_operation(vector, vector, vector, vector)
+@operation(vector, vector, vector, vector)
 def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return _call(builder, "llvm.fmuladd.v16f32", FLOATS, a, b, c)
+    return emit_call(builder, "llvm.fmuladd.v16f32", FLOATS, a, b, c)
 
 
-@_operation(vector, vector, vector)
+@operation(vector, vector, vector)
 def add(builder: Any, a: Any, b: Any) -> Any:
     return builder.fadd(a, b)
 
 
-@_operation(types.float32, vector)
+@operation(vector, vector, vector)
+def multiply(builder: Any, a: Any, b: Any) -> Any:
+    return builder.fmul(a, b)
+
+
+@operation(vector, vector, types.int64, types.float32)
+def with_lane(builder: Any, value: Any, index: Any, number: Any) -> Any:
+    return builder.insert_element(value, number, index)
+
+
+@operation(vector, vector, vector)
+def larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@operation(types.float32, vector)
+def largest(builder: Any, value: Any) -> Any:
+    return emit_call(builder, "llvm.vector.reduce.fmax.v16f32", F32, value, fastmath=("nnan",))
+
+
+@operation(types.float32, vector)
 def total(builder: Any, value: Any) -> Any:
-    return _call(builder, "llvm.vector.reduce.fadd.v16f32", F32, F32(0), value, fastmath=("reassoc", "nsz"))
+    return emit_call(builder, "llvm.vector.reduce.fadd.v16f32", F32, F32(0), value, fastmath=("reassoc", "nsz"))
 
 
-@_operation(types.float32, vector, types.int64)
+@operation(types.float32, vector, types.int64)
 def lane(builder: Any, value: Any, index: Any) -> Any:
     return builder.extract_element(value, index)
 
 
-@_operation(types.CPointer(types.float32), address)
+@operation(types.CPointer(types.float32), address)
 def floats(builder: Any, at: Any) -> Any:
     return builder.inttoptr(at, F32.as_pointer())
 
 
-@_operation(types.uint32, address)
+@operation(types.uint32, address)
 def read_word(builder: Any, at: Any) -> Any:
-    return _read(builder, at, I32)
+    return emit_read(builder, at, I32)
 
 
-@_operation(types.float32, address)
+@operation(types.float32, address)
 def read_bf16(builder: Any, at: Any) -> Any:
-    return builder.bitcast(builder.shl(builder.zext(_read(builder, at, I16), I32), I32(16)), F32)
+    return builder.bitcast(builder.shl(builder.zext(emit_read(builder, at, I16), I32), I32(16)), F32)
 
 
-@_operation(types.float32, address)
+@operation(types.float32, address)
 def read_fp16(builder: Any, at: Any) -> Any:
-    return builder.extract_element(_from_fp16(builder, _splat(builder, _read(builder, at, I16))), I32(0))
+    return builder.extract_element(_from_fp16(builder, emit_splat(builder, emit_read(builder, at, I16))), I32(0))
 
 
-@_operation(types.int64, types.int64)
+@operation(types.int64, types.int64)
 def trailing_zeros(builder: Any, value: Any) -> Any:
     return builder.cttz(value, ir.IntType(1)(0))
 
 
-@_operation(types.void, address)
+@operation(types.void, address)
 def prefetch(builder: Any, at: Any) -> None:
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.inttoptr(at, I8.as_pointer()), I32(0), I32(3), I32(1))
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.inttoptr(at, I8.as_pointer()), I32(0), I32(3), I32(1))
 
 
-@_operation(types.int64, address)
+@operation(types.int64, address)
 def atomic_read(builder: Any, at: Any) -> Any:
     return builder.load_atomic(builder.inttoptr(at, I64.as_pointer()), "acquire", 8, typ=I64)
 
 
-@_operation(types.void, address)
+@operation(types.void, address)
 def atomic_increment(builder: Any, at: Any) -> None:
     builder.atomic_rmw("add", builder.inttoptr(at, I64.as_pointer()), I64(1), "acq_rel")
 
 
-@_operation(types.boolean, address, types.int64)
+@operation(types.boolean, address, types.int64)
 def claim(builder: Any, at: Any, expected: Any) -> Any:
     """Raise a counter from `expected` by one, unless another thread has."""
     pointer = builder.inttoptr(at, I64.as_pointer())
@@ -223,6 +250,6 @@ def claim(builder: Any, at: Any, expected: Any) -> Any:
     return builder.extract_value(outcome, 1)
 
 
-@_operation(types.void)
+@operation(types.void)
 def yield_core(builder: Any) -> None:
-    _call(builder, "sched_yield", I32)
+    emit_call(builder, "sched_yield", I32)

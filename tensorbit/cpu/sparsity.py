@@ -8,7 +8,7 @@ import numpy as np
 from numba import prange
 
 from tensorbit.cpu.jit import helper, kernel
-from tensorbit.pattern import TILE, Array
+from tensorbit.pattern import SPAN, TILE, Array
 
 
 @helper
@@ -194,3 +194,29 @@ def sweep(weights: Array, factor: Array, n: int, m: int, errors: Array) -> None:
                 for k in range(len(later)):
                     later[k] -= error * slope[k]
                 w[j] = 0
+
+
+@helper
+def _bf16(stored: int) -> float:
+    return np.int32(np.int32(stored) << 16).view(np.float32)
+
+
+@kernel()
+def expand(values: Array, positions: Array, scales: Array, factors: Array, bits: int, first: int, out: Array) -> None:
+    sparse, padded = len(positions) > 0, np.empty(len(factors), np.float32)
+    for row in range(len(out)):
+        tile, lane = (first + row) // TILE, (first + row) % TILE
+        padded[:] = 0
+        for span in range(scales.shape[1]):
+            scale = _bf16(scales[tile, span, lane])
+            for step in range(SPAN // (8 if sparse else 4)):
+                for i in range(4):
+                    level = np.int32(values[tile, span, step if bits == 8 else step // 2, lane, i])
+                    if bits == 4:
+                        level = (level & 15 ^ 8) - 8 if step % 2 else level >> 4
+                    column = 4 * step + i
+                    if sparse:
+                        column = column // 2 * 4 + (positions[tile, span, step // 4, lane, i] >> step % 4 * 2 & 3)
+                    padded[span * SPAN + column] += np.float32(level) * scale
+        for column in range(out.shape[1]):
+            out[row, column] = padded[column] * _bf16(factors[column]) + np.float32(0)  # never -0

@@ -1,22 +1,41 @@
-"""The rest of a Llama token step: norms, rotary positions, attention and the gate. Operands are addresses.
+"""Norms, biases and the gate of a Llama token step. Operands are addresses."""
 
-A head's cache is its keys as [positions / 16, width, 16], so that 16 scores come from one vector,
-followed by its values as [positions, width rounded up to 16].
-"""
+from typing import NamedTuple
 
 import numpy as np
-from numba import carray
+from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from tensorbit.cpu import simd
 from tensorbit.cpu.jit import helper, routine
-from tensorbit.cpu.simd import LANES, add, floats, fma, load, splat
+from tensorbit.cpu.simd import LANES, floats, larger, largest, load, splat
 from tensorbit.pattern import Array
 
 F = np.float32
 
 
+class Norm(NamedTuple):
+    first: int  # token
+    last: int
+    source: int
+    weight: int
+    target: int
+    width: int
+
+
+class Elementwise(NamedTuple):
+    """Changes some columns of `out`, by those of `other`."""
+
+    first: int
+    last: int
+    other: int
+    out: int
+    stride: int
+
+
+NORM_FIELDS, ELEMENTWISE_FIELDS = len(Norm._fields), len(Elementwise._fields)
+
+
 @helper
-def _exp(x: float) -> float:
+def exp(x: float) -> float:
     """exp as a polynomial, which vectorises where libm's call does not. Relative error 3e-7."""
     x = min(max(x, F(-87)), F(88))
     whole = np.floor(x * F(1.442695041) + F(0.5))
@@ -27,7 +46,7 @@ def _exp(x: float) -> float:
 
 
 @routine
-def _normalise(source: int, weight: int, target: int, width: int, epsilon: float) -> None:
+def normalise(source: int, weight: int, target: int, width: int, epsilon: float) -> None:
     x, w, out = floats(source), floats(weight), floats(target)
     energy = F(0)
     for i in range(width):
@@ -38,120 +57,41 @@ def _normalise(source: int, weight: int, target: int, width: int, epsilon: float
 
 
 @routine
-def norm(op: Array, tokens: int, epsilon: float) -> None:
-    first, last, source, weight, target, width = op[1:7]
-    for token in range(first, min(last, tokens)):
-        _normalise(source + 4 * token * width, weight, target + 4 * token * width, width, epsilon)
+def norm(raw: Array, tokens: int, epsilon: float) -> None:
+    op = Norm(*to_fixed_tuple(raw[1:], NORM_FIELDS))
+    for token in range(op.first, min(op.last, tokens)):
+        normalise(op.source + 4 * token * op.width, op.weight, op.target + 4 * token * op.width, op.width, epsilon)
 
 
 @routine
-def bias(op: Array, tokens: int) -> None:
-    first, last, values, out, stride = op[1:6]
+def bias(raw: Array, tokens: int) -> None:
+    op = Elementwise(*to_fixed_tuple(raw[1:], ELEMENTWISE_FIELDS))
     for token in range(tokens):
-        for i in range(first, last):
-            floats(out)[token * stride + i] += floats(values)[i]
+        for i in range(op.first, op.last):
+            floats(op.out)[token * op.stride + i] += floats(op.other)[i]
 
 
 @routine
-def gate(op: Array, tokens: int) -> None:
-    """gates = silu(gates) * ups"""
-    first, last, gates, ups, stride = op[1:6]
+def gate(raw: Array, tokens: int) -> None:
+    """out = silu(out) * other"""
+    op = Elementwise(*to_fixed_tuple(raw[1:], ELEMENTWISE_FIELDS))
     for token in range(tokens):
-        g, u = floats(gates + 4 * (token * stride + first)), floats(ups + 4 * (token * stride + first))
-        for i in range(last - first):
-            g[i] = g[i] * u[i] / (F(1) + _exp(-g[i]))
-
-
-@helper
-def _head_cache(cache: int, capacity: int, slot: int, width: int) -> tuple[int, int, int]:
-    padded = (width + LANES - 1) // LANES * LANES
-    keys = cache + 4 * slot * capacity * (width + padded)
-    return keys, keys + 4 * capacity * width, padded
-
-
-@helper
-def _rotate(at: int, weight: int, angles: int, width: int, epsilon: float) -> None:
-    if weight:
-        _normalise(at, weight, at, width, epsilon)
-    half = width // 2
-    x, cos, sin = floats(at), floats(angles), floats(angles + 4 * half)
-    for i in range(half):
-        x[i], x[half + i] = x[i] * cos[i] - x[half + i] * sin[i], x[half + i] * cos[i] + x[i] * sin[i]
+        start = 4 * (token * op.stride + op.first)
+        g, u = floats(op.out + start), floats(op.other + start)
+        for i in range(op.last - op.first):
+            g[i] = g[i] * u[i] / (F(1) + exp(-g[i]))
 
 
 @routine
-def remember(op: Array, tokens: int, position: int, cache: int, capacity: int, epsilon: float) -> None:
-    """Rotate the queries and keys of some tokens, and put their keys and values in the cache."""
-    first, last, q, k, v, angles, q_norm, k_norm, heads, kv_heads, width, slot = op[1:13]
-    for token in range(first, min(last, tokens)):
-        turn, place = angles + 4 * token * width, position + token
-        for head in range(heads):
-            _rotate(q + 4 * (token * heads + head) * width, q_norm, turn, width, epsilon)
-        for head in range(kv_heads):
-            offset = 4 * (token * kv_heads + head) * width
-            _rotate(k + offset, k_norm, turn, width, epsilon)
-            keys, values, padded = _head_cache(cache, capacity, slot + head, width)
-            for i in range(width):
-                floats(keys)[(place // LANES * width + i) * LANES + place % LANES] = floats(k + offset)[i]
-                floats(values)[place * padded + i] = floats(v + offset)[i]
-
-
-@helper
-def _score(query: int, keys: int, width: int, start: int, stop: int, scores: int) -> None:
-    q = floats(query)
-    for tile in range(start // LANES, (stop + LANES - 1) // LANES):
-        at, a, b = keys + 64 * tile * width, splat(0), splat(0)
-        for i in range(0, width, 2):
-            a = fma(splat(q[i]), load(at + 64 * i), a)
-            b = fma(splat(q[i + 1]), load(at + 64 * i + 64), b)
-        simd.store(scores + 64 * tile, add(a, b))
-
-
-@routine
-def exponentiate(scores: Array, scale: float) -> float:
+def exponentiate(at: int, count: int, scale: float) -> float:
     """Softmax's numerators, in place; returns their sum."""
-    top, result = scores[0], F(0)
-    for i in range(len(scores)):
+    scores, peaks, result = floats(at), splat(-np.inf), F(0)
+    for i in range(0, count - LANES + 1, LANES):
+        peaks = larger(peaks, load(at + 4 * i))
+    top = largest(peaks)
+    for i in range(count - count % LANES, count):
         top = max(top, scores[i])
-    for i in range(len(scores)):
-        scores[i] = _exp((scores[i] - top) * scale)
-    for i in range(len(scores)):
+    for i in range(count):
+        scores[i] = exp((scores[i] - top) * scale)
         result += scores[i]
     return result
-
-
-@helper
-def _mix(weights: int, values: int, padded: int, start: int, stop: int, out: int) -> None:
-    p, wide = floats(weights), padded - padded % 64
-    for i in range(0, wide, 64):
-        a = b = c = d = splat(0)
-        for place in range(start, stop):
-            share, at = splat(p[place]), values + 4 * (place * padded + i)
-            a, b = fma(share, load(at), a), fma(share, load(at + 64), b)
-            c, d = fma(share, load(at + 128), c), fma(share, load(at + 192), d)
-        for j, part in enumerate((a, b, c, d)):
-            simd.store(out + 4 * i + 64 * j, part)
-    for i in range(wide, padded, LANES):
-        a = splat(0)
-        for place in range(start, stop):
-            a = fma(splat(p[place]), load(values + 4 * (place * padded + i)), a)
-        simd.store(out + 4 * i, a)
-
-
-@routine
-def attend(op: Array, tokens: int, position: int, cache: int, capacity: int) -> None:
-    """Some heads' attention for every token. The result takes the query's place."""
-    first, last, q, heads, kv_heads, width, slot, window = op[1:9]
-    scratch = np.empty(capacity + width + LANES, np.float32)
-    scores = np.int64(scratch.ctypes.data)
-    for head in range(first, last):
-        keys, values, padded = _head_cache(cache, capacity, slot + head // (heads // kv_heads), width)
-        for token in range(tokens):
-            query, stop = q + 4 * (token * heads + head) * width, position + token + 1
-            start = max(0, stop - window) if window else 0
-            _score(query, keys, width, start, stop, scores)
-            mass = exponentiate(scratch[start:stop], F(1 / np.sqrt(width)))
-            _mix(scores, values, padded, start, stop, scores + 4 * capacity)
-            out = carray(floats(query), width)
-            for i in range(width):
-                out[i] = scratch[capacity + i] / mass

@@ -26,8 +26,8 @@ def _attend(module: Any, query: Tensor, keys: Tensor, values: Tensor, mask: Tens
     folded, scale = query.reshape(rows, keys.shape[1], -1, width), options.get("scaling") or width**-0.5
     packed = all(x.dtype == keys.dtype and x.stride()[2:] == (width, 1) for x in (keys, values))
     if query.is_cpu and packed and width % 32 == 0:
-        out = folded.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        attend(out.numpy(), bits(keys).numpy(), bits(values).numpy(), scale)
+        out = (folded.float() * scale).contiguous()
+        attend(out.numpy(), bits(keys).numpy(), bits(values).numpy())
     else:
         out = torch.nn.functional.scaled_dot_product_attention(folded.to(keys.dtype), keys, values, scale=scale)
     return out.reshape(rows, 1, heads, -1).to(query.dtype), None
