@@ -68,6 +68,21 @@ def test_products(pattern, dtype):
             torch.testing.assert_close(ours.double(), expected, atol=1e-4, rtol=1e-5)
 
 
+@pytest.mark.parametrize("width", [4, 8])
+@pytest.mark.parametrize("pattern", [None, Pattern(2, 4), Pattern(1, 3), Pattern(6, 8)], ids=str)
+def test_products_of_integers(pattern, width):
+    for seed, (rows, columns) in enumerate(shapes(pattern or Pattern(1, 5))):
+        encoded, weights = twins.integers(rows, columns, width, pattern, seed)
+        assert encoded.fault() is None and np.array_equal(encoded.decode().view(np.float32), weights)
+        inputs, first = twins.off_the_ties(1 + seed * 3, encoded, seed), rows // 2
+        expected = twins.integer_product(inputs, weights, encoded)[:, first:]
+        ours = encoded.product(first, rows, 1 + seed % 3)(inputs)
+        assert (ours - expected).abs().max() <= 1e-5 * expected.abs().max()
+        assert torch.equal(ours[-1:], encoded.product(first, rows, 1)(inputs[-1:]))  # whatever its batch
+        inputs[0, -1] = torch.nan
+        assert encoded.product(0, rows, 1)(inputs)[0].isnan().all()
+
+
 def test_products_keep_every_fp16_value():
     finite = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
     weights = torch.zeros(63488, 4, dtype=torch.float16)
@@ -83,4 +98,4 @@ def test_other_processors(cpu, features):
     if features and not torch.cpu.get_capabilities().get("avx2"):
         pytest.skip("this processor has no AVX2")
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", __file__, "-k", "test_products"]
-    assert "31 passed" in tiny.call(command, tiny.ROOT, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features).stdout
+    assert "39 passed" in tiny.call(command, tiny.ROOT, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features).stdout

@@ -32,6 +32,8 @@ def _overview(store: Store) -> dict[str, Any]:
         "tensor_count": len(store.entries),
         "pruned_count": len(pruned),
         "patterns": sorted({str(entry.pattern) for entry in pruned}),
+        "quantized_count": sum(bool(entry.bits) for entry in store.entries.values()),
+        "bits": sorted({entry.bits for entry in store.entries.values() if entry.bits}),
         "weights": sum(entry.count for entry in store.entries.values()),
         "bytes": sum(map(store.stored_bytes, store.entries)),
         "notes": store.notes,
@@ -40,6 +42,8 @@ def _overview(store: Store) -> dict[str, Any]:
 
 def _headline(facts: dict[str, Any]) -> str:
     pruned = f"{facts['pruned_count']} of them {' or '.join(facts['patterns']) or 'pruned'}"
+    if facts["bits"]:
+        pruned += f", {facts['quantized_count']} in {' or '.join(map(str, facts['bits']))} bits"
     return f"{facts['path']} ({facts['format']}): {facts['tensor_count']} tensors, {pruned}, {size(facts['bytes'])}"
 
 
@@ -58,7 +62,7 @@ def inspect(arguments: list[str]) -> None:
         store = open_store(options.file)
     tensors: list[dict[str, Any]] = [
         {"name": name, "shape": list(entry.shape), "dtype": entry.dtype}
-        | {"sparsity": str(entry.pattern or "dense"), "bytes": store.stored_bytes(name)}
+        | {"sparsity": str(entry.pattern or "dense"), "bits": entry.bits, "bytes": store.stored_bytes(name)}
         for name, entry in store.entries.items()
     ]
     facts = {**_overview(store), "tensors": tensors, "files": list(store.files), "provenance": store.provenance}
@@ -68,7 +72,8 @@ def inspect(arguments: list[str]) -> None:
     width = max(map(len, store.entries), default=0)
     for row in tensors:
         shape = " x ".join(map(str, row["shape"]))
-        print(f"{row['name']:{width}}  {shape:>16}  {row['dtype']:5}  {row['sparsity']:>5}  {size(row['bytes']):>9}")
+        kind = f"int{row['bits']}" if row["bits"] else row["dtype"]
+        print(f"{row['name']:{width}}  {shape:>16}  {kind:5}  {row['sparsity']:>5}  {size(row['bytes']):>9}")
     print(f"\n{_headline(facts)}\nfiles: {', '.join(store.files) or 'none'}")
     print(f"provenance: {json.dumps(store.provenance, indent=2)}")
 

@@ -39,11 +39,6 @@ class Encoded(ABC):
     def layout(entry: Entry) -> dict[str, Layout]:
         """Each blob, in the order in which they are stored."""
 
-    @classmethod
-    @abstractmethod
-    def encode(cls, entry: Entry, array: Array) -> Self:
-        """From values in the source's shape."""
-
     @abstractmethod
     def decode(self) -> Array:
         """The values, or their bits, in the source's shape."""

@@ -11,12 +11,13 @@ from tensorbit.pattern import Array, Pattern
 
 @dataclass(frozen=True)
 class Entry:
-    """A tensor as its source has it, and how it is pruned."""
+    """A tensor as its source has it, and how it is compressed."""
 
     shape: tuple[int, ...]
     dtype: str  # of the source, and of what reading gives; its encoding decides what is stored
     pattern: Pattern | None = None
     transposed: bool = False  # the source is [inputs, outputs], so groups run down its columns
+    bits: int | None = None  # of each value, if it is stored as integers
 
     @property
     def count(self) -> int:

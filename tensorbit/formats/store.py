@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorbit.encodings import Encoded, Entry, encoding_of
+from tensorbit.encodings import Encoded, Entry, encode
 from tensorbit.errors import TensorbitError
 
 MAX_INDEX = 256 << 20
@@ -41,7 +41,7 @@ class Store:
 
     def encoded(self, name: str) -> Encoded:
         """The tensor as a packed container holds it."""
-        return encoding_of(self.entries[name]).encode(self.entries[name], self.read(name))
+        return encode(self.entries[name], self.read(name))
 
     def stored_bytes(self, name: str) -> int:
         return self.entries[name].dense_bytes

@@ -37,7 +37,7 @@ def verify_store(store: Store) -> None:
     store.check_bytes()
     for name, entry in store.entries.items():
         if isinstance(store, Container):
-            fault = None if "mask" in name and not entry.pattern else store.encoded(name).fault()
+            fault = None if "mask" in name and not (entry.pattern or entry.bits) else store.encoded(name).fault()
         else:
             require_finite(store.read(name), entry.dtype, name, store.path)
             broken = isinstance(store, Original) and entry.pattern and not _pattern_holds(store, name)

@@ -5,17 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from tensorbit.cpu.program import ATTEND, BIAS, GATE, NORM, REMEMBER, Op, Program, address, product_op, spans
+from tensorbit.cpu.cache import PAIR, Heads, cache_numbers, scratch_floats
+from tensorbit.cpu.integers import empty_records
+from tensorbit.cpu.program import ATTEND, BIAS, GATE, NORM, REMEMBER, Op, Program, address, product_op, round_op, spans
 from tensorbit.cpu.simd import LANES
-from tensorbit.dtypes import PACKABLE, decode
+from tensorbit.cpu.transformer import Elementwise, Norm
+from tensorbit.dtypes import DTYPES, PACKABLE, decode
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape
 from tensorbit.formats.store import Store, require_tensors
-from tensorbit.pattern import Operand
+from tensorbit.pattern import SPAN, Operand, ceil_div
 from tensorbit.runtime.rope import SCALINGS, frequencies, rope_settings
 
 BATCH = 64  # prompt tokens per pass over the weights
+TASK_TOKENS = 16  # in one task of attention
 Phase = list[list[Op]]
+Range = tuple[int, int]
 
 
 def is_compiled(store: Store) -> bool:
@@ -58,6 +63,10 @@ class CompiledEngine:
             raise TensorbitError(f"The config.json of {store.path} is not valid ({error!r}). Mend it.") from error
         store.keep_mapped()
         self._held: dict[str, Any] = {}  # the programs point into these
+        self._rounded: dict[int, list[np.ndarray]] = {}
+        self._factors: dict[tuple[int, str], dict[bytes, int]] = {}
+        self._size = 2 if any(entry.bits for entry in store.entries.values()) else 4  # of a number in the KV cache
+        self._table = store.encoded(EMBEDDING)
         queries, keys = shape.heads * shape.width, shape.kv_heads * shape.width
         self._x, self._normed, self._q, self._k, self._v, self._gates, self._ups, self._angles = (
             np.zeros((BATCH, width), np.float32)
@@ -94,15 +103,34 @@ class CompiledEngine:
             self._held[name] = self.store.encoded(name).operand()
         return self._held[name]
 
-    def _linear(self, name: str, rows: tuple[int, int], x: np.ndarray, out: np.ndarray) -> list[Op]:
-        ops = [product_op(self._matrix(f"{name}.weight"), rows, x, out, onto=out is self._x)]
+    def _records(self, name: str, x: np.ndarray) -> np.ndarray | None:
+        """Where x lies rounded for a matrix of integers. Matrices with the same factors share the place."""
+        if not (matrix := self._matrix(f"{name}.weight")).bits:
+            return None
+        places = self._rounded.setdefault(id(x), [])
+        kinds = self._factors.setdefault((id(x), name.rpartition(".")[0]), {})
+        index = kinds.setdefault(np.asarray(matrix.factors).tobytes(), len(kinds))
+        places += [empty_records(*x.shape)] * (index == len(places))
+        return places[index]
+
+    def _rounding(self, names: list[str], x: np.ndarray, tokens: Range, columns: Range | None = None) -> list[Op]:
+        """What readies a part of x for these matrices."""
+        ops = {
+            address(records): round_op(self._matrix(f"{name}.weight"), tokens, columns or (0, x.shape[1]), x, records)
+            for name in names
+            if (records := self._records(name, x)) is not None
+        }
+        return list(ops.values())
+
+    def _linear(self, name: str, rows: Range, x: np.ndarray, out: np.ndarray) -> list[Op]:
+        ops = [product_op(self._matrix(f"{name}.weight"), rows, x, out, out is self._x, self._records(name, x))]
         if bias := self._vector(f"{name}.bias"):
-            ops.append((BIAS, *rows, bias, address(out), out.shape[1]))
+            ops.append((BIAS, *Elementwise(*rows, bias, address(out), out.shape[1])))
         return ops
 
     def _linears(self, x: np.ndarray, outputs: dict[str, np.ndarray]) -> Phase:
         """Matrices with one input, cut into tasks as if they were stacked."""
-        padded = [-(-out.shape[1] // LANES) * LANES for out in outputs.values()]
+        padded = [ceil_div(out.shape[1], LANES) * LANES for out in outputs.values()]
         phase = []
         for first, last in spans(sum(padded), self.threads):
             task = []
@@ -113,9 +141,12 @@ class CompiledEngine:
             phase.append(task)
         return phase
 
-    def _norm(self, name: str, tokens: int) -> Phase:
+    def _norm(self, name: str, tokens: int, readers: list[str]) -> Phase:
         operands = address(self._x), self._vector(f"{name}.weight"), address(self._normed), self.shape.hidden
-        return [[(NORM, *span, *operands)] for span in spans(tokens, self.threads, 8)]
+        return [
+            [(NORM, *Norm(*span, *operands)), *self._rounding(readers, self._normed, span)]
+            for span in spans(tokens, self.threads, 8)
+        ]
 
     def _blocks(self, tokens: int) -> Iterator[Phase]:
         for block in range(self.shape.blocks):
@@ -124,43 +155,56 @@ class CompiledEngine:
 
     def _attention(self, block: int, tokens: int) -> Iterator[Phase]:
         shape, name = self.shape, f"model.layers.{block}.self_attn"
-        heads = shape.heads, shape.kv_heads, shape.width, block * shape.kv_heads
+        projections = {f"{name}.q_proj": self._q, f"{name}.k_proj": self._k, f"{name}.v_proj": self._v}
+        yield self._norm(f"model.layers.{block}.input_layernorm", tokens, list(projections))
+        yield self._linears(self._normed, projections)
         buffers = [address(array) for array in (self._q, self._k, self._v, self._angles)]
-        norms = [self._vector(f"{name}.{key}_norm.weight") if self._head_norms else 0 for key in "qk"]
-        yield self._norm(f"model.layers.{block}.input_layernorm", tokens)
-        yield self._linears(
-            self._normed, {f"{name}.q_proj": self._q, f"{name}.k_proj": self._k, f"{name}.v_proj": self._v}
-        )
-        yield [[(REMEMBER, *span, *buffers, *norms, *heads)] for span in spans(tokens, self.threads, 8)]
-        yield [
-            [(ATTEND, *span, buffers[0], *heads, self._windows[block])] for span in spans(shape.heads, self.threads, 1)
-        ]
-        yield self._linears(self._q, {f"{name}.o_proj": self._x})
+        buffers += [self._vector(f"{name}.{key}_norm.weight") if self._head_norms else 0 for key in "qk"]
+        sizes = shape.heads, shape.kv_heads, shape.width, block * shape.kv_heads, self._size, self._windows[block]
+        columns, readers = shape.heads // shape.kv_heads * shape.width, [f"{name}.o_proj"]
+        remembering, attending = [], []
+        for first in reversed(range(0, tokens, TASK_TOKENS)):  # later tokens take longer
+            for head in range(shape.kv_heads):
+                span, own = (first, min(first + TASK_TOKENS, tokens)), (head * columns, (head + 1) * columns)
+                heads = Heads(head, head + 1, *span, *buffers, *sizes)  # type: ignore[arg-type, call-arg]
+                rounding = [] if columns % SPAN else self._rounding(readers, self._q, span, own)
+                remembering.append([(REMEMBER, *heads)])
+                attending.append([(ATTEND, *heads), *rounding])
+        if tokens == 1:  # a head then needs nothing of other tasks
+            yield [[*before, *after] for before, after in zip(remembering, attending, strict=True)]
+        else:
+            yield from (remembering, attending)
+        if columns % SPAN:
+            yield [ops for span in spans(tokens, self.threads, 8) if (ops := self._rounding(readers, self._q, span))]
+        yield self._linears(self._q, {readers[0]: self._x})
 
     def _mlp(self, name: str, tokens: int) -> Iterator[Phase]:
-        yield self._norm(f"{name}.post_attention_layernorm", tokens)
+        gate, up, down = (f"{name}.mlp.{key}_proj" for key in ("gate", "up", "down"))
+        yield self._norm(f"{name}.post_attention_layernorm", tokens, [gate, up])
         yield [
             [
-                *self._linear(f"{name}.mlp.gate_proj", rows, self._normed, self._gates),
-                *self._linear(f"{name}.mlp.up_proj", rows, self._normed, self._ups),
-                (GATE, *rows, address(self._gates), address(self._ups), self.shape.inner),
+                *self._linear(gate, rows, self._normed, self._gates),
+                *self._linear(up, rows, self._normed, self._ups),
+                (GATE, *Elementwise(*rows, address(self._ups), address(self._gates), self.shape.inner)),
+                *self._rounding([down], self._gates, (0, tokens), rows),
             ]
-            for rows in spans(self.shape.inner, self.threads)
+            for rows in spans(self.shape.inner, self.threads, SPAN)
         ]
-        yield self._linears(self._gates, {f"{name}.mlp.down_proj": self._x})
+        yield self._linears(self._gates, {down: self._x})
 
     def _head(self) -> Iterator[Phase]:
-        name = HEAD if HEAD in self.store.entries else EMBEDDING
-        yield self._norm("model.norm", 1)
-        yield self._linears(self._normed, {name.removesuffix(".weight"): self._logits})
+        name = (HEAD if HEAD in self.store.entries else EMBEDDING).removesuffix(".weight")
+        yield self._norm("model.norm", 1, [name])
+        yield self._linears(self._normed, {name: self._logits})
 
     def start(self, capacity: int) -> None:
         """Begin a sequence of at most `capacity` tokens."""
         shape = self.shape
-        self._capacity, self._position = -(-capacity // LANES) * LANES, 0
-        floats = shape.blocks * shape.kv_heads * self._capacity * (shape.width + -(-shape.width // LANES) * LANES)
-        room = np.zeros(floats + LANES, np.float32)
-        self._cache = room[-address(room) % 64 // 4 :]
+        self._capacity, self._position = ceil_div(capacity, PAIR) * PAIR, 0
+        numbers = shape.blocks * shape.kv_heads * cache_numbers(shape.width, self._capacity)
+        room = np.zeros(self._size * numbers + 64, np.uint8)
+        self._cache = room[-address(room) % 64 :]
+        self._place = address(self._cache), self._capacity, scratch_floats(shape.width, self._capacity)
 
     def feed(self, tokens: Sequence[int]) -> np.ndarray:
         """The logits after the last of `tokens`."""
@@ -169,7 +213,7 @@ class CompiledEngine:
         for start in range(0, len(tokens), BATCH):
             count = self._embed(tokens[start : start + BATCH])
             program = self._step if len(tokens) == 1 else self._batch
-            program.run(count, self._position, address(self._cache), self._capacity)
+            program.run(count, self._position, *self._place)
             self._position += count
         if len(tokens) > 1:
             self._x[0] = self._x[count - 1]
@@ -179,7 +223,7 @@ class CompiledEngine:
     def _embed(self, tokens: Sequence[int]) -> int:
         dtype, half = self.store.entries[EMBEDDING].dtype, self.shape.width // 2
         for row, token in enumerate(tokens):
-            self._x[row] = decode(self.store.rows(EMBEDDING, token, token + 1)[0], dtype)
+            self._x[row] = decode(self._table.rows(token, token + 1)[0].view(DTYPES[dtype].numpy), dtype)
         angles = np.arange(self._position, self._position + len(tokens), dtype=np.float32)[:, None] * self._frequencies
         self._angles[: len(tokens), :half] = np.cos(angles) * self._gain
         self._angles[: len(tokens), half:] = np.sin(angles) * self._gain
