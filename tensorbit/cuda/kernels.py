@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from tensorbit.pattern import SPAN as COLUMNS
 from tensorbit.pattern import TILE, Array
 
 THREADS = 256
@@ -246,6 +247,106 @@ def multiply(n: int, m: int, kind: int) -> Any:
                             if mask >> i & 1 and slot < n:
                                 total += decode(np.int64(values[at * n + slot])) * x[start + i]
                                 slot += 1
+        sums[cuda.threadIdx.x] = total
+        cuda.syncthreads()
+        if cuda.threadIdx.x < TILE and tile * TILE + lane < rows:
+            for other in range(1, SPAN):
+                total += sums[other * TILE + lane]
+            out[token * rows + tile * TILE + lane] = total
+
+    return kernel
+
+
+@cache
+def _integer_reader(bits: int, sparse: bool) -> Any:
+    steps = 8 if sparse else 16
+
+    @device
+    def read(values: Array, positions: Array, span: int, lane: int, step: int) -> tuple[int, int]:
+        """One row's step of a span: four levels in bytes, times 16 if of 4 bits, and their places likewise."""
+        word = np.int64(values[((span * steps + step) * bits // 8) * TILE + lane])
+        if bits == 4:
+            word = word << step % 2 * 4 & 0xF0F0F0F0
+        if not sparse:
+            return word, 0x03020100 + 0x04040404 * step
+        fields = np.int64(positions[(span * 2 + step // 4) * TILE + lane]) >> step % 4 * 2 & 0x03030303
+        return word, fields + 0x04040000 + 0x08080808 * step
+
+    return read
+
+
+@device
+def _signed_byte(word: int, index: int) -> int:
+    return (word >> 8 * index & 0xFF ^ 0x80) - 0x80
+
+
+@cache
+def expand(bits: int, sparse: bool) -> Any:
+    """`values` and `positions` come as int32. `out` holds zeros."""
+    read, decode, steps = _integer_reader(bits, sparse), _decoder(BF16), 8 if sparse else 16
+
+    @cuda.jit
+    def kernel(
+        values: Array, positions: Array, scales: Array, factors: Array, first: int, columns: int, out: Array
+    ) -> None:
+        """A thread takes one step of one row."""
+        spans = len(factors) // COLUMNS
+        row, span, step = _thread() // (spans * steps), _thread() // steps % spans, _thread() % steps
+        if row * columns < len(out):
+            place, lane = (first + row) // TILE * spans + span, (first + row) % TILE
+            scale = decode(np.int64(scales[place * TILE + lane]))
+            levels, places = read(values, positions, place, lane, step)
+            for i in range(4):
+                column, level = span * COLUMNS + (places >> 8 * i & 0xFF), _signed_byte(levels, i) >> 8 - bits
+                if column < columns and level:
+                    out[row * columns + column] = np.float32(level) * scale * decode(np.int64(factors[column]))
+
+    return kernel
+
+
+@cache
+def round_inputs() -> Any:
+    decode = _decoder(BF16)
+
+    @cuda.jit
+    def kernel(x: Array, factors: Array, columns: int, rounded: Array, units: Array) -> None:
+        """A thread takes one span of one token."""
+        if _thread() < len(units):
+            spans = len(factors) // COLUMNS
+            token, start, peak = _thread() // spans, _thread() % spans * COLUMNS, np.float32(2.0**-100)
+            for column in range(start, min(start + COLUMNS, columns)):
+                size = abs(x[token * columns + column] * decode(np.int64(factors[column])))
+                peak = size if size > peak or size != size else peak
+            gain, units[_thread()] = np.float32(127) / peak, peak * np.float32(1 / 127)
+            for i in range(COLUMNS):
+                value = np.float32(0)
+                if start + i < columns and peak < np.inf:
+                    value = x[token * columns + start + i] * decode(np.int64(factors[start + i])) * gain
+                rounded[_thread() * COLUMNS + i] = round(value)
+
+    return kernel
+
+
+@cache
+def multiply_integers(bits: int, sparse: bool) -> Any:
+    read, decode, steps = _integer_reader(bits, sparse), _decoder(BF16), 8 if sparse else 16
+
+    @cuda.jit
+    def kernel(
+        x: Array, units: Array, values: Array, positions: Array, scales: Array, rows: int, spans: int, out: Array
+    ) -> None:
+        """A block of threads takes one tile for one token; a thread takes every SPAN-th span of a row."""
+        sums = cuda.shared.array(THREADS, np.float32)
+        tile, token, lane = np.int64(cuda.blockIdx.x), np.int64(cuda.blockIdx.y), cuda.threadIdx.x % TILE
+        total = np.float32(0)
+        for span in range(cuda.threadIdx.x // TILE, spans, SPAN):
+            place, start, dot = tile * spans + span, (token * spans + span) * COLUMNS, np.int64(0)
+            for step in range(steps):
+                levels, places = read(values, positions, place, lane, step)
+                for i in range(4):
+                    dot += _signed_byte(levels, i) * np.int64(x[start + (places >> 8 * i & 0xFF)])
+            scale = decode(np.int64(scales[place * TILE + lane])) * units[token * spans + span]
+            total += np.float32(dot >> 8 - bits) * scale
         sums[cuda.threadIdx.x] = total
         cuda.syncthreads()
         if cuda.threadIdx.x < TILE and tile * TILE + lane < rows:

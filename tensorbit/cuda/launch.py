@@ -12,7 +12,7 @@ from tensorbit.cuda import kernels
 from tensorbit.cuda.kernels import SPAN, SWEEP_THREADS, THREADS
 from tensorbit.devices import simulating
 from tensorbit.dtypes import PACKABLE
-from tensorbit.pattern import Packed
+from tensorbit.pattern import Operand, Packed, ceil_div
 
 MAX_GRID_Y = 65535
 
@@ -78,3 +78,29 @@ def multiply(inputs: Tensor, packed: Packed, out: Tensor) -> None:
     tiles, groups = values.shape[:2]
     for x, y in zip(inputs.split(MAX_GRID_Y), out.split(MAX_GRID_Y), strict=True):
         _launch(kernel, (tiles, len(x)), THREADS, x, values, packed.positions, packed.rows, groups, y)
+
+
+def _words(values: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A dense matrix has no positions, and a kernel takes no empty array."""
+    sparse = positions is not None and len(positions)
+    return values.view(torch.int32), (positions if sparse else values).view(torch.int32)  # type: ignore[union-attr]
+
+
+def expand(
+    values: Tensor, positions: Tensor, scales: Tensor, factors: Tensor, bits: int, first: int, out: Tensor
+) -> None:
+    sparse = len(positions) > 0
+    grid = (ceil_div(len(out) * len(factors) // (8 if sparse else 4), THREADS),)
+    arguments = *_words(values, positions), scales, factors, first, out.shape[1], out.zero_()
+    _launch(kernels.expand(bits, sparse), grid, THREADS, *arguments)
+
+
+def multiply_integers(inputs: Tensor, matrix: Operand, out: Tensor) -> None:
+    assert matrix.scales is not None and matrix.factors is not None
+    kernel, (tiles, spans) = kernels.multiply_integers(matrix.bits, bool(matrix.pattern)), matrix.values.shape[:2]
+    weights = *_words(matrix.values, matrix.positions), matrix.scales
+    for x, y in zip(inputs.split(MAX_GRID_Y), out.split(MAX_GRID_Y), strict=True):
+        rounded, units = x.new_empty(len(x), len(matrix.factors), dtype=torch.int8), x.new_empty(len(x), spans)
+        grid = (ceil_div(units.numel(), THREADS),)
+        _launch(kernels.round_inputs(), grid, THREADS, x, matrix.factors, matrix.columns, rounded, units)
+        _launch(kernel, (tiles, len(x)), THREADS, rounded, units, *weights, out.shape[1], spans, y)

@@ -6,10 +6,11 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
-from numba import cuda, float32, int16, int32, int64
+from numba import cuda, float32, int8, int16, int32, int64
 
 from tensorbit.cuda import kernels
 
@@ -28,6 +29,23 @@ def signatures(n, m):
         yield "multiply", kernels.multiply(n, m, kind), (floats, stored, words, int64, int64, floats)
 
 
+def integer_signatures(bits, sparse):
+    floats, words, halves = float32[::1], int32[::1], int16[::1]
+    yield "expand", kernels.expand(bits, sparse), (words, words, halves, halves, int64, int64, floats)
+    arguments = int8[::1], floats, words, words, halves, int64, int64, floats
+    yield "multiply_integers", kernels.multiply_integers(bits, sparse), arguments
+
+
+def every_kernel():
+    yield "round_inputs", kernels.round_inputs(), (float32[::1], int16[::1], int64, int8[::1], float32[::1])
+    for family, cases in (
+        (signatures, ((2, 4), (8, 16), (31, 32))),
+        (integer_signatures, product((4, 8), (True, False))),
+    ):
+        for case in cases:
+            yield from ((f"{name} {case}", *rest) for name, *rest in family(*case))
+
+
 def assemble(ptx, architecture):
     ptxas = next(Path(sysconfig.get_path("purelib"), "nvidia").rglob("ptxas"))
     with tempfile.TemporaryDirectory() as folder:
@@ -39,12 +57,11 @@ def assemble(ptx, architecture):
 def main():
     sys.modules["numba.cuda.dispatcher"].get_current_device = lambda: SimpleNamespace(compute_capability=(8, 0))
     reports = []
-    for n, m in ((2, 4), (8, 16), (31, 32)):
-        for name, kernel, signature in signatures(n, m):
-            ptx, _ = cuda.compile_ptx(kernel.py_func, signature, cc=(8, 0))
-            for architecture in (80, 90):
-                spills = re.findall(r"(\d+) bytes spill", assemble(ptx, architecture))
-                reports.append({"kernel": f"{name} {n}:{m} sm_{architecture}", "spills": list(map(int, spills))})
+    for name, kernel, signature in every_kernel():
+        ptx, _ = cuda.compile_ptx(kernel.py_func, signature, cc=(8, 0))
+        for architecture in (80, 90):
+            spills = re.findall(r"(\d+) bytes spill", assemble(ptx, architecture))
+            reports.append({"kernel": f"{name} sm_{architecture}", "spills": list(map(int, spills))})
     print(json.dumps(reports))
 
 

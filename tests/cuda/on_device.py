@@ -45,6 +45,18 @@ def test_moving_values(pattern, rows, groups, dtype):
     assert kernels.check(weights.to(DEVICE), pattern, dtype) == kernels.check(to_numpy(weights), pattern, dtype)
 
 
+@pytest.mark.parametrize("pattern", [Pattern(2, 4), None], ids=str)
+@pytest.mark.parametrize("width", [4, 8])
+def test_integers(width, pattern):
+    rows, columns = (19, 72) if SIMULATED else (1027, 4100)
+    host, weights = twins.integers(rows, columns, width, pattern)
+    there, inputs = host.to(DEVICE), twins.off_the_ties(1 if SIMULATED else 9, host)
+    assert torch.equal(there.exact(3, rows).cpu(), weights[3:])
+    expected = twins.integer_product(inputs, weights, host)
+    ours = there.product(0, rows, 1)(inputs.to(DEVICE)).cpu()
+    assert (ours - expected).abs().max() < 1e-4 * expected.abs().max()
+
+
 @cases
 def test_project(pattern, rows, groups):
     host = [twins.awkward(rows, groups * pattern.m, "fp32", seed) for seed in range(4)]

@@ -28,7 +28,7 @@ def test_cuda_kernels_on_the_gpu():
 
 def test_cuda_kernels_compile_without_spills():
     reports = json.loads(tiny.call([sys.executable, HERE / "compile_all.py"], tiny.ROOT).stdout)
-    assert len(reports) == 78
+    assert len(reports) == 96
     assert [report for report in reports if not report["spills"] or any(report["spills"])] == []
 
 
