@@ -3,6 +3,8 @@ model: HuggingFaceTB/SmolLM2-135M
 revision: main
 
 sparsity: "2:4"
+bits: 16
+table_bits:
 method: ehap
 strategy: Iterative
 damping: 0.3

@@ -8,16 +8,17 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter, ValidationError, WithJsonSchema
 from pydantic.dataclasses import dataclass
 
-from tensorbit.compress.strategies import STRATEGIES, Strategy, strategy_of
+from tensorbit.compress.strategies import MAGNITUDE, STRATEGIES, Strategy, strategy_of
 from tensorbit.data.probes import NONE, SHIPPED
 from tensorbit.devices import DEVICES
 from tensorbit.errors import TensorbitError, suggest
-from tensorbit.pattern import Pattern
+from tensorbit.pattern import Pattern, parse_sparsity
 
 METHODS = ("ehap", "magnitude")
 SELF = "self"  # text that the model samples
 TEXT_KEYS = ("model", "revision", "calibration", "evaluation", "text_column", "prompt", "probes", "results")
-SWEPT = ("sparsity", "strategy")
+SWEPT = ("sparsity", "strategy", "bits", "keep_dense")
+FULL = 16  # bits: as the source has them
 
 
 def _choice(choices: Collection[str]) -> Any:
@@ -47,6 +48,12 @@ def _whole(least: int, most: int = 1 << 31) -> Any:
     return Annotated[int, Field(ge=least, le=most, description=f"a whole number from {least} to {most}")]
 
 
+def _bits(value: Any) -> int:
+    if not (found := re.fullmatch(r"\s*(?:int)?(16|8|4)(?:\.0)?(?:[ -]?bits?)?\s*", str(value), re.IGNORECASE)):
+        raise ValueError("is not allowed. Give 16, 8 or 4.")
+    return int(found[1])
+
+
 def _text(value: Any) -> str:
     if isinstance(value, dict | list | tuple | bool):
         raise ValueError("was not read as text. Put it in quotes.")
@@ -69,7 +76,8 @@ Text = Annotated[str, PlainValidator(_text), WithJsonSchema({"type": ["string", 
 Name = Annotated[str, PlainValidator(_name), WithJsonSchema({"type": ["string", "number"], "minLength": 1})]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_items), WithJsonSchema({"type": ["string", "array"]})]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_percent)]
-Sparsity = Annotated[Pattern, PlainValidator(Pattern.parse), WithJsonSchema({"type": ["string", "integer"]})]
+Bits = Annotated[int, PlainValidator(_bits), WithJsonSchema({"enum": [16, 8, 4, "16", "8", "4"]})]
+Sparsity = Annotated[Pattern | None, PlainValidator(parse_sparsity), WithJsonSchema({"type": ["string", "integer"]})]
 
 
 @dataclass(frozen=True, config=ConfigDict(extra="forbid"))
@@ -79,6 +87,8 @@ class Recipe:
     model: Name = "HuggingFaceTB/SmolLM2-135M"
     revision: Name = "main"
     sparsity: Sparsity = Pattern(2, 4)
+    bits: Bits = FULL
+    table_bits: Bits | None = None
     method: _choice(METHODS) = "ehap"
     strategy: _choice(STRATEGIES) = "Iterative"
     damping: _number() = 0.3
@@ -103,13 +113,34 @@ class Recipe:
 
     @property
     def approach(self) -> Strategy:
-        return strategy_of(self.method, self.strategy)
+        """With no layer to change, there is nothing to solve."""
+        return strategy_of(self.method, self.strategy) if self.sparsity or self.bits < FULL else MAGNITUDE
+
+    @property
+    def integers(self) -> dict[str, int]:
+        """Those of `bits` and `table_bits` that are below 16."""
+        widths = {"bits": self.bits, "table_bits": self.table_bits or (8 if self.bits < FULL else FULL)}
+        return {key: width for key, width in widths.items() if width < FULL}
+
+    @property
+    def spared(self) -> float:
+        return self.keep_dense if self.sparsity else 0.0
+
+    @property
+    def label(self) -> str:
+        pattern = str(self.sparsity or "dense").replace(":", "of")
+        return f"{pattern}{f'_int{self.bits}' * (self.bits < FULL)}-{self.approach.name.lower()}"
 
     def pruning(self) -> dict[str, Any]:
         """The settings that shape the pruned weights, apart from the calibration windows."""
-        settings = {"sparsity": str(self.sparsity), "method": self.method, "ignore": sorted(self.ignore)}
+        settings: dict[str, Any] = {
+            "sparsity": str(self.sparsity or "none"),
+            "ignore": sorted(self.ignore),
+            **self.integers,
+        }
+        settings["method"] = self.method if self.approach.calibrated else MAGNITUDE.name
         solver = {"strategy": self.strategy, "damping": self.damping, "seed": self.seed}
-        return {**settings, "keep_dense": self.keep_dense, **(solver if self.approach.calibrated else {})}
+        return {**settings, "keep_dense": self.spared, **(solver if self.approach.calibrated else {})}
 
 
 def config_schema() -> dict[str, Any]:
@@ -146,9 +177,13 @@ def parse_recipes(config: Mapping[Any, Any]) -> list[Recipe]:
     given = {key: value for key, value in config.items() if value is not None}
     swept = {key: _items(given[key]) for key in SWEPT if key in given}
     for key, values in swept.items():
+        if key == "keep_dense" and re.fullmatch(r"\s*0,[1-9]\d*\s*", str(given[key])):  # a decimal comma, and no sweep
+            values[:] = [given[key]]
         if not values:
             raise TensorbitError(f"{key} is empty. Give a value, or leave the key out.")
     recipes = [_recipe(given | dict(zip(swept, values, strict=True))) for values in itertools.product(*swept.values())]
+    if not any(recipe.sparsity or recipe.integers for recipe in recipes):
+        raise TensorbitError("With `sparsity: none` and 16 bits there is nothing to do. Set `bits` to 8 or 4.")
     if recipes[0].min_kept and recipes[0].probes.lower() == NONE:
         raise TensorbitError("min_kept is measured on the probes, and `probes` is none. Leave one of them out.")
     if recipes[0].probes == recipes[0].calibration:

@@ -47,6 +47,7 @@ def solved(monkeypatch):
         ({"prompt": "Another"}, {"smoke", "report"}),
         ({"strategy": "OneShot"}, OWN),
         ({"sparsity": "4:8"}, {"check", *OWN}),
+        ({"bits": 4}, OWN),
         ({"shards": 3}, {"calibrate", *OWN}),
         ({"evaluation_samples": 3}, {"check", "windows", "baseline", "evaluate", "report"}),
     ],
@@ -156,9 +157,12 @@ def test_clean_keeps_the_only_good_copy_and_writes_nothing(finished, results, cl
     assert len(list(results.rglob("block-*"))) == 4 and not list(results.rglob("states-*"))
 
 
-@pytest.mark.parametrize("strategy, snapshot_seconds", [("Iterative", 0), ("Iterative", 999), ("BlockOBS", 999)])
-def test_a_full_disk_loses_one_block(llama, tmp_path, monkeypatch, solved, strategy, snapshot_seconds):
-    settings = {"until": "merge", "shards": 1, "strategy": strategy}
+@pytest.mark.parametrize(
+    "strategy, bits, snapshot_seconds",
+    [("Iterative", 16, 0), ("Iterative", 4, 999), ("BlockOBS", 16, 999), ("BlockOBS", 8, 999)],
+)
+def test_a_full_disk_loses_one_block(llama, tmp_path, monkeypatch, solved, strategy, bits, snapshot_seconds):
+    settings = {"until": "merge", "shards": 1, "strategy": strategy, "bits": bits}
     unbroken = tiny.run_jobs(llama, tmp_path / "unbroken", **settings).model.read_bytes()
     solved.clear()
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tensorbit.cli.common import Parser, add_force, guarded, path
 from tensorbit.errors import TensorbitError, say
+from tensorbit.pattern import Pattern
 from tensorbit.recipe import Recipe, parse_recipes
 
 # The original's description of a model, and its defaults. A config.json beside the file replaces them.
@@ -57,6 +58,8 @@ def _prune(options: argparse.Namespace) -> None:
     from tensorbit.cpu.cores import available_cores
     from tensorbit.cpu.process import prepare_process
 
+    for pattern in (options.sparsity or "2:4").split(","):
+        Pattern.parse(pattern)  # TB01 holds no integers, so `none` means nothing here
     recipes = parse_recipes({key: getattr(options, key) for key in SETTINGS})
     if len(recipes) > 1:
         raise TensorbitError("tb-prune takes one sparsity and one strategy. For a sweep, use `tensorbit run`.")
@@ -71,6 +74,7 @@ def _prune_mock(options: argparse.Namespace, recipe: Recipe) -> None:
     from tensorbit.formats.verify import verify_store
     from tensorbit.legacy.mock import write_mock_tensor
 
+    assert recipe.sparsity is not None
     count = 4096 if options.mock_size is None else options.mock_size
     say("Random weights have no activations, so they are pruned by magnitude.")
     write_mock_tensor(options.output, count, recipe.sparsity, options.force)

@@ -1,6 +1,6 @@
 """Prune one block, step by step, so that each layer is fitted to the pruned layers before it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,7 +11,9 @@ from tensorbit import kernels
 from tensorbit.compress import solvers
 from tensorbit.compress.passes import BlockPass, Moments, gather, gather_inputs, gather_routed
 from tensorbit.compress.probe import Step, find_steps
+from tensorbit.compress.quantize import Quantized, quantize, round_to_nearest
 from tensorbit.compress.refit import refit
+from tensorbit.compress.selection import Form
 from tensorbit.compress.sensitivity import Sensitivity, measure_sensitivity, token_emphasis
 from tensorbit.compress.strategies import Strategy
 from tensorbit.errors import TensorbitError
@@ -19,14 +21,13 @@ from tensorbit.matmul import linear
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import Product
 from tensorbit.models.streaming import Streamer
-from tensorbit.pattern import Pattern
 
 RELAXATION = 0.03
+ROUNDING_DAMPING = 0.1  # lower than pruning's, since rounding moves the weights little
 
 
 @dataclass(frozen=True)
 class Settings:
-    pattern: Pattern
     strategy: Strategy
     damping: float
     seed: int = 0
@@ -34,14 +35,18 @@ class Settings:
 
 @dataclass(frozen=True)
 class Solved:
-    weight: Tensor  # [outputs, inputs], N:M, in the stored type
+    weight: Tensor  # [outputs, inputs], in the stored type
     error: float  # relative: of the outputs, or of the weights where no data was used
     note: str = ""
+    quantized: Quantized | None = None  # what `weight` stands for, if it is stored as integers
 
 
-def by_magnitude(weight: Tensor, pattern: Pattern, note: str = "") -> Solved:
-    pruned = kernels.select(weight, pattern)
-    return Solved(pruned, ((pruned - weight).float().norm() / weight.float().norm()).nan_to_num().item(), note)
+def by_magnitude(weight: Tensor, form: Form, note: str = "") -> Solved:
+    result = kernels.select(weight, form.pattern) if form.pattern else weight
+    quantized = round_to_nearest(result, form.bits) if form.bits else None
+    result = solvers.round_to(quantized.weights(), weight.dtype) if quantized else result
+    error = ((result - weight).float().norm() / weight.float().norm()).nan_to_num().item()
+    return Solved(result, error, note, quantized)
 
 
 def relax(streamer: Streamer, states: Tensor, dense_states: Tensor) -> None:
@@ -56,17 +61,19 @@ def relax(streamer: Streamer, states: Tensor, dense_states: Tensor) -> None:
 class BlockPruner:
     """Takes both streams of hidden states through one loaded block, in place."""
 
-    def __init__(self, streamer: Streamer, block: int, chosen: Collection[Layer], settings: Settings) -> None:
+    def __init__(self, streamer: Streamer, block: int, chosen: Mapping[Layer, Form], settings: Settings) -> None:
         self.streamer, self.network, self.block = streamer, streamer.network, block
         self.chosen, self.settings = chosen, settings
         self.solved: dict[Layer, Solved] = {}
         self.sensitivity: dict[Layer, Sensitivity] = {}
+        self.roundings: list[Callable[[], None]] | None = None  # which wait for the block's refit
 
     @torch.no_grad()
     def run(self, dense_states: Tensor, states: Tensor, gradient: Tensor | None = None) -> dict[Layer, Solved]:
         """`gradient` is the loss's at the block's output, for a strategy that uses it."""
         if gradient is not None:
             self.sensitivity = measure_sensitivity(self.streamer, self.block, dense_states, gradient)
+            self.roundings = []
         products = {layer: layer.product for layer in self.network.layers(self.block) if layer.product}
         steps = find_steps(self.streamer, self.block, states[:1])
         steps = [step for step in steps if any(layer in self.chosen for layer in step.layers)]
@@ -96,8 +103,10 @@ class BlockPruner:
         return partial(linear, weight=self.solved[layer].weight.to(self.network.precision), bias=layer.bias)
 
     def _fall_back(self, layer: Layer) -> None:
-        note = "no calibration token reached it: pruned by magnitude"
-        self.solved[layer] = by_magnitude(self.network.matrix(layer), self.settings.pattern, note)
+        note = "no calibration token reached it: " + (
+            "pruned by magnitude" if self.chosen[layer].pattern else "rounded to nearest"
+        )
+        self.solved[layer] = by_magnitude(self.network.matrix(layer), self.chosen[layer], note)
 
     def _solve_shared(self, step: Step, layers: list[Layer], pruned: BlockPass, dense: BlockPass, finish: bool) -> None:
         originals = [self.network.matrix(layer) for layer in layers]
@@ -122,22 +131,47 @@ class BlockPruner:
             raise TensorbitError(
                 f"The activations at {layers[0].name} hold NaN or infinity. Check that the model runs in transformers."
             )
+        rows = [layer.shape[0] for layer in layers]
         try:
             problem = solvers.pose(weight, gram, moments.cross, self.settings.damping)
-            result = self._solver(layers)(problem)
+            results = self._prune(layers, problem, gram)
         except TensorbitError as error:
             raise TensorbitError(f"{layers[0].name}: {error}") from error
-        if self.settings.strategy.restores_energy:
-            result = solvers.restore_energy(result, problem.target / problem.scale, gram)
-        rows = [layer.shape[0] for layer in layers]
-        for layer, dtype, before, after in zip(layers, dtypes, weight.split(rows), result.split(rows), strict=True):
+        for layer, dtype, before, after in zip(layers, dtypes, weight.split(rows), results, strict=True):
             self.solved[layer] = Solved(solvers.round_to(after, dtype), solvers.output_error(before, after, gram))
+        if self.chosen[layers[0]].bits:
+            rounding = partial(self._round, layers, gram, problem.scale)
+            rounding() if self.roundings is None else self.roundings.append(rounding)
+
+    def _prune(self, layers: list[Layer], problem: solvers.Problem, gram: Tensor) -> list[Tensor]:
+        """Each layer's weights. One that stays dense gets the optimum, which repairs the layers before it."""
+        targets = dict(zip(layers, problem.target.split([layer.shape[0] for layer in layers]), strict=True))
+        results = {layer: target / problem.scale for layer, target in targets.items() if not self.chosen[layer].pattern}
+        if pruned := [layer for layer in layers if layer not in results]:
+            problem = replace(problem, target=torch.cat([targets[x] for x in pruned])) if results else problem
+            result = self._solver(pruned)(problem)
+            if self.settings.strategy.restores_energy:
+                result = solvers.restore_energy(result, problem.target / problem.scale, gram)
+            results |= zip(pruned, result.split([layer.shape[0] for layer in pruned]), strict=True)
+        return [results[layer] for layer in layers]
+
+    def _round(self, layers: list[Layer], gram: Tensor, scale: Tensor) -> None:
+        weights, bits = torch.cat([self.solved[layer].weight.float() for layer in layers]), self.chosen[layers[0]].bits
+        assert bits is not None
+        hessian = gram / scale / scale[:, None]
+        hessian.diagonal().fill_(1 + ROUNDING_DAMPING)
+        whole = quantize(weights, hessian, scale, bits, balanced=layers[0].slot is None)  # experts share a tensor
+        for layer, part in zip(layers, whole.split([layer.shape[0] for layer in layers]), strict=True):
+            weight = solvers.round_to(part.weights(), self.solved[layer].weight.dtype)
+            error = solvers.output_error(self.network.matrix(layer).float(), weight.float(), gram)
+            self.solved[layer] = Solved(weight, error, quantized=part)
 
     def _solver(self, layers: list[Layer]) -> Callable[[solvers.Problem], Tensor]:
+        pattern = self.chosen[layers[0]].pattern
         if all(layer in self.sensitivity for layer in layers):
             metrics = [metric for layer in layers for metric in self.sensitivity.pop(layer).metrics()]
-            return partial(solvers.weighted_admm, metrics=metrics, pattern=self.settings.pattern)
-        return partial(getattr(solvers, str(self.settings.strategy.solver)), pattern=self.settings.pattern)
+            return partial(solvers.weighted_admm, metrics=metrics, pattern=pattern)  # type: ignore[arg-type]
+        return partial(getattr(solvers, str(self.settings.strategy.solver)), pattern=pattern)
 
     def _refit(self, pruned: BlockPass, targets: Tensor, gradient: Tensor) -> None:
         pruned.memo.clear()
@@ -147,4 +181,6 @@ class BlockPruner:
         better = refit(self.streamer, self.block, start, pruned.states, targets, gradient, self.settings.seed)
         for layer, weight in better.items():
             self.solved[layer] = replace(self.solved[layer], weight=solvers.round_to(weight, start[layer].dtype))
-            pruned.products[layer] = self._product(layer)
+        while self.roundings:
+            self.roundings.pop()()
+        pruned.products.update({layer: self._product(layer) for layer in start})

@@ -1,18 +1,45 @@
-"""Which layers are pruned, and why the others stay dense."""
+"""Which layers are pruned or quantized, and why the others stay dense."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from tensorbit.compress.globs import matches, require_matches
 from tensorbit.dtypes import PACKABLE
+from tensorbit.encodings import Integer
 from tensorbit.errors import TensorbitError
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import Network
 from tensorbit.pattern import Pattern
 
 
+class Form(NamedTuple):
+    """What becomes of a layer."""
+
+    pattern: Pattern | None
+    bits: int | None = None
+
+
+def forms(network: Network, pattern: Pattern | None, bits: int | None, dense: Collection[Layer]) -> dict[Layer, Form]:
+    """The block layers that change."""
+    found = {}
+    for layer in network.block_layers():
+        suited = all(Integer.suits(network.store.entries[name]) for name in layer.sources)
+        found[layer] = Form(None if layer in dense else pattern, bits if suited else None)
+    return {layer: form for layer, form in found.items() if any(form)}
+
+
+def tables(network: Network) -> set[str]:
+    """The tensors of a language model's embedding and head."""
+    model = network.model
+    modules = [] if network.vision else [model.get_input_embeddings(), model.get_output_embeddings()]
+    names = [f"{name}.weight" for name, module in model.named_modules() if any(module is x for x in modules)]
+    found = {source for name in names for source in network.sources.get(name, ())}
+    return {name for name in found if Integer.suits(network.store.entries[name])}
+
+
 def dense_reasons(
     network: Network,
-    pattern: Pattern,
+    pattern: Pattern | None,
     ignore: Sequence[str],
     keep: float = 0.0,
     harm: Mapping[str, float] | None = None,
@@ -20,6 +47,8 @@ def dense_reasons(
     """The block layers that stay dense. `harm` is what pruning costs, by first source, for the share `keep`."""
     layers, entries = network.block_layers(), network.store.entries
     require_matches(ignore, [*entries, *network.sources])
+    if pattern is None:
+        return {}
     reasons = {}
     for layer in layers:
         names = (layer.parameter, *layer.sources)

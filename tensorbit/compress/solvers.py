@@ -21,6 +21,7 @@ METRIC_DAMPING = 0.5
 CG_STEPS = 8
 ENERGY_LIMIT = 2.0  # the most by which restore_energy multiplies or divides it
 SWEEP_COLUMNS = 128
+Curvature = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def admm(problem: Problem, pattern: Pattern) -> Tensor:
     sparse = _alternate(problem.target, pattern, schedule, lambda step, penalty: linear(step, smoother(penalty)))
     smoother.cache_clear()
     apply = partial(linear, weight=problem.hessian.to(rough))
-    return _conjugate_gradients(problem.target, sparse, apply, (1,), CG_STEPS) / problem.scale
+    return _fit_support(problem.target, sparse, apply, (1,)) / problem.scale
 
 
 def weighted_admm(problem: Problem, metrics: Sequence[Tensor], pattern: Pattern) -> Tensor:
@@ -123,7 +124,7 @@ def _weighted_rows(target: Tensor, metric: Tensor, hessian: Tensor, spectrum: An
 
     target = target * scale
     sparse = _alternate(target, pattern, WEIGHTED_PENALTIES, smooth)
-    fitted = _conjugate_gradients(target, sparse, lambda x: (metric @ x.to(rough) @ hessian).float(), (0, 1), CG_STEPS)
+    fitted = _fit_support(target, sparse, lambda x: (metric @ x.to(rough) @ hessian).float(), (0, 1))
     return fitted / scale
 
 
@@ -139,12 +140,16 @@ def _alternate(
     return sparse
 
 
-def _conjugate_gradients(
-    target: Tensor, weights: Tensor, curvature: Callable[[Tensor], Tensor], coupled: tuple[int, ...], steps: int
+def _fit_support(target: Tensor, weights: Tensor, curvature: Curvature, coupled: tuple[int, ...]) -> Tensor:
+    return conjugate_gradients(weights, curvature(target - weights), curvature, coupled, CG_STEPS)
+
+
+def conjugate_gradients(
+    weights: Tensor, residual: Tensor, curvature: Curvature, coupled: tuple[int, ...], steps: int
 ) -> Tensor:
-    """Move the non-zeros to their optimum. Each system spans the `coupled` dimensions."""
+    """Move the non-zeros to their optimum, in place. Each system spans the `coupled` dimensions."""
     support = (weights != 0).float()
-    residual = curvature(target - weights) * support
+    residual = residual * support
     direction, size = residual.clone(), residual.square().sum(coupled, keepdim=True)
     for _ in range(steps):
         image = curvature(direction).mul_(support)

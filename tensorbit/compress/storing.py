@@ -1,6 +1,6 @@
-"""Put pruned layers into a container, under their source's names, shapes and types."""
+"""Put compressed layers into a container, under their source's names, shapes and types."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,30 +8,50 @@ import torch
 
 from tensorbit import kernels
 from tensorbit.compress.block import Solved
-from tensorbit.dtypes import DTYPES, decode
-from tensorbit.encodings import Entry, Sparse
+from tensorbit.compress.quantize import Quantized, round_to_nearest
+from tensorbit.compress.selection import Form
+from tensorbit.dtypes import DTYPES, decode, to_numpy
+from tensorbit.encodings import Entry, Integer, Sparse
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.writer import Writer
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import Network
+from tensorbit.models.reading import read_tensors
 from tensorbit.pattern import Packed, Pattern
 
 
-def _entry(network: Network, name: str, layer: Layer, pattern: Pattern) -> Entry:
-    return replace(network.store.entries[name], pattern=pattern, transposed=layer.transposed)
+def _entry(network: Network, name: str, layer: Layer, form: Form) -> Entry:
+    return replace(network.store.entries[name], pattern=form.pattern, transposed=layer.transposed, bits=form.bits)
 
 
-def store_solved(writer: Writer, network: Network, solved: Mapping[Layer, Solved], pattern: Pattern) -> None:
-    pieces: dict[str, tuple[Layer, list[torch.Tensor]]] = {}
+def _integers(entry: Entry, parts: Sequence[Quantized]) -> Integer:
+    levels, scales = (to_numpy(torch.cat([getattr(part, key) for part in parts])) for key in ("levels", "scales"))
+    return Integer.of(entry, levels, scales, to_numpy(parts[0].factors))
+
+
+def store_solved(writer: Writer, network: Network, solved: Mapping[Layer, Solved], forms: Mapping[Layer, Form]) -> None:
+    pieces: dict[str, list[tuple[Layer, int]]] = {}
     for layer in sorted(solved, key=lambda layer: (layer.sources, layer.slot or 0)):
-        for name, rows in zip(layer.sources, solved[layer].weight.chunk(len(layer.sources)), strict=True):
-            pieces.setdefault(name, (layer, []))[1].append(rows)
-    for name, (layer, parts) in pieces.items():
-        entry = _entry(network, name, layer, pattern)
-        matrix = torch.cat(parts).to(getattr(torch, DTYPES[entry.dtype].torch))
-        if any(kernels.check(matrix, pattern, entry.dtype)):  # packing would hide a crowded group
-            raise TensorbitError(f"The solver left {name} not finite, or not {pattern}. Raise `damping`.")
-        writer.add(name, Sparse.of(entry, kernels.pack(matrix, pattern, entry.dtype)))
+        for index, name in enumerate(layer.sources):
+            pieces.setdefault(name, []).append((layer, index))
+    for name, parts in pieces.items():
+        entry, count = _entry(network, name, parts[0][0], forms[parts[0][0]]), len(parts[0][0].sources)
+        matrix = torch.cat([solved[layer].weight.chunk(count)[index] for layer, index in parts])
+        matrix = matrix.to(getattr(torch, DTYPES[entry.dtype].torch))
+        if any(kernels.check(matrix, entry.pattern, entry.dtype)):  # packing would hide a crowded group
+            raise TensorbitError(f"The solver left {name} not finite, or not {entry.pattern}. Raise `damping`.")
+        if entry.pattern and not entry.bits:
+            writer.add(name, Sparse.of(entry, kernels.pack(matrix, entry.pattern, entry.dtype)))
+        else:
+            rows = [len(matrix) // len(parts)] * count
+            found = [whole.split(rows)[index] for layer, index in parts if (whole := solved[layer].quantized)]
+            writer.add(name, _integers(entry, found))
+
+
+def store_table(writer: Writer, network: Network, name: str, bits: int) -> None:
+    entry = replace(network.store.entries[name], bits=bits)
+    table = read_tensors(network.store, [name], network.device).reshape(entry.matrix)
+    writer.add(name, _integers(entry, [round_to_nearest(table, bits)]))
 
 
 def store_by_magnitude(writer: Writer, network: Network, layers: list[Layer], pattern: Pattern) -> dict[Layer, float]:
@@ -39,7 +59,7 @@ def store_by_magnitude(writer: Writer, network: Network, layers: list[Layer], pa
     errors: dict[str, float] = {}
     for layer in layers:
         for name in (name for name in layer.sources if name not in errors):
-            entry = _entry(network, name, layer, pattern)
+            entry = _entry(network, name, layer, Form(pattern))
             matrix = entry.to_matrix(network.store.read(name))
             packed = kernels.pack(torch.from_numpy(matrix).to(network.device), pattern, entry.dtype)
             writer.add(name, Sparse.of(entry, packed))

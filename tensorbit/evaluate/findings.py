@@ -36,6 +36,8 @@ class Findings:
         recipe = self.provenance["recipe"]
         return {
             "sparsity": recipe["sparsity"],
+            "bits": recipe.get("bits", 16),
+            "keep_dense": recipe["keep_dense"],
             "strategy": recipe.get("strategy", recipe["method"]),
             "size_ratio": self.size / self.source_size,
             "perplexity": self.quality.get("pruned_perplexity"),

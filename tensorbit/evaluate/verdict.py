@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from tensorbit.evaluate.tally import Pair, count, pair_up
+from tensorbit.pattern import parse_sparsity
 
 VERDICTS = CLOSE, DEGRADED, DAMAGED = "close", "degraded", "damaged"
 MEANINGS = {
@@ -21,6 +22,7 @@ UNENDED_LIMITS = 0.25, 0.65  # the share of its ended turns
 LOOP_LIMITS = 0.15, 0.5  # more loops than it has, as a share of the instructions
 ENOUGH = 10  # a share of fewer says little
 EXAMPLES = 2
+WIDER = (2, 4), (6, 8), (7, 8)
 
 
 class Sign(NamedTuple):
@@ -101,13 +103,19 @@ class Assessment:
 
     def _changes(self) -> Iterator[str]:
         recipe, text = self.recipe, self.recipe.get("calibration", {})
-        n, m = map(int, recipe.get("sparsity", "2:4").split(":"))
+        pattern, bits = parse_sparsity(recipe.get("sparsity", "2:4")), recipe.get("bits", 16)
         if recipe.get("method") == "magnitude":
             yield "method=ehap"
         if self.dense.get("chat") and text and not text["text"].get("chats"):
             yield "calibration=self"
-        yield from [f"sparsity={a}:{b}" for a, b in ((2, 4), (6, 8), (7, 8)) if a / b > n / m][:1]
-        yield from [f"keep_dense={share}" for share in (0.25, 0.5) if share > recipe.get("keep_dense", 0)][:1]
+        if recipe.get("table_bits") == 4:
+            yield "table_bits=8"
+        if pattern:
+            yield "sparsity=none bits=4"
+            yield from [f"sparsity={n}:{m}" for n, m in WIDER if n / m > pattern.n / pattern.m][:1]
+            yield from [f"keep_dense={share}" for share in (0.25, 0.5) if share > recipe.get("keep_dense", 0)][:1]
+        if bits == 4:
+            yield "bits=8"
         if recipe.get("strategy") != "BlockOBS":
             yield "strategy=BlockOBS"
         if text:

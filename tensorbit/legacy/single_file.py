@@ -125,6 +125,7 @@ def _through_stages(own: Store, whole: Checkpoint, recipe: Recipe, work: Path) -
 
 def _by_magnitude(own: Store, recipe: Recipe) -> Tensors:
     """With no architecture to ask, names tell which tensors are a block's linear layers."""
+    assert recipe.sparsity is not None
     require_matches(recipe.ignore, list(own.entries))
     if recipe.keep_dense:
         raise TensorbitError("--keep-dense measures the whole model. Put it beside the file, or leave the flag out.")

@@ -96,7 +96,7 @@ class _Planner:
             described["shards"] = shards
         # Merge's version is in its receipt and not in this key, or raising it would move the shards too.
         key = digest([described, shards, needs, VERSIONS.get("prune", 1), 1])[:12]
-        home = f"{self.root}/{str(recipe.sparsity).replace(':', 'of')}-{recipe.approach.name.lower()}-{key}"
+        home = f"{self.root}/{recipe.label}-{key}"
         parts = dict(self.source)
         for shard in range(len(starts) if starts else recipe.shards):
             settings = {"recipe": described, "shards": shards, "shard": shard}
@@ -124,9 +124,9 @@ class _Planner:
         found = {}
         if recipe.approach.calibrated:
             found["states"] = self.add("calibrate", {"shards": shards}, data)
-        if recipe.approach.gradients or recipe.keep_dense:
+        if recipe.approach.gradients or recipe.spared:
             found["gradients"] = self.add("gradients", {"seed": recipe.seed}, data)
-        if recipe.keep_dense:
+        if recipe.spared:
             settings = {"sparsity": str(recipe.sparsity), "method": recipe.method, "damping": recipe.damping}
             found["ranking"] = self.add("rank", settings, {**data, "gradients": found["gradients"]})
         return found
@@ -147,7 +147,7 @@ def _texts(recipes: list[Recipe], inputs: Inputs, chat: bool) -> dict[str, tuple
     recipe, evaluation, found, avoid = recipes[0], recipes[0].evaluation, {}, 0
     if evaluation == SELF != recipe.calibration and local_path(recipe.calibration).is_dir():
         evaluation = recipe.calibration  # a vision model samples nothing, so hold some images out
-    if any(one.approach.calibrated or one.keep_dense for one in recipes):
+    if any(one.approach.calibrated or one.spared for one in recipes):
         found["calibration"] = described("calibration", recipe.calibration, recipe.calibration_samples, 0)
         ours, theirs = (inputs.text("evaluation", name, 1).identity for name in (recipe.calibration, evaluation))
         avoid = recipe.calibration_samples if ours.get("etag") == theirs.get("etag", "") else 0

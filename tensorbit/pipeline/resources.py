@@ -9,6 +9,7 @@ from typing import Any
 from tensorbit.compress.strategies import GRADIENT_TOKENS, strategy_of
 from tensorbit.devices import visible_gpus
 from tensorbit.errors import TensorbitError
+from tensorbit.pattern import parse_sparsity
 from tensorbit.pipeline.keys import Job, Plan
 from tensorbit.progress import size
 from tensorbit.recipe import Recipe
@@ -70,9 +71,12 @@ class Sizes:
 
     def packed(self, job: Job, plan: Plan, recipe: Recipe) -> float:
         settings = (job if job.stage == "prune" else plan.jobs[job.needs["shard 0"]]).settings
-        n, m = map(int, settings["recipe"]["sparsity"].split(":"))
-        kept = recipe.keep_dense + (1 - recipe.keep_dense) * (n / m + 1 / 16)
-        return self.outside + (self.weights - self.outside) * kept
+        own = settings["recipe"]
+        pattern, dense = parse_sparsity(own["sparsity"]), own.get("bits", 16) / 16
+        pruned = dense * pattern.n / pattern.m + 1 / 16 if pattern else dense
+        kept = own["keep_dense"] * dense + (1 - own["keep_dense"]) * pruned
+        kept = dense + 1 / 64 if "bits" in own else kept  # at most: some patterns store their zeros
+        return self.outside * own.get("table_bits", 16) / 16 + (self.weights - self.outside) * kept
 
 
 def require_space(results: Path, plan: Plan, recipe: Recipe, pending: Collection[str]) -> None:
@@ -113,6 +117,6 @@ def memory_mb(job: Job, sizes: Sizes, recipe: Recipe) -> int:
 def minutes(job: Job, sizes: Sizes, recipe: Recipe, threads: int) -> int:
     passes = PASSES.get(job.stage, 1.0 if computes(job) else 0.0)
     if job.stage == "prune":
-        passes = strategy_of(recipe.method, job.settings["recipe"].get("strategy")).passes / recipe.shards
+        passes = strategy_of(*map(job.settings["recipe"].get, ("method", "strategy"))).passes / recipe.shards
     rate = FLOPS["cuda"] if recipe.device == "cuda" else FLOPS["cpu"] * threads
     return int(10 + (2 * passes * sizes.weights * sizes.tokens / rate + 3 * sizes.weights / 2e8) / 60)

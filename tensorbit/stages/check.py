@@ -19,7 +19,7 @@ from tensorbit.models.network import CPU, Network
 from tensorbit.models.rehearsal import Blank, rehearse
 from tensorbit.models.tokenizer import open_side_files
 from tensorbit.models.vocabulary import Vocabulary
-from tensorbit.pattern import Pattern
+from tensorbit.pattern import parse_sparsity
 from tensorbit.recipe import SELF
 
 
@@ -52,7 +52,7 @@ def check(
     side = open_side_files(model or checked)
     network = Network(Blank(model or Path(source["name"]), "blank", entries, side.files))
     rehearse(network, blank_images(network.store) if network.vision else torch.tensor([[0, 1, 0], [1, 0, 1]]))
-    dense_reasons(network, Pattern.parse(sparsity), ignore)
+    dense_reasons(network, parse_sparsity(sparsity), ignore)
     network.device, network.precision = place, rough_dtype(place)
     for text in texts:
         _check_text(network, text, cluster)

@@ -15,9 +15,9 @@ import torch
 
 import tensorbit
 from tensorbit.artifacts import read_json, write_json
-from tensorbit.compress.block import BlockPruner, Settings, Solved, relax
-from tensorbit.compress.selection import dense_reasons
-from tensorbit.compress.storing import store_by_magnitude, store_solved
+from tensorbit.compress.block import BlockPruner, Settings, Solved, by_magnitude, relax
+from tensorbit.compress.selection import Form, dense_reasons, forms, tables
+from tensorbit.compress.storing import store_by_magnitude, store_solved, store_table
 from tensorbit.compress.strategies import strategy_of
 from tensorbit.cpu.heap import release_freed_pages
 from tensorbit.errors import TensorbitError, say
@@ -30,7 +30,7 @@ from tensorbit.models.network import OUTSIDE, Network, Product
 from tensorbit.models.reading import read_matrix
 from tensorbit.models.streaming import Streamer
 from tensorbit.models.tokenizer import open_source
-from tensorbit.pattern import Pattern
+from tensorbit.pattern import parse_sparsity
 from tensorbit.progress import Progress
 from tensorbit.stages.loading import Shards, load_gradient, load_tensor, open_network, shard_blocks
 from tensorbit.stages.work import Work
@@ -94,8 +94,10 @@ class _Shard:
     def __post_init__(self) -> None:
         self.recipe = recipe = self.provenance["recipe"]
         self.strategy = strategy_of(recipe["method"], recipe.get("strategy"))
-        self.pattern = Pattern.parse(recipe["sparsity"])
+        self.pattern = parse_sparsity(recipe["sparsity"])
         self.reasons = dense_reasons(self.network, self.pattern, recipe["ignore"], recipe["keep_dense"], self.harm)
+        self.forms = forms(self.network, self.pattern, recipe.get("bits"), self.reasons)
+        self.tables = tables(self.network)
         self.snapshot = self.folder / "snapshot.part"
         self.streamer: Streamer | None = None
 
@@ -114,23 +116,26 @@ class _Shard:
     def prune(self, part: int) -> None:
         network = self.network
         layers = [] if part == OUTSIDE else network.layers(part)
-        chosen = [layer for layer in layers if layer not in self.reasons]
+        chosen = {layer: self.forms[layer] for layer in layers if layer in self.forms}
         network.require_finite(part)
         solving = self.strategy.calibrated and part != OUTSIDE
         solved = self._solve(part, chosen) if solving else {}
+        if not solving and "bits" in self.recipe:
+            solved = {layer: by_magnitude(network.matrix(layer), form) for layer, form in chosen.items()}
         with write_container(
             self.path(part), {**self.provenance, "part": [part + 2, len(network.blocks) + 1]}
         ) as writer:
-            if solving:
-                store_solved(writer, network, solved, self.pattern)
+            if solved or not self.pattern:
+                store_solved(writer, network, solved, chosen)
                 errors = {layer: result.error for layer, result in solved.items()}
             else:
-                errors = store_by_magnitude(writer, network, chosen, self.pattern)
+                errors = store_by_magnitude(writer, network, list(chosen), self.pattern)
             skipped = {*self.provenance["tied"], *(name for layer in chosen for name in layer.sources)}
             for name, home in network.tensor_parts().items():
                 if home == part and name not in skipped:
-                    writer.copy(network.store, name)
-            notes = self.reasons | {layer: result.note for layer, result in solved.items()}
+                    bits = self.recipe.get("table_bits") if name in self.tables else None
+                    store_table(writer, network, name, bits) if bits else writer.copy(network.store, name)
+            notes = self.reasons | {layer: result.note for layer, result in solved.items() if result.note}
             writer.provenance["layers"] = [self._row(part, x, errors.get(x), notes.get(x, "")) for x in layers]
             self.work.confirm()
         self.work.keep(self.path(part))
@@ -140,12 +145,13 @@ class _Shard:
     def _row(self, block: int, layer: Layer, error: float | None, note: str) -> dict[str, Any]:
         short = layer.name.removeprefix(f"{self.network.prefix}.{block}.")
         facts = {"block": block, "layer": short, "tensors": layer.sources, "weights": layer.count}
-        return {**facts, "pruned": error is not None, "error": error, "note": note}
+        pattern, bits = self.forms.get(layer, (None, None))
+        return {**facts, "pruned": bool(pattern), **({"bits": bits} if bits else {}), "error": error, "note": note}
 
-    def _solve(self, block: int, chosen: list[Layer]) -> dict[Layer, Solved]:
+    def _solve(self, block: int, chosen: dict[Layer, Form]) -> dict[Layer, Solved]:
         if self.streamer is None:
             self.streamer = self._restore(block)
-        settings = Settings(self.pattern, self.strategy, self.recipe["damping"], self.recipe["seed"])
+        settings = Settings(self.strategy, self.recipe["damping"], self.recipe["seed"])
         gradient = load_gradient(self.gradients, block) if self.strategy.gradients else None
         with self.network.loaded(block):
             return BlockPruner(self.streamer, block, chosen, settings).run(self.dense, self.pruned, gradient)

@@ -1,0 +1,154 @@
+"""Weights of 4 and 8 bits, from the solver to text."""
+
+import itertools
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+import torch
+import twins
+from safetensors.torch import load_file
+from test_architectures import CASES
+
+import tensorbit
+from tensorbit.compress import quantize
+from tensorbit.encodings import Integer
+from tensorbit.formats.container import Container
+from tensorbit.pattern import Pattern
+from tensorbit.runtime.llama import CompiledEngine
+
+
+def problem(rows, columns):
+    random = torch.Generator().manual_seed(0)
+    inputs = torch.randn(900, 12, generator=random) @ torch.randn(12, columns, generator=random)
+    inputs = (inputs + torch.randn(900, columns, generator=random)) * torch.randn(columns, generator=random).exp()
+    sizes = inputs.norm(dim=0)
+    return (
+        twins.select(torch.randn(rows, columns, generator=random), 2, 4),
+        inputs,
+        (inputs / sizes).T @ (inputs / sizes),
+        sizes,
+    )
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_solver_keeps_the_mask_and_beats_rounding(bits):
+    weights, inputs, hessian, sizes = problem(24, 200)
+    weights[3], weights[:, 64:72] = 0, 0
+    ours, plain = quantize.quantize(weights, hessian, sizes, bits), quantize.round_to_nearest(weights, bits)
+    errors = [(inputs @ (found.weights() - weights).T).norm() for found in (ours, plain)]
+    assert errors[0] < 0.5 * errors[1] and not ours.levels[weights == 0].any()
+    assert -(2 ** (bits - 1)) <= int(ours.levels.min()) < int(ours.levels.max()) < 2 ** (bits - 1)
+
+
+def test_rounding_takes_the_nearest_level():
+    weights = problem(8, 72)[0]
+    found = quantize.round_to_nearest(weights, 4)
+    levels = torch.arange(-8, 8) * found.scales.float().repeat_interleave(64, 1)[:, :72, None]
+    torch.testing.assert_close((found.weights() - weights).abs(), (levels - weights[..., None]).abs().amin(-1))
+
+
+@pytest.mark.parametrize("bits, pattern", [(4, None), (8, None), (4, Pattern(2, 4)), (8, Pattern(2, 4))], ids=str)
+def test_the_format_is_as_documented(bits, pattern):
+    """A reader written from docs/format.md alone."""
+    encoded, weights = twins.integers(21, 72, bits, pattern)
+    blobs, found = encoded.blobs, np.zeros((32, 128))
+    scales, factors = ((blobs[key].astype(np.int32) << 16).view(np.float32) for key in ("scales", "factors"))
+    for row, span, k in itertools.product(range(32), range(2), range(32 if pattern else 64)):
+        (tile, lane), (step, byte) = divmod(row, 16), divmod(k, 4)
+        level = int(blobs["values"][tile, span, step // (8 // bits), lane, byte])
+        level = level if bits == 8 else (level % 16 + 8) % 16 - 8 if step % 2 else level // 16
+        column = (
+            k // 2 * 4 + int(blobs["positions"][tile, span, step // 4, lane, byte]) // 4 ** (step % 4) % 4
+            if pattern
+            else k
+        )
+        found[row, 64 * span + column] = level * scales[tile, span, lane] * factors[64 * span + column]
+    assert np.array_equal(found[:21, :72], weights)
+
+
+@pytest.mark.parametrize(
+    "case, settings",
+    [
+        ("llama", {"bits": 4}),
+        ("llama", {"bits": 8, "ignore": "*.k_proj", "strategy": "OneShot", "table_bits": 16}),
+        ("llama", {"bits": 4, "strategy": "BlockOBS", "keep_dense": 0.2}),
+        ("mistral", {"bits": 4, "sparsity": "none", "table_bits": 4}),
+        ("qwen2", {"bits": 4, "sparsity": "3:7"}),  # widths of 32 and 72
+        ("qwen3", {"bits": 8, "sparsity": "6:8", "method": "magnitude"}),
+        ("qwen3", {"table_bits": 8}),
+        ("gpt2", {"bits": 4}),
+        ("gpt2", {"bits": 8, "sparsity": "none", "method": "magnitude"}),
+        ("mixtral", {"bits": 4}),
+        ("mixtral-fused", {"bits": 4, "strategy": "BlockOBS"}),
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_folder_to_text(tmp_path, cli, case, settings):
+    family, options = CASES[case]
+    source = tiny.make_model(
+        tmp_path / "source", family, **options, **({"intermediate_size": 70} if case == "qwen2" else {})
+    )
+    run = tiny.run_jobs(source, tmp_path / "results", **settings)
+    cli("export", run.model, "--output", tmp_path / "hf")
+    entries, exported = Container(run.model).entries, load_file(tmp_path / "hf/model.safetensors")
+    for name, entry in entries.items():
+        table = any(word in name for word in ("embed_tokens", "lm_head", "wte"))
+        layer = len(entry.shape) > 1 and not table and "gate." not in name and "wpe" not in name
+        wanted = settings.get("table_bits", 8) if table else settings.get("bits", 16) if layer else 16
+        assert (entry.bits or 16) == wanted
+        if entry.pattern:
+            groups = (exported[name].T if entry.transposed else exported[name]).reshape(-1, entry.pattern.m)
+            assert (groups != 0).sum(1).max() == entry.pattern.n
+    assert any(entry.pattern for entry in entries.values()) == (settings.get("sparsity") != "none")
+
+    tokens, engine = list(range(40, 120)), tensorbit.load(run.model)._engine
+    engine.start(80)
+    ours = np.stack([engine.feed(part) for part in (tokens[:70], *([t] for t in tokens[70:]))])
+    theirs = tiny.reference(tmp_path / "hf")(torch.tensor([tokens])).logits[0, 69:].numpy()
+    assert np.median(np.abs(ours - theirs).max(1)) < 0.02 * np.ptp(theirs)  # rounding may tip a router
+
+    cli("merge", "--input", run.model, "--output", tmp_path / "again.tbm")
+    cli("export", run.model, "--format", "tb01", "--output", tmp_path / "old.tbm")
+    for other in ("hf", "again.tbm", "old.tbm"):
+        cli("diff", run.model, tmp_path / other, "--atol", 0)
+    assert "bits" in cli("verify", tmp_path / "again.tbm").out
+    listed = json.loads(cli("inspect", run.model, "--json").out)["tensors"]
+    assert {row["name"]: row["bits"] for row in listed} == {name: entry.bits for name, entry in entries.items()}
+
+
+def test_a_sweep_of_bits_with_the_dense_control(tmp_path):
+    source = tiny.make_model(
+        tmp_path / "source", hidden_size=128, intermediate_size=192, head_dim=64, initializer_range=0.05
+    )
+    run = tiny.run_jobs(source, tmp_path / "results", sparsity="2:4,none", bits="16,8,4", calibration_samples=32)
+    table = pd.read_csv(run.folder("compare") / "comparison.tsv", sep="\t", index_col=["sparsity", "bits"])
+    kl, size = table["kl_divergence"], table["size_ratio"]
+    assert kl["none", 16] == 0 < kl["none", 8] < kl["none", 4] < kl["2:4", 8] < kl["2:4", 4] < 1.3 * kl["2:4", 16]
+    assert size["2:4", 4] < size["none", 4] < size["2:4", 8] < size["none", 8] < size["2:4", 16] < 1
+
+
+@pytest.mark.parametrize("blob", ["scales", "positions"])
+def test_the_smoke_test_fails_one_wrong_scale_or_position(llama, tmp_path, monkeypatch, blob):
+    def product(self, *arguments, real=Integer.product):
+        wrong = {key: value.clone() for key, value in self.blobs.items()}
+        if blob in wrong:
+            wrong[blob].view(-1)[:4] ^= 1
+        return real(Integer(self.entry, wrong), *arguments)
+
+    monkeypatch.setattr(Integer, "product", product)
+    with pytest.raises(tensorbit.TensorbitError, match=r"multiplies .* wrongly"):
+        tiny.run_jobs(llama, tmp_path, "smoke", method="magnitude", bits=4)
+
+
+def test_the_smoke_test_fails_a_step_that_takes_wrong_scales(llama, tmp_path, monkeypatch):
+    def matrix(self, name, real=CompiledEngine._matrix):
+        found = real(self, name)
+        return found._replace(scales=real(self, name.replace("up_", "gate_")).scales)
+
+    monkeypatch.setattr(CompiledEngine, "_matrix", matrix)
+    with pytest.raises(tensorbit.TensorbitError, match="differ from transformers"):
+        tiny.run_jobs(llama, tmp_path, "smoke", method="magnitude", bits=4)
