@@ -50,7 +50,8 @@ bench-chat: install
 bench-decode: install .peers/llama-cpp/installed
 	$(BIN)/python -m benchmarks.decode $(ARGS)
 
-bench-quantized: install
+bench-quantized: install .peers/llama-cpp/installed
+	$(PIP) --editable '.[bench]'
 	$(BIN)/python -m benchmarks.quantized $(ARGS)
 
 bench-scale: install

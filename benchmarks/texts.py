@@ -43,13 +43,13 @@ class Texts:
         windows = {"calibration_samples": 32, "sequence_length": 512}
         return {"calibration": self.calibration, "evaluation": self.wiki, **windows}
 
-    def score(self, model: Path) -> list[str]:
+    def score(self, model: Path, digits: int = 1) -> list[str]:
         """Perplexity on both texts, of a model folder or of a container's export."""
         folder = model if model.is_dir() else WORK / "export"
         if folder != model:
             shutil.rmtree(folder, ignore_errors=True)
             measure(BIN / "tensorbit", "export", model, "--output", folder)
-        return [f"{value:.1f}" for value in probe("perplexity", folder, self.wiki, 16, self.docs, 8)]
+        return [f"{value:.{digits}f}" for value in probe("perplexity", folder, self.wiki, 16, self.docs, 8)]
 
 
 def _fetch(split: str, file: Path) -> None:

@@ -12,11 +12,9 @@ from typing import Any
 import numpy as np
 
 import tensorbit
-from tensorbit import kernels
 from tensorbit.cpu import program, simd
 from tensorbit.cpu.jit import kernel
 from tensorbit.formats.arrays import load_array
-from tensorbit.pattern import Pattern
 from tensorbit.runtime.sampler import Sampling
 
 
@@ -31,24 +29,24 @@ def _seconds(work: Callable[[], Any], rounds: int) -> float:
     return statistics.median(times)
 
 
-def decode(threads: int, file: str, prompt: str, tokens: str) -> float:
+def speed(threads: int, file: str, prompt: str, tokens: str) -> list[float]:
+    """Tokens a second, of the prompt and then of greedy decoding."""
     model = tensorbit.load(file, threads=threads)
-    list(model._tokens(list(range(1000, 1000 + int(prompt))), int(tokens) + 1, Sampling(0.0), None, set()))
-    return model.statistics.tokens_per_second
+    for ids, count in ((range(16), 2), (range(1000, 1000 + int(prompt)), int(tokens) + 1)):  # the first warms up
+        list(model._tokens(list(ids), count, Sampling(0.0), None, set()))
+    return [int(prompt) / model.statistics.prompt_seconds, model.statistics.tokens_per_second]
 
 
-def prompt(threads: int, file: str, source: str, length: str) -> list[float]:
-    """Tokens a second: ours, and those of transformers in fp32 with logits for the last token only."""
-    import torch
-    import transformers
-
-    torch.set_num_threads(threads)
-    ids, engine = list(range(1000, 1000 + int(length))), tensorbit.load(file, threads=threads)._engine
-    dense = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    ours = _seconds(lambda: (engine.start(len(ids)), engine.feed(ids)), 3)
-    with torch.inference_mode():
-        theirs = _seconds(lambda: dense(torch.tensor([ids]), logits_to_keep=1), 3)
-    return [len(ids) / ours, len(ids) / theirs]
+def rounding(threads: int, file: str, text: str, count: str) -> float:
+    """Perplexity through the runtime, which rounds its inputs, on the windows that perplexity.py takes."""
+    model, total = tensorbit.load(file, threads=threads), 0.0
+    tokens = model._vocabulary.encode(Path(text).read_text("utf-8"), special=False)
+    for start in np.linspace(0, len(tokens) // 512 - 1, int(count)).astype(int) * 512:
+        model._engine.start(512)
+        for at in range(start, start + 511):
+            logits = model._engine.feed(tokens[at : at + 1])
+            total += np.log(np.exp(logits - logits.max()).sum()) + logits.max() - logits[tokens[at + 1]]
+    return float(np.exp(total / (511 * int(count))))
 
 
 def forward(threads: int, source: str, windows_file: str) -> float:
@@ -75,22 +73,15 @@ def _read(at: int, size: int) -> float:
     return simd.total(simd.add(a, b))
 
 
-def product(threads: int) -> dict[str, float]:
-    """One 14336 x 4096 product, taking turns over matrices that no cache can hold together."""
-    import torch
-
-    torch.set_num_threads(threads)
-    dense = [torch.randn(14336, 4096).bfloat16() for _ in range(12)]
-    packed = [kernels.pack(matrix.view(torch.int16).numpy(), Pattern(2, 4), "bf16") for matrix in dense]
-    x, floats = torch.randn(1, 4096), np.ones((threads, (1 << 28) // threads), np.float32)
-    half, size = x.bfloat16(), packed[0].values.nbytes + packed[0].positions.nbytes
+def bandwidth(threads: int) -> float:
+    """Bytes a second, of reading a gigabyte and doing nothing else."""
+    floats = np.ones((threads, (1 << 28) // threads), np.float32)
     with ThreadPoolExecutor(threads) as pool:
-        reading = _seconds(lambda: list(pool.map(lambda x: _read(program.address(x), x.nbytes), floats)), 15)
-    ours = _seconds(lambda: [kernels.multiply(x, matrix, threads) for matrix in packed], 15) / len(packed)
-    theirs = _seconds(lambda: [torch.nn.functional.linear(half, matrix) for matrix in dense], 15) / len(dense)
-    return {"ours": ours, "torch": theirs, "rate": size / ours, "bandwidth": floats.nbytes / reading}
+        return floats.nbytes / _seconds(
+            lambda: list(pool.map(lambda x: _read(program.address(x), x.nbytes), floats)), 9
+        )
 
 
 if __name__ == "__main__":
-    timing: Any = {"decode": decode, "prompt": prompt, "forward": forward, "product": product}[sys.argv[1]]
+    timing: Any = {"speed": speed, "rounding": rounding, "forward": forward, "bandwidth": bandwidth}[sys.argv[1]]
     print(json.dumps(timing(int(sys.argv[2]), *sys.argv[3:])))
