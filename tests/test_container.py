@@ -88,6 +88,14 @@ def test_released_formats_open_whole(file, cli, tmp_path):
     assert tiny.reference(tmp_path / "hf")(torch.tensor([[1, 2, 3]])).logits[0, -1].argmax() == expected["token"]
 
 
+def test_released_integers_open_whole():
+    """This file never changes either. It holds both widths, dense, at 2:4 and at 3:4."""
+    verify_store(store := open_store(DATA / "packed-v1-integer.tbm"))
+    values = b"".join(store.read(name).tobytes() for name in sorted(store.entries))
+    assert hashlib.sha256(values).hexdigest() == "ef3e85c2acf8ae4a0ed07346ea9117fc43520e1e58905f9ccb69f9bb2a16ea12"
+    assert tensorbit.load(store.path).generate("abc", 8, temperature=0, ignore_eos=True)
+
+
 def test_every_byte_is_under_a_checksum(tmp_path):
     with write_container(path := tmp_path / "a.tbm", {}) as writer:
         weights = np.ones((1, 4), np.float32)
@@ -162,7 +170,7 @@ def fuzzed(kind, whole, chance):
     if chance.random() < 0.3:
         at = chance.choice([chance.randrange(50), chance.randrange(len(whole))])
         return whole[:at] + chance.randbytes(chance.randint(0, 4)) + whole[at + chance.choice([1, 4, len(whole)]) :]
-    if kind == "packed":
+    if kind in ("packed", "integer"):
         body, index = split(whole)
         return seal(body, mutated(index, chance))
     if kind == "safetensors":
@@ -175,11 +183,10 @@ def fuzzed(kind, whole, chance):
     return whole[:start] + text + len(text).to_bytes(4, "little")
 
 
-@pytest.mark.parametrize("kind", ["packed", "tb01", "original", "safetensors"])
+@pytest.mark.parametrize("kind", ["packed", "integer", "tb01", "original", "safetensors"])
 def test_any_bytes_give_a_model_or_one_clear_error(kind, llama, tmp_path, request):
-    source = {"packed": DATA / "packed-v1.tbm", "safetensors": llama / "model.safetensors"}.get(
-        kind, DATA / "tb01-v1.tbm"
-    )
+    sources = {"packed": DATA / "packed-v1.tbm", "integer": DATA / "packed-v1-integer.tbm"}
+    source = {**sources, "safetensors": llama / "model.safetensors"}.get(kind, DATA / "tb01-v1.tbm")
     whole, path, valid = source.read_bytes(), tmp_path / source.name, 0
     cases = request.config.getoption("--fuzz")
     for seed in range(cases):

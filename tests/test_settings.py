@@ -28,6 +28,9 @@ def parse(text):
         ("keep_dense: 25%", "keep_dense", 0.25),
         ("ignore: '*.q_proj, *.k_proj'", "ignore", ("*.q_proj", "*.k_proj")),
         ("prompt: 42", "prompt", "42"),
+        ("{sparsity: None, bits: int4}", "integers", {"bits": 4, "table_bits": 8}),
+        ("{bits: 8-bit, table_bits: 16}", "integers", {"bits": 8}),
+        ("min_kept: 80%", "min_kept", 0.8),
         ("shards:", "shards", Recipe.shards),
     ],
 )
@@ -49,6 +52,11 @@ def test_as_meant(text, key, value):
         ("damping: .nan", "damping"),
         ("damping: 0,3", "a point for decimals"),
         ("keep_dense: 1", "not including, 1"),
+        ("keep_dense: 0,25", "keep_dense: '0,25' is not allowed"),
+        ("bits: 3", "Give 16, 8 or 4"),
+        ("sparsity: none", "nothing to do"),
+        ("min_kept: 80", "a share from 0 to 1"),
+        ("{min_kept: 0.5, probes: none}", "measured on the probes"),
         ("prompt: {a: b}", "quotes"),
     ],
 )

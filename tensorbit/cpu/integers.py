@@ -11,6 +11,8 @@ from tensorbit.cpu.products import emit
 from tensorbit.cpu.simd import floats, load
 from tensorbit.pattern import SPAN, TILE, Array, ceil_div
 
+ROWS = 128  # that stay in the cache while all the tokens pass, each writing a run of outputs
+
 
 class Rounding(NamedTuple):
     first_token: int
@@ -66,17 +68,19 @@ def _product(bits: int, sparse: bool) -> Any:
 
     @routine
     def product(op: Product, tokens: int, scratch: int) -> None:
-        for row in range(op.first, op.last, TILE):
-            tile = op.values + row * op.spans * size, op.positions + row * op.spans * 8, op.scales + row * op.spans * 2
+        for first in range(op.first, op.last, ROWS):
             for start in range(0, tokens, GROUP):
                 records, count = op.records + start // GROUP * op.spans * RECORD, min(GROUP, tokens - start)
-                if count == 1:
-                    one(tile, records, op.spans, scratch)
-                else:
-                    group(tile, records, op.spans, scratch)
-                for token in range(count):
-                    at = op.out + 4 * ((start + token) * op.stride + row)
-                    emit(at, load(scratch + 64 * token), op.last - row, op.onto)
+                for row in range(first, min(first + ROWS, op.last), TILE):
+                    before = row * op.spans
+                    tile = op.values + before * size, op.positions + before * 8, op.scales + before * 2
+                    if count == 1:
+                        one(tile, records, op.spans, scratch)
+                    else:
+                        group(tile, records, op.spans, scratch)
+                    for token in range(count):
+                        at = op.out + 4 * ((start + token) * op.stride + row)
+                        emit(at, load(scratch + 64 * token), op.last - row, op.onto)
 
     return product
 

@@ -144,5 +144,5 @@ def round_op(matrix: Operand, tokens: tuple[int, int], columns: tuple[int, int],
 def multiply(x: Array, matrix: Operand, out: Array, threads: int) -> None:
     records = integers.empty_records(*x.shape) if matrix.bits else None
     rounding = [[round_op(matrix, (0, len(x)), (0, x.shape[1]), x, records)]] if matrix.bits else []
-    tasks = [[product_op(matrix, rows, x, out, records=records)] for rows in spans(out.shape[1], threads)]
-    Program([rounding, tasks], threads).run(len(x))
+    code, _, _, *operands = product_op(matrix, (0, out.shape[1]), x, out, records=records)
+    Program([rounding, [[(code, *rows, *operands)] for rows in spans(out.shape[1], threads)]], threads).run(len(x))

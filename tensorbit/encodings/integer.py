@@ -85,8 +85,12 @@ class Integer(Encoded):
         assert self.entry.bits is not None
         tiles = slice(first // TILE, None if last is None else ceil_div(last, TILE))
         values, scales, factors = self.blobs["values"][tiles], self.blobs["scales"][tiles], self.blobs["factors"]
-        sparse = (TWO_OF_FOUR, self.blobs["positions"][tiles]) if "positions" in self.blobs else (None, None)
-        return Operand(self.entry.matrix[1], self.entry.dtype, values, *sparse, self.entry.bits, scales, factors)
+        pattern, positions = (
+            (TWO_OF_FOUR, self.blobs["positions"][tiles]) if _has_positions(self.entry) else (None, None)
+        )
+        return Operand(
+            self.entry.matrix[1], self.entry.dtype, values, pattern, positions, self.entry.bits, scales, factors
+        )
 
     def exact(self, first: int, last: int) -> Array:
         """Rows of the matrix in fp32, which holds each product of integer, scale and factor exactly."""

@@ -35,7 +35,7 @@ class Runtime(TemplateLM):
         return self.vocabulary.start
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        started = string.startswith(self.vocabulary.tokenizer.id_to_token(self.vocabulary.start))
+        started = self.vocabulary.encode(string, special=False)[:1] == [self.vocabulary.start]
         return self.vocabulary.encode(string, not started if add_special_tokens is None else add_special_tokens)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
@@ -64,9 +64,9 @@ class Runtime(TemplateLM):
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         asked = track(requests, "tasks: generate")
-        return [self._generate(*request.args, seed=seed) for seed, request in enumerate(asked)]
+        return [self._generate(seed, *request.args) for seed, request in enumerate(asked)]
 
-    def _generate(self, context: str, options: dict[str, Any], seed: int) -> str:
+    def _generate(self, seed: int, context: str, options: dict[str, Any]) -> str:
         given: Any = normalize_gen_kwargs(options)
         if unknown := given.keys() - KNOWN_OPTIONS:
             raise TensorbitError(f"A task asks for {', '.join(sorted(unknown))}, which the runtime lacks.")

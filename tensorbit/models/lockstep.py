@@ -61,7 +61,8 @@ def play(
             return
         if len(live) <= (1 - IDLE) * len(rows):
             decoder.select(live, capacity)
-            rows, asked, following = ([items[index] for index in live] for items in (rows, asked, following))
+            rows = [rows[index] for index in live]
+            asked, following = ([asks[index] for index in live] for asks in (asked, following))
         logits, asked = decoder(torch.tensor([[token or 0] for token in asked])), following
         tick()
 

@@ -7,7 +7,7 @@ from tensorbit.matmul import prepared
 from tensorbit.models.network import OUTSIDE, Network
 
 CACHE_BYTES = 4 << 30  # the KV cache of one batch, unless a GPU has room for more
-MOST_ROWS = 256  # more gain no speed, and a killed job loses its batch
+MOST_ROWS = 128  # on a CPU, where more outgrow its caches; a GPU takes four times as many
 
 
 def weight_bytes(network: Network) -> int:
@@ -24,7 +24,8 @@ def batch_rows(network: Network, length: int) -> int:
     config = network.model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    return min(MOST_ROWS, max(1, _cache_bytes(network) // (8 * width * len(network.blocks) * length)))
+    most = MOST_ROWS * (4 if network.device.type == "cuda" else 1)
+    return min(most, max(1, _cache_bytes(network) // (8 * width * len(network.blocks) * length)))
 
 
 def fits(network: Network) -> bool:

@@ -162,11 +162,12 @@ class CompiledEngine:
         buffers += [self._vector(f"{name}.{key}_norm.weight") if self._head_norms else 0 for key in "qk"]
         sizes = shape.heads, shape.kv_heads, shape.width, block * shape.kv_heads, self._size, self._windows[block]
         columns, readers = shape.heads // shape.kv_heads * shape.width, [f"{name}.o_proj"]
-        remembering, attending = [], []
+        remembering: Phase = []
+        attending: Phase = []
         for first in reversed(range(0, tokens, TASK_TOKENS)):  # later tokens take longer
             for head in range(shape.kv_heads):
                 span, own = (first, min(first + TASK_TOKENS, tokens)), (head * columns, (head + 1) * columns)
-                heads = Heads(head, head + 1, *span, *buffers, *sizes)  # type: ignore[arg-type, call-arg]
+                heads = Heads(head, head + 1, *span, *buffers, *sizes)  # type: ignore[call-arg]
                 rounding = [] if columns % SPAN else self._rounding(readers, self._q, span, own)
                 remembering.append([(REMEMBER, *heads)])
                 attending.append([(ATTEND, *heads), *rounding])

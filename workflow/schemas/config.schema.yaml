@@ -28,6 +28,31 @@ properties:
       items:
         type: *id001
     - type: 'null'
+  bits:
+    default: 16
+    anyOf:
+    - enum: &id002
+      - 16
+      - 8
+      - 4
+      - '16'
+      - '8'
+      - '4'
+    - type: array
+      items:
+        enum: *id002
+    - type: 'null'
+  table_bits:
+    default: null
+    anyOf:
+    - enum:
+      - 16
+      - 8
+      - 4
+      - '16'
+      - '8'
+      - '4'
+    - type: 'null'
   method:
     default: ehap
     examples:
@@ -77,6 +102,11 @@ properties:
     - exclusiveMaximum: 1
       minimum: 0
       type: number
+    - type: array
+      items:
+        exclusiveMaximum: 1
+        minimum: 0
+        type: number
     - type: 'null'
   shards:
     default: 1
