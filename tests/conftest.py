@@ -12,7 +12,7 @@ transformers.logging.disable_progress_bar()
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """Shared between tests, which must not change it."""
-    return tiny.make_model(tmp_path_factory.mktemp("source") / "tiny-llama", num_hidden_layers=4)
+    return tiny.make_model(tmp_path_factory.mktemp("source") / "tiny-llama", chat=True, num_hidden_layers=4)
 
 
 @pytest.fixture(scope="session")

@@ -77,7 +77,7 @@ def test_folder_to_text(source, tmp_path, strategy):
     ours = np.stack([model._engine.feed(part) for part in (tokens[:11], *([t] for t in tokens[11:]))])
     theirs = tiny.reference(tmp_path / "hf")(torch.tensor([tokens])).logits[0, 10:].numpy()
     assert np.abs(ours - theirs).max() < 1e-4 * np.ptp(theirs)
-    assert model.generate("Once upon", 12, temperature=0, chat=True) == run.record("smoke", "smoke.json")["text"]
+    assert model.generate("Once upon", 12, temperature=0) == run.record("smoke", "smoke.json")["text"]
 
 
 @pytest.mark.parametrize("strategy", ["Iterative", "BlockOBS"])

@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 
+import tensorbit
 from tensorbit import TensorbitError
 from tensorbit.data import own_chats, own_text
 from tensorbit.formats.checkpoint import Checkpoint
@@ -60,6 +61,11 @@ def test_a_chat_model_writes_chats_and_prose_and_a_base_model_prose(llama, tmp_p
     for change in (lambda: template.write_text("{{ raise_exception('needs a system turn') }}"), template.unlink):
         change()
         assert all(row.startswith("<s>") for row in texts(template.parent, 6, 12))
+
+
+def test_the_smoke_test_uses_the_template(finished):
+    said = tensorbit.load(finished.model).generate(tiny.QUICK["prompt"], 12, temperature=0, chat=True)
+    assert finished.record("smoke", "smoke.json")["text"] == said
 
 
 def test_a_probe_is_never_taken_for_calibration(llama, monkeypatch):

@@ -73,9 +73,7 @@ def test_marking():
 @pytest.mark.parametrize("family, chat", [("llama", True), ("llama", False), ("mistral", True), ("gpt2", True)])
 @torch.no_grad()
 def test_answers_equal_plain_transformers(tmp_path, monkeypatch, family, chat):
-    source = tiny.make_model(tmp_path / "source", family, eos_token_id=list(range(250, 258)))
-    if not chat:
-        (source / "chat_template.jinja").unlink()
+    source = tiny.make_model(tmp_path / "source", family, chat=chat, eos_token_id=list(range(250, 258)))
     monkeypatch.setattr(residency, "MOST_ROWS", 8)
     probes = load_probes("shipped")[5::20]
     found = ask(Network(Checkpoint(source)), probes, "test")["answers"]

@@ -92,7 +92,7 @@ def test_folder_to_text(tmp_path, cli, case, settings):
     source = tiny.make_model(
         tmp_path / "source", family, **options, **({"intermediate_size": 70} if case == "qwen2" else {})
     )
-    run = tiny.run_jobs(source, tmp_path / "results", **settings)
+    run = tiny.run_jobs(source, tmp_path / "results", "smoke", **settings)
     cli("export", run.model, "--output", tmp_path / "hf")
     entries, exported = Container(run.model).entries, load_file(tmp_path / "hf/model.safetensors")
     for name, entry in entries.items():

@@ -19,7 +19,7 @@ from tensorbit import TensorbitError
 from tensorbit.stages.job import claim_gpu
 
 STAGES = {"check", "download", "windows", "calibrate", "prune", "verify", "merge"}
-STAGES |= {"smoke", "baseline", "evaluate", "report"}
+STAGES |= {"smoke", "baseline", "evaluate", "answer", "report"}
 
 
 def planned(output):

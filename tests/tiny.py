@@ -60,7 +60,7 @@ QUICK = {
 }
 
 
-def save_tokenizer(folder):
+def save_tokenizer(folder, chat):
     """One token for each byte, so that characters beyond ASCII span tokens."""
     vocabulary = {symbol: i for i, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
@@ -70,11 +70,11 @@ def save_tokenizer(folder):
     )
     tokenizer.add_special_tokens(["<s>", "</s>"])
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
-    wrapped.chat_template = TEMPLATE
+    wrapped.chat_template = TEMPLATE if chat else None
     wrapped.save_pretrained(folder)
 
 
-def make_model(folder, family="llama", dtype=torch.bfloat16, seed=0, edit=None, save=None, **settings):
+def make_model(folder, family="llama", dtype=torch.bfloat16, seed=0, edit=None, save=None, chat=False, **settings):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **{**FAMILIES.get(family, {}), **settings})
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -86,7 +86,7 @@ def make_model(folder, family="llama", dtype=torch.bfloat16, seed=0, edit=None, 
         if edit:
             edit(model)
     model.save_pretrained(folder, **(save or {}))
-    save_tokenizer(folder)
+    save_tokenizer(folder, chat)
     return folder
 
 
