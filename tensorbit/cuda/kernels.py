@@ -220,6 +220,18 @@ def _decoder(kind: int) -> Any:
     return decode
 
 
+@device
+def _write_tile(total: float, rows: int, out: Array) -> None:
+    """Add up the threads' totals for each row of this block's tile and token."""
+    sums, row = cuda.shared.array(THREADS, np.float32), np.int64(cuda.blockIdx.x) * TILE + cuda.threadIdx.x
+    sums[cuda.threadIdx.x] = total
+    cuda.syncthreads()
+    if cuda.threadIdx.x < TILE and row < rows:
+        for other in range(1, SPAN):
+            total += sums[other * TILE + cuda.threadIdx.x]
+        out[np.int64(cuda.blockIdx.y) * rows + row] = total
+
+
 @cache
 def multiply(n: int, m: int, kind: int) -> Any:
     """16-bit 2:4 values come as int32, a group's pair in one load."""
@@ -228,7 +240,6 @@ def multiply(n: int, m: int, kind: int) -> Any:
     @cuda.jit
     def kernel(x: Array, values: Array, positions: Array, rows: int, groups: int, out: Array) -> None:
         """A block of threads takes one tile for one token; a thread takes every SPAN-th word of a row."""
-        sums = cuda.shared.array(THREADS, np.float32)
         tile, token, lane = np.int64(cuda.blockIdx.x), np.int64(cuda.blockIdx.y), cuda.threadIdx.x % TILE
         words, total = (groups + per_word - 1) // per_word, np.float32(0)
         for word in range(cuda.threadIdx.x // TILE, words, SPAN):
@@ -247,12 +258,7 @@ def multiply(n: int, m: int, kind: int) -> Any:
                             if mask >> i & 1 and slot < n:
                                 total += decode(np.int64(values[at * n + slot])) * x[start + i]
                                 slot += 1
-        sums[cuda.threadIdx.x] = total
-        cuda.syncthreads()
-        if cuda.threadIdx.x < TILE and tile * TILE + lane < rows:
-            for other in range(1, SPAN):
-                total += sums[other * TILE + lane]
-            out[token * rows + tile * TILE + lane] = total
+        _write_tile(total, rows, out)
 
     return kernel
 
@@ -336,7 +342,6 @@ def multiply_integers(bits: int, sparse: bool) -> Any:
         x: Array, units: Array, values: Array, positions: Array, scales: Array, rows: int, spans: int, out: Array
     ) -> None:
         """A block of threads takes one tile for one token; a thread takes every SPAN-th span of a row."""
-        sums = cuda.shared.array(THREADS, np.float32)
         tile, token, lane = np.int64(cuda.blockIdx.x), np.int64(cuda.blockIdx.y), cuda.threadIdx.x % TILE
         total = np.float32(0)
         for span in range(cuda.threadIdx.x // TILE, spans, SPAN):
@@ -347,11 +352,6 @@ def multiply_integers(bits: int, sparse: bool) -> Any:
                     dot += _signed_byte(levels, i) * np.int64(x[start + (places >> 8 * i & 0xFF)])
             scale = decode(np.int64(scales[place * TILE + lane])) * units[token * spans + span]
             total += np.float32(dot >> 8 - bits) * scale
-        sums[cuda.threadIdx.x] = total
-        cuda.syncthreads()
-        if cuda.threadIdx.x < TILE and tile * TILE + lane < rows:
-            for other in range(1, SPAN):
-                total += sums[other * TILE + lane]
-            out[token * rows + tile * TILE + lane] = total
+        _write_tile(total, rows, out)
 
     return kernel

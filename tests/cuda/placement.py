@@ -58,7 +58,7 @@ class Placement(TorchDispatchMode):
         return dispatch(func, args, kwargs or {})
 
 
-def run_stages(tmp_path, strategy, states_on_host):
+def run_stages(tmp_path, strategy, bits, states_on_host):
     launched = set()
 
     def run_kernel(name, *arguments):
@@ -68,7 +68,7 @@ def run_stages(tmp_path, strategy, states_on_host):
         with torch.utils._python_dispatch._disable_current_modes():
             getattr(sparsity, name)(*(x.values_here.numpy() if isinstance(x, Far) else x for x in arguments))
 
-    source = tiny.make_model(tmp_path / "source")
+    source = tiny.make_model(tmp_path / "source", chat=bits < 16)
     with pytest.MonkeyPatch.context() as patch, Placement():
         patch.setattr(kernels, "_run", run_kernel)
         patch.setattr(devices.Backend, "torch", lambda _: FAR)
@@ -77,7 +77,7 @@ def run_stages(tmp_path, strategy, states_on_host):
             patch.setattr(torch, name, lambda *a, device=None, make=make, **k: make(*a, **k).to(device))
         if states_on_host:
             patch.setattr(Streamer, "empty_states", lambda self: torch.empty(len(self.inputs), *self.shape))
-        run = tiny.run_jobs(source, tmp_path / "results", "evaluate", strategy=strategy, keep_dense=0.1)
+        run = tiny.run_jobs(source, tmp_path / "results", "evaluate", strategy=strategy, keep_dense=0.1, bits=bits)
     return launched, run.record("evaluate", "quality.json")
 
 
@@ -91,8 +91,10 @@ def test_cuda_stand_in_refuses_mixed_devices():
         torch.ones(2, device=FAR) + torch.ones(2)
 
 
-@pytest.mark.parametrize("strategy, states_on_host", [("OneShot", False), ("Iterative", True), ("BlockOBS", True)])
-def test_cuda_stages_keep_tensors_on_the_device(tmp_path, strategy, states_on_host):
-    launched, quality = run_stages(tmp_path, strategy, states_on_host)
-    assert {"pack", "unpack", "check", "sweep"} <= launched
+@pytest.mark.parametrize(
+    "strategy, bits, states_on_host", [("OneShot", 16, False), ("Iterative", 4, True), ("BlockOBS", 16, True)]
+)
+def test_cuda_stages_keep_tensors_on_the_device(tmp_path, strategy, bits, states_on_host):
+    launched, quality = run_stages(tmp_path, strategy, bits, states_on_host)
+    assert {"check", "sweep", *(["expand"] if bits < 16 else ["pack", "unpack"])} <= launched
     assert 0 < quality["kl_divergence"] < 1
