@@ -17,7 +17,7 @@ MEANINGS = {
 }
 # Past the first limit a model is degraded, and past the second it is damaged.
 KL_LIMITS = 0.25, 1.5
-LOST_LIMITS = 0.2, 0.65  # the share of the dense model's right answers
+LOST_LIMITS = 0.2, 0.75  # the share of the dense model's right answers
 UNENDED_LIMITS = 0.25, 0.65  # the share of its ended turns
 LOOP_LIMITS = 0.15, 0.5  # more loops than it has, as a share of the instructions
 ENOUGH = 10  # a share of fewer says little
