@@ -57,14 +57,13 @@ class ChatWriter:
         length, opening, size = self.length, len(self._encode(self.before)), 0
         span = -(-CONVERSATION * opening // length) * length or length
         while len(rows) < count:
-            missing = (count - len(rows)) * length - size
+            done, missing = len(rows), (count - len(rows)) * length - size
             for question, answer in self._chats(max(4, missing // (BRIEF_TURN if brief else REQUEST_TURN)), brief):
                 turns += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
                 size += len(self._encode(f"{question}{self.between}{answer}{self.between}"))
                 if opening + size >= span and (new := self._cut(turns, span, last_chance=size > 4 * span)):
-                    new = new[: count - len(rows)]
-                    rows, turns, size = rows + new, [], 0
-                    self.tick(len(new))
+                    rows, turns, size = (rows + new)[:count], [], 0
+            self.tick(len(rows) - done)
         return rows
 
     def _cut(self, turns: list[dict[str, str]], span: int, last_chance: bool) -> list[list[int]]:
