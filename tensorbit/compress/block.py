@@ -23,7 +23,7 @@ from tensorbit.models.network import Product
 from tensorbit.models.streaming import Streamer
 
 RELAXATION = 0.03
-ROUNDING_DAMPING = 0.1  # lower than pruning's, since rounding moves the weights little
+ROUNDING_DAMPING = 0.3
 
 
 @dataclass(frozen=True)

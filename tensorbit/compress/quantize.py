@@ -14,9 +14,11 @@ from tensorbit.pattern import SPAN, ceil_div
 
 # The level that a span's largest weight is given, less the lowest level's size. Above 0, it is clipped.
 TRIALS = {4: (0.0, -1.0, -0.5, 0.45, 0.9, 1.5, 2.2), 8: (-1.0,)}
+# Powers of a column's weights' size, and of its input's. Rounding inputs wants 0.5 of each, and coarse weights less.
+BALANCE = {4: (0.65, 0.25), 8: (0.5, 0.5)}
 ROUNDS = 9
 CG_STEPS = 3
-SWEEPS, SWEEP_SETS = 2, 24
+REFITS, SWEEPS, SWEEP_SETS = 2, 2, 24
 CHUNK = 1 << 18  # weights whose scales are tried at once, within the cache
 
 
@@ -76,11 +78,11 @@ def round_to_nearest(weights: Tensor, bits: int) -> Quantized:
     return Quantized(torch.cat(levels), torch.cat(scales)[..., 0].bfloat16(), factors)
 
 
-def _balance(weights: Tensor, activations: Tensor) -> Tensor:
-    """Factors that meet halfway between weights and inputs of even size, since both are rounded."""
+def _balance(weights: Tensor, activations: Tensor, bits: int) -> Tensor:
+    """Factors between those for weights and inputs of even size, since both are rounded."""
     sizes = (weights.square().sum(0) / (weights != 0).sum(0).clamp(min=1)).sqrt()
     sizes, activations = (x.clamp(min=(x.mean() * 1e-2).clamp(min=1e-18)) for x in (sizes, activations))
-    factors = (sizes / activations).sqrt()
+    factors = sizes ** BALANCE[bits][0] / activations ** BALANCE[bits][1]
     return (factors / factors.log().mean().exp()).bfloat16().float()
 
 
@@ -88,9 +90,9 @@ def quantize(weights: Tensor, hessian: Tensor, activations: Tensor, bits: int, b
     """Minimise tr(E hessian E'), E = (quantized - weights) * activations, on the non-zeros of `weights`.
 
     Spans are rounded a few at a time, the weightiest first. After each round the weights that are still free move
-    to make up for it. Last, single levels move by one wherever that helps.
+    to make up for it. Last, single levels and scales move wherever that helps.
     """
-    factors = _balance(weights, activations) if balanced else torch.ones_like(activations)
+    factors = _balance(weights, activations, bits) if balanced else torch.ones_like(activations)
     unit = activations * factors  # from a level times its scale, to the objective's terms
     unit, spare = unit / unit.max(), -len(unit) % SPAN
     target, unit = pad(weights / factors * unit, (0, spare)), pad(unit, (0, spare), value=1.0)
@@ -99,7 +101,9 @@ def quantize(weights: Tensor, hessian: Tensor, activations: Tensor, bits: int, b
     hessian = pad(hessian, (0, spare, 0, spare))[columns][:, columns].to(rough_dtype(weights.device))
     target, unit = target[:, columns], unit[columns]
     levels, scales = _round_in_turn(target, hessian, unit, bits)
-    levels = _descend(levels, _per_column(scales, target) * unit * (target != 0), target, hessian, bits)
+    for _ in range(REFITS):
+        levels = _descend(levels, _per_column(scales, target) * unit * (target != 0), target, hessian, bits)
+        scales = _refit_scales(levels * unit, scales, target, hessian)
     levels = levels.to(torch.int8)[:, columns.argsort()[: len(factors)]]
     return Quantized(levels, scales[:, order.argsort()].bfloat16(), factors.bfloat16())
 
@@ -135,3 +139,16 @@ def _descend(levels: Tensor, steps: Tensor, target: Tensor, hessian: Tensor, bit
         levels[own] += change * helps
         slope.addmm_(hessian[:, own], moved * helps)
     return levels.T
+
+
+def _refit_scales(shapes: Tensor, scales: Tensor, target: Tensor, hessian: Tensor) -> Tensor:
+    """Give each span in turn its best scale, where the weights are `shapes` times the scales."""
+    slope, scales = linear(shapes * _per_column(scales, target) - target, hessian), scales.clone()
+    for index, shape in enumerate(shapes.split(SPAN, 1)):
+        own = slice(index * SPAN, (index + 1) * SPAN)
+        image = shape @ hessian[own].float()
+        change = -(slope[:, own] * shape).sum(1) / (image[:, own] * shape).sum(1)
+        better = (scales[:, index] + change.nan_to_num(0, 0, 0)).bfloat16().float()
+        slope.addcmul_(image, (better - scales[:, index])[:, None])
+        scales[:, index] = better
+    return scales
