@@ -1,15 +1,21 @@
 """Round weights to integers, with a scale for each span of a row. Zeros stay zero."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from tensorbit.compress.solvers import conjugate_gradients
+from tensorbit.dtypes import to_torch
+from tensorbit.encodings import Integer
+from tensorbit.formats.store import Store
 from tensorbit.matmul import linear, rough_dtype
+from tensorbit.models.layers import Layer
 from tensorbit.pattern import SPAN, ceil_div
 
 # The level that a span's largest weight is given, less the lowest level's size. Above 0, it is clipped.
@@ -37,12 +43,24 @@ class Quantized:
         parts = zip(self.levels.split(rows), self.scales.split(rows), strict=True)
         return [Quantized(levels, scales, self.factors) for levels, scales in parts]
 
+    def map(self, choose: Callable[[Tensor], Tensor]) -> "Quantized":
+        """With other rows."""
+        return Quantized(choose(self.levels), choose(self.scales), self.factors)
+
+
+def read_quantized(store: Store, layer: Layer, device: torch.device) -> Quantized:
+    parts = [cast(Integer, store.encoded(name)).parts() for name in layer.sources]
+    levels, scales = (torch.cat([torch.from_numpy(part[index]) for part in parts]) for index in (0, 1))
+    rows = slice(None) if layer.slot is None else slice(layer.slot * layer.shape[0], (layer.slot + 1) * layer.shape[0])
+    scales, factors = scales[rows].view(torch.bfloat16), to_torch(parts[0][2], "bf16")
+    return Quantized(levels[rows].to(device), scales.to(device), factors.to(device))
+
 
 def _per_column(scales: Tensor, like: Tensor) -> Tensor:
     return scales.repeat_interleave(SPAN, 1)[:, : like.shape[1]]
 
 
-def _in_spans(values: Tensor) -> Tensor:
+def in_spans(values: Tensor) -> Tensor:
     return pad(values, (0, -values.shape[-1] % SPAN)).unflatten(-1, (-1, SPAN))
 
 
@@ -71,7 +89,7 @@ def round_to_nearest(weights: Tensor, bits: int) -> Quantized:
     """Needs no data, and holds only a part of the matrix in fp32."""
     levels, scales = [], []
     for rows in weights.split(max(1, 16 * CHUNK // weights.shape[1])):
-        spans = _in_spans(rows.float())
+        spans = in_spans(rows.float())
         scales.append(_choose_scales(spans, spans.new_ones(1), bits))
         levels.append(_levels(spans, scales[-1], bits).flatten(1)[:, : weights.shape[1]].to(torch.int8))
     factors = weights.new_ones(weights.shape[1], dtype=torch.bfloat16)
@@ -96,8 +114,8 @@ def quantize(weights: Tensor, hessian: Tensor, activations: Tensor, bits: int, b
     unit = activations * factors  # from a level times its scale, to the objective's terms
     unit, spare = unit / unit.max(), -len(unit) % SPAN
     target, unit = pad(weights / factors * unit, (0, spare)), pad(unit, (0, spare), value=1.0)
-    order = _in_spans(target.square().sum(0)).sum(-1).argsort(descending=True, stable=True)
-    columns = _in_spans(torch.arange(len(unit), device=unit.device))[order].flatten()
+    order = in_spans(target.square().sum(0)).sum(-1).argsort(descending=True, stable=True)
+    columns = in_spans(torch.arange(len(unit), device=unit.device))[order].flatten()
     hessian = pad(hessian, (0, spare, 0, spare))[columns][:, columns].to(rough_dtype(weights.device))
     target, unit = target[:, columns], unit[columns]
     levels, scales = _round_in_turn(target, hessian, unit, bits)
@@ -119,8 +137,8 @@ def _round_in_turn(target: Tensor, hessian: Tensor, unit: Tensor, bits: int) -> 
                 current[:, start:], linear(target - current, hessian[start:]), curvature, (1,), CG_STEPS
             )
         own = unit[start:stop]
-        plain = _in_spans(current[:, start:stop] / own)
-        scales.append(_choose_scales(plain, _in_spans(own.square()), bits))
+        plain = in_spans(current[:, start:stop] / own)
+        scales.append(_choose_scales(plain, in_spans(own.square()), bits))
         levels.append(_levels(plain, scales[-1], bits))
         current[:, start:stop] = (levels[-1] * scales[-1]).flatten(1) * own
     return torch.cat(levels, 1).flatten(1), torch.cat(scales, 1)[..., 0]

@@ -18,6 +18,7 @@ from tensorbit.pattern import SPAN, TILE, Array, Operand, Pattern, ceil_div
 
 BITS = 4, 8
 TWO_OF_FOUR = Pattern(2, 4)
+ONE = 0x3F80  # in bf16
 CHUNK = 1 << 22  # values expanded at once
 
 
@@ -79,6 +80,13 @@ class Integer(Encoded):
         scales = np.pad(scales, ((0, -rows % TILE), (0, 0))).reshape(-1, TILE, spans).transpose(0, 2, 1)
         blobs = {"values": values, **blobs, "scales": scales, "factors": np.pad(factors, (0, -columns % SPAN))}
         return cls(entry, {key: np.ascontiguousarray(blob) for key, blob in blobs.items()})
+
+    def parts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """What `of` takes."""
+        (rows, columns), scales, factors = self.entry.matrix, self.blobs["scales"], self.blobs["factors"]
+        ones = {"scales": np.full_like(scales, ONE), "factors": np.full_like(factors, ONE)}
+        levels = replace(self, blobs=self.blobs | ones).exact(0, rows).astype(np.int8)
+        return levels, scales.transpose(0, 2, 1).reshape(-1, scales.shape[1])[:rows], factors[:columns]
 
     def operand(self, first: int = 0, last: int | None = None) -> Operand:
         """From the start of `first`'s tile up to the row `last`."""
