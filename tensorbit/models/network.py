@@ -69,6 +69,12 @@ class Network:
         used = {name: self.part_of(target) for target, names in self.sources.items() for name in names}
         return {name: used.get(name, OUTSIDE) for name in self.store.entries}
 
+    def vectors(self) -> dict[str, Tensor]:
+        """The loaded norms and biases, by the name of the stored tensor that each one is."""
+        names = [name for name, _ in self.model.named_parameters() if len(self.sources.get(name, ())) == 1]
+        found = {self.sources[name][0]: getattr(*self._owner(name)) for name in names}
+        return {name: value for name, value in found.items() if value.ndim == 1 and value.is_floating_point()}
+
     def matrix(self, layer: Layer) -> Tensor:
         return read_matrix(self.store, layer, self.device)
 

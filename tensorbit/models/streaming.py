@@ -143,5 +143,9 @@ class Streamer:
 
     def logits(self, window: int, final: Tensor) -> Tensor:
         """The head's output for one window, given the last block's. Needs OUTSIDE loaded."""
-        hidden = self._wrap(final.to(self.network.device)[None])
-        return self._forward(self.inputs[window : window + 1], lambda *_, **__: hidden).logits[0]
+        return self.head(self.inputs[window : window + 1], final[None])
+
+    def head(self, inputs: Tensor, final: Tensor) -> Tensor:
+        """Likewise, for a batch of one with any of a window's tokens."""
+        hidden = self._wrap(final.to(self.network.device))
+        return self._forward(inputs, lambda *_, **__: hidden).logits[0]
