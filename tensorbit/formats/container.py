@@ -161,6 +161,10 @@ class Container(Store):
         blob = self.blobs[name][part]
         return self._map(self.path, blob.offset, blob.length).view(dtype)
 
+    def hashes(self, name: str) -> dict[str, str]:
+        """The sha256 of each of a tensor's blobs."""
+        return {key: blob.sha256 for key, blob in self.blobs[name].items()}
+
     def stored_bytes(self, name: str) -> int:
         return sum(blob.length for blob in self.blobs[name].values())
 

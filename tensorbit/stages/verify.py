@@ -28,7 +28,7 @@ def verify(model: Path, parts: Path, verified: Path, recipe: dict[str, Any], sha
         for name, entry in part.entries.items():
             width = rounded.get(name, entry.bits and recipe.get("table_bits"))
             _compare(part, source, name, recipe["sparsity"] if name in pruned else None, width, name not in rounded)
-            checked[name] = {key: blob.sha256 for key, blob in part.blobs[name].items()}
+            checked[name] = part.hashes(name)
     write_json(verified, checked)
 
 
