@@ -1,5 +1,6 @@
 """Dense products, at the precision that each use needs and the speed that the hardware offers."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -48,6 +49,17 @@ def prepared(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         return out if bias is None else out + bias
 
     return product
+
+
+def measured_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """Operations a second, in a large product."""
+    width, times = 1024 if device.type == "cpu" else 8192, []
+    matrix = torch.ones(width, width, dtype=dtype, device=device)
+    for _ in range(4):
+        began = time.perf_counter()
+        functional.linear(matrix, matrix)[0, 0].item()
+        times.append(time.perf_counter() - began)
+    return 2 * width**3 / min(times)
 
 
 def transposed(matrix: Tensor) -> Tensor:

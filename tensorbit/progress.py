@@ -30,7 +30,9 @@ def size(count: float) -> str:
 class Progress:
     """The first line comes early, with an estimate. After it, a long task takes a line for each third."""
 
-    def __init__(self, label: str, total: int, done: int = 0) -> None:
+    def __init__(self, label: str, total: int, done: int = 0, unit: str = "") -> None:
+        """With a `unit`, each line gives the rate too."""
+        self.unit = unit
         self.label, self.total, self.first, self.done = label, total, done, done
         self.started = time.monotonic()
         self.next_line = self.started + FIRST_LINE
@@ -40,7 +42,8 @@ class Progress:
         now = time.monotonic()
         if now >= self.next_line and self.first < self.done < self.total:
             left = (now - self.started) * (self.total - self.done) / (self.done - self.first)
-            say(f"{self.label}: {self.done / self.total:.0%}, {duration(left)} left")
+            rate = f"{(self.done - self.first) / (now - self.started):,.0f} {self.unit}/s, " if self.unit else ""
+            say(f"{self.label}: {self.done / self.total:.0%}, {rate}{duration(left)} left")
             self.next_line = now + min(max((now - self.started + left) / 3, PAUSES[0]), PAUSES[1])
 
 
