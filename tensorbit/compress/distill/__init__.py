@@ -1,0 +1,1 @@
+"""Train a compressed model on the dense model's logits."""

@@ -1,0 +1,69 @@
+"""A whole model on its devices, whose blocks' matrices are parameters that FSDP can shard."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from tensorbit.compress.distill.team import Team
+from tensorbit.models.layers import Layer
+from tensorbit.models.network import OUTSIDE, Network, Product
+from tensorbit.models.streaming import Streamer
+
+
+class Unit(nn.Module):
+    """One block. Its matrices are the only parameters, so they have one type."""
+
+    def __init__(self, streamer: Streamer, block: int, trained: Callable[[Layer], bool], recompute: bool) -> None:
+        super().__init__()
+        network, self.call = streamer.network, partial(streamer.call, block)
+        self.layers, self.recompute = network.layers(block), recompute
+        self.matrices = nn.ParameterList(
+            nn.Parameter(network.matrix(x).to(network.precision, copy=True), trained(x)) for x in self.layers
+        )
+        network.load(block, lambda layer: partial(self._product, self.layers.index(layer)))
+
+    def _product(self, index: int, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, self.matrices[index], self.layers[index].bias)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return self.call(hidden)
+        out = checkpoint(self.call, hidden, use_reentrant=False) if self.recompute else self.call(hidden)
+        # Every process must have a gradient for every expert, even one that got no token there.
+        unused = [matrix[0, 0] * 0 for layer, matrix in zip(self.layers, self.matrices, strict=True) if layer.routed]
+        return out + sum(unused) if unused else out
+
+
+class Resident:
+    """`sample` has the shape of the windows that one process takes in a step."""
+
+    def __init__(
+        self, network: Network, sample: Tensor, team: Team, trained: Callable[[Layer], bool], recompute: bool = False
+    ) -> None:
+        self.network, self.streamer, self.units = network, Streamer(network, sample), list[Unit]()
+        for block in range(len(network.blocks)):
+            self.units.append(Unit(self.streamer, block, trained, recompute))
+            team.shard(self.units[-1])
+        network.load(OUTSIDE, self._head_product)
+
+    def _head_product(self, layer: Layer) -> Product:
+        """Its output stays narrow, since the logits are the largest tensors of a step."""
+        weight = self.network.matrix(layer).to(self.network.precision)
+
+        def product(inputs: Tensor) -> Tensor:
+            out = functional.linear(inputs.to(weight.dtype), weight)
+            return out if layer.bias is None else out + layer.bias
+
+        return product
+
+    def final(self, windows: Tensor) -> Tensor:
+        """The last block's output."""
+        hidden, precision = self.streamer.trace(windows)[0][0], self.network.precision
+        with torch.autocast(hidden.device.type, precision, enabled=precision != torch.float32):
+            for unit in self.units:
+                hidden = unit(hidden)
+        return hidden

@@ -1,0 +1,127 @@
+"""One step of distillation: the KL divergence from the dense model's logits, and Adam."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from tensorbit.compress.distill.resident import Resident
+from tensorbit.compress.distill.team import Team, local
+from tensorbit.compress.distill.weights import Floats, Integers
+from tensorbit.compress.quantize import read_quantized
+from tensorbit.dtypes import DTYPES
+from tensorbit.encodings import Entry
+from tensorbit.models.layers import Layer
+from tensorbit.models.network import Network
+
+HEAD_TOKENS = 256  # whose logits exist at once
+SOFTMAX_ROWS = 8  # on a CPU, where they then stay in the cache
+
+
+class Trainer:
+    """Trains the compressed layers of `student`, and its norms and biases."""
+
+    def __init__(self, student: Network, teacher: Network, sample: Tensor, team: Team, recompute: bool) -> None:
+        self.team, self.entries = team, student.store.entries
+        self.teacher = Resident(teacher, sample, team, lambda _: False)
+        self.student = Resident(student, sample, team, self._is_compressed, recompute)
+        self.matrices: dict[Layer, tuple[nn.Parameter, Floats | Integers]] = {
+            layer: (parameter, self._rows(student, layer))
+            for unit in self.student.units
+            for layer, parameter in zip(unit.layers, unit.matrices, strict=True)
+            if parameter.requires_grad
+        }
+        self.vectors = {
+            name: (vector.requires_grad_(), Floats(vector.detach(), _dtype(self.entries[name])))
+            for name, vector in student.vectors().items()
+        }
+
+    def _is_compressed(self, layer: Layer) -> bool:
+        entry = self.entries[layer.sources[0]]
+        return bool(entry.pattern or entry.bits)
+
+    def _rows(self, network: Network, layer: Layer) -> Floats | Integers:
+        entry = self.entries[layer.sources[0]]
+        if not entry.bits:
+            return Floats(self.team.rows(network.matrix(layer)), _dtype(entry))
+        start = read_quantized(network.store, layer, network.device).map(self.team.rows)
+        return Integers(start, _dtype(entry), entry.bits, bool(entry.pattern))
+
+    def state(self) -> dict[str, Tensor]:
+        """All that a step changes, as this process holds it. Call `publish` after changing it."""
+        named = {layer.name: rows for layer, (_, rows) in self.matrices.items()}
+        named |= {name: vector for name, (_, vector) in self.vectors.items()}
+        return {
+            f"{name}.{index}.{key}": getattr(latent, key)
+            for name, rows in named.items()
+            for index, latent in enumerate(rows.latents)
+            for key in ("values", "mean", "square")
+        }
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        for parameter, rows in (*self.matrices.values(), *self.vectors.values()):
+            local(parameter).copy_(rows.weights())
+
+    @torch.no_grad()
+    def loss(self, windows: Tensor) -> float:
+        """In nats a token. The processes share the windows, and all take equally many."""
+        total = 0.0
+        for start in range(0, len(windows), self.team.size):
+            own = windows[min(start + self.team.rank, len(windows) - 1)][None]
+            pairs = self._logits(own, self.student.final(own), self.teacher.final(own))
+            found = sum(_divergence(*pair).item() for pair in pairs)
+            total += found if start + self.team.rank < len(windows) else 0.0
+        return sum(self.team.gather(total)) / windows.numel()
+
+    def step(self, windows: Tensor, rate: float, step: int) -> bool:
+        """`windows` are this process's own. False if the slopes are not finite."""
+        for batch in self.student.streamer.batches:
+            self._backward(windows[batch])
+        return self._move(rate, step)
+
+    @torch.no_grad()
+    def _move(self, rate: float, step: int) -> bool:
+        slopes = [torch.zeros_like(x) if x.grad is None else x.grad for x, _ in self.vectors.values()]
+        shared = self.team.mean(torch.cat(slopes)).split([*map(len, slopes)]) if slopes else ()
+        moves = [(pair, local(pair[0].grad)) for pair in self.matrices.values()]
+        for (parameter, rows), slope in (*moves, *zip(self.vectors.values(), shared, strict=True)):
+            rows.move(slope, rate, step)
+            local(parameter).copy_(rows.weights())
+            parameter.grad = None
+        return all(slope.isfinite().all() for slope in shared)
+
+    def _backward(self, windows: Tensor) -> None:
+        with torch.no_grad():
+            target = self.teacher.final(windows)
+        final = self.student.final(windows)
+        cut = final.detach().requires_grad_()
+        for ours, theirs in self._logits(windows, cut, target):
+            ours.backward(_slope(ours.detach(), theirs))
+        assert cut.grad is not None
+        final.backward(cut.grad)
+
+    def _logits(self, windows: Tensor, ours: Tensor, theirs: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        for window in range(len(windows)):
+            for start in range(0, windows.shape[1], HEAD_TOKENS):
+                part = slice(window, window + 1), slice(start, start + HEAD_TOKENS)
+                with torch.no_grad():
+                    target = self.teacher.streamer.head(windows[part], theirs[part])
+                yield self.student.streamer.head(windows[part], ours[part]), target
+
+
+def _dtype(entry: Entry) -> torch.dtype:
+    return getattr(torch, DTYPES[entry.dtype].torch)
+
+
+def _divergence(ours: Tensor, theirs: Tensor) -> Tensor:
+    theirs = theirs.log_softmax(-1, torch.float32)
+    return (theirs.exp() * (theirs - ours.log_softmax(-1, torch.float32))).sum()
+
+
+def _slope(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Of the divergence, by our logits. It takes the place of `theirs`."""
+    rows = SOFTMAX_ROWS if ours.is_cpu else len(ours)
+    for own, target in zip(ours.split(rows), theirs.split(rows), strict=True):
+        torch.sub(own.softmax(-1, torch.float32), target.softmax(-1, torch.float32), out=target)
+    return theirs
