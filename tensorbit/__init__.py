@@ -1,4 +1,4 @@
-"""N:M-sparse models. The public API is `load`, the model that it returns, and `TensorbitError`."""
+"""N:M-sparse models. The public API is `load`, the model that it returns, `keep_zeros` and `TensorbitError`."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 from tensorbit.errors import TensorbitError
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from tensorbit.runtime.model import Model
 
 __version__ = "0.1.0"
-__all__ = ["TensorbitError", "load"]
+__all__ = ["TensorbitError", "keep_zeros", "load"]
 
 
 def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | None = None) -> Model:
@@ -19,3 +21,10 @@ def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | No
     from tensorbit.runtime.model import load_model
 
     return load_model(path, device=device, threads=threads)
+
+
+def keep_zeros(model: nn.Module) -> int:
+    """Hold the zeros of an exported model's pruned matrices at 0 under any torch optimizer. Counts those matrices."""
+    from tensorbit.compress import zeros
+
+    return zeros.keep_zeros(model)

@@ -1,0 +1,42 @@
+"""Keep a pruned model's zeros while a user's own trainer runs."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from tensorbit.errors import TensorbitError
+from tensorbit.pattern import MAX_M
+
+
+class _Zeros:
+    def __init__(self, weight: nn.Parameter) -> None:
+        self.weight, self.places = weakref.ref(weight), weight.detach() == 0
+
+    def cleared(self, values: Tensor) -> Tensor:
+        self.places = self.places.to(values.device)  # a trainer moves the model
+        return values.masked_fill(self.places, 0)
+
+
+def keep_zeros(model: nn.Module) -> int:
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    matrices = [weight for weight in model.parameters() if weight.ndim > 1 and id(weight) not in tables]
+    pruned = [weight for weight in matrices if weight.count_nonzero() <= weight.numel() * (1 - 1 / MAX_M)]
+    if not pruned:
+        raise TensorbitError("This model has no pruned matrix. Load a folder that `tensorbit export` wrote.")
+    zeros = list(map(_Zeros, pruned))
+    for weight, own in zip(pruned, zeros, strict=True):
+        if weight.requires_grad:
+            weight.register_hook(own.cleared)
+
+    @torch.no_grad()
+    def restore(*_: Any) -> None:
+        """Some optimizers, such as Muon, move a weight whose slope is 0."""
+        for own in zeros:
+            if (weight := own.weight()) is not None:
+                weight.copy_(own.cleared(weight))
+
+    weakref.finalize(model, register_optimizer_step_post_hook(restore).remove)
+    return len(pruned)
