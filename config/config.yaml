@@ -19,6 +19,11 @@ evaluation: self
 evaluation_samples: 16
 text_column: ""
 
+distill_tokens: 0
+distill_text:
+distill_rate: 0.0025
+distill_devices: 1
+
 probes: shipped
 max_kl:
 min_kept:

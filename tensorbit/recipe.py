@@ -16,8 +16,10 @@ from tensorbit.pattern import Pattern, parse_sparsity
 
 METHODS = ("ehap", "magnitude")
 SELF = "self"  # text that the model samples
-TEXT_KEYS = ("model", "revision", "calibration", "evaluation", "text_column", "prompt", "probes", "results")
+TEXTS = "calibration", "evaluation", "distill_text"
+TEXT_KEYS = ("model", "revision", *TEXTS, "text_column", "prompt", "probes", "results")
 SWEPT = ("sparsity", "strategy", "bits", "keep_dense")
+MOST_TOKENS = 1 << 30  # to distill on, since their windows are held in memory
 FULL = 16  # bits: as the source has them
 
 
@@ -54,6 +56,15 @@ def _bits(value: Any) -> int:
     return int(found[1])
 
 
+def _tokens(value: Any) -> int:
+    plain = re.sub(r"(?<=\d)[_,](?=\d{3})|\s", "", str(value).lower())
+    if found := re.fullmatch(r"(\d*\.?\d+(?:e\+?\d)?)([kmb]?)", plain):
+        count = float(found[1]) * 1024 ** " kmb".index(found[2] or " ")
+        if count <= MOST_TOKENS and (found[2] or count % 1 == 0):
+            return round(count)
+    raise ValueError("is not allowed. Give a count of tokens from 0 to 1B, such as 262144, 256k or 10M.")
+
+
 def _text(value: Any) -> str:
     if isinstance(value, dict | list | tuple | bool):
         raise ValueError("was not read as text. Put it in quotes.")
@@ -77,6 +88,7 @@ Name = Annotated[str, PlainValidator(_name), WithJsonSchema({"type": ["string", 
 Names = Annotated[tuple[Name, ...], BeforeValidator(_items), WithJsonSchema({"type": ["string", "array"]})]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_percent)]
 Bits = Annotated[int, PlainValidator(_bits), WithJsonSchema({"enum": [16, 8, 4, "16", "8", "4"]})]
+Tokens = Annotated[int, PlainValidator(_tokens), WithJsonSchema({"type": ["string", "number"]})]
 Sparsity = Annotated[Pattern | None, PlainValidator(parse_sparsity), WithJsonSchema({"type": ["string", "integer"]})]
 
 
@@ -101,6 +113,10 @@ class Recipe:
     evaluation: Name = SELF
     evaluation_samples: _whole(1) = 16
     text_column: Text = ""
+    distill_tokens: Tokens = 0
+    distill_text: Name | None = None
+    distill_rate: Annotated[float, Field(gt=0, allow_inf_nan=False, description="a number above 0")] = 0.0025
+    distill_devices: _whole(1, 64) = 1
     probes: Name = SHIPPED
     max_kl: Annotated[_number() | None, Field(description="a number of 0 or more")] = None
     min_kept: Annotated[Share | None, Field(description="a share from 0 to 1, such as 0.8 or 80%")] = None
@@ -186,6 +202,6 @@ def parse_recipes(config: Mapping[Any, Any]) -> list[Recipe]:
         raise TensorbitError("With `sparsity: none` and 16 bits there is nothing to do. Set `bits` to 8 or 4.")
     if recipes[0].min_kept and recipes[0].probes.lower() == NONE:
         raise TensorbitError("min_kept is measured on the probes, and `probes` is none. Leave one of them out.")
-    if recipes[0].probes == recipes[0].calibration:
-        raise TensorbitError("The probes must stay out of calibration. Give the two different files.")
+    if recipes[0].probes in (recipes[0].calibration, recipes[0].distill_text):
+        raise TensorbitError("The probes must stay out of calibration and training. Give them a file of their own.")
     return list({str(recipe.pruning()): recipe for recipe in recipes}.values())

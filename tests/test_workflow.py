@@ -16,7 +16,7 @@ import pytest
 import tiny
 
 from tensorbit import TensorbitError
-from tensorbit.stages.job import claim_gpu
+from tensorbit.stages.job import claim_gpus
 
 STAGES = {"check", "download", "windows", "calibrate", "prune", "verify", "merge"}
 STAGES |= {"smoke", "baseline", "evaluate", "answer", "report"}
@@ -105,17 +105,20 @@ def test_parsing_the_workflow_is_light():
 
 
 def test_each_job_gets_a_gpu_of_its_own(tmp_path, monkeypatch):
-    def claim():
+    def claim(count=1):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-        return claim_gpu(tmp_path), os.environ["CUDA_VISIBLE_DEVICES"]
+        return claim_gpus(tmp_path, count), os.environ["CUDA_VISIBLE_DEVICES"]
 
+    locks, both = claim(2)
+    for lock in locks:
+        lock.release()
     first, second = claim(), claim()
     with ThreadPoolExecutor(1) as pool:
         third = pool.submit(claim)
         time.sleep(0.2)
         waited = not third.done()
-        second[0].release()
-    assert (first[1], second[1], third.result()[1], waited) == ("3", "5", "5", True)
+        second[0][0].release()
+    assert (both, first[1], second[1], third.result()[1], waited) == ("3,5", "3", "5", "5", True)
 
 
 def test_the_wheel_runs_outside_the_checkout(llama, tmp_path):

@@ -132,7 +132,7 @@ class Run:
 
     @property
     def model(self):
-        return self.folder("merge") / "model.tbm"
+        return self.results / self.plan.models()[0].folder / "model.tbm"
 
 
 def words(*flags, **settings):

@@ -76,12 +76,16 @@ class Console(logging.Filter):
         if not self.session.started:
             say("Nothing to be done.")
         tolerate_any_locale()
-        for job in (job for job in done if job.stage == "merge"):
+        distilled = [job for job in done if job.stage == "distill"]
+        starts = [job.needs["start"] for job in distilled]
+        for job in [*(job for job in done if job.stage == "merge" and job.folder not in starts), *distilled]:
             print()
             for report in (other for other in done if other.stage == "report" and other.needs["model"] == job.folder):
                 print(results.fetch(f"{report.folder}/summary.txt").read_text("utf-8"))
                 print(f"report      {results.address}/{report.folder}/report.html")
             print(f"model       {results.address}/{job.folder}/model.tbm")
+            if job in distilled:
+                print(f"one-shot    {results.address}/{job.folder}/one-shot.tbm")
         for job in (job for job in done if job.stage == "compare"):
             print(f"\ncomparison  {results.address}/{job.folder}/comparison.tsv, and comparison.html beside it")
             print(results.fetch(f"{job.folder}/summary.txt").read_text("utf-8"))

@@ -32,6 +32,10 @@ class Findings:
             file["size"] for name, file in self.provenance["source"]["files"].items() if name.endswith(".safetensors")
         )
 
+    @property
+    def distillation(self) -> dict[str, Any]:
+        return self.provenance.get("distillation", {})
+
     def headline(self) -> dict[str, Any]:
         recipe = self.provenance["recipe"]
         return {
@@ -75,6 +79,9 @@ class Findings:
             settings |= {"calibration": windows["text"].get("address") or windows["text"].get("name", "self")}
             settings |= {"calibration_samples": windows["count"], "sequence_length": windows["length"]}
             settings |= {"text_column": windows["column"]} if windows.get("column") else {}
+        if trained := recipe.pop("distill", None):
+            settings |= {f"distill_{key}": trained[key] for key in ("tokens", "rate", "devices")}
+            settings["distill_text"] = self.distillation["text"]["name"]
         settings |= {**recipe, "tensorbit": self.provenance["tensorbit"]}
         return [(key, value if isinstance(value, str) else json.dumps(value)) for key, value in settings.items()]
 
@@ -99,12 +106,19 @@ class Findings:
         }
 
     def warnings(self) -> list[str]:
-        return [warning for text in self.texts.values() for warning in text["warnings"]]
+        return [warning for text in (*self.texts.values(), self.distillation) for warning in text.get("warnings", ())]
+
+    def _distilled(self) -> list[str]:
+        if not self.distillation.get("applied"):
+            return []
+        (_, before), *_, (tokens, after) = self.distillation["curve"]
+        return [f"distilled   on {tokens:,} tokens: held-out KL from {before:.3f} to {after:.3f}"]
 
     def summary(self) -> str:
         prompt, text = self.smoke["prompt"], self.smoke["text"]
         lines = [
             *self.assessment.summary(),
+            *self._distilled(),
             f"size        {size(self.size)}, {self.size / self.source_size:.3f} of the source",
             *(f"warning     {warning}" for warning in self.warnings()),
             *(

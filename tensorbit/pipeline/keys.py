@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorbit.artifacts import digest
+from tensorbit.compress.distill.schedule import WATCHED
 from tensorbit.data.probes import load_probes
+from tensorbit.errors import TensorbitError
 from tensorbit.pipeline.inputs import Input, Inputs
 from tensorbit.recipe import SELF, Recipe
 from tensorbit.storage import local_path
 
 # Raise a stage's number, from 1, when its files would change: that reruns it, and all that depends on it.
 VERSIONS = {"check": 2, "smoke": 2}
+SETTING = {"distillation": "distill_text"}  # where it differs from the role
 CHATS = 1  # likewise, for the chats that a model with a template samples
 
 
@@ -36,6 +39,10 @@ class Plan:
 
     def of(self, stage: str) -> list[Job]:
         return [job for job in self.jobs.values() if job.stage == stage]
+
+    def models(self) -> list[Job]:
+        """The job that makes each recipe's model.tbm."""
+        return self.of("distill") or self.of("merge")
 
     def ancestors(self, job: Job) -> list[Job]:
         wanted = set(job.needs.values())
@@ -103,22 +110,30 @@ class _Planner:
             parts[f"shard {shard}"] = pruned = self.add("prune", settings, needs, home)
             parts[f"verified {shard}"] = self.add("verify", settings, {**self.source, "shard": pruned}, home)
         self.jobs[home] = Job("merge", home, {}, parts)
+        made = self._distilled(recipe, home) if recipe.distill_tokens else {"model": home}
         held_out = {"windows": self.windows["evaluation"]}
         baseline = self.add("baseline", {}, {**self.source, **held_out})
         prompt = {"prompt": recipe.prompt, "max_tokens": recipe.max_tokens, "device": recipe.device}
         images = held_out if self.texts["evaluation"][0].identity["kind"] == "images" else {}
         measured = {
-            "model": home,
-            "smoke": self.add("smoke", prompt, {"model": home, **images}, home),
-            "evaluate": self.add(
-                "evaluate", {}, {"model": home, "baseline": baseline, **held_out, **self.source}, home
-            ),
+            **made,
+            **({"start": home} if made["model"] != home else {}),
+            "smoke": self.add("smoke", prompt, {**made, **images}, home),
+            "evaluate": self.add("evaluate", {}, {**made, "baseline": baseline, **held_out, **self.source}, home),
         }
         if self.probes and not images:
             measured["dense answers"] = self.add("answer", {"probes": digest(self.probes)}, self.source)
-            measured["answers"] = self.add("answer", {"probes": digest(self.probes)}, {"model": home})
+            measured["answers"] = self.add("answer", {"probes": digest(self.probes)}, made)
         gates = {"max_kl": recipe.max_kl, "min_kept": recipe.min_kept}
         return self.add("report", gates, {**measured, **self.windows}, home)
+
+    def _distilled(self, recipe: Recipe, home: str) -> dict[str, str]:
+        needs = {**self.source, "start": home, "windows": self.windows["distillation"]}
+        if self.texts["distillation"][0].identity.get("etag") == self.texts["evaluation"][0].identity.get("etag", ""):
+            needs["held out"] = self.windows["evaluation"]
+        settings = {key: getattr(recipe, f"distill_{key}") for key in ("tokens", "rate", "devices")}
+        model = self.add("distill", {"settings": {**settings, "seed": recipe.seed}}, needs, home)
+        return {"model": model, "verified": self.add("verify_distilled", {}, {"model": model, "start": home}, home)}
 
     def _measurements(self, recipe: Recipe, shards: int | list[int], data: dict[str, str]) -> dict[str, str]:
         found = {}
@@ -136,7 +151,7 @@ def _texts(recipes: list[Recipe], inputs: Inputs, chat: bool) -> dict[str, tuple
     """By role: where a text is, and the settings of its windows."""
 
     def described(role: str, name: str, count: int, avoid: int) -> tuple[Input, dict[str, Any]]:
-        text = inputs.text(role, name, count, avoid)
+        text = inputs.text(SETTING.get(role, role), name, count, avoid)
         if text.identity["kind"] == SELF and chat:
             text = Input({**text.identity, "chats": CHATS})
         own = {"seed": recipe.seed} if text.identity["kind"] == SELF else {"column": recipe.text_column}
@@ -151,4 +166,10 @@ def _texts(recipes: list[Recipe], inputs: Inputs, chat: bool) -> dict[str, tuple
         found["calibration"] = described("calibration", recipe.calibration, recipe.calibration_samples, 0)
         ours, theirs = (inputs.text("evaluation", name, 1).identity for name in (recipe.calibration, evaluation))
         avoid = recipe.calibration_samples if ours.get("etag") == theirs.get("etag", "") else 0
+    if recipe.distill_tokens:
+        name = recipe.distill_text or recipe.calibration
+        if name != SELF and local_path(name).is_dir():
+            raise TensorbitError(f"Distillation needs a language model and a text, and {name} is a folder.")
+        count = -(-recipe.distill_tokens // recipe.sequence_length)
+        found["distillation"] = described("distillation", name, count + WATCHED, 0)
     return found | {"evaluation": described("evaluation", evaluation, recipe.evaluation_samples, avoid)}

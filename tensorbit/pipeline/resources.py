@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tensorbit.compress.distill import schedule
 from tensorbit.compress.strategies import GRADIENT_TOKENS, strategy_of
 from tensorbit.devices import visible_gpus
 from tensorbit.errors import TensorbitError
@@ -15,7 +16,7 @@ from tensorbit.progress import size
 from tensorbit.recipe import Recipe
 from tensorbit.storage import WORK
 
-COMPUTING = ("calibrate", "gradients", "rank", "prune", "smoke", "baseline", "evaluate", "answer")
+COMPUTING = ("calibrate", "gradients", "rank", "prune", "smoke", "baseline", "evaluate", "answer", "distill")
 CLUSTER_THREADS = 8
 FLOPS = {"cpu": 3e10, "cuda": 3e13}  # a slow core, a modest card
 # Forward passes over the calibration windows that each stage is worth, with its solving.
@@ -26,9 +27,13 @@ def computes(job: Job) -> bool:
     return job.stage in COMPUTING or (job.stage == "windows" and "source" in job.needs)
 
 
+def gpus(job: Job, recipe: Recipe) -> int:
+    return recipe.distill_devices if job.stage == "distill" else int(computes(job))
+
+
 def threads(job: Job, recipe: Recipe, cores: int | None) -> int:
     """`cores` is None on a cluster."""
-    if not (computes(job) or job.stage == "verify"):
+    if not (computes(job) or job.stage.startswith("verify")):
         return 1
     if recipe.threads or cores is None:
         return recipe.threads or CLUSTER_THREADS
@@ -93,6 +98,9 @@ def require_space(results: Path, plan: Plan, recipe: Recipe, pending: Collection
             wanted = (sizes.packed(job, plan, recipe) + 2 * sizes.stream * ("states" in job.needs)) / recipe.shards
         elif job.stage == "merge":
             wanted = sizes.packed(job, plan, recipe)
+        elif job.stage == "distill":
+            checkpoints = 3 * 6 * (sizes.weights - sizes.outside)  # each has 12 bytes for a weight's 2
+            wanted = 2 * sizes.packed(plan.jobs[job.needs["start"]], plan, recipe) + checkpoints
         held = max(sum(path.stat().st_size for path in (top / folder).glob("*")) for top in (results, results / WORK))
         needed += max(0, wanted - held)
     if needed > (free := shutil.disk_usage(results).free):
@@ -107,6 +115,10 @@ def memory_mb(job: Job, sizes: Sizes, recipe: Recipe) -> int:
     wanted = block + 2 * sizes.outside
     if job.stage in ("windows", "answer") and computes(job):
         wanted += 2.2 * sizes.weights + min(4 << 30, 4 * sizes.weights)
+    elif job.stage == "distill":
+        devices = recipe.distill_devices
+        held = schedule.memory((sizes.weights - sizes.outside) / 2, sizes.outside / 2, 4, devices) + 2 * block + 2e9
+        wanted += devices * held
     elif job.stage in ("smoke", "evaluate"):
         wanted += sizes.weights + 4 * sizes.outside
     elif job.stage in COMPUTING and (recipe.approach.calibrated or job.stage != "prune"):
@@ -118,5 +130,9 @@ def minutes(job: Job, sizes: Sizes, recipe: Recipe, threads: int) -> int:
     passes = PASSES.get(job.stage, 1.0 if computes(job) else 0.0)
     if job.stage == "prune":
         passes = strategy_of(*map(job.settings["recipe"].get, ("method", "strategy"))).passes / recipe.shards
+    tokens = job.settings["count"] * job.settings["length"] if job.stage == "windows" else sizes.tokens
+    if job.stage == "distill":
+        tokens = recipe.distill_tokens
+        passes = schedule.PASSES / (recipe.distill_devices if recipe.device == "cuda" else 1)
     rate = FLOPS["cuda"] if recipe.device == "cuda" else FLOPS["cpu"] * threads
-    return int(10 + (2 * passes * sizes.weights * sizes.tokens / rate + 3 * sizes.weights / 2e8) / 60)
+    return int(10 + (2 * passes * sizes.weights * tokens / rate + 3 * sizes.weights / 2e8) / 60)

@@ -84,14 +84,14 @@ def _produce(rule: Any, job: Job, results: Folder) -> None:
 def _call_stage(rule: Any, job: Job, results: Folder) -> None:
     """The stage's arguments are the rule's named inputs, outputs and params."""
     order = rule.params.job
-    gpu = claim_gpu(results.root / WORK) if order["shares_gpus"] else None
-    work = Work(_watched(rule, job, results), lambda path: results.store(str(path.relative_to(results.root))))
+    gpus = claim_gpus(results.root / WORK, order["gpus"]) if order["gpus"] else []
+    work = Work(_watched(rule, job, results), results)
     stage = getattr(importlib.import_module(f"tensorbit.stages.{job.stage}"), job.stage)
     given = _paths(rule.input, as_given) | _paths(rule.output, lambda path: results.root / WORK / _name(rule, path))
     given |= {**dict(rule.params.items()), "threads": rule.threads, "work": work}
     wanted = inspect.signature(stage).parameters  # an input that it does not name only has to come first
     work.run(lambda: stage(**{key: value for key, value in given.items() if key in wanted}))
-    if gpu:
+    for gpu in gpus:
         gpu.release()
 
 
@@ -116,13 +116,18 @@ def _watched(rule: Any, job: Job, results: Folder) -> dict[Path, tuple[list[int]
     return watched
 
 
-def claim_gpu(locks: Path) -> BaseFileLock | None:
-    """On a machine with GPUs, wait for one that no other job of these results is using."""
+def claim_gpus(locks: Path, count: int = 1) -> list[BaseFileLock]:
+    """On a machine with GPUs, wait for some that no other job of these results is using. It takes all or none."""
     gpus = visible_gpus()
     while gpus:
+        held: dict[str, BaseFileLock] = {}
         for index, name in enumerate(gpus):
             if lock := try_lock(locks / f"gpu-{platform.node()}-{index}.lock"):
-                os.environ["CUDA_VISIBLE_DEVICES"] = name
-                return lock
+                held[name] = lock
+            if len(held) == min(count, len(gpus)):
+                os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(held)
+                return list(held.values())
+        for lock in held.values():
+            lock.release()
         time.sleep(0.5)
-    return None
+    return []

@@ -46,7 +46,7 @@ def windows(
         files = [files[0] / text["name"]] if "address" in text else files
         rows = read_samples(open_side_files(checked[0]), files, text["kind"], column, samples, length, avoid)
     warnings = []
-    if len(rows) < samples:
+    if len(rows) < samples and role != "distillation":  # which says how often it reads them
         warnings.append(f"{text['name']} gives only {len(rows)} of the {samples} {role} samples.")
     if avoid:
         warnings.append(
@@ -80,8 +80,8 @@ def read_samples(
 
 
 def text_seed(seed: int, role: str) -> int:
-    """The two roles never share a text."""
-    return 2 * seed + (role == "evaluation")
+    """No two roles share a text."""
+    return (1 << 63) + seed if role == "distillation" else 2 * seed + (role == "evaluation")
 
 
 def _sample(model: Path, saved: Path, role: str, count: int, length: int, seed: int, device: str, work: Work) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorbit.artifacts import file_digest, stamp
 from tensorbit.errors import TensorbitError
+from tensorbit.storage import Folder, open_results
 
 RESTARTS = 4
 
@@ -18,7 +19,23 @@ class Touched(Exception):
 @dataclass
 class Work:
     watched: dict[Path, tuple[list[int], str]] = field(default_factory=dict)  # each input's stamp and sha256
-    keep: Callable[[Path], object] = id  # takes a finished piece somewhere that outlives this machine
+    results: Folder | None = None
+
+    def describe(self) -> dict[str, Any]:
+        """As JSON, for another process."""
+        assert self.results is not None
+        place = [self.results.address, str(getattr(self.results, "copies", ""))]
+        return {"watched": {str(path): known for path, known in self.watched.items()}, "results": place}
+
+    @classmethod
+    def of(cls, described: dict[str, Any]) -> "Work":
+        watched, (address, copies) = described["watched"], described["results"]
+        return cls({Path(path): tuple(known) for path, known in watched.items()}, open_results(address, Path(copies)))
+
+    def keep(self, path: Path) -> None:
+        """Take a finished piece somewhere that outlives this machine."""
+        if self.results:
+            self.results.store(str(path.relative_to(self.results.root)))
 
     def confirm(self) -> None:
         """Call before a result gets its name. One from a changed input would be filed under the wrong digest."""

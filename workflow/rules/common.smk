@@ -42,7 +42,7 @@ def stored_directory(name):
 
 
 def made_by(stage, name="", role="", many=False):
-    """A file of the job of `stage` that this job reads, or nothing if it reads none.
+    """A file of the job of `stage`, or of one of several, that this job reads, or nothing if it reads none.
 
     A finished job's inputs are ancient, since copying makes mtimes lie. It does not ask for
     those that were cleaned or that only another job needs, or Snakemake would run it again.
@@ -52,7 +52,7 @@ def made_by(stage, name="", role="", many=False):
         job, audit = session.job(wildcards), session.audit
         read = {**job.after, **job.needs}
         folders = [folder for key, folder in read.items() if key.startswith(role)]
-        folders = [folder for folder in folders if session.plan.jobs[folder].stage == stage]
+        folders = [folder for folder in folders if session.plan.jobs[folder].stage in stage.split()]
         if job.folder not in audit.due:
             folders = [folder for folder in folders if folder not in (*audit.due, *audit.cleaned)]
         files = [stored(os.path.normpath(f"{folder}/{name}")) for folder in dict.fromkeys(folders)]
@@ -60,6 +60,10 @@ def made_by(stage, name="", role="", many=False):
         return files if many or not files else files[0]
 
     return find
+
+
+final_model = made_by("merge distill", "model.tbm", role="model")
+final_check = made_by("verify_distilled", "verified.json")
 
 
 def source_model(wildcards):
@@ -89,7 +93,7 @@ def all_results(_):
 
 
 def containers(_):
-    return [stored(f"{job.folder}/model.tbm") for job in session.plan.of("merge")]
+    return [stored(f"{job.folder}/model.tbm") for job in session.plan.models()]
 
 
 def setting(name, default=None):
@@ -111,7 +115,7 @@ def order(wildcards):
         "seen": str(session.seen),
         "copies": str(session.copies),
         "own": {path: (session.stamps[path], sha256) for path, sha256 in own.items()},
-        "shares_gpus": costs.computes(job) and session.recipe.device != "cpu" and not session.cluster,
+        "gpus": 0 if session.recipe.device == "cpu" or session.cluster else costs.gpus(job, session.recipe),
     }
 
 
@@ -129,6 +133,6 @@ def job_resources():
         return costs.minutes(session.job(wildcards), session.sizes, session.recipe, threads) * 2 ** (attempt - 1)
 
     def gpu(wildcards):
-        return int(costs.computes(session.job(wildcards)))
+        return costs.gpus(session.job(wildcards), session.recipe)
 
     return {"mem_mb": mem_mb, "runtime": runtime, **({"gpu": gpu} if session.recipe.device == "cuda" else {})}

@@ -29,7 +29,8 @@ rule evaluate:
     input:
         model=source_model,
         manifest=made_by("download", "source.json"),
-        container=made_by("merge", "model.tbm"),
+        container=final_model,
+        verified=final_check,
         windows=made_by("windows", "windows.part", role="windows"),
         final=made_by("baseline", "final.part"),
     output:
@@ -56,7 +57,8 @@ rule answer:
     input:
         model=source_model,
         manifest=made_by("download", "source.json"),
-        container=made_by("merge", "model.tbm"),
+        container=final_model,
+        verified=final_check,
         checked=made_by("check", many=True),
     output:
         answers=stored("{model}/answer-{key}/answers.json"),

@@ -5,7 +5,8 @@ rule report:
     """One HTML page, its tables, and a summary for the terminal."""
     localrule: True
     input:
-        container=made_by("merge", "model.tbm"),
+        container=final_model,
+        verified=final_check,
         layers=made_by("merge", "layers.json"),
         smoke=made_by("smoke", "smoke.json"),
         quality=made_by("evaluate", "quality.json"),

@@ -1,7 +1,8 @@
 rule smoke:
     """Generate text from model.tbm, and hold its logits against transformers'."""
     input:
-        container=made_by("merge", "model.tbm"),
+        container=final_model,
+        verified=final_check,
         windows=made_by("windows", "windows.part", role="windows"),
         checked=made_by("check", many=True),
     output:

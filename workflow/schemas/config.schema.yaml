@@ -163,6 +163,36 @@ properties:
       - string
       - number
     - type: 'null'
+  distill_tokens:
+    default: 0
+    anyOf:
+    - type:
+      - string
+      - number
+    - type: 'null'
+  distill_text:
+    default: null
+    anyOf:
+    - minLength: 1
+      type:
+      - string
+      - number
+    - type: 'null'
+  distill_rate:
+    default: 0.0025
+    description: a number above 0
+    anyOf:
+    - exclusiveMinimum: 0
+      type: number
+    - type: 'null'
+  distill_devices:
+    default: 1
+    description: a whole number from 1 to 64
+    anyOf:
+    - maximum: 64
+      minimum: 1
+      type: integer
+    - type: 'null'
   probes:
     default: shipped
     anyOf:

@@ -1,0 +1,158 @@
+"""One process's part in a distillation: the loop, its checkpoints and the held-out loss."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from tensorbit.artifacts import digest, write_json
+from tensorbit.compress.distill.checkpoints import Checkpoints
+from tensorbit.compress.distill.saving import save
+from tensorbit.compress.distill.schedule import PASSES, WATCHED, Schedule, memory
+from tensorbit.compress.distill.team import Team
+from tensorbit.compress.distill.trainer import Trainer
+from tensorbit.errors import TensorbitError, say, warn
+from tensorbit.formats.container import Container
+from tensorbit.matmul import measured_flops, rough_dtype
+from tensorbit.models.network import Network
+from tensorbit.models.streaming import BATCH_TOKENS
+from tensorbit.models.tokenizer import open_source
+from tensorbit.progress import Progress, duration, size
+from tensorbit.stages.loading import load_tensor
+from tensorbit.stages.work import Work
+
+CHECKPOINT_SECONDS = 120.0
+PAUSE = 30  # between checkpoints, in units of a checkpoint's own time
+DIVERGED = 3.0  # times the held-out loss at the start, plus a nat
+Tick = Callable[[], object]  # called after each step
+
+
+@dataclass(frozen=True)
+class Order:
+    """Paths are strings, since torchrun's processes get this as JSON."""
+
+    settings: dict[str, Any]
+    text: dict[str, Any]
+    device: str
+    model: str
+    start: str
+    windows: str
+    held_out: str  # the evaluation's windows, where they come from the same text
+    container: str
+    folder: str
+
+
+def train(order: Order, team: Team, work: Work, tick: Tick = int) -> None:
+    start, settings = Container(Path(order.start)), order.settings
+    watched, windows = _split(order)
+    schedule = Schedule(settings["tokens"], windows.shape[1], team.size, settings["rate"])
+    stores = start, open_source(Path(order.model))
+    student, teacher = (Network(store, team.device, rough_dtype(team.device)) for store in stores)
+    recompute = _announce(student, schedule, team)
+    sample = windows[:1].expand(schedule.batch // team.size, -1)
+    run = _Run(order, Trainer(student, teacher, sample, team, recompute), schedule, work, tick)
+    curve, warnings = run.train(windows, watched), []
+    if (passes := schedule.steps * schedule.batch / len(windows)) > 1.1:
+        warnings.append(f"{order.text['name']} is too short for distill_tokens, so it was read {passes:.1f} times.")
+    if not (better := curve[-1][1] is not None and curve[-1][1] <= curve[0][1]):
+        cause = "diverged" if _diverged(curve) else "ended with a higher held-out loss than it began with"
+        warnings.append(f"Distillation {cause}, so model.tbm holds the one-shot weights. Lower distill_rate.")
+    record = {"text": order.text, "curve": curve, "applied": better, "warnings": warnings}
+    provenance = {**start.provenance, "recipe": {**start.provenance["recipe"], "distill": settings}}
+    work.confirm()
+    save(run.trainer, Path(order.container), {**provenance, "distillation": record}, trained=better)
+    if team.rank == 0:
+        write_json(Path(order.folder, "speed.json"), run.speed)
+        for warning in warnings:
+            warn(warning)
+
+
+def _split(order: Order) -> tuple[Tensor, Tensor]:
+    """The windows that are only watched, and those to train on, shuffled. The evaluation's are in neither."""
+    windows = load_tensor(Path(order.windows))
+    if order.held_out:
+        barred = {row.tobytes() for row in load_tensor(Path(order.held_out)).numpy()}
+        windows = windows[[row.tobytes() not in barred for row in windows.numpy()]]
+    if len(windows) < 2:
+        raise TensorbitError(f"{order.text['name']} has too little text beside the held-out windows. Give more.")
+    windows = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(order.settings["seed"]))]
+    count = min(WATCHED, len(windows) // 2)
+    return windows[:count], windows[count:]
+
+
+def _announce(network: Network, schedule: Schedule, team: Team) -> bool:
+    """Say what the run takes, or refuse it. Returns whether activations must be computed twice to fit."""
+    layers, width = network.block_layers(), network.precision.itemsize
+    inside = sum(layer.count for layer in layers)
+    outside = sum(entry.count for entry in network.store.entries.values()) - inside
+    fixed = memory(inside, outside, width, team.size)
+    saved = 2 * width * max(BATCH_TOKENS, schedule.length) * sum(sum(layer.shape) for layer in layers)
+    least = fixed + saved * (2 / len(network.blocks) + 0.05) + 2 * width * inside / len(network.blocks)
+    on_gpu = team.device.type == "cuda"
+    room = min(team.gather(torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available / team.size))
+    if least > room:
+        raise TensorbitError(
+            f"Distillation needs about {size(least)} on each device, and {size(room)} is free. Raise distill_devices, "
+            "or set distill_tokens to 0. The one-shot model is kept."
+        )
+    recompute = fixed + saved > 0.9 * room
+    if team.rank == 0:
+        flops = 2 * PASSES * (inside + outside) * schedule.steps * schedule.batch * schedule.length
+        seconds = flops / team.size / measured_flops(team.device, network.precision)
+        needed = size(least if recompute else fixed + saved)
+        say(f"distill: {schedule.steps} steps, in about {needed} on each device and {duration(seconds)}.")
+    return recompute
+
+
+def _diverged(curve: list[list[Any]]) -> bool:
+    return curve[-1][1] is None or curve[-1][1] > DIVERGED * curve[0][1] + 1
+
+
+class _Run:
+    def __init__(self, order: Order, trainer: Trainer, schedule: Schedule, work: Work, tick: Tick) -> None:
+        self.trainer, self.team, self.schedule, self.work, self.tick = trainer, trainer.team, schedule, work, tick
+        self.checkpoints = Checkpoints(Path(order.folder), self.team, digest([order.settings, order.text]))
+        self.speed = {"tokens": 0, "seconds": 0.0, "checkpoint_seconds": 0.0}
+
+    def train(self, windows: Tensor, watched: Tensor) -> list[list[Any]]:
+        """The held-out loss, as pairs of tokens and nats. None stands for one that is not finite."""
+        trainer, schedule, tokens = self.trainer, self.schedule, self.schedule.batch * self.schedule.length
+        facts = self.checkpoints.restore(trainer.state())
+        if facts:
+            trainer.publish()
+            if self.team.rank == 0:
+                say(f"distill: keeping {facts['step']} of {schedule.steps} steps.")
+        first, curve = facts.get("step", 0), facts.get("curve") or [[0, trainer.loss(watched)]]
+        if not math.isfinite(curve[0][1]):
+            raise TensorbitError("The model's logits hold NaN or infinity. Check that it runs in transformers.")
+        progress = Progress("distill", schedule.steps * tokens, first * tokens, "tokens")
+        due = time.monotonic() + CHECKPOINT_SECONDS
+        for step in range(first, schedule.steps):
+            began, rows = time.monotonic(), torch.arange(step * schedule.batch, (step + 1) * schedule.batch)
+            finite = trainer.step(windows[self.team.rows(rows) % len(windows)], schedule.rate(step), step)
+            self.speed["tokens"] += tokens
+            self.speed["seconds"] += time.monotonic() - began
+            self.tick()
+            if schedule.looks_after(step + 1) or not finite:
+                curve.append([(step + 1) * tokens, loss if math.isfinite(loss := trainer.loss(watched)) else None])
+                if _diverged(curve):
+                    break
+            if self.team.rank == 0:
+                progress.advance(tokens)
+            if step + 1 < schedule.steps and max(self.team.gather(time.monotonic() > due)):
+                due = self._checkpoint({"step": step + 1, "curve": curve})
+        return curve
+
+    def _checkpoint(self, facts: dict[str, Any]) -> float:
+        """Returns when the next is due."""
+        began = time.monotonic()
+        self.work.confirm()
+        self.work.keep(self.checkpoints.save(self.trainer.state(), facts))
+        self.speed["checkpoint_seconds"] += (spent := time.monotonic() - began)
+        return time.monotonic() + max(CHECKPOINT_SECONDS, PAUSE * spent)

@@ -1,0 +1,54 @@
+rule distill:
+    """Train the one-shot model on the dense model's logits. Several devices are one job, on one node."""
+    input:
+        model=source_model,
+        manifest=made_by("download", "source.json"),
+        start=made_by("merge", "model.tbm"),
+        windows=made_by("windows", "windows.part", role="windows"),
+        text=made_by("windows", "windows.json", role="windows"),
+        held_out=made_by("windows", "windows.part", role="held out"),
+    output:
+        container=stored("{model}/{recipe}/distill-{key}/model.tbm"),
+        one_shot=stored("{model}/{recipe}/distill-{key}/one-shot.tbm"),
+        training=stored_directory("{model}/{recipe}/distill-{key}/training"),
+        receipt=stored("{model}/{recipe}/distill-{key}/receipt.json"),
+    params:
+        settings=setting("settings"),
+        device=session.recipe.device,
+        job=order,
+    log:
+        stored("{model}/{recipe}/logs/distill-{key}.log"),
+    benchmark:
+        stored("{model}/{recipe}/logs/distill-{key}.tsv")
+    threads: job_threads
+    resources:
+        **job_resources(),
+        nodes=1,
+    conda:
+        "../../envs/stage.yaml"
+    script:
+        "../scripts/run_stage.py"
+
+
+rule verify_distilled:
+    """Check the distilled model's hashes, pattern and values, and its untrained tensors against the one-shot model."""
+    input:
+        container=final_model,
+        layers=made_by("merge", "layers.json"),
+        start=made_by("merge", "model.tbm"),
+    output:
+        verified=stored("{model}/{recipe}/verify_distilled-{key}/verified.json"),
+        receipt=stored("{model}/{recipe}/verify_distilled-{key}/receipt.json"),
+    params:
+        job=order,
+    log:
+        stored("{model}/{recipe}/logs/verify_distilled-{key}.log"),
+    benchmark:
+        stored("{model}/{recipe}/logs/verify_distilled-{key}.tsv")
+    threads: job_threads
+    resources:
+        **job_resources(),
+    conda:
+        "../../envs/stage.yaml"
+    script:
+        "../scripts/run_stage.py"
