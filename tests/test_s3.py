@@ -2,6 +2,7 @@
 
 import re
 import threading
+from pathlib import Path
 
 import boto3
 import pytest
@@ -88,6 +89,22 @@ def test_machines_that_share_only_the_bucket(service, finished, llama, tmp_path,
     assert tiny.run_jobs(llama, address).ran == [] and not [key for key in stored() if "block-" in key]
     written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     assert SECRET.encode() not in b"".join([*written, *stored().values(), printed.encode()])
+
+
+def test_distillation_goes_on_from_the_bucket_after_a_kill(service, llama, text, tmp_path, capsys):
+    settings = {"method": "magnitude", "shards": 1, "distill_tokens": "6k", "distill_text": text}
+    whole = tiny.run_jobs(llama, tmp_path / "whole", "distill", **settings)
+    python, script, *words = tiny.inline_command("--cores", 2, model=llama, results="s3://trained/x", **settings)
+    eager = "import inline, sys, tensorbit.stages.training as t; t.CHECKPOINT_SECONDS = t.PAUSE = 0"
+    command = python, "-c", f"{eager}; inline.snakemake(sys.argv[1:])", *words
+    (disk := tmp_path / "lost").mkdir()
+    service.stall = "checkpoint-a"  # the second
+    with tiny.started(command, disk, PYTHONPATH=f"{Path(script).parent}:{tiny.ROOT}") as run:
+        tiny.wait_for(run, service.stalled.is_set)
+    assert tiny.run_jobs(llama, "s3://trained/x", "distill", **settings).made == ["distill"]
+    stored = {item.key: item for item in boto3.resource("s3").Bucket("trained").objects.all()}
+    assert "keeping 1 of 6 steps" in capsys.readouterr().err and not [key for key in stored if "checkpoint" in key]
+    assert stored[f"x/{whole.model.relative_to(whole.results)}"].get()["Body"].read() == whole.model.read_bytes()
 
 
 def test_a_bucket_that_cannot_be_used(service, llama, monkeypatch):
