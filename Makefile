@@ -4,7 +4,7 @@ BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
 
-.PHONY: run install test lint schema bench bench-budget bench-chat bench-decode bench-quantized bench-scale gpu-check
+.PHONY: run install test lint schema bench bench-budget bench-chat bench-decode bench-distill bench-quantized bench-scale gpu-check
 
 run: install
 	$(BIN)/tensorbit run --cores $(CORES) $(ARGS)
@@ -49,6 +49,9 @@ bench-chat: install
 
 bench-decode: install .peers/llama-cpp/installed
 	$(BIN)/python -m benchmarks.decode $(ARGS)
+
+bench-distill: install
+	$(BIN)/python -m benchmarks.distill $(ARGS)
 
 bench-quantized: install .peers/llama-cpp/installed
 	$(PIP) --editable '.[bench]'
