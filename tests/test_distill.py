@@ -101,7 +101,7 @@ def test_what_is_stored_is_what_was_trained(settings, text, tmp_path, cli):
     found = divergence(exported(cli, run.model, tmp_path / "export"), tiny.reference(source), watched).item()
     (_, first), *_, (_, last) = record(run)["curve"]
     assert last < 0.9 * first and found == pytest.approx(last, rel=0.05)
-    assert re.search(r"read \d\.\d times", record(run)["warnings"][0])
+    assert re.search(r"read \d+\.\d times", record(run)["warnings"][0])
     barred = load_array(held_out).tolist()
     assert [row for row in load_array(windows).tolist() if row in barred]
     assert not [row for row in [*watched.tolist(), *trained.tolist()] if row in barred]

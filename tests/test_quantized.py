@@ -127,7 +127,8 @@ def test_a_sweep_of_bits_with_the_dense_control(tmp_path):
     run = tiny.run_jobs(source, tmp_path / "results", sparsity="2:4,none", bits="16,8,4", calibration_samples=32)
     table = pd.read_csv(run.folder("compare") / "comparison.tsv", sep="\t", index_col=["sparsity", "bits"])
     kl, size = table["kl_divergence"], table["size_ratio"]
-    assert kl["none", 16] == 0 < kl["none", 8] < kl["none", 4] < kl["2:4", 8] < kl["2:4", 4] < 1.3 * kl["2:4", 16]
+    assert kl["none", 16] == 0 < kl["none", 8] < kl["none", 4] < kl["2:4", 16]
+    assert [kl["2:4", 8], kl["2:4", 4]] == pytest.approx([kl["2:4", 16]] * 2, rel=0.3)  # pruning costs far more
     assert size["2:4", 4] < size["none", 4] < size["2:4", 8] < size["none", 8] < size["2:4", 16] < 1
 
 

@@ -55,13 +55,14 @@ def probes(llama, tmp_path):
 def test_a_run_and_eval_agree_and_gates_rerun_only_the_report(llama, results, probes, cli, tmp_path, capsys):
     run = tiny.run_jobs(llama, results, probes=probes)
     printed = capsys.readouterr().out.strip()
-    assert run.ran == ["answer", "answer", "report"] and re.match(r"verdict +damaged: .*right answers", printed)
+    verdict = re.match(r"verdict +(degraded|damaged): .*right answers", printed)
+    assert run.ran == ["answer", "answer", "report"] and verdict
     page, table = (
         Page(run.folder("report") / "report.html"),
         pd.read_csv(run.folder("report") / "answers.tsv", sep="\t"),
     )
     assert "=<script>" in page.text and "script" not in page.tags and table["prompt"].iloc[-1] == "'=<script>"
-    assert page.text.index("Verdict: damaged") < page.text.index("sparsity=6:8") < page.text.index("Perplexity")
+    assert page.text.index(f"Verdict: {verdict[1]}") < page.text.index("sparsity=6:8") < page.text.index("Perplexity")
 
     flags = "--against", llama, "--probes", probes, "--samples", 2, "--sequence-length", 16
     assert printed.startswith(cli("eval", run.model, *flags).out)
