@@ -11,6 +11,7 @@ from tensorbit.errors import say
 
 T = TypeVar("T")
 FIRST_LINE = 5.0  # seconds
+MANY = 100  # steps
 PAUSES = 30.0, 300.0  # the shortest and the longest between lines
 
 
@@ -32,13 +33,18 @@ class Progress:
 
     def __init__(self, label: str, total: int, done: int = 0, unit: str = "") -> None:
         """With a `unit`, each line gives the rate too."""
-        self.unit = unit
-        self.label, self.total, self.first, self.done = label, total, done, done
-        self.started = time.monotonic()
+        self.label, self.total, self.done, self.unit, self.cold = label, total, done, unit, True
+        self._start()
+
+    def _start(self) -> None:
+        self.first, self.started = self.done, time.monotonic()
         self.next_line = self.started + FIRST_LINE
 
     def advance(self, count: int = 1) -> None:
         self.done += count
+        if self.cold and count * MANY <= self.total:  # the first step loads and compiles, so it says little of the rest
+            self._start()
+        self.cold = False
         now = time.monotonic()
         if now >= self.next_line and self.first < self.done < self.total:
             left = (now - self.started) * (self.total - self.done) / (self.done - self.first)
