@@ -8,6 +8,7 @@ from tensorbit.artifacts import digest
 from tensorbit.compress.distill.schedule import WATCHED
 from tensorbit.data.probes import load_probes
 from tensorbit.errors import TensorbitError
+from tensorbit.pattern import ceil_div
 from tensorbit.pipeline.inputs import Input, Inputs
 from tensorbit.recipe import SELF, Recipe
 from tensorbit.storage import local_path
@@ -170,6 +171,6 @@ def _texts(recipes: list[Recipe], inputs: Inputs, chat: bool) -> dict[str, tuple
         name = recipe.distill_text or recipe.calibration
         if name != SELF and local_path(name).is_dir():
             raise TensorbitError(f"Distillation needs a language model and a text, and {name} is a folder.")
-        count = -(-recipe.distill_tokens // recipe.sequence_length)
+        count = ceil_div(recipe.distill_tokens, recipe.sequence_length)
         found["distillation"] = described("distillation", name, count + WATCHED, 0)
     return found | {"evaluation": described("evaluation", evaluation, recipe.evaluation_samples, avoid)}

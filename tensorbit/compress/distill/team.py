@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
+from tensorbit.pattern import ceil_div
+
 
 @dataclass(frozen=True)
 class Team:
@@ -24,14 +26,14 @@ class Team:
 
     def rows(self, whole: Tensor) -> Tensor:
         """This process's, as FSDP deals them."""
-        each = -(-len(whole) // self.size)
+        each = ceil_div(len(whole), self.size)
         return whole[self.rank * each :][:each]
 
     def join(self, own: Tensor, count: int) -> Tensor:
         """All `count` rows, from each process's own."""
         if self.size == 1:
             return own
-        padded = own.new_zeros(-(-count // self.size), *own.shape[1:])
+        padded = own.new_zeros(ceil_div(count, self.size), *own.shape[1:])
         padded[: len(own)] = own
         parts = [torch.empty_like(padded) for _ in range(self.size)]
         distributed.all_gather(parts, padded)
