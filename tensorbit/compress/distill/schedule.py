@@ -17,7 +17,7 @@ class Schedule:
     tokens: int
     length: int  # of a window
     devices: int
-    peak: float = 0.0
+    peak: float
 
     @property
     def batch(self) -> int:

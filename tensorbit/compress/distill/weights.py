@@ -11,7 +11,6 @@ from tensorbit.compress.solvers import round_to
 
 ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-12, "weight_decay": 0.0}
 ADAM |= {"fused": True, "amsgrad": False, "maximize": False}
-VECTOR_PACE = 1.0
 LEVEL_PACE = 4.0
 SCALE_PACE = 2.0
 LEAST_VECTOR = 0.02  # the size taken for a bias or a norm that starts near 0
@@ -41,7 +40,7 @@ class Floats:
         start, self.dtype, matrix = start.float(), dtype, start.ndim > 1
         self.unit = _rms(start).clamp(min=1e-20 if matrix else LEAST_VECTOR)
         self.kept = (start != 0).to(torch.bfloat16) if matrix else start.new_ones(1)
-        self.latents = [Latent(start / self.unit, 1.0 if matrix else VECTOR_PACE)]
+        self.latents = [Latent(start / self.unit)]
 
     def move(self, slope: Tensor, rate: float, step: int) -> None:
         self.latents[0].move((slope * self.kept).float(), rate, step)
