@@ -76,8 +76,7 @@ class Decoder:
     def select(self, rows: Sequence[int], capacity: int) -> None:
         """Go on with these rows, and take room for `capacity` tokens in each layer that would keep them all."""
         cache, model = self.options[self.key], self.network.model
-        if model.config._attn_implementation == "sdpa" and model.is_backend_compatible():
-            model.set_attn_implementation(FOLDED)
+        self.network.replace_attention(FOLDED)
         dtype = self.network.precision if model.config._attn_implementation == FOLDED else torch.float32
         cache.reorder_cache(torch.tensor(rows, device=self.network.device))
         for index, layer in enumerate(getattr(cache, "layers", ())):

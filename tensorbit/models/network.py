@@ -115,6 +115,11 @@ class Network:
             block.register_forward_pre_hook(lambda *_, part=index: self.load(part))
             block.register_forward_hook(lambda *_, part=index: self.unload(part))
 
+    def replace_attention(self, name: str) -> None:
+        """Use a registered function in place of torch's, if the architecture allows that."""
+        if self.model.config._attn_implementation == "sdpa" and self.model.is_backend_compatible():
+            self.model.set_attn_implementation(name)
+
     def require_finite(self, *parts: int) -> None:
         """Name the tensor that holds NaN or infinity, in the given parts or in any."""
         for name, part in self.tensor_parts().items():

@@ -148,4 +148,4 @@ class Streamer:
     def head(self, inputs: Tensor, final: Tensor) -> Tensor:
         """Likewise, for a batch of one with any of a window's tokens."""
         hidden = self._wrap(final.to(self.network.device))
-        return self._forward(inputs, lambda *_, **__: hidden).logits[0]
+        return self._forward(inputs, lambda *_, **__: hidden).logits.squeeze(0)  # an index would copy its slope

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from tensorbit.compress.distill.attention import STRIPS
 from tensorbit.compress.distill.team import Team
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import OUTSIDE, Network, Product
@@ -44,6 +45,8 @@ class Resident:
     def __init__(
         self, network: Network, sample: Tensor, team: Team, trained: Callable[[Layer], bool], recompute: bool = False
     ) -> None:
+        if network.device.type == "cpu":
+            network.replace_attention(STRIPS)
         self.network, self.streamer, self.units = network, Streamer(network, sample), list[Unit]()
         for block in range(len(network.blocks)):
             self.units.append(Unit(self.streamer, block, trained, recompute))

@@ -1,0 +1,36 @@
+"""Causal attention as plain products. On a CPU, torch's fused kernel takes twice as long, slopes included."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+STRIPS = "strips_sdpa"
+STRIP = 128  # queries, which skip all the keys after their last
+LONGEST = 1024  # tokens, since the scores are kept for the backward pass
+
+
+def attend(module: Any, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, **options: Any) -> Any:
+    (rows, heads, tokens, width), group = query.shape, query.shape[1] // keys.shape[1]
+    causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    if mask is not None or not causal or tokens > LONGEST or options.get("position_bias") is not None:
+        return sdpa_attention_forward(module, query, keys, values, mask, **options)
+    # The heads that share keys become the rows of one matrix: [rows x key heads, tokens x group, width].
+    query = (query * (options.get("scaling") or width**-0.5)).to(values.dtype)
+    query = query.unflatten(1, (-1, group)).transpose(2, 3).reshape(-1, tokens * group, width)
+    keys, values = keys.to(values.dtype).flatten(0, 1), values.flatten(0, 1)
+    future = query.new_full((min(STRIP, tokens),) * 2, -torch.inf).triu(1).repeat_interleave(group, 0)
+    strips = []
+    for start, strip in zip(range(0, tokens, STRIP), query.split(STRIP * group, 1), strict=True):
+        stop = min(start + STRIP, tokens)
+        barred = torch.nn.functional.pad(future[: strip.shape[1], : stop - start], (start, 0))
+        strips.append(torch.baddbmm(barred, strip, keys[:, :stop].mT).softmax(-1) @ values[:, :stop])
+    out = torch.cat(strips, 1).view(rows, heads // group, tokens, -1)
+    return out.transpose(1, 2).reshape(rows, tokens, heads, -1), None
+
+
+AttentionInterface.register(STRIPS, attend)
+AttentionMaskInterface.register(STRIPS, sdpa_mask)
