@@ -1,8 +1,7 @@
-"""The Hugging Face Hub: pin a revision's files, and fetch them with resume and a checksum."""
+"""One revision of a repository: fetch its files with resume and a checksum."""
 
 import hashlib
 import io
-import json
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -17,8 +16,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from tensorbit.errors import TensorbitError, say
-from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, weight_files
-from tensorbit.formats.store import MAX_INDEX, parse_object
+from tensorbit.formats.store import MAX_INDEX
 from tensorbit.progress import Progress
 
 T = TypeVar("T")
@@ -169,34 +167,3 @@ def is_whole(path: Path, listed: dict[str, Any]) -> bool:
         return False
     with path.open("rb") as file:
         return bool(_checksum(file, listed).hexdigest() == listed["etag"])
-
-
-def pin_model(name: str, revision: str, known: dict[str, Any]) -> dict[str, Any]:
-    """The commit that a revision names now, with the size and checksum of each file that is needed."""
-    if known and known["revision"] == revision:
-        return known
-    try:
-        info = Repository(name, revision).patiently(
-            lambda: huggingface_hub.HfApi().model_info(name, revision=revision, timeout=5 if known else TIMEOUT),
-            attempts=1 if known else 5,
-        )
-    except TensorbitError as error:
-        if not known:
-            raise
-        cause = "cannot be reached" if isinstance(error, Unreachable) else "refuses the request"
-        say(f"The Hub {cause}; using {name} at {known['revision'][:12]}, as before.")
-        return known
-    if known and known["revision"] == info.sha:
-        return known
-    repository, present = Repository(name, str(info.sha)), {file.rfilename for file in info.siblings or []}
-    weights = weight_files(name, present, lambda file: repository.read_small(file, repository.describe(file)))
-    files = {file: repository.describe(file) for file in (*SIDE_FILES, INDEX, *weights) if file in present}
-    config = parse_object(repository.read_small("config.json", files["config.json"]), f"config.json of {name}")
-    return {"name": name, "revision": info.sha, "files": files, "config": json.dumps(config)}
-
-
-def dataset_file(address: str) -> tuple[Repository, str]:
-    match = re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)", address)
-    if not match:
-        raise TensorbitError(f"{address} names no file. Write hf://datasets/OWNER/NAME/PATH.")
-    return Repository(match[1], match[2] or "main", "dataset"), match[3]
