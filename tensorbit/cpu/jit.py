@@ -3,11 +3,13 @@
 import hashlib
 import platform
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
 
 from tensorbit.artifacts import user_cache
 
@@ -22,15 +24,36 @@ def _cache_folder() -> str:
     return str(Path(root, "tensorbit", f"{platform.node()}-{digest}"))
 
 
+class _Cache(FunctionCache):
+    """A file that is damaged, or cannot be written, costs only a compilation."""
+
+    def load_overload(self, *key: Any) -> Any:
+        try:
+            return super().load_overload(*key)
+        except Exception:
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *entry: Any) -> None:
+        with suppress(Exception):
+            super().save_overload(*entry)
+
+
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """Compile on first use, release the GIL, and keep the machine code on disk."""
 
     def decorate(function: Callable[..., Any]) -> Any:
+        dispatcher = numba.njit(nogil=True, error_model="numpy", **options)(function)
         previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_folder()
         try:
-            return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
+            with suppress(RuntimeError):  # numba finds no folder that it can write
+                # Its other folders would not notice an edit in another file.
+                if (kept := _Cache(function)).cache_path.startswith(_cache_folder()):
+                    dispatcher._cache = kept
         finally:
             numba.config.CACHE_DIR = previous
+        return dispatcher
 
     return decorate
 
