@@ -15,7 +15,7 @@ import tensorbit
 from tensorbit.cpu import program, simd
 from tensorbit.cpu.jit import kernel
 from tensorbit.formats.arrays import load_array
-from tensorbit.runtime.sampler import Sampling
+from tensorbit.runtime.generation import Generation
 
 
 def _seconds(work: Callable[[], Any], rounds: int) -> float:
@@ -33,7 +33,7 @@ def speed(threads: int, file: str, prompt: str, tokens: str) -> list[float]:
     """Tokens a second, of the prompt and then of greedy decoding."""
     model = tensorbit.load(file, threads=threads)
     for ids, count in ((range(16), 2), (range(1000, 1000 + int(prompt)), int(tokens) + 1)):  # the first warms up
-        list(model._tokens(list(ids), count, Sampling(0.0), None, set()))
+        model._complete(Generation(ids, count, model._engine.context))
     return [int(prompt) / model.statistics.prompt_seconds, model.statistics.tokens_per_second]
 
 
@@ -42,10 +42,8 @@ def rounding(threads: int, file: str, text: str, count: str) -> float:
     model, total = tensorbit.load(file, threads=threads), 0.0
     tokens = model._vocabulary.encode(Path(text).read_text("utf-8"), special=False)
     for start in np.linspace(0, len(tokens) // 512 - 1, int(count)).astype(int) * 512:
-        model._engine.start(512)
-        for at in range(start, start + 511):
-            logits = model._engine.feed(tokens[at : at + 1])
-            total += np.log(np.exp(logits - logits.max()).sum()) + logits.max() - logits[tokens[at + 1]]
+        window = Generation(tokens[start : start + 512], 0, model._engine.context, scored=1)
+        total -= sum(chance.logprob for chance in model._complete(window).scores)
     return float(np.exp(total / (511 * int(count))))
 
 

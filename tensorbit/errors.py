@@ -16,6 +16,10 @@ class TensorbitError(Exception):
     """Bad input or a failed check. The message says what is wrong and what to do next."""
 
 
+class TooLong(TensorbitError):
+    """A text has more tokens than the model's context."""
+
+
 class DiskFull(TensorbitError):
     def __str__(self) -> str:
         return "The disk is full. Free some space and run the same command again: finished work is kept."

@@ -14,6 +14,7 @@ from tensorbit.formats.container import Container
 from tensorbit.models.decoder import Decoder
 from tensorbit.models.network import OUTSIDE, Network
 from tensorbit.models.streaming import Streamer
+from tensorbit.runtime.engine import replay
 
 CASES = {
     **{family: (family, {}) for family in tiny.FAMILIES},
@@ -73,8 +74,7 @@ def test_folder_to_text(source, tmp_path, strategy):
     assert strategy == "BlockOBS" or all(layer["pruned"] and not layer["note"] for layer in layers)
 
     model, tokens = tensorbit.load(run.model), list(range(40, 70))  # far beyond the sliding windows
-    model._engine.start(30)
-    ours = np.stack([model._engine.feed(part) for part in (tokens[:11], *([t] for t in tokens[11:]))])
+    ours = replay(model._engine, tokens[:11], tokens[11:])
     theirs = tiny.reference(tmp_path / "hf")(torch.tensor([tokens])).logits[0, 10:].numpy()
     assert np.abs(ours - theirs).max() < 1e-4 * np.ptp(theirs)
     assert model.generate("Once upon", 12, temperature=0) == run.record("smoke", "smoke.json")["text"]

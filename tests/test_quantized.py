@@ -17,6 +17,7 @@ from tensorbit.compress import quantize
 from tensorbit.encodings import Integer
 from tensorbit.formats.container import Container
 from tensorbit.pattern import Pattern
+from tensorbit.runtime.engine import replay
 from tensorbit.runtime.llama import CompiledEngine
 
 
@@ -106,8 +107,7 @@ def test_folder_to_text(tmp_path, cli, case, settings):
     assert any(entry.pattern for entry in entries.values()) == (settings.get("sparsity") != "none")
 
     tokens, engine = list(range(40, 120)), tensorbit.load(run.model)._engine
-    engine.start(80)
-    ours = np.stack([engine.feed(part) for part in (tokens[:70], *([t] for t in tokens[70:]))])
+    ours = replay(engine, tokens[:70], tokens[70:])
     theirs = tiny.reference(tmp_path / "hf")(torch.tensor([tokens])).logits[0, 69:].numpy()
     assert np.median(np.abs(ours - theirs).max(1)) < 0.02 * np.ptp(theirs)  # rounding may tip a router
 

@@ -11,6 +11,7 @@ import transformers
 import tensorbit
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.models.vocabulary import Vocabulary
+from tensorbit.runtime.engine import replay
 from tensorbit.runtime.llama import CompiledEngine
 from tensorbit.runtime.sampler import Sampling
 
@@ -30,6 +31,10 @@ CASES = {
     "fp16": ({"dtype": torch.float16}, "2:4"),
     "fp32, wide heads": ({"dtype": torch.float32, "head_dim": 88}, "2:4"),
     "window": ({"family": "mistral", "sliding_window": 37}, "3:8"),
+    "some windows": (
+        {"family": "mistral", "layer_types": ["full_attention", "sliding_attention"], "head_dim": 8},
+        "2:4",
+    ),
     "some layers dense": ({"family": "qwen3"}, "8:16"),
 }
 
@@ -46,8 +51,7 @@ def test_the_compiled_step_matches_transformers(case, cli, tmp_path):
     for threads in (1, 3):
         engine = tensorbit.load(file, threads=threads)._engine
         assert isinstance(engine, CompiledEngine)
-        engine.start(150)
-        ours = np.stack([engine.feed(part) for part in (tokens[:131], *([token] for token in tokens[131:]))])
+        ours = replay(engine, tokens[:131], tokens[131:])
         assert np.abs(ours - theirs).max() < 1e-4 * np.ptp(theirs)
 
 
@@ -83,8 +87,8 @@ def test_seed_end_token_and_context_limit(finished, cli):
 def test_streaming_never_splits_a_character(llama):
     vocabulary = Vocabulary(Checkpoint(llama))
     tokens = vocabulary.encode("a é北🙂!")
-    assert list(vocabulary.pieces([1], tokens)) == list("a é北🙂!")
-    assert "".join(vocabulary.pieces([1], tokens[:-3])) == "a é北"
+    assert list(filter(None, map(vocabulary.decoder([1]), tokens))) == list("a é北🙂!")
+    assert "".join(map(vocabulary.decoder([1]), tokens[:-3])) == "a é北"
 
 
 @pytest.mark.parametrize("options", [(0.7, 0, 1.0), (1.0, 3, 1.0), (1.3, 0, 0.8), (1.0, 4, 0.7)], ids=str)
@@ -107,7 +111,7 @@ def test_the_compiled_path_imports_no_torch(finished):
 
 @pytest.mark.parametrize("fault, message", [(np.nan, "not finite"), (1.01, "differ from transformers")])
 def test_the_smoke_test_fails_a_wrong_runtime(llama, tmp_path, monkeypatch, fault, message):
-    feed = CompiledEngine.feed
-    monkeypatch.setattr(CompiledEngine, "feed", lambda self, tokens: feed(self, tokens) * fault)
+    step = CompiledEngine.step
+    monkeypatch.setattr(CompiledEngine, "step", lambda self, feeds: [x * fault for x in step(self, feeds)])
     with pytest.raises(tensorbit.TensorbitError, match=message):
         tiny.run_jobs(llama, tmp_path, "smoke", method="magnitude")

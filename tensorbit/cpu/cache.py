@@ -11,21 +11,26 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from tensorbit.cpu import simd
 from tensorbit.cpu.jit import helper, routine
-from tensorbit.cpu.simd import LANES, Vector, floats, fma, load, multiply, splat
+from tensorbit.cpu.simd import LANES, Four, Vector, floats, fma, load, multiply, splat
 from tensorbit.cpu.transformer import exponentiate, normalise
 from tensorbit.pattern import Array
 
 PAIR = 2 * LANES  # the capacity and the values' width are multiples of it
 QUERIES = 4  # that share one reading of the cache
 AHEAD = 4096  # bytes to prefetch ahead
-Four = tuple[Vector, Vector, Vector, Vector]
 
 
-class Step(NamedTuple):
+class Batch(NamedTuple):
     """What changes from one run of a program to the next."""
 
     tokens: int
-    position: int  # of the first
+    places: int  # [tokens, 3]: each token's position, and its cache's address and capacity
+
+
+class Step(NamedTuple):
+    """One sequence's part of a batch. Its tokens lie side by side."""
+
+    position: int  # of the batch's first token, were that one of them
     cache: int
     capacity: int
 
@@ -75,6 +80,12 @@ def _write(at: int, index: int, value: float, size: int) -> None:
 
 
 @helper
+def _step(batch: Batch, token: int) -> Step:
+    at = batch.places + 24 * token
+    return Step(simd.atomic_read(at) - token, simd.atomic_read(at + 8), simd.atomic_read(at + 16))
+
+
+@helper
 def _head_cache(op: Heads, step: Step, head: int) -> tuple[int, int, int]:
     padded = (op.width + PAIR - 1) // PAIR * PAIR
     keys = step.cache + op.size * (op.slot + head) * step.capacity * (op.width + padded)
@@ -97,11 +108,12 @@ def _rotate(at: int, weight: int, angles: int, width: int, epsilon: float) -> No
 
 
 @routine
-def remember(raw: Array, step: Step, epsilon: float) -> None:
+def remember(raw: Array, batch: Batch, epsilon: float) -> None:
     """Rotate the queries and keys of some tokens, and put their keys and values in the cache."""
     op = Heads(*to_fixed_tuple(raw[1:], FIELDS))
     width = op.width
-    for token in range(op.first_token, min(op.last_token, step.tokens)):
+    for token in range(op.first_token, min(op.last_token, batch.tokens)):
+        step = _step(batch, token)
         turn, place, group = op.angles + 4 * token * width, step.position + token, op.heads // op.kv_heads
         for head in range(op.first * group, op.last * group):
             _rotate(op.q + 4 * (token * op.heads + head) * width, op.q_norm, turn, width, epsilon)
@@ -192,14 +204,18 @@ def _attend_four(op: Heads, step: Step, head: int, first: int, count: int, scrat
 
 
 @routine
-def attend(raw: Array, step: Step, scratch: int) -> None:
+def attend(raw: Array, batch: Batch, scratch: int) -> None:
     """Attention for some key heads and tokens. The result takes the query's place."""
     op = Heads(*to_fixed_tuple(raw[1:], FIELDS))
-    group = op.heads // op.kv_heads
-    stop = group * min(op.last_token, step.tokens)
-    for head in range(op.first, op.last):
-        for first in range(group * op.first_token, stop, QUERIES):
-            if op.size == 2:
-                _attend_four(op, step, head, first, min(QUERIES, stop - first), scratch, 2)
-            else:
-                _attend_four(op, step, head, first, min(QUERIES, stop - first), scratch, 4)
+    group, start, end = op.heads // op.kv_heads, op.first_token, min(op.last_token, batch.tokens)
+    while start < end:
+        step, stop = _step(batch, start), start + 1
+        while stop < end and _step(batch, stop).cache == step.cache:
+            stop += 1
+        for head in range(op.first, op.last):
+            for first in range(group * start, group * stop, QUERIES):
+                if op.size == 2:
+                    _attend_four(op, step, head, first, min(QUERIES, group * stop - first), scratch, 2)
+                else:
+                    _attend_four(op, step, head, first, min(QUERIES, group * stop - first), scratch, 4)
+        start = stop

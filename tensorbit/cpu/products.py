@@ -11,7 +11,7 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from tensorbit.cpu import simd
 from tensorbit.cpu.jit import helper, routine
-from tensorbit.cpu.simd import Vector, add, floats, fma, load, pick, shift, splat
+from tensorbit.cpu.simd import Four, Vector, add, floats, fma, load, pick, shift, splat
 from tensorbit.pattern import TILE, Array
 
 BF16, FP16, FP32 = range(3)
@@ -83,38 +83,41 @@ def _group(kind: int, values: int, codes: Vector, x: int, a: Vector, b: Vector) 
 
 @helper
 def _tile_one_token(kind: int, values: int, positions: int, groups: int, x: int) -> Vector:
-    a = b = c = d = splat(0)
+    a = b = splat(0)
     size = 2 * TILE * _width(kind)
     for _ in range(groups // 8):
         codes = load(positions)
         simd.prefetch(positions + AHEAD // 4)
-        for _ in range(4):
+        for _ in range(8):
             a, b = _group(kind, values, codes, x, a, b)
-            c, d = _group(kind, values + size, shift(codes, 4), x + 16, c, d)
-            values, codes, x = values + 2 * size, shift(codes, 8), x + 32
+            values, codes, x = values + size, shift(codes, 4), x + 16
         positions += 4 * TILE
     for g in range(groups % 8):
         a, b = _group(kind, values + g * size, shift(load(positions), 4 * g), x + 16 * g, a, b)
-    return add(add(a, b), add(c, d))
+    return add(a, b)
 
 
 @helper
-def _tile_four_tokens(
-    kind: int, values: int, positions: int, groups: int, x: int
-) -> tuple[Vector, Vector, Vector, Vector]:
-    a = b = c = d = splat(0)
-    stride = 16 * groups
+def _picked(sums: Four, kept: Vector, codes: Vector, x: int, stride: int) -> Four:
+    return (
+        fma(kept, pick(x, codes), sums[0]),
+        fma(kept, pick(x + stride, codes), sums[1]),
+        fma(kept, pick(x + 2 * stride, codes), sums[2]),
+        fma(kept, pick(x + 3 * stride, codes), sums[3]),
+    )
+
+
+@helper
+def _tile_four_tokens(kind: int, values: int, positions: int, groups: int, x: int) -> Four:
+    """It sums in the order of `_tile_one_token`, so that a token's result does not depend on its batch."""
+    a = b = (splat(0), splat(0), splat(0), splat(0))
     for start in range(0, groups, 8):
         codes = load(positions + 8 * start)
         for _ in range(min(8, groups - start)):
-            for kept in _pair(kind, values):
-                a = fma(kept, pick(x, codes), a)
-                b = fma(kept, pick(x + stride, codes), b)
-                c = fma(kept, pick(x + 2 * stride, codes), c)
-                d = fma(kept, pick(x + 3 * stride, codes), d)
-                codes = shift(codes, 2)
-            values, x = values + 2 * TILE * _width(kind), x + 16
-    return a, b, c, d
+            first, second = _pair(kind, values)
+            a, b = _picked(a, first, codes, x, 16 * groups), _picked(b, second, shift(codes, 2), x, 16 * groups)
+            values, codes, x = values + 2 * TILE * _width(kind), shift(codes, 4), x + 16
+    return add(a[0], b[0]), add(a[1], b[1]), add(a[2], b[2]), add(a[3], b[3])
 
 
 @helper

@@ -31,8 +31,8 @@ def _work(
     tasks: Array, ops: Array, counters: Array, numbers: tuple[int, ...], epsilon: float, room: int, wait: bool
 ) -> float:
     """A task is: how many tasks must be done before it, its first op, its last op."""
-    step, held = kv.Step(*numbers), np.empty(room + 16, np.float32)
-    tokens, scratch = step.tokens, (np.int64(held.ctypes.data) + 63) // 64 * 64
+    batch, held = kv.Batch(*numbers), np.empty(room + 16, np.float32)
+    tokens, scratch = batch.tokens, (np.int64(held.ctypes.data) + 63) // 64 * 64
     taken = np.int64(counters.ctypes.data)
     done, idle = taken + 128, 0  # in separate cache lines
     while True:
@@ -59,9 +59,9 @@ def _work(
             elif op[0] == GATE:
                 transformer.gate(op, tokens)
             elif op[0] == REMEMBER:
-                kv.remember(op, step, epsilon)
+                kv.remember(op, batch, epsilon)
             else:
-                kv.attend(op, step, scratch)
+                kv.attend(op, batch, scratch)
         simd.atomic_increment(done)
 
 
@@ -84,11 +84,9 @@ class Program:
         self.tasks, self.ops = np.array(tasks, np.int64), np.array(ops, np.int64)
         self.threads, self.epsilon = threads, float(epsilon)
 
-    def run(self, tokens: int, position: int = 0, kv_cache: int = 0, capacity: int = 0, scratch: int = 0) -> None:
-        step = (tokens, position, kv_cache, capacity)
-        work = partial(
-            _work, self.tasks, self.ops, np.zeros(32, np.int64), step, self.epsilon, max(scratch, LEAST_SCRATCH)
-        )
+    def run(self, tokens: int, places: int = 0, scratch: int = 0) -> None:
+        counters, room = np.zeros(32, np.int64), max(scratch, LEAST_SCRATCH)
+        work = partial(_work, self.tasks, self.ops, counters, (tokens, places), self.epsilon, room)
         for _ in range(self.threads - 1):
             _helpers(self.threads - 1, os.getpid()).submit(work, False)
         work(True)

@@ -16,6 +16,7 @@ LANES = 16
 F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 Vector = Any
+Four = tuple[Vector, Vector, Vector, Vector]
 
 
 class VectorType(types.Type):

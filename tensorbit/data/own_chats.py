@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tensorbit.data.probes import is_shipped
-from tensorbit.models.lockstep import Draw, Script, play, shared_prefix
+from tensorbit.models.lockstep import Draw, Script, play
 from tensorbit.models.network import Network
+from tensorbit.models.prefix import shared_prefix
 from tensorbit.models.residency import batch_rows
 from tensorbit.models.vocabulary import DIRECT, Vocabulary
 

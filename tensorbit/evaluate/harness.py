@@ -6,7 +6,6 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from lm_eval import simple_evaluate
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
@@ -15,8 +14,10 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from tensorbit.errors import TensorbitError, first_line, suggest
 from tensorbit.progress import track
+from tensorbit.runtime.generation import Generation
 from tensorbit.runtime.model import Model
 from tensorbit.runtime.sampler import Sampling
+from tensorbit.runtime.text import Text
 
 KNOWN_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
 
@@ -45,14 +46,10 @@ class Runtime(TemplateLM):
         """The continuation's log-probability, and whether greedy decoding gives it."""
         if (room := self.engine.context + 1 - len(continuation)) < 1:
             raise TensorbitError(f"A task's answer has more than the model's {self.engine.context} tokens.")
-        fed, total, greedy = context[-room:] or [self.prefix_token_id], 0.0, True
-        self.engine.start(len(fed) + len(continuation))
-        for token in continuation:
-            logits = self.engine.feed(fed)
-            logits -= logits.max()
-            total += float(logits[token] - np.log(np.exp(logits).sum()))
-            fed, greedy = [token], greedy and token == int(logits.argmax())
-        return total, greedy
+        given = context[-room:] or [self.prefix_token_id]
+        generation = Generation(given + continuation, 0, self.engine.context, top=1, scored=len(given))
+        scores = self.model._complete(generation).scores
+        return sum(chance.logprob for chance in scores), all(chance.top[0][0] == chance.token for chance in scores)
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         totals = []
@@ -75,12 +72,10 @@ class Runtime(TemplateLM):
             raise TensorbitError(f"A task asks for {count} tokens, and the context holds {self.engine.context}.")
         temperature = float(given.get("temperature", 1)) if given["do_sample"] else 0.0
         sampling = Sampling(temperature, given.get("top_k") or 0, given.get("top_p") or 1.0)
-        prompt, tokens, text = self.tok_encode(context)[count - self.engine.context :], [], ""
-        for token in self.model._tokens(prompt or [self.prefix_token_id], count, sampling, seed, self.vocabulary.ends):
-            tokens.append(token)
-            text = self.vocabulary.tokenizer.decode(tokens)
-            if any(stop and stop in text for stop in stops):
-                break
+        prompt = self.tok_encode(context)[count - self.engine.context :] or [self.prefix_token_id]
+        ending = Text(self.vocabulary, prompt, [stop for stop in stops if stop])
+        generation = Generation(prompt, count, self.engine.context, sampling, seed, self.vocabulary.ends, ending)
+        text = self.vocabulary.tokenizer.decode(self.model._complete(generation).tokens[len(prompt) :])
         return str(postprocess_generated_text(text, stops, None))
 
 

@@ -4,7 +4,7 @@ import json
 import math
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,14 @@ class Store:
     provenance: dict[str, Any] = field(default_factory=dict)
     flat: set[str] = field(default_factory=set)  # tensors whose shape the file does not give
     notes: list[str] = field(default_factory=list)  # what a user should know about this file
+
+    @property
+    def source_name(self) -> str:
+        """Of the model that it was made from. Empty if that is unknown."""
+        match self.provenance:
+            case {"source": {"name": str(name)}}:
+                return name
+        return ""
 
     def read(self, name: str) -> np.ndarray:
         """The whole tensor, in its source's shape and dtype."""
@@ -129,3 +137,13 @@ def require_tensors(missing: list[str], label: object) -> None:
         raise TensorbitError(
             f"{label} is incomplete: it lacks {', '.join(missing[:12])}{more}. Fetch or merge all of its parts."
         )
+
+
+def require_blocks(names: Iterable[str], prefix: str, count: int, label: object) -> None:
+    """A config with too few blocks would run, and leave the others out."""
+    for name in names:
+        index = name.removeprefix(f"{prefix}.").partition(".")[0]
+        if index.isdigit() and int(index) >= count:
+            raise TensorbitError(
+                f"{label} holds {name}, but its config gives only {count} blocks. Use these weights' own config."
+            )

@@ -16,6 +16,7 @@ from tensorbit.dtypes import bits
 from tensorbit.models.network import Network
 
 FOLDED = "folded_sdpa"
+CACHE_NAMES = "cache", "past_key_values", "cache_params"
 
 
 def _attend(module: Any, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, **options: Any) -> Any:
@@ -62,20 +63,25 @@ class _Reserved(DynamicLayer):
 
 class Decoder:
     def __init__(self, network: Network) -> None:
-        self.network, accepted = network, inspect.signature(network.model.forward).parameters
-        self.key = "cache" if "cache" in accepted else "past_key_values"  # transformers has renamed it
-        self.options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        self.network, self.accepted = network, inspect.signature(network.model.forward).parameters
+        self.key = next((key for key in CACHE_NAMES if key in self.accepted), "past_key_values")
+        self.cache: Any = None
 
-    @torch.no_grad()
     def __call__(self, tokens: Tensor) -> Tensor:
         """Append [rows, tokens], and return each row's last logits."""
-        output = self.network.model(tokens.to(self.network.device), use_cache=True, **self.options)
-        self.options[self.key] = getattr(output, self.key)
-        return output.logits[:, -1]
+        return self.logits(tokens, 1)[:, 0]
+
+    @torch.no_grad()
+    def logits(self, tokens: Tensor, count: int) -> Tensor:
+        """Likewise, those of the last `count` tokens."""
+        options = {"logits_to_keep": count} if "logits_to_keep" in self.accepted else {}
+        output = self.network.model(tokens.to(self.network.device), use_cache=True, **options, **{self.key: self.cache})
+        self.cache = getattr(output, self.key)
+        return output.logits[:, -count:]
 
     def select(self, rows: Sequence[int], capacity: int) -> None:
         """Go on with these rows, and take room for `capacity` tokens in each layer that would keep them all."""
-        cache, model = self.options[self.key], self.network.model
+        cache, model = self.cache, self.network.model
         self.network.replace_attention(FOLDED)
         dtype = self.network.precision if model.config._attn_implementation == FOLDED else torch.float32
         cache.reorder_cache(torch.tensor(rows, device=self.network.device))

@@ -3,7 +3,6 @@
 All rows have the same length at every step, so nothing is padded or masked, and any architecture works.
 """
 
-import itertools
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,11 +29,6 @@ class Draw:
 
 # One row. It yields each token that it feeds, or a Draw, which is answered with a token that it may then feed.
 Script = Generator[int | Draw, int, None]
-
-
-def shared_prefix(prompts: Sequence[Sequence[int]]) -> list[int]:
-    columns = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False))
-    return [column[0] for column in columns]
 
 
 def play(

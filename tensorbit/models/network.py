@@ -1,5 +1,6 @@
 """A model whose weights are in memory only while a part of it is in use."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tensorbit.dtypes import bits
-from tensorbit.formats.store import Store
+from tensorbit.formats.store import Store, require_blocks
 from tensorbit.formats.verify import require_finite
 from tensorbit.matmul import linear
 from tensorbit.models.binding import bind
@@ -33,6 +34,7 @@ class Network:
         self.model = build_skeleton(store.json("config.json"), self.label)
         self.prefix, self.blocks = find_blocks(self.model, self.label)
         self.sources = bind(self.model, store.entries, self.label)
+        self._require_every_block()
         firsts: dict[int, str] = {}
         self._tied = [
             (self.sources[name][0], original)
@@ -51,6 +53,14 @@ class Network:
         for module in self.model.modules():
             for key, buffer in module.named_buffers(recurse=False):
                 setattr(module, key, buffer.to(device))
+
+    def _require_every_block(self) -> None:
+        """Some checkpoints hold further blocks, which predict later tokens and which transformers ignores."""
+        first = next(names[0] for target, names in self.sources.items() if self.part_of(target) == 0)
+        spare = getattr(self.model.config.get_text_config(), "num_nextn_predict_layers", None) or 0
+        ignored = self.model._keys_to_ignore_on_load_unexpected or ()
+        names = [name for name in self.store.entries if not any(re.search(pattern, name) for pattern in ignored)]
+        require_blocks(names, first.partition(".0.")[0], len(self.blocks) + spare, self.label)
 
     def part_of(self, name: str) -> int:
         """The block that a module or parameter is in, or OUTSIDE."""

@@ -20,12 +20,17 @@ def _cache_bytes(network: Network) -> int:
     return max(CACHE_BYTES, (card - weight_bytes(network)) // 3)
 
 
-def batch_rows(network: Network, length: int) -> int:
+def token_bytes(network: Network) -> int:
+    """Of one token's keys and values, in fp32."""
     config = network.model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    return 8 * width * len(network.blocks)
+
+
+def batch_rows(network: Network, length: int) -> int:
     most = MOST_ROWS * (4 if network.device.type == "cuda" else 1)
-    return min(most, max(1, _cache_bytes(network) // (8 * width * len(network.blocks) * length)))
+    return min(most, max(1, _cache_bytes(network) // (token_bytes(network) * length)))
 
 
 def fits(network: Network) -> bool:

@@ -1,12 +1,23 @@
 """Build an architecture without its weights, and find its blocks."""
 
 import json
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from tensorbit.errors import TensorbitError, first_line
+
+
+def read_config(settings: dict[str, Any]) -> Any:
+    """transformers decodes and corrects a config only as it reads one from a folder."""
+    from transformers import AutoConfig
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(settings))
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
 
 
 def build_skeleton(settings: dict[str, Any], name: str) -> Any:
@@ -32,10 +43,12 @@ def build_skeleton(settings: dict[str, Any], name: str) -> Any:
     # A whole build on the meta device would leave computed buffers, such as rotary frequencies, empty.
     hook = nn.modules.module.register_module_parameter_registration_hook(_to_meta)
     try:
-        config = transformers.CONFIG_MAPPING[kind].from_dict(json.loads(json.dumps(settings)))
-        model = getattr(transformers, chosen[0])._from_config(
-            config, dtype=torch.float32, experts_implementation="eager"
+        config = read_config(settings)
+        # transformers may read a config as another architecture's.
+        build = (
+            transformers.AutoModelForCausalLM.from_config if language else getattr(transformers, chosen[0])._from_config
         )
+        model = build(config, dtype=torch.float32, experts_implementation="eager")
     except Exception as error:
         raise TensorbitError(f"transformers cannot build {name} from its config.json: {first_line(error)}") from error
     finally:

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from tensorbit.errors import TensorbitError, as_text, first_line
@@ -39,8 +39,25 @@ class Vocabulary:
             if key.endswith("_token")
             and isinstance(token := value.get("content") if isinstance(value, dict) else value, str)
         }
+        self._add_listed_tokens()
         self.ends = set(self._ids("eos"))
         self.start = next(iter([*self._ids("bos"), *self._ids("eos")]), 0)
+
+    def _add_listed_tokens(self) -> None:
+        """Those that only the tokenizer's settings list, which transformers keeps whole too."""
+        present = {token.content for token in self.tokenizer.get_added_tokens_decoder().values()}
+        try:
+            listed = sorted((self.settings.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
+            added = [AddedToken(**{key: spec[key] for key in spec if key != "__type"}) for _, spec in listed]
+        except (AttributeError, TypeError, ValueError) as error:
+            raise TensorbitError(
+                f"The added_tokens_decoder of {self.store.path} is damaged. Fetch it again."
+            ) from error
+        known = [text for text in self.named.values() if self.tokenizer.token_to_id(text) is not None]
+        for token in (*added, *(AddedToken(text, special=True) for text in known)):
+            if token.content not in present:
+                self.tokenizer.add_tokens([token])
+                present.add(token.content)
 
     def _ids(self, role: str) -> list[int]:
         found = [self.store.json(name).get(f"{role}_token_id") for name in ("generation_config.json", "config.json")]
@@ -110,12 +127,10 @@ class Vocabulary:
             raise TensorbitError(f"{self.store.path} has no chat template. Give plain text, or use an instruct model.")
         return re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", lambda tag: _as_if(tag[0]), template)
 
-    def pieces(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """Text as it becomes certain. A character whose bytes span tokens waits for its last one."""
+    def decoder(self, prompt: Sequence[int]) -> Callable[[int], str]:
+        """Each token's text, as it becomes certain. A character whose bytes span tokens waits for its last one."""
         stream = DecodeStream(list(prompt[-8:]), skip_special_tokens=True)  # context, for the spaces between words
-        for token in tokens:
-            if piece := stream.step(self.tokenizer, token):
-                yield piece
+        return lambda token: stream.step(self.tokenizer, token) or ""
 
 
 def _failed(error: Exception) -> TensorbitError:

@@ -1,28 +1,54 @@
 """Any architecture, and any device: transformers' forward pass with products from packed weights."""
 
 from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from tensorbit.encodings import Dense, Encoded, Entry
 from tensorbit.formats.store import Store
 from tensorbit.models.decoder import Decoder
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import OUTSIDE, Network, Product
+from tensorbit.models.residency import token_bytes
+from tensorbit.runtime.engine import Feed
+
+
+@dataclass
+class Past:
+    """One sequence's cache, as transformers keeps it."""
+
+    decoder: Decoder
+    size: int
+    tokens: list[int] = field(default_factory=list)
+    long: bool = False  # whether its keys have LongRoPE's second set of frequencies
+
+    def lends(self, count: int) -> int:
+        """A sliding window or a recurrent state cannot go back."""
+        return count if count == len(self.tokens) or self.holds_only(DynamicLayer) else 0
+
+    def holds_only(self, *kinds: type) -> bool:
+        return all(type(layer) in kinds for layer in getattr(self.decoder.cache, "layers", [None]))
 
 
 class GenericEngine:
+    """Sequences take turns."""
+
     def __init__(self, store: Store, device: torch.device, threads: int) -> None:
         store.keep_mapped()
         self.network, self.threads = Network(store, device), threads
         self._encoded: dict[str, Encoded] = {}
         for part in range(OUTSIDE, len(self.network.blocks)):
             self.network.load(part, self._product)
-        self.context = self.network.context
-        self.vocabulary = getattr(self.network.model.config.get_text_config(), "vocab_size", 0)
-        self.start(0)
+        self.context = self.batch = self.network.context
+        config = self.network.model.config.get_text_config()
+        self.vocabulary = getattr(config, "vocab_size", 0)
+        rope = getattr(config, "rope_parameters", None) or {}
+        self._short = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else self.context
 
     def _product(self, layer: Layer) -> Product:
         pieces = [self._piece(name, layer) for name in layer.sources]
@@ -46,11 +72,30 @@ class GenericEngine:
         first = (layer.slot or 0) * rows
         return self._encoded[name].product(first, first + rows, self.threads)
 
-    def start(self, capacity: int) -> None:
-        self._decoder = Decoder(self.network)
+    def cache_size(self, capacity: int) -> int:
+        return capacity * token_bytes(self.network)
 
-    def feed(self, tokens: Sequence[int]) -> np.ndarray:
-        return self._decoder(torch.tensor([list(tokens)]))[0].cpu().numpy()
+    def cache(self, capacity: int, donor: Past | None = None, count: int = 0) -> Past:
+        past = Past(Decoder(self.network), self.cache_size(capacity))
+        if donor and count:
+            past.decoder.cache, past.tokens, past.long = deepcopy(donor.decoder.cache), donor.tokens[:count], donor.long
+            if count < len(donor.tokens):
+                past.decoder.cache.crop(count - len(donor.tokens))
+        return past
+
+    def step(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
+        return [self._feed(*feed) for feed in feeds]
+
+    def _feed(self, past: Past, tokens: list[int], wanted: int) -> np.ndarray:
+        whole, past.tokens = past.tokens + tokens, []  # an error leaves nothing to lend
+        if (len(whole) > self._short) != past.long:  # every key changes
+            past.decoder, past.long, tokens = Decoder(self.network), not past.long, whole
+        # Recurrent layers go on from a state only a token at a time.
+        singly = len(tokens) < len(whole) and not past.holds_only(DynamicLayer, DynamicSlidingWindowLayer)
+        parts = torch.tensor([tokens]).split(1 if singly else len(tokens), 1)
+        logits = torch.cat([past.decoder.logits(part, max(wanted, 1))[0] for part in parts])
+        past.tokens = whole
+        return logits[len(logits) - wanted :].cpu().numpy()
 
     @torch.no_grad()
     def classify(self, pixels: Tensor) -> np.ndarray:

@@ -1,11 +1,12 @@
 """The compiled token step of the Llama family. It needs neither torch nor transformers."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from tensorbit.cpu.cache import PAIR, Heads, cache_numbers, scratch_floats
+from tensorbit.cpu.cache import Heads, scratch_floats
 from tensorbit.cpu.integers import empty_records
 from tensorbit.cpu.program import ATTEND, BIAS, GATE, NORM, REMEMBER, Op, Program, address, product_op, round_op, spans
 from tensorbit.cpu.simd import LANES
@@ -13,11 +14,13 @@ from tensorbit.cpu.transformer import Elementwise, Norm
 from tensorbit.dtypes import DTYPES, PACKABLE, decode
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape
-from tensorbit.formats.store import Store, require_tensors
+from tensorbit.formats.store import Store, require_blocks, require_tensors
 from tensorbit.pattern import SPAN, Operand, ceil_div
+from tensorbit.runtime.engine import Feed
+from tensorbit.runtime.kv import KeysAndValues, cache_bytes
 from tensorbit.runtime.rope import SCALINGS, frequencies, rope_settings
 
-BATCH = 64  # prompt tokens per pass over the weights
+BATCH = 64  # tokens per pass over the weights
 TASK_TOKENS = 16  # in one task of attention
 Phase = list[list[Op]]
 Range = tuple[int, int]
@@ -35,17 +38,18 @@ def is_compiled(store: Store) -> bool:
 
 def _windows(config: dict[str, Any], blocks: int) -> list[int]:
     """Each block's sliding window, or 0."""
-    if config["model_type"] == "mistral":
-        return [int(config["sliding_window"] or 0)] * blocks
-    if config["model_type"] == "llama" or not config.get("use_sliding_window"):
+    mistral, kinds = config["model_type"] == "mistral", config.get("layer_types")
+    if config["model_type"] == "llama" or not (mistral or config.get("use_sliding_window")):
         return [0] * blocks
-    kinds = config.get("layer_types")
-    sliding = [kinds[i] == "sliding_attention" if kinds else i >= config["max_window_layers"] for i in range(blocks)]
+    first = 0 if mistral else config["max_window_layers"]
+    sliding = [kinds[i] == "sliding_attention" if kinds else i >= first for i in range(blocks)]
     return [int(config["sliding_window"] or 0) * slides for slides in sliding]
 
 
 class CompiledEngine:
-    """Feeds tokens through mapped weights, with a KV cache."""
+    """Feeds the tokens of several sequences through mapped weights. A token's logits do not depend on the others."""
+
+    batch = BATCH
 
     def __init__(self, store: Store, threads: int) -> None:
         self.store, self.threads = store, threads
@@ -72,11 +76,10 @@ class CompiledEngine:
             np.zeros((BATCH, width), np.float32)
             for width in (shape.hidden, shape.hidden, queries, keys, keys, shape.inner, shape.inner, shape.width)
         )
-        self._logits = np.zeros((1, shape.vocabulary), np.float32)
-        self._step = Program([*self._blocks(1), *self._head()], threads, epsilon)
+        self._logits, self._places = np.zeros((BATCH, shape.vocabulary), np.float32), np.zeros((BATCH, 3), np.int64)
+        self._step = Program([*self._blocks(1), *self._head(1)], threads, epsilon)
         self._batch = Program(self._blocks(BATCH), threads, epsilon)
-        self._finish = Program(self._head(), threads, epsilon)
-        self.start(1)
+        self._finish = Program(self._head(BATCH), threads, epsilon)
 
     def _require_weights(self, config: dict[str, Any]) -> None:
         """The kernels take addresses on trust, so every shape is checked here."""
@@ -84,6 +87,7 @@ class CompiledEngine:
         if HEAD in entries or not config.get("tie_word_embeddings"):
             wanted[HEAD] = wanted[EMBEDDING]
         require_tensors([name for name in wanted if name not in entries], self.store.path)
+        require_blocks(entries, "model.layers", self.shape.blocks, self.store.path)
         wanted |= {bias: size[:1] for name, size in wanted.items() if (bias := f"{name[:-6]}bias") in entries}
         for name, size in wanted.items():
             if entries[name].shape != size or entries[name].transposed:
@@ -193,39 +197,44 @@ class CompiledEngine:
         ]
         yield self._linears(self._gates, {down: self._x})
 
-    def _head(self) -> Iterator[Phase]:
+    def _head(self, tokens: int) -> Iterator[Phase]:
         name = (HEAD if HEAD in self.store.entries else EMBEDDING).removesuffix(".weight")
-        yield self._norm("model.norm", 1, [name])
+        yield self._norm("model.norm", tokens, [name])
         yield self._linears(self._normed, {name: self._logits})
 
-    def start(self, capacity: int) -> None:
-        """Begin a sequence of at most `capacity` tokens."""
-        shape = self.shape
-        self._capacity, self._position = ceil_div(capacity, PAIR) * PAIR, 0
-        numbers = shape.blocks * shape.kv_heads * cache_numbers(shape.width, self._capacity)
-        room = np.zeros(self._size * numbers + 64, np.uint8)
-        self._cache = room[-address(room) % 64 :]
-        self._place = address(self._cache), self._capacity, scratch_floats(shape.width, self._capacity)
+    def cache_size(self, capacity: int) -> int:
+        return cache_bytes(self.shape, self._size, capacity)
 
-    def feed(self, tokens: Sequence[int]) -> np.ndarray:
-        """The logits after the last of `tokens`."""
-        if not 0 < len(tokens) <= self._capacity - self._position:
-            raise ValueError("the tokens do not fit the sequence that was started")
-        for start in range(0, len(tokens), BATCH):
-            count = self._embed(tokens[start : start + BATCH])
-            program = self._step if len(tokens) == 1 else self._batch
-            program.run(count, self._position, *self._place)
-            self._position += count
-        if len(tokens) > 1:
-            self._x[0] = self._x[count - 1]
-            self._finish.run(1)
-        return self._logits[0].copy()
+    def cache(self, capacity: int, donor: KeysAndValues | None = None, count: int = 0) -> KeysAndValues:
+        cache = KeysAndValues(self.shape, self._size, capacity)
+        if donor and count:
+            cache.copy(donor, count)
+        return cache
 
-    def _embed(self, tokens: Sequence[int]) -> int:
+    def step(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
+        tokens, rows, places = list[int](), list[int](), list[tuple[int, int, int]]()
+        for cache, own, wanted in feeds:
+            if not 0 < len(own) <= cache.capacity - len(cache.tokens):
+                raise ValueError("the tokens do not fit their cache")
+            tokens += own
+            rows += range(len(tokens) - wanted, len(tokens))
+            places += [(len(cache.tokens) + index, cache.address, cache.capacity) for index in range(len(own))]
+        self._places[: len(tokens)] = places
+        self._embed(tokens)
+        scratch = scratch_floats(self.shape.width, max(feed.cache.capacity for feed in feeds))
+        (self._step if len(tokens) == 1 else self._batch).run(len(tokens), address(self._places), scratch)
+        if len(tokens) > 1 and rows:
+            self._x[: len(rows)] = self._x[rows]
+            self._finish.run(len(rows))
+        for feed in feeds:
+            feed.cache.tokens += feed.tokens
+        ends = accumulate(feed.wanted for feed in feeds)
+        return [self._logits[end - feed.wanted : end] for feed, end in zip(feeds, ends, strict=True)]
+
+    def _embed(self, tokens: Sequence[int]) -> None:
         dtype, half = self.store.entries[EMBEDDING].dtype, self.shape.width // 2
         for row, token in enumerate(tokens):
             self._x[row] = decode(self._table.rows(token, token + 1)[0].view(DTYPES[dtype].numpy), dtype)
-        angles = np.arange(self._position, self._position + len(tokens), dtype=np.float32)[:, None] * self._frequencies
+        angles = self._places[: len(tokens), :1].astype(np.float32) * self._frequencies
         self._angles[: len(tokens), :half] = np.cos(angles) * self._gain
         self._angles[: len(tokens), half:] = np.sin(angles) * self._gain
-        return len(tokens)

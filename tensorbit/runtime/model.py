@@ -1,57 +1,39 @@
 """The model that `tensorbit.load` returns."""
 
 import os
-import time
+import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
+import psutil
 
 from tensorbit.cpu.cores import available_cores
 from tensorbit.devices import choose_device
-from tensorbit.errors import TensorbitError, explained
+from tensorbit.errors import TensorbitError, TooLong, explained
 from tensorbit.formats.opening import open_runnable
 from tensorbit.formats.store import Store
 from tensorbit.models.vocabulary import Vocabulary
+from tensorbit.progress import size
+from tensorbit.runtime.engine import Engine
+from tensorbit.runtime.generation import Generation, Piece, Statistics, advance
 from tensorbit.runtime.llama import CompiledEngine, is_compiled
-from tensorbit.runtime.sampler import Sampling
-
-
-class Engine(Protocol):
-    context: int
-    vocabulary: int
-
-    def start(self, capacity: int) -> None: ...
-
-    def feed(self, tokens: Sequence[int]) -> np.ndarray: ...
-
-
-@dataclass
-class Statistics:
-    """About the latest generation. `stopped` is "length", "end" or "context"."""
-
-    prompt_tokens: int = 0
-    prompt_seconds: float = 0.0
-    tokens: int = 0
-    steps: int = 0  # passes after the prompt's
-    step_seconds: float = 0.0
-    stopped: str = "length"
-
-    @property
-    def tokens_per_second(self) -> float:
-        return self.steps / self.step_seconds if self.steps else 0.0
+from tensorbit.runtime.locating import locate
+from tensorbit.runtime.messages import Prompt, plain_messages
+from tensorbit.runtime.sampler import Sampling, require_count
+from tensorbit.runtime.shelf import Shelf
+from tensorbit.runtime.text import Text
 
 
 class Model:
-    """Generates one sequence at a time."""
+    """Threads and streams may share it, and then take turns. `statistics` are those of the latest to start."""
 
     def __init__(self, store: Store, device: str = "cpu", threads: int | None = None) -> None:
-        if threads is not None and threads < 1:
-            raise TensorbitError("threads must be 1 or more.")
-        self._store, self.statistics = store, Statistics()
+        if threads is not None:
+            require_count("threads", threads, 1)
+        store.files = {name: read().__bytes__ for name, read in store.files.items()}  # the file may move, or go
+        self._store, self.statistics, self._lock = store, Statistics(), threading.RLock()
         threads = threads or min(16, available_cores())  # more only queue for memory
         backend = choose_device(device)
         self._engine: Engine
@@ -61,6 +43,7 @@ class Model:
             from tensorbit.runtime.generic import GenericEngine
 
             self._engine = GenericEngine(store, backend.torch(), threads)
+        self._shelf = Shelf(self._engine, most=1)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
@@ -68,13 +51,13 @@ class Model:
             raise TensorbitError(f"{self._store.path} classifies images. Give it one with --image, or call classify.")
         return Vocabulary(self._store)
 
-    def generate(self, prompt: str, max_tokens: int = 50, **options: Any) -> str:
+    def generate(self, prompt: Prompt, max_tokens: int = 50, **options: Any) -> str:
         """The text that follows `prompt`. Takes the options of `stream`."""
         return "".join(self.stream(prompt, max_tokens, **options))
 
     def stream(
         self,
-        prompt: str,
+        prompt: Prompt,
         max_tokens: int = 50,
         *,
         temperature: float = 0.8,
@@ -83,51 +66,71 @@ class Model:
         seed: int | None = None,
         ignore_eos: bool = False,
         chat: bool = False,
+        stop: str | Sequence[str] | None = None,
+        repetition_penalty: float = 1.0,
     ) -> Iterator[str]:
-        """The text that follows `prompt`, in pieces that are whole characters."""
-        if max_tokens < 0 or (seed or 0) < 0:
-            raise TensorbitError("max-tokens and seed must be 0 or more.")
-        ids = self._encode(prompt, chat)
-        ends = set() if ignore_eos else self._vocabulary.ends
-        tokens = self._tokens(ids, max_tokens, Sampling(temperature, top_k, top_p), seed, ends)
-        return self._vocabulary.pieces(ids, tokens)
+        """The text that follows a string, or answers a list of messages, in pieces that are whole characters."""
+        require_count("max-tokens", max_tokens)
+        require_count("seed", 0 if seed is None else seed)
+        sampling, ids = Sampling(temperature, top_k, top_p, repetition_penalty), self._encode(prompt, chat)
+        ends = () if ignore_eos else self._ends(chat or not isinstance(prompt, str))
+        text = Text(self._vocabulary, ids, stop)
+        generation = Generation(ids, max_tokens, self._engine.context, sampling, seed, ends, text)
+        return (piece.text for piece in self._run(generation) if piece.text)
 
-    def _encode(self, prompt: str, chat: bool = False) -> list[int]:
-        text = self._vocabulary.chat([{"role": "user", "content": prompt}]) if chat else prompt
-        ids = self._vocabulary.encode(text, special=not chat) or [self._vocabulary.start]
+    def score(self, prompt: Prompt, continuation: str | None = None) -> list[float]:
+        """The log-probability of each token of `continuation`. Without one, of each of the prompt's but the first."""
+        if not isinstance(continuation, str | None):
+            raise TensorbitError("The continuation must be a string.")
+        ids = self._encode(prompt, spare=0)
+        whole = self._checked(ids + self._vocabulary.encode(continuation or "", special=False), spare=0)
+        generation = Generation(whole, 0, self._engine.context, scored=1 if continuation is None else len(ids))
+        return [chance.logprob for chance in self._complete(generation).scores]
+
+    def _ends(self, chat: bool) -> set[int]:
+        return self._vocabulary.turn_ends if chat else self._vocabulary.ends
+
+    def _encode(self, prompt: Prompt, chat: bool = False, spare: int = 1) -> list[int]:
+        if chat and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        text = prompt if isinstance(prompt, str) else self._vocabulary.chat(plain_messages(prompt))
+        return self._checked(self._vocabulary.encode(text, isinstance(prompt, str)) or [self._vocabulary.start], spare)
+
+    def _checked(self, ids: list[int], spare: int = 1) -> list[int]:
+        """The context must have `spare` positions left."""
         if max(ids) >= self._engine.vocabulary:
-            raise TensorbitError(f"The tokenizer gives token {max(ids)}, which the model lacks. Use the model's own.")
-        if len(ids) >= self._engine.context:
-            raise TensorbitError(
+            raise TensorbitError(f"The model lacks token {max(ids)}. Use the model's own tokenizer.")
+        if len(ids) + spare > self._engine.context:
+            raise TooLong(
                 f"The prompt has {len(ids)} tokens, and the model's context holds {self._engine.context}. Shorten it."
             )
         return ids
 
-    def _tokens(
-        self, prompt: list[int], count: int, sampling: Sampling, seed: int | None, ends: set[int]
-    ) -> Iterator[int]:
-        engine, random = self._engine, np.random.default_rng(seed)
-        room = min(count, engine.context - len(prompt))
-        self.statistics = statistics = Statistics(len(prompt))
-        engine.start(len(prompt) + room)
-        fed = prompt
-        for step in range(room):
-            if self.statistics is not statistics:
-                raise TensorbitError("A newer generation has replaced this one. Load a model for each stream.")
-            began = time.perf_counter()
-            fed = [sampling.choose(engine.feed(fed), random)]
-            if step:
-                statistics.steps += 1
-                statistics.step_seconds += time.perf_counter() - began
-            else:
-                statistics.prompt_seconds = time.perf_counter() - began
-            if fed[0] in ends:
-                statistics.stopped = "end"
-                return
-            statistics.tokens += 1
-            yield fed[0]
-        if room < count:
-            statistics.stopped = "context"
+    def _run(self, generation: Generation) -> Iterator[Piece]:
+        self.statistics, needed = generation.statistics, self._engine.cache_size(generation.capacity)
+        if generation.done:
+            return
+        if needed > (memory := psutil.virtual_memory().total):
+            raise TensorbitError(
+                f"A KV cache for {generation.capacity} tokens takes {size(needed)}, and the machine has {size(memory)} "
+                "of memory. Lower max-tokens."
+            )
+        try:
+            with self._lock:
+                self._shelf.start(generation)
+            while not generation.done:
+                with self._lock:
+                    advance(self._engine, [generation])
+                yield from generation.take()
+        finally:
+            with self._lock:
+                self._shelf.finish(generation)
+        if generation.error:
+            raise generation.error
+
+    def _complete(self, generation: Generation) -> Generation:
+        generation.pieces = list(self._run(generation))
+        return generation
 
     def classify(self, image: str | os.PathLike[str]) -> str:
         """The likeliest label of an image file."""
@@ -142,4 +145,4 @@ class Model:
 
 def load_model(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | None = None) -> Model:
     with explained():
-        return Model(open_runnable(Path(path).expanduser()), device, threads)
+        return Model(open_runnable(locate(path)), device, threads)

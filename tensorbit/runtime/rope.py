@@ -5,12 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from tensorbit.errors import TensorbitError
+
 SCALINGS = ("default", "linear", "dynamic", "llama3", "yarn")
 
 
 def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     """One dictionary from either generation of config.json."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(given, dict):
+        raise TensorbitError(f"config.json gives the rope settings as {given!r}. Write an object, with a rope_type.")
     return {
         "rope_type": given.get("type", "default"),
         "rope_theta": config.get("rope_theta", 10000.0),

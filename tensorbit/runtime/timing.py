@@ -4,8 +4,8 @@ import statistics
 import time
 from collections.abc import Sequence
 
+from tensorbit.runtime.generation import Generation
 from tensorbit.runtime.model import Model
-from tensorbit.runtime.sampler import Sampling
 
 ROUNDS, TOKENS = 5, 8
 SECONDS = 6.0  # after which a slow model's round, and the rounds, are cut short
@@ -20,7 +20,7 @@ def decoding_speeds(models: Sequence[Model]) -> list[float]:
 
 
 def _round(model: Model) -> float:
-    for _ in model._tokens([0], TOKENS + 1, Sampling(0.0), None, set()):
+    for _ in model._run(Generation([0], TOKENS + 1, model._engine.context)):
         if model.statistics.step_seconds > SECONDS / 2:
             break
     return model.statistics.tokens_per_second

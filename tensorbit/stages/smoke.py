@@ -17,8 +17,10 @@ from tensorbit.formats.opening import open_runnable
 from tensorbit.formats.store import Store
 from tensorbit.matmul import linear
 from tensorbit.pattern import SPAN
+from tensorbit.runtime.engine import replay
+from tensorbit.runtime.generation import Generation
 from tensorbit.runtime.model import Model
-from tensorbit.runtime.sampler import Sampling
+from tensorbit.runtime.text import Text
 from tensorbit.stages.loading import load_tensor, open_network
 
 TOLERANCE = 1e-3  # of the logits' range
@@ -76,16 +78,17 @@ def _generate(text: str, max_tokens: int, model: Model, reference: Any) -> dict[
     vocabulary = model._vocabulary
     chat = bool(vocabulary.turn)
     prompt = model._encode(text, chat)
-    tokens = list(model._tokens(prompt, max_tokens, Sampling(0.0), None, vocabulary.ends))
-    fed = [prompt, *([token] for token in tokens[:COMPARED])]
-    model._engine.start(sum(map(len, fed)))
-    ours = np.stack([model._engine.feed(part) for part in fed])
-    whole = torch.tensor([[token for part in fed for token in part]], device=reference.device)
+    generation = Generation(
+        prompt, max_tokens, model._engine.context, ends=model._ends(chat), text=Text(vocabulary, prompt)
+    )
+    following = model._complete(generation).tokens[len(prompt) :][:COMPARED]
+    ours = replay(model._engine, prompt, following)
+    whole = torch.tensor([prompt + following], device=reference.device)
     theirs = reference.model(whole, use_cache=False).logits[0, len(prompt) - 1 :]
     return {
         "prompt": text,
         "chat": chat,
-        "text": "".join(vocabulary.pieces(prompt, tokens)),
+        "text": "".join(piece.text for piece in generation.pieces),
         "logit_error": _disagreement(ours, theirs.cpu().numpy(), model._store),
     }
 
