@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import tensorbit
+from tensorbit.devices import DEVICES
 from tensorbit.errors import TensorbitError, explained, say, suggest
 from tensorbit.progress import printable, tolerate_any_locale
 
@@ -43,6 +44,16 @@ def path(text: str) -> Path:
 def add_supplies(parser: Parser) -> None:
     parser.add_argument("--config", type=path, help="the source's config.json or folder, for a file that lacks it")
     parser.add_argument("--tokenizer", type=path, help="the source's tokenizer.json or folder, likewise")
+
+
+def add_runtime(parser: Parser) -> None:
+    parser.add_argument("--threads", type=int, help="default: all cores, up to 16")
+    parser.add_argument("--device", choices=DEVICES, default="cpu")
+
+
+def add_evaluation(parser: Parser) -> None:
+    text = "the output of `tensorbit eval --json`, for the card (default: the report beside the model)"
+    parser.add_argument("--evaluation", type=path, metavar="FILE", help=text)
 
 
 def add_force(parser: Parser) -> None:

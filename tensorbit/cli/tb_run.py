@@ -1,36 +1,46 @@
 """`tb-run`: text on stdout, everything else on stderr."""
 
 import argparse
+import itertools
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from tensorbit.cli.common import Parser, add_supplies, guarded, path
-from tensorbit.devices import DEVICES
-from tensorbit.errors import TensorbitError, say
+from tensorbit.cli.common import Parser, add_runtime, add_supplies, guarded, path
+from tensorbit.errors import TensorbitError, TooLong, say
 from tensorbit.progress import printable
 
+if TYPE_CHECKING:
+    from tensorbit.runtime.model import Model
+
+TOKENS, TURN_TOKENS = 50, 512
+SAMPLING = "temperature", "top_k", "top_p", "seed", "ignore_eos", "stop", "repetition_penalty"
 MOCK_SIZES = {"hidden": 256, "intermediate": 1024, "layers": 2, "vocab": 100, "seq_len": 64}
 
 
 def _parser() -> Parser:
     parser = Parser(prog="tb-run", description="Generate text from a pruned model's packed weights.")
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--model", type=path, metavar="FILE", help="a model.tbm, packed or original")
+    source.add_argument("--model", metavar="FILE", help="a model.tbm, packed or original, or hf://OWNER/NAME")
     source.add_argument("--model-dir", type=path, metavar="DIR", help="a folder of .tb files, or with a model.tbm")
     source.add_argument("--mock", action="store_true", help="a small random model")
-    parser.add_argument("--prompt", default="hello")
+    parser.add_argument("--prompt", help="default: hello")
     parser.add_argument("--chat", action="store_true", help="put the prompt through the model's chat template")
+    parser.add_argument("--interactive", action="store_true", help="hold a conversation, a line at a time")
+    parser.add_argument("--system", help="a system message; it implies --chat")
     parser.add_argument("--image", type=path, help="for a vision model: the image to classify")
-    parser.add_argument("--max-tokens", type=int, default=50)
+    parser.add_argument("--max-tokens", type=int, help=f"default: {TOKENS}, or {TURN_TOKENS} with --interactive")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token")
     parser.add_argument("--top-k", type=int, default=0)
     parser.add_argument("--top-p", type=float, default=1.0)
+    parser.add_argument("--repetition-penalty", type=float, default=1.0)
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     parser.add_argument("--seed", type=int)
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the end token")
-    parser.add_argument("--threads", type=int, help="default: all cores, up to 16")
-    parser.add_argument("--device", choices=DEVICES, default="cpu")
+    add_runtime(parser)
     add_supplies(parser)
     for name, default in MOCK_SIZES.items():
         parser.add_argument(f"--mock-{name.replace('_', '-')}", type=int, default=default, metavar="N")
@@ -54,24 +64,72 @@ def _mock(options: argparse.Namespace) -> None:
         _run(options, Path(folder, "model.tbm"))
 
 
-def _run(options: argparse.Namespace, file: Path) -> None:
+def _run(options: argparse.Namespace, file: str | Path) -> None:
     from tensorbit.formats.opening import open_runnable
+    from tensorbit.runtime.locating import locate
     from tensorbit.runtime.model import Model
 
     if options.image and not options.image.is_file():
         raise TensorbitError(f"There is no image {options.image}. Check the path.")
-    model = Model(open_runnable(file, options.config, options.tokenizer), options.device, options.threads)
+    model = Model(open_runnable(locate(file), options.config, options.tokenizer), options.device, options.threads)
     if options.image:
         print(printable(model.classify(options.image)))
         return
-    sampling = {key: getattr(options, key) for key in ("temperature", "top_k", "top_p", "seed", "ignore_eos", "chat")}
-    for piece in model.stream(options.prompt, options.max_tokens, **sampling):
-        text = printable(piece) if sys.stdout.isatty() else piece
-        sys.stdout.buffer.write(text.encode())
+    messages = [] if options.system is None else [{"role": "system", "content": options.system}]
+    if options.interactive:
+        _converse(model, messages, options)
+    else:
+        prompt = "hello" if options.prompt is None else options.prompt
+        _write(model, [*messages, {"role": "user", "content": prompt}] if messages or options.chat else prompt, options)
+
+
+def _converse(model: "Model", messages: list[dict[str, str]], options: argparse.Namespace) -> None:
+    model._encode([*messages, {"role": "user", "content": "a"}])  # before anyone types
+    if sys.stdin.isatty():
+        say("Ctrl-D ends the conversation.")
+    for line in filter(str.strip, itertools.chain([options.prompt or ""], _typed())):
+        try:
+            messages = _fitting(model, [*messages, {"role": "user", "content": line.rstrip("\r\n")}])
+        except TooLong as error:
+            say(f"error: {error}")
+        else:
+            messages.append({"role": "assistant", "content": _write(model, messages, options)})
+
+
+def _fitting(model: "Model", messages: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Without its oldest turns, if they leave the answer under an eighth of the context."""
+    opening = int(messages[0]["role"] == "system")
+    for first in range(opening, len(messages), 2):
+        kept, latest = [*messages[:opening], *messages[first:]], first == len(messages) - 1
+        with suppress(*() if latest else [TooLong]):
+            model._encode(kept, spare=1 if latest else model._engine.context // 8)
+            break
+    if first > opening:
+        say("The context is full, so the oldest turns are forgotten.")
+    return kept
+
+
+def _typed() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        yield line
+
+
+def _write(model: "Model", prompt: Any, options: argparse.Namespace) -> str:
+    count = (TURN_TOKENS if options.interactive else TOKENS) if options.max_tokens is None else options.max_tokens
+    pieces = []
+    for piece in model.stream(prompt, count, **{key: getattr(options, key) for key in SAMPLING}):
+        pieces.append(piece)
+        sys.stdout.buffer.write((printable(piece) if sys.stdout.isatty() else piece).encode())
         sys.stdout.flush()
     print(flush=True)
     done = model.statistics
     if done.stopped == "context":
         say(f"Stopped at the model's context limit of {done.prompt_tokens + done.tokens} tokens.")
     speed = f" at {done.tokens_per_second:.1f} tokens/s" if done.steps else ""
-    say(f"prompt: {done.prompt_tokens} tokens in {done.prompt_seconds:.2f} s; generated: {done.tokens} tokens{speed}")
+    read = f"{done.prompt_tokens} tokens{f' ({done.cached_tokens} cached)' if done.cached_tokens else ''}"
+    say(f"prompt: {read} in {done.prompt_seconds:.2f} s; generated: {done.tokens} tokens{speed}")
+    return "".join(pieces)
