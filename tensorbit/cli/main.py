@@ -16,6 +16,8 @@ COMMANDS = {
     "download": ("download", "fetch a model's weights, config and tokenizer"),
     "merge": ("convert", "join pruned parts into one model.tbm"),
     "export": ("convert", "write a Hugging Face folder, or the original container"),
+    "serve": ("serve", "serve a model through OpenAI's API"),
+    "push": ("push", "upload a container and its model card to the Hub"),
     "eval": ("judge", "say whether a compressed model still works, against its source"),
     "verify": ("examine", "check a container's hashes, pattern and values"),
     "inspect": ("examine", "show a container's tensors, sparsity, sizes and provenance"),

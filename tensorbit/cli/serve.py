@@ -1,0 +1,79 @@
+"""`tensorbit serve`."""
+
+import os
+import signal
+import socket
+from importlib.util import find_spec
+
+from tensorbit.cli.common import Parser, add_runtime, add_supplies
+from tensorbit.errors import TensorbitError, say, warn
+from tensorbit.progress import printable
+from tensorbit.serve.limits import Limits
+
+KEY = "TENSORBIT_API_KEY"
+MOST_PARALLEL = 48  # of the 64 tokens in a step. The rest are for prompts.
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="tensorbit serve", description="Serve a model through OpenAI's API.")
+    parser.add_argument("--model", required=True, metavar="FILE", help="a model.tbm, or hf://OWNER/NAME")
+    parser.add_argument("--name", help="its id in requests (default: its source's name)")
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000, help="0 takes a free one")
+    parser.add_argument("--api-key", default=os.environ.get(KEY), help=f"prefer {KEY}, which other users cannot see")
+    for flag, default, text in (
+        ("--parallel", Limits.parallel, f"answers that run at once, up to {MOST_PARALLEL}"),
+        ("--max-queue", Limits.queue, "answers that wait; more get 429"),
+        ("--max-body-bytes", Limits.body_bytes, "a larger request gets 413"),
+        ("--max-cache-mb", Limits.cache_bytes >> 20, "for all KV caches; a request that needs more gets 413"),
+        ("--max-tokens", Limits.max_tokens, "for a chat that names no limit"),
+    ):
+        parser.add_argument(flag, type=int, default=default, metavar="N", help=f"{text} ({default})")
+    add_runtime(parser)
+    add_supplies(parser)
+    return parser
+
+
+def serve(arguments: list[str]) -> None:
+    options = (parser := _parser()).parse(arguments)
+    sizes = options.max_body_bytes, options.max_cache_mb << 20, options.max_tokens
+    if not (1 <= options.parallel <= MOST_PARALLEL and options.max_queue >= 0 and min(sizes) > 0):
+        parser.error(f"--parallel must be from 1 to {MOST_PARALLEL}, --max-queue 0 or more, and other limits above 0")
+    if not 0 <= options.port < 1 << 16 or options.api_key == "":
+        parser.error("--port must be from 0 to 65535, and an API key must not be empty")
+    if not (find_spec("fastapi") and find_spec("uvicorn")):
+        raise TensorbitError("serve needs the `serve` extra. Install tensorbit[serve].")
+    import uvicorn
+
+    from tensorbit.formats.opening import open_runnable
+    from tensorbit.runtime.locating import locate
+    from tensorbit.runtime.model import Model
+    from tensorbit.serve.app import make_app
+
+    with _bind(options.host, options.port) as listener:
+        store = open_runnable(locate(options.model), options.config, options.tokenizer)
+        model = Model(store, options.device, options.threads)
+        model.generate("a", 1)  # compiles, and fails now if it ever will
+        name = options.name or store.source_name or store.path.stem
+        app = make_app(model, name, Limits(options.parallel, options.max_queue, *sizes), options.api_key)
+        host, port = listener.getsockname()[:2]
+        if not (options.api_key or host.startswith("127.") or host == "::1"):
+            warn(f"Anyone who can reach this port can use the model. Set {KEY}.")
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False))
+        # uvicorn raises the signal again once the answers have finished.
+        signal.signal(signal.SIGTERM, server.handle_exit)
+        listener.listen()
+        say(printable(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1"))
+        server.run([listener])
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, which may take a minute."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise TensorbitError(f"Cannot listen on {host}:{port}: {error.strerror}. Change --port or --host.") from error
+    return listener

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server. Importing `app` needs the `serve` extra."""

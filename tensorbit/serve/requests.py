@@ -1,0 +1,115 @@
+"""The bodies of requests. A field that is not listed here is refused by name."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
+
+from tensorbit.serve.refusal import Refusal
+
+# What clients send to say that they want none of a feature.
+UNUSED: dict[str, list[Any]] = {
+    "tools": [[]],
+    "functions": [[]],
+    "tool_calls": [[]],
+    "annotations": [[]],
+    "tool_choice": ["none"],
+    "function_call": ["none"],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "store": [False],
+    "best_of": [1],
+    "suffix": [""],
+}
+Count = Annotated[int, Field(ge=0, le=1 << 31)]
+Top = Annotated[int, Field(ge=0, le=20)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stop = Annotated[str, Field(min_length=1, max_length=256)]
+Tokens = Annotated[list[Count], Field(min_length=1)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if value not in (None, *UNUSED.get(key, ()))}
+
+
+class Request(Strict):
+    model: str | None = None
+    user: str = ""  # OpenAI's labels for a caller, which change no answer
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+
+
+class Generating(Request):
+    n: Annotated[int, Field(ge=1, le=128)] = 1
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
+    seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=4)] = []
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    top_k: Count = 0  # these three are not OpenAI's
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    ignore_eos: bool = False
+
+
+class Message(Strict):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[dict[str, Any]]
+    name: str | None = None
+
+
+class Chat(Generating):
+    messages: Annotated[list[Message], Field(min_length=1)]
+    max_tokens: Annotated[Count, Field(ge=1)] | None = None
+    max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: Top = 0
+
+
+class Completion(Generating):
+    prompt: str | Tokens | Annotated[list[str] | list[Tokens], Field(min_length=1)]
+    max_tokens: Count = 16
+    logprobs: Top | None = None
+    echo: bool = False
+
+    @property
+    def prompts(self) -> list[Any]:
+        return one_or_many(self.prompt)
+
+
+def one_or_many(given: Any) -> list[Any]:
+    """Each is a string, or a list of tokens."""
+    return [given] if isinstance(given, str) or isinstance(given[0], int) else given
+
+
+R = TypeVar("R", bound=Request)
+
+
+def parse(kind: type[R], body: bytes) -> R:
+    try:
+        return kind.model_validate(from_json(body))
+    except ValidationError as errors:
+        error = min(errors.errors(), key=lambda found: found["type"] != "extra_forbidden")
+        # The steps of a path that are no names or indexes stand for the members of a union.
+        steps = [str(step) for step in error["loc"] if "[" not in str(step) and step not in ("str", "constrained-str")]
+        name = ".".join(steps)[:200] or None
+        if error["type"] == "extra_forbidden":
+            raise Refusal(400, f"`{name}` is not supported. Leave it out.", name, "unsupported_parameter") from None
+        cause = f"{error['input']!r:.40} is not supported. " if error["type"] == "literal_error" else ""
+        raise Refusal(400, f"`{name}`: {cause}{error['msg']}." if name else "Send a JSON object.", name) from None
+    except ValueError as error:
+        raise Refusal(400, f"The body is not valid JSON: {error}.") from None
