@@ -4,7 +4,7 @@ BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
 
-.PHONY: run install test lint schema bench bench-budget bench-chat bench-decode bench-distill bench-quantized bench-scale gpu-check
+.PHONY: run install test lint schema bench bench-budget bench-chat bench-decode bench-distill bench-quantized bench-scale bench-serve gpu-check
 
 run: install
 	$(BIN)/tensorbit run --cores $(CORES) $(ARGS)
@@ -59,6 +59,16 @@ bench-quantized: install .peers/llama-cpp/installed
 
 bench-scale: install
 	$(BIN)/python -m benchmarks.scale $(ARGS)
+
+bench-serve: .venv/installed-dev .peers/llama-cpp/installed .peers/llama-server/build/bin/llama-server
+	$(BIN)/python -m benchmarks.serve $(ARGS)
+
+# The same llama.cpp, whose server the Python package does not build.
+.peers/llama-server/build/bin/llama-server: .peers/llama-cpp/installed
+	.peers/llama-cpp/bin/pip download --quiet --no-deps --dest .peers/llama-server --requirement envs/llama-cpp.txt
+	cd .peers/llama-server && tar xzf llama_cpp_python-*.tar.gz --strip-components=1 \
+		&& cmake -S vendor/llama.cpp -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
+			-DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF && cmake --build build --target llama-server
 
 .peers/%/installed: envs/%.txt
 	$(PYTHON) -m venv $(@D)

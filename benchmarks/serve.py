@@ -1,0 +1,127 @@
+"""`tensorbit serve` beside tb-run and llama.cpp's server, and under a long run of mixed requests."""
+
+import argparse
+import random
+import re
+import socket
+import subprocess
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import psutil
+
+import tensorbit
+from benchmarks.common import BIN, ROOT, WORK, machine, model_folder, peer, planned, print_table, probe, workflow
+from benchmarks.decode import medians
+
+LLAMA_SERVER = ROOT / ".peers/llama-server/build/bin/llama-server"
+CLIENTS, TOKENS = 8, 128
+TOPICS = "rivers", "bread", "the moon", "chess", "bees", "trains", "glass", "winter"
+GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+@contextmanager
+def _server(*command: Any) -> Iterator[tuple[httpx2.Client, psutil.Process]]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(words, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
+        client = httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, headers={"Connection": "close"})
+        try:
+            while not _ready(client):
+                assert process.poll() is None, f"{words} ended"
+                time.sleep(0.5)
+            yield client, psutil.Process(process.pid)
+        finally:
+            process.terminate()
+
+
+def _ready(client: httpx2.Client) -> bool:
+    with suppress(httpx2.TransportError):
+        return client.get("/health").is_success
+    return False
+
+
+def _prompt(topic: str) -> str:
+    """It opens with a new number, so that no server has it cached."""
+    return f"{random.randrange(1000)}. Write a long story about {topic}, for a child."
+
+
+def _throughput(client: httpx2.Client, clients: int) -> float:
+    """Streamed tokens a second, from the first request to the last reply."""
+
+    def ask(topic: str) -> None:
+        body = {"prompt": _prompt(topic), "max_tokens": TOKENS, "stream": True, **GREEDY}
+        reply = client.post("/v1/completions", json=body | {"stream_options": {"include_usage": True}})
+        assert re.search(f'"completion_tokens": ?{TOKENS}', reply.text), reply.text[-300:]
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(clients) as pool:
+        list(pool.map(ask, TOPICS[:clients]))
+    return clients * TOKENS / (time.perf_counter() - began)
+
+
+def _tb_run(file: Path, threads: int) -> float:
+    """As it says itself: without its prompt's time."""
+    flags = "--threads", threads, "--max-tokens", TOKENS, "--temperature=0", "--ignore-eos", "--prompt", _prompt("tea")
+    said = subprocess.run([BIN / "tb-run", "--model", file, *map(str, flags)], capture_output=True, text=True).stderr
+    return float(re.findall(r"at ([\d.]+) tokens/s", said)[0])
+
+
+def _endurance(client: httpx2.Client, process: psutil.Process, file: Path, count: int) -> Iterator[tuple[str, Any]]:
+    model, prompts = tensorbit.load(file), [f"{'Listen well. ' * n}Tell of {x}" for x in TOPICS for n in (0, 9)]
+    right = {prompt: model.generate(prompt, 4, **GREEDY) for prompt in prompts}
+
+    def ask(seed: int) -> str:
+        draw = random.Random(seed)
+        body, kind = {"prompt": draw.choice(prompts), "max_tokens": 4, **GREEDY}, draw.random()
+        if kind < 0.2:
+            bad = draw.choice([{"tools": [{}]}, {"top_p": 7}, {"prompt": "a " * 9000}, {"prompt": "a" * (1 << 20)}])
+            return "Refused" if client.post("/v1/completions", json=body | bad).is_client_error else "Wrong"
+        if kind < 0.35:
+            with client.stream("POST", "/v1/completions", json=body | {"stream": True, "max_tokens": 999}) as reply:
+                next(reply.iter_bytes())
+            return "Dropped"
+        text = client.post("/v1/completions", json=body).json()["choices"][0]["text"]
+        return "Right" if text == right[body["prompt"]] else "Wrong"
+
+    outcomes = Counter({"Wrong": 0})
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        for start, stop in ((0, count // 10), (count // 10, count // 2), (count // 2, count)):
+            outcomes.update(pool.map(ask, range(start, stop)))
+            yield f"MB after {stop} requests", process.memory_info().rss // 10**6
+    yield from outcomes.items()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--requests", type=int, default=2000)
+    options = parser.parse_args()
+    source, threads = model_folder(options.model), options.threads
+    results = WORK / "decode" / source.name
+    workflow(results, "merge", threads, model=source, method="magnitude", bits=4)  # speed ignores the values
+    file = planned(results, "merge")[0] / "model.tbm"
+    *_, gguf = probe("peers.llama_cpp", "convert", source, results, python=peer("llama-cpp"))
+    print(f"{source.name}; {machine(threads)}")
+    with _server(BIN / "tensorbit", "serve", "--model", file, "--threads", threads) as (ours, process):
+        with _server(LLAMA_SERVER, "-m", gguf, "-t", threads, "-np", CLIENTS, "-c", 256 * CLIENTS) as (theirs, _):
+            timings: dict[str, Any] = {"tb-run": partial(_tb_run, file, threads)}
+            for name, client in (("Tensorbit", ours), ("llama.cpp", theirs)):
+                timings |= {f"{name}, {count}": partial(_throughput, client, count) for count in (1, CLIENTS)}
+            print_table(("Clients", "Tokens/s"), [(x, f"{y:.0f}") for x, y in medians(timings, options.rounds).items()])
+        if options.requests:
+            print_table(("Mixed requests", ""), _endurance(ours, process, file, options.requests))
+
+
+if __name__ == "__main__":
+    main()
