@@ -1,8 +1,10 @@
 import shutil
 
+import huggingface_hub
 import pytest
 import tiny
 import transformers
+from loopback_hub import Hub
 
 from tensorbit.cli import main, tb_prune, tb_run
 
@@ -25,6 +27,19 @@ def finished(llama, tmp_path_factory):
 def results(finished, tmp_path):
     """That run, copied to another path with new times and without `.snakemake/`."""
     return shutil.copytree(finished.results, tmp_path / "copy", copy_function=shutil.copy)
+
+
+@pytest.fixture
+def hub(llama, tmp_path, monkeypatch):
+    server = Hub(shutil.copytree(llama, tmp_path / "served"))
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
+    monkeypatch.setenv("HF_TOKEN", "hf_someoneElse")
+    yield server
+    server.close()
 
 
 @pytest.fixture

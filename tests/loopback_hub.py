@@ -1,5 +1,6 @@
 """A Hub on this machine, which misbehaves on request."""
 
+import base64
 import hashlib
 import json
 import re
@@ -19,6 +20,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.faults, self.downloads, self.commit = folder, [], [], "a" * 40
+        self.private, self.blobs = None, {}
         self.url, self.closing = f"http://127.0.0.1:{self.server_port}", threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
@@ -45,14 +47,46 @@ class Handler(BaseHTTPRequestHandler):
         if not re.search("org/(tiny|gated|texts)/", f"{path}/"):
             self.reply(404, X_Error_Code="RepoNotFound")
         elif path.startswith("/api/"):
-            files = [{"rfilename": file.name} for file in hub.folder.iterdir()]
-            self.reply(200, json.dumps({"id": "org/tiny", "sha": hub.commit, "siblings": files}).encode())
+            files = [{"rfilename": str(x.relative_to(hub.folder))} for x in hub.folder.rglob("*") if x.is_file()]
+            self.reply(
+                200,
+                json.dumps({"id": "org/tiny", "sha": hub.commit, "siblings": files, "private": hub.private}).encode(),
+            )
         elif "gated" in path and self.headers["Authorization"] != f"Bearer {hub.token}":
             self.reply(401, X_Error_Code="GatedRepo")
+        elif not (hub.folder / path.split("/resolve/")[1].partition("/")[2]).is_file():
+            self.reply(404, X_Error_Code="EntryNotFound")
         else:
-            self.send_file(path.rpartition("/")[2])
+            self.send_file(path.split("/resolve/")[1].partition("/")[2])
 
     do_HEAD = do_GET
+
+    def do_PUT(self):
+        self.server.blobs[self.path[1:]] = self.rfile.read(int(self.headers["Content-Length"]))
+        self.reply(200)
+
+    def do_POST(self):
+        """Uploads, by the protocol of Git LFS."""
+        hub, body, answer = self.server, self.rfile.read(int(self.headers["Content-Length"])), {}
+        if self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self.reply(401, b'{"error": "Invalid credentials"}')
+        if self.path == "/api/repos/create":
+            asked, answer = json.loads(body), {"url": f"{hub.url}/org/tiny"}
+            if hub.private is not None:
+                return self.reply(409, json.dumps(answer).encode())
+            hub.private = asked.get("private") or asked.get("visibility") == "private"
+        elif "/preupload/" in self.path:
+            modes = {x["path"]: "lfs" if x["path"].endswith(".tbm") else "regular" for x in json.loads(body)["files"]}
+            answer = {"files": [{"path": x, "uploadMode": mode, "shouldIgnore": False} for x, mode in modes.items()]}
+        elif self.path.endswith("/objects/batch"):
+            asked = json.loads(body)["objects"]
+            answer = {"objects": [x | {"actions": {"upload": {"href": f"{hub.url}/{x['oid']}"}}} for x in asked]}
+        elif "/commit/" in self.path:
+            for item in [json.loads(line)["value"] for line in body.splitlines()][1:]:
+                data = hub.blobs[item["oid"]] if "oid" in item else base64.b64decode(item["content"])
+                (hub.folder / item["path"]).write_bytes(data)
+            answer = {"commitUrl": f"{hub.url}/org/tiny/commit/{hub.commit}", "commitOid": hub.commit}
+        self.reply(200, json.dumps(answer).encode())
 
     def send_file(self, name):
         hub, data = self.server, (self.server.folder / name).read_bytes()

@@ -1,25 +1,11 @@
 """Downloads, from a loopback Hub."""
 
 import json
-import shutil
 
-import huggingface_hub
 import pytest
 import tiny
-from loopback_hub import Hub
 
 from tensorbit import TensorbitError
-
-
-@pytest.fixture
-def hub(llama, tmp_path, monkeypatch):
-    server = Hub(shutil.copytree(llama, tmp_path / "served"))
-    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setenv("HF_TOKEN", "hf_someoneElse")
-    yield server
-    server.close()
 
 
 def weights(folder):

@@ -1,6 +1,6 @@
 """`tensorbit merge` and `tensorbit export`."""
 
-from tensorbit.cli.common import Parser, add_force, add_supplies, path
+from tensorbit.cli.common import Parser, add_evaluation, add_force, add_supplies, path
 from tensorbit.errors import warn
 from tensorbit.formats.export import export_hf, export_tb01
 from tensorbit.formats.merge import Joined
@@ -36,12 +36,15 @@ def export(arguments: list[str]) -> None:
     parser.add_argument("file", type=path)
     parser.add_argument("--format", choices=("hf", "tb01"), type=str.lower, default="hf")
     parser.add_argument("--output", type=path, required=True, help="a folder for hf, a file for tb01")
+    add_evaluation(parser)
     add_supplies(parser)
     add_force(parser)
     options = parser.parse(arguments)
     store = open_runnable(options.file, options.config, options.tokenizer)
     if options.format == "hf":
-        export_hf(store, options.output)
+        from tensorbit.evaluate.card import model_card
+
+        export_hf(store, options.output, model_card(store, options.evaluation))
     else:
         require_apart(options.output, [options.config, options.tokenizer])
         export_tb01(store, options.output, options.force)

@@ -22,7 +22,10 @@ def download(arguments: list[str]) -> None:
     if options.token:
         os.environ["HF_TOKEN"] = options.token
     pinned = hub.pin_model(options.repo, options.revision, {})
-    folder, files = options.output or Path("models", options.repo.rpartition("/")[2]), pinned["files"]
+    folder, files = (
+        options.output or Path("models", options.repo.rpartition("/")[2]),
+        pinned["files"] | pinned["papers"],
+    )
     for name, listed in files.items():
         print(f"{size(listed['size']):>10}  {name}")
     if options.dry_run:

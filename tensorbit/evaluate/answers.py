@@ -7,8 +7,9 @@ import torch
 
 from tensorbit.data.probes import Probe
 from tensorbit.models import residency
-from tensorbit.models.lockstep import Draw, Script, play, shared_prefix
+from tensorbit.models.lockstep import Draw, Script, play
 from tensorbit.models.network import Network
+from tensorbit.models.prefix import shared_prefix
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.progress import Progress, size
 

@@ -12,6 +12,20 @@ from tensorbit.progress import printable, size
 ANSWER_COLUMNS = ["prompt", "expected", "change", "dense", "compressed"]
 
 
+def recipe_rows(provenance: dict[str, Any]) -> list[tuple[str, str]]:
+    source, recipe = provenance["source"], dict(provenance["recipe"])
+    settings = {"model": source["name"], "revision": source["revision"] or "a local folder"}
+    if windows := recipe.pop("calibration", None):
+        settings |= {"calibration": windows["text"].get("address") or windows["text"].get("name", "self")}
+        settings |= {"calibration_samples": windows["count"], "sequence_length": windows["length"]}
+        settings |= {"text_column": windows["column"]} if windows.get("column") else {}
+    if trained := recipe.pop("distill", None):
+        settings |= {f"distill_{key}": trained[key] for key in ("tokens", "rate", "devices")}
+        settings["distill_text"] = provenance["distillation"]["text"]["name"]
+    settings |= {**recipe, "tensorbit": provenance["tensorbit"]}
+    return [(key, value if isinstance(value, str) else json.dumps(value)) for key, value in settings.items()]
+
+
 @dataclass(frozen=True)
 class Findings:
     provenance: dict[str, Any]
@@ -55,35 +69,16 @@ class Findings:
 
     def measures(self) -> list[tuple[str, float, float]]:
         """Each with its dense and its pruned value."""
-        quality, counts = self.quality, self.assessment.counts
-        probed = ("Right answers", "right", "questions"), ("Turns ended", "ended", "instructions")
+        quality = self.quality
         rows = [
-            *(
-                (f"{name}, of {counts[asked]}", counts["dense"][key], counts["compressed"][key])
-                for name, key, asked in (*probed, ("Loops", "loops", "instructions"))
-                if counts[asked]
-            ),
-            ("Right answers kept (%)", 100.0, counts["kept"] and 100 * counts["kept"]),
-            ("Perplexity", quality.get("dense_perplexity"), quality.get("pruned_perplexity")),
-            ("KL divergence (nats)", 0.0, quality["kl_divergence"]),
-            ("Top-1 agreement (%)", 100.0, 100 * quality["top1_agreement"]),
+            *self.assessment.measures(),
             ("Size (MB)", self.source_size / 1e6, self.size / 1e6),
             ("CPU decoding (tokens/s)", quality.get("dense_tokens_per_second"), quality.get("tokens_per_second")),
         ]
         return [(name, dense, pruned) for name, dense, pruned in rows if dense is not None and pruned is not None]
 
     def recipe(self) -> list[tuple[str, str]]:
-        source, recipe = self.provenance["source"], dict(self.provenance["recipe"])
-        settings = {"model": source["name"], "revision": source["revision"] or "a local folder"}
-        if windows := recipe.pop("calibration", None):
-            settings |= {"calibration": windows["text"].get("address") or windows["text"].get("name", "self")}
-            settings |= {"calibration_samples": windows["count"], "sequence_length": windows["length"]}
-            settings |= {"text_column": windows["column"]} if windows.get("column") else {}
-        if trained := recipe.pop("distill", None):
-            settings |= {f"distill_{key}": trained[key] for key in ("tokens", "rate", "devices")}
-            settings["distill_text"] = self.distillation["text"]["name"]
-        settings |= {**recipe, "tensorbit": self.provenance["tensorbit"]}
-        return [(key, value if isinstance(value, str) else json.dumps(value)) for key, value in settings.items()]
+        return recipe_rows(self.provenance)
 
     def stages(self) -> list[tuple[str, float, float]]:
         """Seconds and peak megabytes of each job."""

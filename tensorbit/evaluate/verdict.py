@@ -143,6 +143,23 @@ class Assessment:
         rows += [("gate", missed) for missed in self.missed()]
         return [f"{label:12}{text}" for label, text in rows]
 
+    def measures(self) -> list[tuple[str, float, float]]:
+        """Each with its dense and its pruned value."""
+        quality, counts = self.quality, self.counts
+        probed = ("Right answers", "right", "questions"), ("Turns ended", "ended", "instructions")
+        rows = [
+            *(
+                (f"{name}, of {counts[asked]}", counts["dense"][key], counts["compressed"][key])
+                for name, key, asked in (*probed, ("Loops", "loops", "instructions"))
+                if counts[asked]
+            ),
+            ("Right answers kept (%)", 100.0, counts["kept"] and 100 * counts["kept"]),
+            ("Perplexity", quality.get("dense_perplexity"), quality.get("pruned_perplexity")),
+            ("KL divergence (nats)", 0.0, quality["kl_divergence"]),
+            ("Top-1 agreement (%)", 100.0, 100 * quality["top1_agreement"]),
+        ]
+        return [(name, dense, pruned) for name, dense, pruned in rows if dense is not None and pruned is not None]
+
     def answer_rows(self) -> list[dict[str, str]]:
         return [
             {"prompt": pair.prompt, "expected": " | ".join(pair.answers), "change": pair.change}
@@ -156,6 +173,7 @@ class Assessment:
             "evidence": [sign._asdict() for sign in self.signs()],
             **self.quality,
             "probes": {"skipped": self.skipped} if self.skipped else self.counts,
+            "measures": self.measures(),
             "advice": self.advice(),
             "missed_gates": self.missed(),
             "answers": self.answer_rows(),

@@ -1,7 +1,8 @@
 """Hugging Face checkpoints: which files make a model, and a view of its safetensors."""
 
+import re
 import struct
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,6 +25,10 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 SIDE_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", *TOKENIZER_FILES)
+# These shape no weight, so they are no part of a model's identity. They travel with it all the same.
+CARD = "README.md"
+LICENCES = r"(?i:(LICEN[SC]E|COPYING|NOTICE|USE_POLICY)([-_.][\w.-]{1,40})?)"
+PAPERS = rf"README\.md|{LICENCES}|(video_pre)?processor_config\.json|chat_template\.json"
 _BY_SAFETENSORS = {dtype.safetensors: name for name, dtype in DTYPES.items()}
 
 
@@ -52,6 +57,16 @@ def model_files(folder: Path) -> list[str]:
     present = {path.name for path in folder.iterdir() if path.is_file()}
     weights = weight_files(str(folder), present, lambda name: (folder / name).read_bytes())
     return [name for name in (*SIDE_FILES, INDEX) if name in present] + weights
+
+
+def papers(present: Iterable[str]) -> list[str]:
+    return sorted(name for name in present if re.fullmatch(PAPERS, name))
+
+
+def side_files(folder: Path) -> dict[str, Callable[[], bytes]]:
+    """All that a container takes from a model's folder, but for the weights."""
+    names = *SIDE_FILES, *papers(path.name for path in folder.iterdir())
+    return {name: (folder / name).read_bytes for name in names if (folder / name).is_file()}
 
 
 def read_header(file: IO[bytes], name: str, size: int) -> dict[str, tuple[Entry, int]]:
@@ -91,11 +106,10 @@ class Checkpoint(Store):
         super().__init__(path, "safetensors")
         self.places: dict[str, tuple[Path, int]] = {}
         self._map = Mapper()
-        for file in [path / name for name in model_files(path)] if path.is_dir() else [path]:
-            if file == path or file.name not in (*SIDE_FILES, INDEX):
-                self._add(file)
-            elif file.name != INDEX:
-                self.files[file.name] = file.read_bytes
+        weights = [path / x for x in model_files(path) if x not in (*SIDE_FILES, INDEX)] if path.is_dir() else [path]
+        for file in weights:
+            self._add(file)
+        self.files = side_files(path) if path.is_dir() else {}
 
     def _add(self, path: Path) -> None:
         with path.open("rb") as file:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,18 +12,32 @@ from tensorbit.artifacts import try_lock, write_json
 from tensorbit.dtypes import DTYPES, decode, to_torch
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError, first_line, warn
-from tensorbit.formats.checkpoint import INDEX, SIDE_FILES
+from tensorbit.formats.checkpoint import CARD, INDEX, SIDE_FILES, papers
 from tensorbit.formats.overwriting import require_apart, require_replaceable
 from tensorbit.formats.store import Store
 from tensorbit.formats.tb01_writer import original_config, write_tbm
 
+SOURCE_CARD = "SOURCE_CARD.md"
 STAGING = ".unfinished"
 SHARD_BYTES = 2 << 30
 ORIGINAL_TENSOR_LIMIT = 512
 
 
-def export_hf(store: Store, folder: Path) -> None:
+def export_hf(store: Store, folder: Path, card: str) -> None:
     """A plain checkpoint, with zeros for the pruned weights."""
+    with _staged(folder, store, card) as staging:
+        _write_weights(store, staging)
+
+
+def shared_papers(store: Store, card: str) -> dict[str, bytes]:
+    """Our card, and the source's own under another name, with its licence and processor files."""
+    kept = {SOURCE_CARD if name == CARD else name: store.files[name]() for name in papers(store.files)}
+    return kept | {CARD: card.encode()}
+
+
+@contextmanager
+def _staged(folder: Path, store: Store, card: str) -> Iterator[Path]:
+    """A place for the weights. They move into `folder` with all other files, if the block ends without an error."""
     if folder.exists() and (not folder.is_dir() or any(path.name != STAGING for path in folder.iterdir())):
         raise TensorbitError(f"{folder} is in use. Choose a new or an empty folder.")
     staging = folder / STAGING  # what a killed export left there is overwritten
@@ -31,10 +46,10 @@ def export_hf(store: Store, folder: Path) -> None:
     try:
         for leftover in staging.glob("[!.]*"):
             leftover.unlink()
-        _write_weights(store, staging)
-        for name in SIDE_FILES[::-1]:
-            if name in store.files:
-                (staging / name).write_bytes(store.files[name]())
+        yield staging
+        sides = {name: store.files[name]() for name in SIDE_FILES if name in store.files}
+        for name, data in (sides | shared_papers(store, card)).items():
+            (staging / name).write_bytes(data)
         mode = (staging / "config.json").stat().st_mode
         for file in sorted(staging.glob("[!.]*"), key=lambda file: file.name == "config.json"):
             file.chmod(mode)

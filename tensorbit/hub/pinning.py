@@ -7,7 +7,7 @@ from typing import Any
 import huggingface_hub
 
 from tensorbit.errors import TensorbitError, say
-from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, weight_files
+from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, papers, weight_files
 from tensorbit.formats.store import parse_object
 from tensorbit.hub.repository import TIMEOUT, Repository, Unreachable
 
@@ -32,8 +32,9 @@ def pin_model(name: str, revision: str, known: dict[str, Any]) -> dict[str, Any]
     repository, present = Repository(name, str(info.sha)), {file.rfilename for file in info.siblings or []}
     weights = weight_files(name, present, lambda file: repository.read_small(file, repository.describe(file)))
     files = {file: repository.describe(file) for file in (*SIDE_FILES, INDEX, *weights) if file in present}
+    kept = {file: repository.describe(file) for file in papers(present)}
     config = parse_object(repository.read_small("config.json", files["config.json"]), f"config.json of {name}")
-    return {"name": name, "revision": info.sha, "files": files, "config": json.dumps(config)}
+    return {"name": name, "revision": info.sha, "files": files, "papers": kept, "config": json.dumps(config)}
 
 
 def dataset_file(address: str) -> tuple[Repository, str]:

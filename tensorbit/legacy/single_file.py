@@ -16,7 +16,7 @@ from tensorbit.artifacts import file_digest, holding, try_lock
 from tensorbit.compress.globs import matches, require_matches
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError, say
-from tensorbit.formats.checkpoint import SIDE_FILES, Checkpoint, model_files
+from tensorbit.formats.checkpoint import Checkpoint, model_files, side_files
 from tensorbit.formats.container import Container
 from tensorbit.formats.diff import compare
 from tensorbit.formats.overwriting import occupied
@@ -56,7 +56,7 @@ def prune_file(
     with holding(lock):
         if obstacle:
             say(f"Pruning by magnitude, because {obstacle}.")
-            own.files = {name: (folder / name).read_bytes for name in SIDE_FILES if (folder / name).is_file()}
+            own.files = side_files(folder)
             tensors, provenance = _by_magnitude(own, recipe), _lone_provenance(own, recipe)
         else:
             tensors, provenance = _through_stages(own, Checkpoint(folder), recipe, output / WORK)

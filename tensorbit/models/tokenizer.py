@@ -2,10 +2,9 @@
 
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from tensorbit.errors import TensorbitError, first_line
-from tensorbit.formats.checkpoint import SIDE_FILES, Checkpoint
+from tensorbit.formats.checkpoint import Checkpoint, side_files
 from tensorbit.formats.store import Store
 
 
@@ -33,5 +32,4 @@ def open_source(folder: Path) -> Store:
 
 def open_side_files(folder: Path) -> Store:
     """The config and tokenizer alone, which arrive before the weights."""
-    files: Any = {name: (folder / name).read_bytes for name in SIDE_FILES if (folder / name).is_file()}
-    return ensure_tokenizer(Store(folder, "folder", files=files))
+    return ensure_tokenizer(Store(folder, "folder", files=side_files(folder)))

@@ -7,12 +7,12 @@ from tensorbit.artifacts import file_digest, write_json
 from tensorbit.models.tokenizer import open_source
 
 
-def download(manifest: Path, source: dict[str, Any], model: Path) -> None:
+def download(manifest: Path, source: dict[str, Any], model: Path, papers: dict[str, Any] | None = None) -> None:
     """`model` is a user's own folder, or the one to fill from the Hub."""
     if source["revision"]:
         from tensorbit import hub
 
-        for name, listed in source["files"].items():
+        for name, listed in (source["files"] | (papers or {})).items():
             hub.Repository(source["name"], source["revision"]).fetch(name, listed, model / name)
     files = {
         name: {

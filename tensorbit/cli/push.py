@@ -1,0 +1,25 @@
+"""`tensorbit push`."""
+
+from tensorbit.cli.common import Parser, add_evaluation, add_force, path
+from tensorbit.errors import TensorbitError
+from tensorbit.evaluate.card import model_card
+from tensorbit.formats.container import Container
+from tensorbit.formats.export import shared_papers
+from tensorbit.formats.opening import open_runnable
+from tensorbit.hub import containers
+
+
+def push(arguments: list[str]) -> None:
+    parser = Parser(prog="tensorbit push", description="Upload a container and its model card. Set HF_TOKEN first.")
+    parser.add_argument("file", type=path)
+    parser.add_argument("repo", help="OWNER/NAME, which is made if it does not exist")
+    parser.add_argument("--public", action="store_true", help="let anyone see it")
+    add_evaluation(parser)
+    add_force(parser)
+    options = parser.parse(arguments)
+    name, store = containers.repository(options.repo).name, open_runnable(options.file)
+    if not isinstance(store, Container):
+        raise TensorbitError(f"{options.file} is no packed container. Make one with `tensorbit merge`.")
+    papers = shared_papers(store, model_card(store, options.evaluation, name))
+    public = containers.push(options.repo, store.path, papers, options.public, options.force)
+    print(f"hf://{name} is {'public' if public else 'private'}.")

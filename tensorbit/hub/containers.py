@@ -1,0 +1,65 @@
+"""Containers on the Hub, each at hf://OWNER/NAME."""
+
+import re
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, HfApi, errors, hf_hub_download
+
+from tensorbit.errors import TensorbitError
+from tensorbit.hub.repository import Repository
+
+FILE = "model.tbm"
+
+
+def repository(address: str) -> Repository:
+    if not (match := re.fullmatch(r"(?:hf://)?([\w.-]+/[\w.-]+)(?:@(.+?))?/?", address, re.ASCII)):
+        raise TensorbitError(f"{address} names no repository. Write hf://OWNER/NAME, or hf://OWNER/NAME@REVISION.")
+    return Repository(match[1], match[2] or "main")
+
+
+def pull(address: str) -> Path:
+    place = repository(address)
+
+    def download() -> str:
+        try:
+            return str(hf_hub_download(place.name, FILE, revision=place.revision))
+        except errors.RemoteEntryNotFoundError:
+            raise TensorbitError(f"{place.name} holds no {FILE}. Upload one with `tensorbit push`.") from None
+        except errors.LocalEntryNotFoundError as error:
+            raise error.__cause__ or errors.OfflineModeIsEnabled() from None
+
+    return Path(place.patiently(download, attempts=3))
+
+
+def push(address: str, file: Path, papers: dict[str, bytes], public: bool, force: bool) -> bool:
+    """One commit. Returns whether the repository is public."""
+    place, api = repository(address), HfApi()
+
+    def upload() -> bool:
+        try:
+            api.create_repo(place.name, private=not public, exist_ok=True)
+            info = api.model_info(place.name, revision=place.revision)
+            _require_suitable(place.name, info.private, [x.rfilename for x in info.siblings or ()], public, force)
+            files: dict[str, Path | bytes] = {FILE: file, **papers}
+            operations = [CommitOperationAdd(name, data) for name, data in files.items()]
+            api.create_commit(place.name, operations, commit_message=f"Upload {FILE}", revision=place.revision)
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code in (401, 403):
+                raise TensorbitError(
+                    f"The Hub refuses to write to {place.name}. Set HF_TOKEN to a token that may."
+                ) from None
+            raise
+        except (ValueError, RuntimeError) as error:  # whose text may hold a signed address
+            raise TensorbitError(
+                f"The upload to {place.name} failed ({type(error).__name__}). Check its name, and run it again."
+            ) from None
+        return public and not info.private
+
+    return place.patiently(upload, attempts=3)
+
+
+def _require_suitable(name: str, private: bool | None, present: list[str], public: bool, force: bool) -> None:
+    if private is False and not public:
+        raise TensorbitError(f"{name} exists and is public. Give --public, or choose another name.")
+    if FILE not in present and set(present) - {".gitattributes"} and not force:
+        raise TensorbitError(f"{name} holds other files, whose card this would replace. Give --force, or another name.")
