@@ -40,7 +40,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         with suppress(ConnectionError):
-            self.wfile.write(body[:sent] if self.command == "GET" else b"")
+            self.wfile.write(body[:sent] if self.command != "HEAD" else b"")
 
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
