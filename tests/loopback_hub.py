@@ -20,7 +20,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.faults, self.downloads, self.commit = folder, [], [], "a" * 40
-        self.private, self.blobs = None, {}
+        self.private, self.blobs, self.card = None, {}, None
         self.url, self.closing = f"http://127.0.0.1:{self.server_port}", threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
@@ -50,7 +50,15 @@ class Handler(BaseHTTPRequestHandler):
             files = [{"rfilename": str(x.relative_to(hub.folder))} for x in hub.folder.rglob("*") if x.is_file()]
             self.reply(
                 200,
-                json.dumps({"id": "org/tiny", "sha": hub.commit, "siblings": files, "private": hub.private}).encode(),
+                json.dumps(
+                    {
+                        "id": "org/tiny",
+                        "sha": hub.commit,
+                        "siblings": files,
+                        "private": hub.private,
+                        "cardData": hub.card,
+                    }
+                ).encode(),
             )
         elif "gated" in path and self.headers["Authorization"] != f"Bearer {hub.token}":
             self.reply(401, X_Error_Code="GatedRepo")

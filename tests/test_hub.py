@@ -67,6 +67,29 @@ def test_a_data_set_file(hub, llama, tmp_path):
     assert len({run.record("windows", "windows.json")["record"]["windows_sha256"] for run in runs}) == 1
 
 
+def test_a_data_set_by_id_subset_and_split(hub, llama, tmp_path, capsys):
+    for name in ("en/train-0", "en/train-1", "en/test-0", "de/train-0"):
+        (hub.folder / name).parent.mkdir(exist_ok=True)
+        (hub.folder / f"{name}.jsonl").write_text(json.dumps({"text": f"{name} " * 9}))
+    splits = {x: [{"split": split, "path": f"{x}/{split}-*"} for split in ("train", "test")] for x in ("en", "de")}
+    hub.card = {"configs": [{"config_name": name, "data_files": files} for name, files in splits.items()]}
+    run = tiny.run_jobs(llama, tmp_path / "r", "windows", calibration="org/texts:en", evaluation="org/texts:en:test")
+    assert [len(job.settings["text"]["files"]) for job in run.plan.of("dataset")] == [2, 1]
+    assert "evaluation text uses the columns text, and starts 'en/test-0" in capsys.readouterr().err
+    for name, message in (("org/texts", "subset.*en, de"), ("org/texts:de:dev", "no split 'dev'")):
+        with pytest.raises(TensorbitError, match=message):
+            tiny.run_jobs(llama, tmp_path / "r", calibration=name)
+    hub.card = None
+    assert (
+        len(
+            tiny.run_jobs(llama, tmp_path / "r", "windows", calibration="org/texts")
+            .plan.of("dataset")[0]
+            .settings["text"]["files"]
+        )
+        == 3
+    )
+
+
 def test_the_download_command(hub, llama, cli, tmp_path):
     command = "download", "--repo", "org/gated", "--output", tmp_path / "out", "--token", hub.token
     assert "model.safetensors" in cli(*command, "--list-only").out

@@ -4,13 +4,18 @@ import gzip
 import json
 import tracemalloc
 
+import datasets
 import numpy as np
 import pandas as pd
 import pytest
+import pyzstd
 import tiny
+import transformers
 
 from tensorbit import TensorbitError
-from tensorbit.data import documents, windows
+from tensorbit.data import records, windows
+from tensorbit.data.documents import Corpus
+from tensorbit.data.folders import list_folder
 from tensorbit.formats.arrays import load_array
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.models.vocabulary import Vocabulary
@@ -43,14 +48,14 @@ def vocabulary(llama):
 def read(vocabulary, tmp_path):
     def run(name, data, column=""):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        return "".join(documents.read_text(tmp_path / name, column, lambda turns: vocabulary.chat(turns, False)))
+        return "".join(Corpus([tmp_path / name], column).text(vocabulary))
 
     return run
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_text(read, name, monkeypatch):
-    monkeypatch.setattr(documents, "PIECE", 7 if "jsonl" not in name else 99)
+    monkeypatch.setattr(records, "PIECE", 7 if "jsonl" not in name else 99)
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
         for ending in ("\n", "\r\n", "\r"):
             data = FORMS[name].replace("\n", ending).encode(encoding)
@@ -88,6 +93,10 @@ def test_text_column_and_messages(read):
         ("a.json", '[{"text": "a"}', "not valid JSON"),
         ("a.jsonl", '{"text": "cut \\ud83d"}', "half a character"),
         ("a.parquet", pd.DataFrame({"text": [b"caf\xe9"]}).to_parquet(), "not valid UTF-8"),
+        ("a.jsonl", '{"full_text": "a", "hashtags": [{"text": "ml"}]}', "text_column"),
+        ("a.jsonl", '{"prompt": "a", "completion": "b", "question": "c", "answer": "d"}', "could be in"),
+        ("a.csv", "id,type,body\n1,text,one\n2,image,two\n", "'id', 'type', 'body'"),
+        ("a.txt.zst", pyzstd.compress(b"words " * 99)[:-4], "damaged zstd"),
         ("a.parquet", "text\n", "not valid Parquet"),
         ("a.txt.gz", gzip.compress(b"words " * 99)[:-12], "damaged gzip"),
     ],
@@ -98,9 +107,69 @@ def test_refused(read, name, data, message):
         read(name, data)
 
 
+TURNS = [{"role": "user", "content": "Hi\n\nyou"}, {"role": "assistant", "content": "Hello"}]
+CHATS = {
+    "bare": TURNS,
+    "parts": {"messages": [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in TURNS]},
+    "sharegpt": {
+        "id": 1,
+        "conversations": [{"from": "human", "value": "Hi\n\nyou"}, {"from": "gpt", "value": "Hello"}],
+    },
+    "alpaca": {"instruction": "Hi", "input": "you", "output": "Hello"},
+    "completion": {"prompt": "Hi\n\nyou", "completion": "Hello"},
+    "split chat": {"prompt": TURNS[:1], "completion": TURNS[1:]},
+}
+
+
+@pytest.mark.parametrize("shape", CHATS)
+def test_every_shape_of_chat(read, shape):
+    wanted, record = "\n\n".join(["<user>Hi\n\nyou\n<assistant>Hello"] * 2), CHATS[shape]
+    assert read("a.jsonl.zst", pyzstd.compress(f"{json.dumps(record)}\n".encode() * 2)) == wanted
+    assert read("a.json", json.dumps([record] * 2, indent=1)) == wanted
+    assert shape == "bare" or read("a.parquet", pd.DataFrame([record] * 2).to_parquet()) == wanted
+
+
+def test_tools_and_one_start_token(tmp_path):
+    source = tiny.make_model(tmp_path / "source")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, add_bos_token=True)
+    tokenizer.chat_template = "<s>{{ tools | tojson }}{{ messages[1].tool_calls[0].function.arguments | tojson }}"
+    tokenizer.save_pretrained(source)
+
+    def chat(arguments):
+        return [TURNS[0], {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+
+    (path := tmp_path / "a.json").write_text(json.dumps({"messages": chat('{"a": 1}'), "tools": [{"name": "f"}]}))
+    wanted = tokenizer.apply_chat_template(chat({"a": 1}), tools=[{"name": "f"}])["input_ids"]
+    assert windows.text_windows(Corpus([path]), Vocabulary(Checkpoint(source)), 1, len(wanted)).tolist() == [wanted]
+
+
+def test_a_stray_quote_in_a_tsv_swallows_nothing(read):
+    for cells in (['"open', "next", "last"], ['"open', "next", 'shut"'], ['"Hi" she said', "next"]):
+        assert read("a.tsv", "id\ttext\n" + "".join(f"1\t{cell}\n" for cell in cells)) == "\n\n".join(cells)
+
+
+def test_folders(vocabulary, tmp_path):
+    table = datasets.Dataset.from_pandas(TABLE)
+    datasets.DatasetDict(train=table, test=table.select([0])).save_to_disk(tmp_path / "saved", num_shards={"train": 2})
+    for index, document in enumerate(DOCUMENTS):
+        (tmp_path / f"plain/{index // 2}").mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"plain/{index // 2}/{index}.txt").write_text(document)
+    (tmp_path / "plain/.hidden.txt").write_text("no")
+    for name in ("saved", "saved/train", "plain"):
+        assert "".join(Corpus(list_folder(tmp_path / name)[1]).text(vocabulary)) == TEXT
+
+
+def test_token_ids_are_used_as_they_are_and_the_run_says_what_it_read(llama, tmp_path, capsys):
+    ids = list(range(64, 96))
+    (path := tmp_path / "a.jsonl").write_text("".join(f'{{"input_ids": {x}}}\n' for x in (ids[:9], ids[9:])))
+    run = tiny.run_jobs(llama, tmp_path / "results", "windows", calibration=path)
+    assert load_array(run.folder("windows") / "windows.part").tolist() == [ids[:16], ids[16:]]
+    assert "columns input_ids, and starts 'abcdefghijklmnop'" in capsys.readouterr().err
+
+
 def test_short_documents_are_packed_and_windows_are_spread(vocabulary, tmp_path):
     (path := tmp_path / "a.json").write_text(json.dumps([f"{i:03}" for i in range(101)]))
-    rows = windows.text_windows(path, "", vocabulary, 3, 10)
+    rows = windows.text_windows(Corpus([path]), vocabulary, 3, 10)
     assert [vocabulary.tokenizer.decode(row).split() for row in rows] == [
         ["000", "001"],
         ["048", "049"],
@@ -116,7 +185,7 @@ def test_a_large_file_is_never_held_whole(vocabulary, tmp_path, name, start, end
         "".join(start + letter * 10_000 + end for letter in "abcd" for _ in range(1000))
     )
     tracemalloc.start()
-    rows = windows.text_windows(path, "", vocabulary, 4, 16)
+    rows = windows.text_windows(Corpus([path]), vocabulary, 4, 16)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert [vocabulary.tokenizer.decode(row)[8] for row in rows] == list("abcd") and peak < 20e6
@@ -126,8 +195,8 @@ def test_a_large_file_is_never_held_whole(vocabulary, tmp_path, name, start, end
 def test_a_large_file_s_windows_are_whole_and_never_overlap(vocabulary, tmp_path, monkeypatch, count):
     monkeypatch.setattr(windows, "WHOLE", 1000)
     (path := tmp_path / "a.txt").write_text(text := "".join(f"{i:05} " for i in range(3500)))  # 41 slots
-    first = windows.text_windows(path, "", vocabulary, count, 32)
-    held = windows.text_windows(path, "", vocabulary, 16, 32, avoid=count) if count < 1000 else []
+    first = windows.text_windows(Corpus([path]), vocabulary, count, 32)
+    held = windows.text_windows(Corpus([path]), vocabulary, 16, 32, avoid=count) if count < 1000 else []
     starts = sorted(text.index(vocabulary.tokenizer.decode(row)) for row in (*first, *held))
     assert min(np.diff(starts)) >= 32 and (len(starts) == count + 16 or 600 < len(starts) < 657)
 

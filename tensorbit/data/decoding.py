@@ -1,4 +1,4 @@
-"""Open a text file as people save it: gzipped or not, in any Unicode encoding, with any line ends."""
+"""Open a text file as people save it: compressed or not, in any Unicode encoding, with any line ends."""
 
 import gzip
 import io
@@ -9,21 +9,24 @@ from pathlib import Path
 from typing import IO, Any
 
 import charset_normalizer
+import pyzstd
 
 from tensorbit.errors import TensorbitError
 
 UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 SAMPLE = 1 << 16
+COMPRESSED = {b"\x1f\x8b": "gzip", b"\x28\xb5": "zstd"}
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     with path.open("rb") as raw:
+        kind = COMPRESSED.get(raw.peek(2)[:2])
         try:
-            file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            file: Any = gzip.open(raw) if kind == "gzip" else pyzstd.open(raw) if kind else raw  # noqa: SIM115
             yield file
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise TensorbitError(f"{path} is a damaged gzip file. Copy it again.") from error
+        except (EOFError, zlib.error, gzip.BadGzipFile, pyzstd.ZstdError) as error:
+            raise TensorbitError(f"{path} is a damaged {kind} file. Copy it again.") from error
 
 
 def _sample(file: IO[bytes]) -> bytes:

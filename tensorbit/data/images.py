@@ -11,13 +11,6 @@ from tensorbit.formats.store import Store
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 
 
-def list_images(folder: Path) -> list[Path]:
-    found = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in SUFFIXES and path.is_file())
-    if not found:
-        raise TensorbitError(f"{folder} holds no images ({', '.join(SUFFIXES)}). For text, name a file.")
-    return found
-
-
 def load_images(store: Store, paths: Sequence[Path]) -> Any:
     """A torch tensor of [images, channels, height, width]."""
     return _prepare(store, map(_open, paths))

@@ -1,15 +1,16 @@
 """Cut windows of tokens that are spread evenly over a text."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from itertools import dropwhile, islice
 from typing import Any
 
 import numpy as np
 
-from tensorbit.data.documents import read_text
-from tensorbit.data.spread import spread
+from tensorbit.data.documents import Corpus
+from tensorbit.data.shapes import Document
+from tensorbit.data.spread import spread, spread_stream
 from tensorbit.errors import TensorbitError
 from tensorbit.models.vocabulary import Vocabulary
 
@@ -17,26 +18,40 @@ WHOLE = 2_000_000  # characters; a longer text is tokenized only where the windo
 CHARACTERS_PER_TOKEN = 16  # more than any ordinary text has
 
 
-def text_windows(
-    path: Path, column: str, vocabulary: Vocabulary, count: int, length: int, avoid: int = 0
-) -> np.ndarray:
+def text_windows(corpus: Corpus, vocabulary: Vocabulary, count: int, length: int, avoid: int = 0) -> np.ndarray:
     """Up to `count` windows of `length` tokens. Each opens with the start token, if the tokenizer adds one."""
-    pieces = partial(read_text, path, column, partial(vocabulary.chat, reply=False))
+    pieces = partial(corpus.text, vocabulary)
     start = [token for token in vocabulary.encode("")[:1] if token == vocabulary.start]
-    width, total = length - len(start), sum(map(len, pieces()))
+    width = length - len(start)
     rows: Sequence[Any]
-    if total <= WHOLE:
-        tokens = vocabulary.encode("".join(pieces()), special=False)
-        rows = spread([tokens[at : at + width] for at in range(0, len(tokens) - width + 1, width)], count, avoid)
+    if next(corpus.documents(), Document()).tokens:
+        rows = spread_stream(lambda: _cut(_given_tokens(corpus), width, start), count, avoid)
+    elif (total := sum(map(len, pieces()))) <= WHOLE:
+        rows = spread(list(_cut(vocabulary.encode("".join(pieces()), special=False), width, start)), count, avoid)
     else:
-        excerpts = _Excerpts(pieces, vocabulary, width, max(1, total // (width * CHARACTERS_PER_TOKEN)), total)
+        slots = max(1, total // (width * CHARACTERS_PER_TOKEN))
+        excerpts = _Excerpts(pieces, vocabulary, start, width, slots, total)
         chosen = excerpts.choose(count, excerpts.choose(avoid, ()).keys() if avoid else ())
         rows = list((chosen or excerpts.choose(count, ())).values())
     if not rows:
         raise TensorbitError(
-            f"{path} has less than one window of {length} tokens. Give more text, or lower sequence_length."
+            f"{corpus} has less than one window of {length} tokens. Give more text, or lower sequence_length."
         )
     return np.array([[*start, *row] for row in rows], np.int64)
+
+
+def _given_tokens(corpus: Corpus) -> Iterator[int]:
+    for document in corpus.documents():
+        if not document.tokens or not 0 <= min(document.tokens) <= max(document.tokens) < 1 << 31:
+            raise TensorbitError(f"{corpus} holds token ids, and a record that is no list of such ids. Mend that one.")
+        yield from document.tokens
+
+
+def _cut(tokens: Iterable[int], width: int, start: list[int]) -> Iterator[np.ndarray]:
+    """A template writes the start token too, and no window may open with two."""
+    left = iter(tokens)
+    while len(row := list(islice(dropwhile(start.__contains__, left), width))) == width:
+        yield np.array(row)
 
 
 @dataclass
@@ -45,6 +60,7 @@ class _Excerpts:
 
     pieces: Callable[[], Iterator[str]]
     vocabulary: Vocabulary
+    start: list[int]
     width: int
     slots: int
     total: int  # characters
@@ -60,9 +76,9 @@ class _Excerpts:
     def _cut(self, slots: Sequence[int]) -> Iterator[tuple[tuple[int, int], np.ndarray]]:
         span = self.total // self.slots
         for slot, text in zip(slots, _excerpts(self.pieces, [slot * span for slot in slots], span), strict=True):
-            tokens = np.array(self.vocabulary.encode(text, special=False)[1:])  # the first may be part of a word
-            for place in range(len(tokens) // self.width):
-                yield (slot, place), tokens[place * self.width :][: self.width]
+            tokens = self.vocabulary.encode(text, special=False)[1:]  # the first may be part of a word
+            for place, window in enumerate(_cut(tokens, self.width, self.start)):
+                yield (slot, place), window
 
 
 def _excerpts(pieces: Callable[[], Iterator[str]], starts: list[int], span: int) -> Iterator[str]:

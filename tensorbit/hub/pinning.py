@@ -1,7 +1,6 @@
 """Which files of a repository are needed, and at which commit."""
 
 import json
-import re
 from typing import Any
 
 import huggingface_hub
@@ -35,10 +34,3 @@ def pin_model(name: str, revision: str, known: dict[str, Any]) -> dict[str, Any]
     kept = {file: repository.describe(file) for file in papers(present)}
     config = parse_object(repository.read_small("config.json", files["config.json"]), f"config.json of {name}")
     return {"name": name, "revision": info.sha, "files": files, "papers": kept, "config": json.dumps(config)}
-
-
-def dataset_file(address: str) -> tuple[Repository, str]:
-    match = re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)", address)
-    if not match:
-        raise TensorbitError(f"{address} names no file. Write hf://datasets/OWNER/NAME/PATH.")
-    return Repository(match[1], match[2] or "main", "dataset"), match[3]

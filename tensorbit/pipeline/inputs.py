@@ -1,16 +1,19 @@
 """Identify the model and the texts by content, so that a change at the same path is noticed."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tensorbit.artifacts import digest, file_digest, read_record, read_sealed, stamp, write_sealed
-from tensorbit.data.images import list_images
+from tensorbit.data.folders import TEXT_SUFFIXES, list_folder
+from tensorbit.data.records import suffix_of
 from tensorbit.data.spread import spread
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.checkpoint import Checkpoint, model_files
 from tensorbit.formats.store import parse_object
+from tensorbit.models.tasks import task_of
 from tensorbit.models.vocabulary import has_template
 from tensorbit.recipe import SELF
 from tensorbit.storage import WORK, local_path
@@ -27,6 +30,10 @@ class Input:
     chat: bool = False  # whether a model has a chat template
     papers: dict[str, Any] = field(default_factory=dict)  # a Hub model's card, licence and processor files
 
+    @property
+    def task(self) -> str:
+        return task_of(self.config, self.identity["files"])
+
 
 class Inputs:
     """Remembers digests and Hub commits in the results, so an unchanged run is quick and works offline."""
@@ -36,6 +43,7 @@ class Inputs:
         record = read_sealed(self._path) or read_record(results / "inputs.json")  # where results folder 1 has it
         self._known: dict[str, Any] = record.get("known", {})
         self.stamps: dict[str, list[int]] = {}
+        self._pinned: set[str] = set()  # the data sets that this run has looked up
 
     def save(self) -> None:
         write_sealed(self._path, {"known": self._known})
@@ -84,24 +92,45 @@ class Inputs:
     def text(self, setting: str, name: str, count: int, avoid: int = 0) -> Input:
         if name.lower() == SELF:
             return Input({"kind": SELF})
-        if name.startswith("hf://"):
-            return Input({"kind": "text", "name": name.rpartition("/")[2], **self._dataset(name)})
         path = local_path(name)
+        if name.startswith("hf://") or _is_dataset_id(name):
+            return Input({"kind": "text", "name": name.rpartition("/")[2], **self._dataset(name)})
         if path.is_dir():
-            own = self._digests(spread(list_images(path), count, avoid))
-            return Input({"kind": "images", "name": path.name, "etag": digest(list(own.values()))}, own)
+            kind, files = list_folder(path)
+            own = self._digests(spread(files, count, avoid) if kind == "images" else files)
+            return Input({"kind": kind, "name": path.name, "etag": digest(list(own.values()))}, own)
         if not path.is_file():
-            raise TensorbitError(f"{setting}: there is no file {path}. Give a text file, a folder of images or `self`.")
+            raise TensorbitError(
+                f"{setting}: there is no file {path}. Give a file, a folder, a data set's id or `self`."
+            )
         own = self._digests([path])
         return Input({"kind": "text", "name": path.name, "etag": own[str(path)]}, own)
 
     def _dataset(self, address: str) -> dict[str, Any]:
         from tensorbit import hub
+        from tensorbit.hub import datasets
 
-        repository, file = hub.dataset_file(address)
-        try:
-            self._known[address] = repository.describe(file, attempts=1 if address in self._known else 5)
-        except hub.Unreachable:
-            if address not in self._known:
-                raise
+        if address not in self._pinned:
+            try:
+                self._known[address] = datasets.pin(address, _holds_text, 1 if address in self._known else 5)
+            except hub.Unreachable:
+                if address not in self._known:
+                    raise
+            self._pinned.add(address)
         return {"address": address, **self._known[address]}
+
+
+def _holds_text(name: str) -> bool:
+    return suffix_of(name) in TEXT_SUFFIXES and not re.search(r"(?i)(^|/)(\.|readme|licen[sc]e|dataset_info)", name)
+
+
+def _is_dataset_id(name: str) -> bool:
+    """OWNER/NAME, unless it looks like a misspelt path."""
+    shaped = re.fullmatch(r"\w[\w.-]*/[\w.@:-]+", name) and suffix_of(name) not in TEXT_SUFFIXES
+    return bool(shaped) and not local_path(name).parent.is_dir()
+
+
+def dataset_files(text: dict[str, Any]) -> list[str]:
+    """The names under which a data set's files are kept."""
+    listed = sorted(text.get("files", ()))
+    return [f"{index}-{name.rpartition('/')[2]}" for index, name in enumerate(listed)] or [text["name"]]

@@ -1,12 +1,18 @@
-"""Fetch one file of a data set on the Hub."""
+"""Fetch the files of a data set on the Hub."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tensorbit import hub
+from tensorbit.hub import datasets
+from tensorbit.pipeline.inputs import dataset_files
 
 
 def dataset(folder: Path, text: dict[str, Any]) -> None:
-    repository, file = hub.dataset_file(text["address"])
-    replace(repository, revision=text["revision"]).fetch(file, text, folder / text["name"])
+    address = datasets.parse(text["address"])
+    repository, files = (
+        replace(address.repository, revision=text["revision"]),
+        text.get("files") or {address.file: text},
+    )
+    for name, (file, listed) in zip(dataset_files(text), sorted(files.items()), strict=True):
+        repository.fetch(file, listed, folder / name)

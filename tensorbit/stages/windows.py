@@ -7,17 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tensorbit.artifacts import write_json
-from tensorbit.data.images import load_images
-from tensorbit.data.windows import text_windows
+from tensorbit.data.samples import Samples, read_samples
 from tensorbit.errors import TensorbitError, say, warn
 from tensorbit.formats.arrays import save_array, save_arrays
 from tensorbit.formats.container import Container
-from tensorbit.formats.store import Store
 from tensorbit.models.tokenizer import open_side_files, open_source
-from tensorbit.models.vocabulary import Vocabulary
+from tensorbit.pipeline.inputs import dataset_files
 from tensorbit.stages.work import Work
 
 PAUSE = 30  # between saves, in units of a save's own time
@@ -41,10 +37,13 @@ def windows(
 ) -> None:
     """Text is sampled from the `model`, or read from `files` with the tokenizer that was `checked`."""
     if model:
-        rows = _sample(model, tokens, role, samples, length, seed, device, work)
+        rows, labels, reading = Samples(_sample(model, tokens, role, samples, length, seed, device, work))
     else:
-        files = [files[0] / text["name"]] if "address" in text else files
-        rows = read_samples(open_side_files(checked[0]), files, text["kind"], column, samples, length, avoid)
+        files = [files[0] / name for name in dataset_files(text)] if "address" in text else files
+        store = open_side_files(checked[0])
+        rows, labels, reading = read_samples(store, files, text["kind"], column, samples, length, avoid)
+    if reading:
+        say(f"The {role} text {reading}")
     warnings = []
     if len(rows) < samples and role != "distillation":  # which says how often it reads them
         warnings.append(f"{text['name']} gives only {len(rows)} of the {samples} {role} samples.")
@@ -59,24 +58,13 @@ def windows(
         "name": text.get("name", f"{'chats and prose ' * ('chats' in text)}sampled by the model"),
         "digest": text.get("etag"),
         "samples": len(rows),
-        "tokens": None if text["kind"] == "images" else rows.size,
+        "tokens": None if text["kind"] == "images" else int((rows.reshape(*rows.shape[:2], -1)[..., 0] >= 0).sum()),
         "windows_sha256": hashlib.sha256(rows.data).hexdigest(),
     }
-    write_json(record, {"record": facts, "warnings": warnings})
+    write_json(
+        record, {"record": facts, "warnings": warnings, **({"labels": labels} if max(labels, default=-1) >= 0 else {})}
+    )
     save_array(tokens, rows)
-
-
-def read_samples(
-    store: Store, files: Sequence[Path], kind: str, column: str, count: int, length: int, avoid: int
-) -> np.ndarray:
-    if kind == "images":
-        return np.ascontiguousarray(load_images(store, files).numpy())
-    rows = text_windows(files[0], column, Vocabulary(store), count, length, avoid)
-    if rows.max() >= store.json("config.json").get("vocab_size", np.inf):
-        raise TensorbitError(
-            f"{files[0]} gives token {rows.max()}, which the model lacks. Use the model's own tokenizer."
-        )
-    return rows
 
 
 def text_seed(seed: int, role: str) -> int:
