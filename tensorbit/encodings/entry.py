@@ -16,7 +16,7 @@ class Entry:
     shape: tuple[int, ...]
     dtype: str  # of the source, and of what reading gives; its encoding decides what is stored
     pattern: Pattern | None = None
-    transposed: bool = False  # the source is [inputs, outputs], so groups run down its columns
+    transposed: bool = False  # the source ends in [inputs, outputs], so groups run down its columns
     bits: int | None = None  # of each value, if it is stored as integers
 
     @property
@@ -31,18 +31,30 @@ class Entry:
     def matrix(self) -> tuple[int, int]:
         """The shape with groups along the rows."""
         if self.transposed:
-            return self.shape[1], self.shape[0]
+            return math.prod(self.shape[:-2]) * self.shape[-1], self.shape[-2]
         return math.prod(self.shape[:-1]), self.shape[-1] if self.shape else 1
 
     @property
     def packable(self) -> bool:
         if self.pattern is None or self.dtype not in PACKABLE or not self.count:
             return False
-        rank = len(self.shape)
-        return (rank == 2 if self.transposed else rank >= 2) and self.matrix[1] % self.pattern.m == 0
+        return len(self.shape) >= 2 and self.matrix[1] % self.pattern.m == 0
 
     def to_matrix(self, array: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(array.T if self.transposed else array).reshape(self.matrix)
+        return np.ascontiguousarray(array.swapaxes(-1, -2) if self.transposed else array).reshape(self.matrix)
 
     def from_matrix(self, matrix: Array) -> Array:
-        return (matrix.T if self.transposed else matrix).reshape(self.shape)
+        """Or from the rows that `matrix_rows` gives."""
+        if not self.transposed:
+            return matrix.reshape(len(matrix) // max(1, math.prod(self.shape[1:-1])), *self.shape[1:])
+        flipped = (
+            matrix.reshape(-1, *self.shape[1:-2], self.shape[-1], self.shape[-2]) if len(self.shape) > 2 else matrix
+        )
+        return flipped.swapaxes(-1, -2)
+
+    def matrix_rows(self, start: int, stop: int) -> tuple[int, int] | None:
+        """Those that hold a range of the first dimension. None if every row has a part of it."""
+        if self.transposed and len(self.shape) == 2:
+            return None
+        each = self.matrix[0] // self.shape[0]
+        return start * each, min(stop, self.shape[0]) * each

@@ -1,6 +1,5 @@
 """Integers of 4 or 8 bits, times a scale for each span of a row and a factor for each column."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -37,8 +36,7 @@ class Integer(Encoded):
 
     @staticmethod
     def suits(entry: Entry) -> bool:
-        rank = len(entry.shape)
-        return entry.dtype in PACKABLE and entry.count > 0 and (rank == 2 if entry.transposed else rank >= 2)
+        return entry.dtype in PACKABLE and entry.count > 0 and len(entry.shape) >= 2
 
     @staticmethod
     def parse(plain: Entry, fields: dict[str, Any]) -> Entry | None:
@@ -114,11 +112,8 @@ class Integer(Encoded):
         return self.entry.from_matrix(self._narrowed(0, self.entry.matrix[0]))
 
     def rows(self, start: int, stop: int) -> Array:
-        shape = self.entry.shape
-        if self.entry.transposed:
-            return self.decode()[start:stop]
-        each = math.prod(shape[1:-1])
-        return self._narrowed(start * each, min(stop, shape[0]) * each).reshape(-1, *shape[1:])
+        rows = self.entry.matrix_rows(start, stop)
+        return self.entry.from_matrix(self._narrowed(*rows)) if rows else self.decode()[start:stop]
 
     def fault(self) -> str | None:
         entry, (rows, columns) = self.entry, self.entry.matrix

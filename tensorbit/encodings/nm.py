@@ -1,6 +1,5 @@
 """The kept values of an N:M matrix, in their source's type, and their positions."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
@@ -69,12 +68,9 @@ class Sparse(Encoded):
         return self.entry.from_matrix(kernels.unpack(self.packed))
 
     def rows(self, start: int, stop: int) -> Array:
-        shape = self.entry.shape
-        if self.entry.transposed:
+        if not (rows := self.entry.matrix_rows(start, stop)):
             return self.decode()[start:stop]
-        each = math.prod(shape[1:-1])
-        first, last = start * each, min(stop, shape[0]) * each
-        return kernels.unpack(self.packed.tiles(first, last))[first % TILE :].reshape(-1, *shape[1:])
+        return self.entry.from_matrix(kernels.unpack(self.packed.tiles(*rows))[rows[0] % TILE :])
 
     def fault(self) -> str | None:
         packed = self.packed

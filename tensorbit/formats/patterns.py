@@ -26,7 +26,7 @@ def _used(store: Store, name: str, start: int, stop: int) -> np.ndarray:
 
 
 def _counts(used: np.ndarray, m: int, transposed: bool) -> np.ndarray:
-    return (used.reshape(-1, m, used.shape[1]) if transposed else used.reshape(-1, m)).sum(1)
+    return (used.reshape(-1, m, used.shape[-1]) if transposed else used.reshape(-1, m)).sum(1)
 
 
 def _pruned(store: Store, name: str) -> Entry | None:
@@ -36,9 +36,9 @@ def _pruned(store: Store, name: str) -> Entry | None:
     if sample.mean() > (MAX_M - 0.9) / MAX_M:
         return None
     candidates: list[tuple[Pattern, bool]] = []
-    for transposed in (False, True)[: 1 + (len(entry.shape) == 2)]:
-        for m in (m for m in range(2, MAX_M + 1) if entry.shape[0 if transposed else -1] % m == 0):
-            counts = _counts(sample[: len(sample) // m * m] if transposed else sample, m, transposed)
+    for transposed in (False, True):
+        for m in (m for m in range(2, MAX_M + 1) if entry.shape[-2 if transposed else -1] % m == 0):
+            counts = _counts(sample[..., : sample.shape[-2] // m * m, :] if transposed else sample, m, transposed)
             n = int(counts.max(initial=0))
             if counts.size >= LEAST_GROUPS and 0 < n < m and (counts == n).mean() > 0.5:
                 candidates.append((Pattern(n, m), transposed))

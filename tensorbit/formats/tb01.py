@@ -13,6 +13,7 @@ import numpy as np
 from tensorbit.dtypes import DTYPES, itemsize
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError
+from tensorbit.formats.checkpoint import NESTED
 from tensorbit.formats.store import MAX_INDEX, Mapper, Store, is_count, is_file_name, is_name, is_shape, parse_object
 from tensorbit.pattern import MAX_M, Pattern
 
@@ -141,7 +142,7 @@ class Original(Store):
         extension = parse_object(payload, f"The index of {self.path}")
         self.provenance = dict(extension["provenance"])
         for name, data in extension["files"].items():
-            if not is_file_name(name):
+            if not (is_file_name(name) or name in NESTED):
                 raise self.damaged(f"the embedded file {name!r} has an unsafe name")
             self.files[name] = base64.b64decode(data).__bytes__
         if stray := self.entries.keys() - extension["tensors"].keys():
@@ -153,7 +154,7 @@ class Original(Store):
             if "data" in spec:
                 values = np.frombuffer(bytearray(base64.b64decode(spec["data"])), DTYPES[spec["dtype"]].numpy)
                 self.entries[name], self._integers[name] = Entry(shape, spec["dtype"]), values.reshape(shape)
-            elif math.prod(shape) == self.entries[name].count and (len(shape) == 2 or not spec["transposed"]):
+            elif math.prod(shape) == self.entries[name].count and (len(shape) >= 2 or not spec["transposed"]):
                 self.entries[name] = replace(self.entries[name], shape=shape, transposed=bool(spec["transposed"]))
                 self.checksums[name] = spec["sha256"]
             else:
@@ -178,7 +179,7 @@ class Original(Store):
         if name in self._integers:
             return self._integers[name]
         entry, values = self.entries[name], self.stored(name)
-        return values.reshape(entry.matrix).T if entry.transposed else values.reshape(entry.shape)
+        return entry.from_matrix(values.reshape(entry.matrix)) if entry.transposed else values.reshape(entry.shape)
 
     def masks(self, name: str) -> np.ndarray | None:
         """One for each whole group; None where the file holds too few bytes for that."""
