@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import sentencepiece
 import tiny
 import torch
 import twins
@@ -17,6 +18,7 @@ from tensorbit.data import own_text
 from tensorbit.dtypes import bits
 from tensorbit.formats.arrays import load_array
 from tensorbit.formats.container import Container
+from tensorbit.models.vocabulary import Vocabulary
 
 
 def rewrite(folder, change):
@@ -162,6 +164,7 @@ def missing_file(folder):
 
 REFUSED = {
     "Pickled weights": only_pickles,
+    "adapter. Merge it": lambda folder: (folder / "adapter_config.json").write_text("{}"),
     "already quantized": lambda folder: configure(folder, quantization_config={"quant_method": "gptq"}),
     "repository's own code": remote_code,
     "cannot be streamed": lambda folder: configure(folder, model_type="t5", architectures=["T5Model"]),
@@ -184,6 +187,16 @@ def test_refused_before_any_work(source, tmp_path, message):
     with pytest.raises(TensorbitError, match=message):
         tiny.run_jobs(source, tmp_path / "results")
     assert not list(tmp_path.rglob("*.part"))
+
+
+def test_a_lone_sentencepiece_model_is_converted(source, text, tmp_path):
+    for file in source.glob("tokenizer*"):
+        file.unlink()
+    options = {"vocab_size": 30, "model_type": "bpe", "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(input=text, model_prefix=source / "tokenizer", **options)
+    model = Container(tiny.run_jobs(source, tmp_path / "results", "merge", method="magnitude").model)
+    theirs = sentencepiece.SentencePieceProcessor(str(source / "tokenizer.model")).encode("the cat sat")
+    assert Vocabulary(model).encode("the cat sat", special=False) == theirs
 
 
 def test_two_folders_with_one_name_never_share_results(tmp_path, monkeypatch):

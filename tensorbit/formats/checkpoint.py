@@ -22,9 +22,13 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
     "chat_template.jinja",
 )
-SIDE_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", *TOKENIZER_FILES)
+NESTED = "1_Pooling/config.json", "2_Normalize/config.json"
+EMBEDDING_FILES = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", *NESTED
+SIDE_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", *TOKENIZER_FILES, *EMBEDDING_FILES)
 # These shape no weight, so they are no part of a model's identity. They travel with it all the same.
 CARD = "README.md"
 LICENCES = r"(?i:(LICEN[SC]E|COPYING|NOTICE|USE_POLICY)([-_.][\w.-]{1,40})?)"
@@ -34,6 +38,11 @@ _BY_SAFETENSORS = {dtype.safetensors: name for name, dtype in DTYPES.items()}
 
 def weight_files(model: str, present: Collection[str], read: Callable[[str], bytes]) -> list[str]:
     """The files that hold the weights: those that the index lists, never a stray copy beside them."""
+    if "adapter_config.json" in present:
+        raise TensorbitError(
+            f"{model} holds a LoRA or other adapter. Merge it into its base model first, with peft's "
+            "merge_and_unload(), and save that to a new folder."
+        )
     if "config.json" not in present:
         raise TensorbitError(f"{model} has no config.json. Give a Hugging Face model's id or folder.")
     if "model.safetensors" in present:
@@ -55,6 +64,7 @@ def weight_files(model: str, present: Collection[str], read: Callable[[str], byt
 def model_files(folder: Path) -> list[str]:
     """Every file of a local model that affects a result."""
     present = {path.name for path in folder.iterdir() if path.is_file()}
+    present |= {name for name in NESTED if (folder / name).is_file()}
     weights = weight_files(str(folder), present, lambda name: (folder / name).read_bytes())
     return [name for name in (*SIDE_FILES, INDEX) if name in present] + weights
 

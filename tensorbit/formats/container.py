@@ -14,6 +14,7 @@ import numpy as np
 from tensorbit.dtypes import DTYPES
 from tensorbit.encodings import ENCODINGS, Encoded, Entry, encoding_of
 from tensorbit.errors import TensorbitError
+from tensorbit.formats.checkpoint import NESTED
 from tensorbit.formats.store import (
     MAX_INDEX,
     Mapper,
@@ -60,7 +61,7 @@ class Container(Store):
         for name, spec in tensors.items():
             self._add_tensor(name, spec)
         for name, spec in files.items():
-            if not is_file_name(name):
+            if not (is_file_name(name) or name in NESTED):
                 raise self.damaged(f"the embedded file {name!r} has an unsafe name")
             self.file_blobs[name] = self._blob(name, spec)
             self.files[name] = partial(self._read_file, name)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorbit.artifacts import try_lock, write_json
+from tensorbit.artifacts import try_lock, write_bytes, write_json
 from tensorbit.dtypes import DTYPES, decode, to_torch
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError, first_line, warn
@@ -25,7 +25,7 @@ ORIGINAL_TENSOR_LIMIT = 512
 
 def export_hf(store: Store, folder: Path, card: str) -> None:
     """A plain checkpoint, with zeros for the pruned weights."""
-    with _staged(folder, store, card) as staging:
+    with staged(folder, store, card) as staging:
         _write_weights(store, staging)
 
 
@@ -36,7 +36,7 @@ def shared_papers(store: Store, card: str) -> dict[str, bytes]:
 
 
 @contextmanager
-def _staged(folder: Path, store: Store, card: str) -> Iterator[Path]:
+def staged(folder: Path, store: Store, card: str) -> Iterator[Path]:
     """A place for the weights. They move into `folder` with all other files, if the block ends without an error."""
     if folder.exists() and (not folder.is_dir() or any(path.name != STAGING for path in folder.iterdir())):
         raise TensorbitError(f"{folder} is in use. Choose a new or an empty folder.")
@@ -45,14 +45,15 @@ def _staged(folder: Path, store: Store, card: str) -> Iterator[Path]:
         raise TensorbitError(f"Another export is writing to {folder}. Wait for it, or choose another folder.")
     try:
         for leftover in staging.glob("[!.]*"):
-            leftover.unlink()
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         yield staging
         sides = {name: store.files[name]() for name in SIDE_FILES if name in store.files}
         for name, data in (sides | shared_papers(store, card)).items():
-            (staging / name).write_bytes(data)
+            write_bytes(staging / name, data)
         mode = (staging / "config.json").stat().st_mode
         for file in sorted(staging.glob("[!.]*"), key=lambda file: file.name == "config.json"):
-            file.chmod(mode)
+            if file.is_file():
+                file.chmod(mode)
             file.replace(folder / file.name)  # the config comes last: a folder that has it is whole
     finally:
         lock.release()

@@ -19,11 +19,15 @@ FOLDED = "folded_sdpa"
 CACHE_NAMES = "cache", "past_key_values", "cache_params"
 
 
-def _attend(module: Any, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, **options: Any) -> Any:
+def _attend(
+    module: Any, query: Tensor, keys: Tensor, values: Tensor, attention_mask: Tensor | None, **options: Any
+) -> Any:
     """For one token, the heads that share keys go as the rows of one query, so the cache is read only once."""
     rows, heads, tokens, width = query.shape
-    if tokens > 1 or mask is not None or options.get("position_bias") is not None:
-        return sdpa_attention_forward(module, query, keys.to(query.dtype), values.to(query.dtype), mask, **options)
+    if tokens > 1 or attention_mask is not None or options.get("position_bias") is not None:
+        return sdpa_attention_forward(
+            module, query, keys.to(query.dtype), values.to(query.dtype), attention_mask, **options
+        )
     folded, scale = query.reshape(rows, keys.shape[1], -1, width), options.get("scaling") or width**-0.5
     packed = all(x.dtype == keys.dtype and x.stride()[2:] == (width, 1) for x in (keys, values))
     if query.is_cpu and packed and width % 32 == 0:
@@ -66,6 +70,7 @@ class Decoder:
         self.network, self.accepted = network, inspect.signature(network.model.forward).parameters
         self.key = next((key for key in CACHE_NAMES if key in self.accepted), "past_key_values")
         self.cache: Any = None
+        self.uncached: Tensor | None = None  # all tokens so far, for an architecture that keeps no cache
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """Append [rows, tokens], and return each row's last logits."""
@@ -75,12 +80,19 @@ class Decoder:
     def logits(self, tokens: Tensor, count: int) -> Tensor:
         """Likewise, those of the last `count` tokens."""
         options = {"logits_to_keep": count} if "logits_to_keep" in self.accepted else {}
-        output = self.network.model(tokens.to(self.network.device), use_cache=True, **options, **{self.key: self.cache})
-        self.cache = getattr(output, self.key)
+        tokens = tokens.to(self.network.device)
+        tokens = tokens if self.uncached is None else torch.cat([self.uncached, tokens], 1)
+        cached = {"use_cache": True, self.key: self.cache} if self.key in self.accepted else {}
+        output = self.network.model(tokens, **options, **cached)
+        self.cache = getattr(output, self.key, None)
+        self.uncached = tokens if self.cache is None else None
         return output.logits[:, -count:]
 
     def select(self, rows: Sequence[int], capacity: int) -> None:
         """Go on with these rows, and take room for `capacity` tokens in each layer that would keep them all."""
+        if self.uncached is not None:
+            self.uncached = self.uncached[list(rows)]
+            return
         cache, model = self.cache, self.network.model
         self.network.replace_attention(FOLDED)
         dtype = self.network.precision if model.config._attn_implementation == FOLDED else torch.float32

@@ -1,6 +1,7 @@
 """The linear maps of a block, each with one replaceable function through which its products pass."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,26 +39,31 @@ class Layer:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         assert self.product is not None, f"{self.name} is not loaded"
-        return self.product(inputs.reshape(-1, self.shape[1])).view(*inputs.shape[:-1], self.shape[0])
+        return self.product(inputs.reshape(-1, self.shape[1])).reshape(*inputs.shape[:-1], self.shape[0])
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Tensor:
-        """Stand in for a weight in `F.linear(x, experts.weight[e])`."""
-        if func is not torch.nn.functional.linear:
-            return NotImplemented
-        (inputs, layer), bias = args[:2], args[2] if len(args) > 2 else (kwargs or {}).get("bias")
-        return layer(inputs) if bias is None else layer(inputs) + bias
+    def without_bias(self, inputs: Tensor) -> Tensor:
+        return self(inputs) if self.bias is None else self(inputs) - self.bias
 
 
-def attach_layers(
-    model: nn.Module, sources: Mapping[str, tuple[str, ...]], entries: Mapping[str, Entry]
-) -> Iterator[Layer]:
+def _is_linear(module: nn.Module) -> bool:
+    """Some subclasses of nn.Linear compute something else, such as a product in groups. A trial tells."""
+    if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
+        return isinstance(module, nn.Linear)
+    random = torch.Generator().manual_seed(0)
+    weight, inputs = (torch.rand(size, generator=random) for size in (module.weight.shape, (2, module.in_features)))
+    given = {"weight": weight} | ({} if module.bias is None else {"bias": torch.zeros(len(weight))})
+    with suppress(RuntimeError, TypeError, ValueError):
+        return torch.allclose(torch.func.functional_call(module, given, inputs), inputs @ weight.T, rtol=1e-3)
+    return False
+
+
+def attach_layers(model: Any, sources: Mapping[str, tuple[str, ...]], entries: Mapping[str, Entry]) -> Iterator[Layer]:
     """Route every linear map of `model` through a Layer."""
     modules = dict(model.named_modules())
     for name, module in modules.items():
         transposed = type(module).__name__ == "Conv1D"
         parent, _, leaf = name.rpartition(".")
-        if isinstance(module, nn.Linear) or transposed:
+        if transposed or _is_linear(module):
             weight: Any = module.weight
             shape = tuple(weight.shape[::-1] if transposed else weight.shape)
             if "router" in name or (hasattr(modules[parent], "experts") and leaf.endswith("gate")):
@@ -66,19 +72,19 @@ def attach_layers(
             module.forward = layer
             yield layer
         elif leaf == "experts":
-            for key, weight in list(module.named_parameters(recurse=False)):
-                if weight.ndim == 3:
-                    layers = list(_experts(f"{name}.{key}", weight.shape, sources[f"{name}.{key}"], entries))
-                    delattr(module, key)
-                    setattr(module, key, layers)
-                    yield from layers
+            fused = {f"{name}.{key}": x.shape for key, x in module.named_parameters(recurse=False) if x.ndim == 3}
+            # The last matrix writes the hidden state, so its shape tells [experts, inputs, outputs] from the reverse.
+            width, last = model.config.get_text_config().hidden_size, [None, *fused.values()][-1]
+            transposed = getattr(module, "is_transposed", last is not None and last[1] != last[2] == width)
+            for parameter, size in fused.items():
+                yield from _experts(parameter, size, transposed, sources[parameter], entries)
 
 
 def _experts(
-    parameter: str, shape: torch.Size, names: tuple[str, ...], entries: Mapping[str, Entry]
+    parameter: str, size: torch.Size, transposed: bool, names: tuple[str, ...], entries: Mapping[str, Entry]
 ) -> Iterator[Layer]:
-    fused = len(entries[names[0]].shape) == 3
-    each = len(names) // shape[0]
-    for expert in range(shape[0]):
+    fused, each = len(entries[names[0]].shape) == 3, len(names) // size[0]
+    shape = (size[2], size[1]) if transposed else (size[1], size[2])
+    for expert in range(size[0]):
         own = names if fused else names[expert * each : (expert + 1) * each]
-        yield Layer(f"{parameter}.{expert}", parameter, (shape[1], shape[2]), own, None, slot=expert if fused else None)
+        yield Layer(f"{parameter}.{expert}", parameter, shape, own, None, transposed, expert if fused else None)

@@ -1,6 +1,7 @@
 """A model whose weights are in memory only while a part of it is in use."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,9 +16,11 @@ from tensorbit.formats.store import Store, require_blocks
 from tensorbit.formats.verify import require_finite
 from tensorbit.matmul import linear
 from tensorbit.models.binding import bind
+from tensorbit.models.deferred import Deferred
 from tensorbit.models.layers import Layer, attach_layers
+from tensorbit.models.modality import modality_of
 from tensorbit.models.reading import read_matrix, read_tensors
-from tensorbit.models.skeleton import build_skeleton, find_blocks
+from tensorbit.models.skeleton import build_skeleton, find_blocks, find_towers
 from tensorbit.models.table import Table
 
 Product = Callable[[Tensor], Tensor]
@@ -31,8 +34,9 @@ class Network:
     def __init__(self, store: Store, device: torch.device = CPU, precision: torch.dtype = torch.float32) -> None:
         self.store, self.device, self.precision = store, device, precision
         self.label = str(store.path)
-        self.model = build_skeleton(store.json("config.json"), self.label)
-        self.prefix, self.blocks = find_blocks(self.model, self.label)
+        self.model = build_skeleton(store)
+        self.modality, self.towers = modality_of(store, self.model), find_towers(self.model)
+        self.prefix, self.blocks = find_blocks(self.model, self.towers, self.label)
         self.sources = bind(self.model, store.entries, self.label)
         self._require_every_block()
         firsts: dict[int, str] = {}
@@ -41,18 +45,38 @@ class Network:
             for name, parameter in self.model.named_parameters(remove_duplicate=False)
             if (original := firsts.setdefault(id(parameter), self.sources[name][0])) != self.sources[name][0]
         ]
-        self.vision = self.model.main_input_name == "pixel_values"
         self._layers: dict[int, list[Layer]] = {part: [] for part in range(OUTSIDE, len(self.blocks))}
+        matrices, apart = defaultdict[str, list[Layer]](list), tuple(f"{tower}." for tower in self.towers)
         for layer in attach_layers(self.model, self.sources, store.entries):
-            self._layers[self.part_of(layer.name)].append(layer)
-        matrices = {layer.parameter for layers in self._layers.values() for layer in layers}
+            if not layer.name.startswith(apart):
+                self._layers[self.part_of(layer.name)].append(layer)
+                matrices[layer.parameter].append(layer)
         self._others: dict[int, list[str]] = {part: [] for part in self._layers}
         for name in self.sources:
-            if name not in matrices:
+            if name not in matrices and not name.startswith(apart):
                 self._others[self.part_of(name)].append(name)
+        self._deferred = {name: self._defer(name, matrices.get(name, [])) for name in self.sources}
+        for name, deferred in self._deferred.items():
+            self._assign(*self._owner(name), deferred)
+        self.ready: set[int] = set()  # the parts that are loaded
         for module in self.model.modules():
             for key, buffer in module.named_buffers(recurse=False):
-                setattr(module, key, buffer.to(device))
+                setattr(module, key, buffer if isinstance(buffer, Deferred) else buffer.to(device))
+
+    def _defer(self, name: str, layers: list[Layer]) -> Deferred:
+        read = partial(read_tensors, self.store, self.sources[name], self.device)
+        whole = Deferred(getattr(*self._owner(name)).shape, self.device, read)
+        if whole.ndim == 3:
+            reads = [lambda x=x: self.matrix(x).T if x.transposed else self.matrix(x) for x in layers]
+            whole.experts = [Deferred(whole.shape[1:], self.device, read) for read in reads]
+        for matrix, layer in zip(whole.experts or [whole], layers, strict=False):
+            matrix.apply, matrix.transposed = layer.without_bias, layer.transposed
+        return whole
+
+    def tower_weights(self) -> dict[str, int]:
+        """How many each tower has. They are copied as they are."""
+        counts = {x: sum(v.numel() for k, v in self._deferred.items() if k.startswith(f"{x}.")) for x in self.towers}
+        return {tower: count for tower, count in counts.items() if count}
 
     def _require_every_block(self) -> None:
         """Some checkpoints hold further blocks, which predict later tokens and which transformers ignores."""
@@ -83,7 +107,7 @@ class Network:
         """The loaded norms and biases, by the name of the stored tensor that each one is."""
         names = [name for name, _ in self.model.named_parameters() if len(self.sources.get(name, ())) == 1]
         found = {self.sources[name][0]: getattr(*self._owner(name)) for name in names}
-        return {name: value for name, value in found.items() if value.ndim == 1 and value.is_floating_point()}
+        return {name: x for name, x in found.items() if type(x) is Tensor and x.ndim == 1 and x.is_floating_point()}
 
     def matrix(self, layer: Layer) -> Tensor:
         return read_matrix(self.store, layer, self.device)
@@ -102,13 +126,14 @@ class Network:
                 self._assign(module, key, value.float() if value.is_floating_point() else value)
         for layer in self._layers[part]:
             layer.product = (product or self.product)(layer)
+        self.ready.add(part)
 
     def unload(self, part: int) -> None:
         for target in self._others[part]:
-            module, key = self._owner(target)
-            self._assign(module, key, getattr(module, key).to("meta"))
+            self._assign(*self._owner(target), self._deferred[target])
         for layer in self._layers[part]:
             layer.product = None
+        self.ready.discard(part)
 
     @contextmanager
     def loaded(self, part: int, product: Callable[[Layer], Product] | None = None) -> Iterator[None]:
@@ -147,7 +172,8 @@ class Network:
     @property
     def context(self) -> int:
         """The most positions that the model knows."""
-        return int(getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 1 << 20)
+        known = int(getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 0)
+        return known if known > 0 else 1 << 20
 
     def _owner(self, target: str) -> tuple[nn.Module, str]:
         path, _, key = target.rpartition(".")

@@ -25,6 +25,7 @@ def read_matrix(store: Store, layer: Layer, device: torch.device) -> Tensor:
     """[outputs, inputs], in the stored type."""
     if layer.slot is not None:
         name = layer.sources[0]
-        return to_torch(store.rows(name, layer.slot, layer.slot + 1)[0], store.entries[name].dtype).to(device)
-    weight = read_tensors(store, layer.sources, device)
+        weight = to_torch(store.rows(name, layer.slot, layer.slot + 1)[0], store.entries[name].dtype).to(device)
+    else:
+        weight = read_tensors(store, layer.sources, device)
     return weight.T.contiguous() if layer.transposed else weight

@@ -1,14 +1,17 @@
 """Prove that an architecture can be streamed, from its config and tensor shapes alone."""
 
+from collections import UserDict
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from tensorbit.dtypes import DTYPES, bits
 from tensorbit.errors import TensorbitError, first_line
 from tensorbit.formats.store import Store
-from tensorbit.models.network import Network
+from tensorbit.models.layers import Layer
+from tensorbit.models.network import OUTSIDE, Network, Product
 from tensorbit.models.streaming import Streamer
 
 
@@ -25,31 +28,31 @@ class Blank(Store):
 
 
 def rehearse(network: Network, samples: torch.Tensor) -> None:
-    """`samples` are two different inputs."""
     try:
         streamer = Streamer(network, samples)
         with streamer.embeddings():
-            one, other = streamer.trace(samples[:1]), streamer.trace(samples[1:])
-        if not all(_equal(a[1], b[1]) for a, b in zip(one, other, strict=True)):
-            raise ValueError("its blocks share state, or see the input by another path")
-        for block, (hidden, _) in enumerate(one):
-            with network.loaded(block, lambda layer: lambda x: x.new_zeros(len(x), layer.shape[0])):
-                output = streamer.call(block, hidden)
-            if output.is_meta or output.shape != hidden.shape:
-                raise ValueError("a block changes the shape of its input, or reads a matrix directly")
+            calls = streamer.trace(samples)
+        hidden = calls[0][0]
+        if not all(map(_is_plain, tree_leaves([arguments for _, arguments in calls]))):
+            raise ValueError("its blocks hand each other more than one hidden state")
+        for block, (_, arguments) in enumerate(calls):
+            with network.loaded(block, _zeros):
+                if streamer.call_with(block, hidden, arguments).shape != hidden.shape:
+                    raise ValueError("a block changes the shape of its input")
+        with network.loaded(OUTSIDE, _zeros):
+            streamer.head(samples, hidden)
     except Exception as error:
+        cause = first_line(error) if type(error) is ValueError else "its blocks do not run apart from each other"
         raise TensorbitError(
             f"{network.label} ({type(network.model).__name__}) cannot be streamed block by block: "
-            f"{first_line(error)}. Use a model that is a plain stack of transformer blocks."
+            f"{cause}. Use a model that is a plain stack of transformer blocks."
         ) from error
 
 
-def _equal(a: Any, b: Any, depth: int = 0) -> bool:
-    """Arguments are (args, kwargs). A dictionary or an object below that level carries state."""
-    if isinstance(a, torch.Tensor):
-        return torch.equal(a, b)
-    if isinstance(a, dict) and depth == 1:
-        return a.keys() == b.keys() and all(_equal(a[key], b[key], 2) for key in a)
-    if isinstance(a, tuple | list):
-        return len(a) == len(b) and all(_equal(x, y, depth + 1) for x, y in zip(a, b, strict=True))
-    return isinstance(a, bool | int | float | str | None) and a == b
+def _zeros(layer: Layer) -> Product:
+    return lambda inputs: inputs.new_zeros(len(inputs), layer.shape[0])
+
+
+def _is_plain(argument: Any) -> bool:
+    """Any other object may carry state."""
+    return isinstance(argument, torch.Tensor | bool | int | float | str | UserDict | None)

@@ -1,8 +1,8 @@
 """Whether a whole model fits in memory, and how many sequences then fit beside it."""
 
-import psutil
 import torch
 
+from tensorbit.cpu.cores import free_memory
 from tensorbit.matmul import prepared
 from tensorbit.models.network import OUTSIDE, Network
 
@@ -23,8 +23,9 @@ def _cache_bytes(network: Network) -> int:
 def token_bytes(network: Network) -> int:
     """Of one token's keys and values, in fp32."""
     config = network.model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    sizes = config.to_dict()  # some attributes differ from block to block, and refuse to be read
+    heads = sizes.get("num_attention_heads") or 1
+    width = config.hidden_size * (sizes.get("num_key_value_heads") or heads) // heads
     return 8 * width * len(network.blocks)
 
 
@@ -35,7 +36,7 @@ def batch_rows(network: Network, length: int) -> int:
 
 def fits(network: Network) -> bool:
     on_gpu = network.device.type == "cuda"
-    room = torch.cuda.mem_get_info(network.device)[0] if on_gpu else psutil.virtual_memory().available
+    room = torch.cuda.mem_get_info(network.device)[0] if on_gpu else free_memory()
     return weight_bytes(network) * 1.1 + min(_cache_bytes(network), 4 * weight_bytes(network)) < room
 
 

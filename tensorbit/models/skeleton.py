@@ -2,6 +2,8 @@
 
 import json
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,18 @@ import torch
 from torch import nn
 
 from tensorbit.errors import TensorbitError, first_line
+from tensorbit.formats.store import Store
+from tensorbit.models import tasks
+
+_GENERATING = "MODEL_FOR_CAUSAL_LM_MAPPING", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING"
+MAPPINGS = {
+    tasks.LANGUAGE: _GENERATING,
+    tasks.IMAGES: ("MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING", *_GENERATING),
+    tasks.SEQUENCES: ("MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",),
+    tasks.SCORES: ("MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",),
+    tasks.TOKENS: ("MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",),
+    tasks.EMBEDDINGS: ("MODEL_MAPPING",),
+}
 
 
 def read_config(settings: dict[str, Any]) -> Any:
@@ -20,39 +34,55 @@ def read_config(settings: dict[str, Any]) -> Any:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
 
 
-def build_skeleton(settings: dict[str, Any], name: str) -> Any:
-    """The transformers model for a config.json: parameters on the meta device, buffers real."""
+def model_class(store: Store) -> tuple[Any, Any]:
+    """The transformers class that loads a store, and its config."""
     import transformers
-    from transformers.models.auto import modeling_auto
 
+    settings, name = store.json("config.json"), store.path
     kind = str(settings.get("model_type"))
     if settings.get("quantization_config"):
         raise TensorbitError(f"{name} is already quantized. Start from the model before it was quantized.")
     if kind not in transformers.CONFIG_MAPPING:
         cause = "needs its repository's own code, which is never run" if "auto_map" in settings else "is unknown"
         raise TensorbitError(f"The architecture {kind!r} of {name} {cause}. Use one that transformers has.")
-    language = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
-    vision = modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES.get(kind)
-    known = [item for names in (language, vision) if names for item in ([names] if isinstance(names, str) else names)]
-    chosen = [item for item in settings.get("architectures") or known if item in known]
-    if not chosen or settings.get("is_encoder_decoder"):
-        raise TensorbitError(
-            f"{name} ({', '.join(map(str, settings.get('architectures') or [kind]))}) cannot be streamed. "
-            "Use a causal language model or an image classifier."
-        )
-    # A whole build on the meta device would leave computed buffers, such as rotary frequencies, empty.
-    hook = nn.modules.module.register_module_parameter_registration_hook(_to_meta)
+    with _building(name):
+        config, task = read_config(settings), tasks.task_of(settings, store.files)
+        for mapping in () if config.is_encoder_decoder else MAPPINGS[task]:
+            # transformers may read a config as another architecture's, and then goes by that.
+            known = getattr(transformers, mapping).get(type(config), ())
+            for found in known if isinstance(known, tuple) else [known]:
+                named = found.__name__ in (settings.get("architectures") or [found.__name__])
+                if _embeds(store, config) if task == tasks.EMBEDDINGS else named or config.model_type != kind:
+                    return found, config
+    raise TensorbitError(
+        f"{name} ({', '.join(map(str, settings.get('architectures') or [kind]))}) cannot be streamed. Use a causal "
+        "language model, a classifier of texts, tokens or images, an embedding model or a reranker."
+    )
+
+
+def _embeds(store: Store, config: Any) -> bool:
+    """A bare model that is no text encoder has only lost its head."""
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING
+
+    return "modules.json" in store.files or type(config) in MODEL_FOR_MASKED_LM_MAPPING
+
+
+@contextmanager
+def _building(name: object) -> Iterator[None]:
     try:
-        config = read_config(settings)
-        # transformers may read a config as another architecture's.
-        build = (
-            transformers.AutoModelForCausalLM.from_config if language else getattr(transformers, chosen[0])._from_config
-        )
-        model = build(config, dtype=torch.float32, experts_implementation="eager")
+        yield
     except Exception as error:
         raise TensorbitError(f"transformers cannot build {name} from its config.json: {first_line(error)}") from error
-    finally:
-        hook.remove()
+
+
+def build_skeleton(store: Store) -> Any:
+    """The transformers model for a store's config: parameters on the meta device, buffers real."""
+    kind, config = model_class(store)
+    # A whole build on the meta device would leave computed buffers, such as rotary frequencies, empty.
+    with _building(store.path), nn.modules.module.register_module_parameter_registration_hook(_to_meta):
+        model = kind._from_config(config, dtype=torch.float32, experts_implementation="eager")
+    if model is model.base_model and getattr(model, "pooler", None) is not None:
+        model.pooler = None  # an embedding does not use it, so checkpoints may lack it
     return model.eval().requires_grad_(False)
 
 
@@ -62,9 +92,26 @@ def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> An
     return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
 
-def find_blocks(model: nn.Module, name: str) -> tuple[str, nn.ModuleList]:
+def find_towers(model: Any) -> list[str]:
+    """The parts of a multimodal wrapper that text does not pass through, such as its vision tower."""
+    if model.config.get_text_config() is model.config:
+        return []
+    text = {model.get_decoder(), model.get_output_embeddings()}
+
+    def beside(prefix: str, module: nn.Module) -> Iterator[str]:
+        for name, child in module.named_children():
+            if text.isdisjoint(child.modules()):
+                yield f"{prefix}{name}"
+            elif child not in text:
+                yield from beside(f"{prefix}{name}.", child)
+
+    return [] if model in text else list(beside("", model))
+
+
+def find_blocks(model: nn.Module, towers: list[str], name: str) -> tuple[str, nn.ModuleList]:
     """The list of modules that holds most of the parameters, and its dotted name."""
-    lists = [(key, module) for key, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    apart = tuple(f"{tower}." for tower in towers)
+    lists = [(key, x) for key, x in model.named_modules() if isinstance(x, nn.ModuleList) and not key.startswith(apart)]
     if not lists:
         raise TensorbitError(f"{name} cannot be streamed: it has no list of blocks. Use a transformer.")
     return max(lists, key=lambda item: sum(parameter.numel() for parameter in item[1].parameters()))

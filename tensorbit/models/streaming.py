@@ -4,13 +4,16 @@ The model's own forward pass, with its blocks replaced by stand-ins, yields the 
 arguments (masks, rotary tables) and the head's logits. So no architecture needs code of its own.
 """
 
+from collections import UserDict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from copy import copy
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 from tensorbit.errors import TensorbitError
 from tensorbit.models.network import OUTSIDE, Network
@@ -22,6 +25,9 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 class Stop(Exception):
     """Leaves a forward pass once it has given what is needed."""
+
+
+UNKNOWN = object()  # stands for whatever else a block returns
 
 
 def first(output: Any) -> Tensor:
@@ -44,7 +50,7 @@ def replaced(modules: Any, forward: Callable[..., Any]) -> Iterator[None]:
 
 
 class Streamer:
-    """A network and the windows (or images) that pass through it."""
+    """A network and the samples that pass through it."""
 
     def __init__(self, network: Network, inputs: Tensor) -> None:
         self.network, self.inputs = network, inputs
@@ -53,20 +59,37 @@ class Streamer:
             self.shape = tuple(seen[0][0].shape[1:])  # tokens, width
             step = max(1, BATCH_TOKENS // self.shape[0])
             self.batches = [slice(start, min(start + step, len(inputs))) for start in range(0, len(inputs), step)]
-            sizes = {1} | {batch.stop - batch.start for batch in self.batches}
-            self._arguments = {size: [call[1] for call in self.trace(inputs[:size])] for size in sizes}
+            # Padding masks and embeddings for each block are arguments that differ from sample to sample.
+            self._vary = self.real(slice(1)) is not None or not self._alike(inputs[:1])
+        self._arguments: dict[Any, list[Arguments]] = {}
+
+    def _alike(self, sample: Tensor) -> bool:
+        one, other = ([call[1] for call in self.trace(x)] for x in (sample, (sample == 0).to(sample.dtype)))
+        pairs = zip(tree_leaves(one), tree_leaves(other), strict=True)
+        return all(torch.equal(a, b) for a, b in pairs if isinstance(a, Tensor))
 
     def embeddings(self) -> AbstractContextManager[None]:
         """Load the outside, but a matrix only if it is used: the head is large, and is not."""
+        if OUTSIDE in self.network.ready:
+            return nullcontext()
         return self.network.loaded(OUTSIDE, lambda layer: lambda x: self.network.product(layer)(x))
 
+    def real(self, rows: slice) -> Tensor | None:
+        """Which tokens of some samples are no padding, in one row. None if there is no padding."""
+        real = self.network.modality.real(self.inputs[rows])
+        return None if real is None else real.flatten().to(self.network.device)
+
+    def unpadded(self, rows: slice, values: Tensor) -> Tensor:
+        """Of [tokens, width]. Values that are not one for each token, as an expert's are, all stay."""
+        real = self.real(rows)
+        return values if real is None or len(real) != len(values) else values[real]
+
     def _forward(self, inputs: Tensor, stand_in: Callable[..., Any]) -> Any:
-        model, options = self.network.model, {} if self.network.vision else {"use_cache": False}
         with replaced(self.network.blocks, stand_in), suppress(Stop):
-            return model(inputs.to(self.network.device), **options)
+            return self.network.model(**self.network.modality.arguments(inputs.to(self.network.device)))
 
     def _wrap(self, hidden: Tensor) -> Any:
-        return (hidden, *[None] * (self.returns - 1)) if self.returns else hidden
+        return (hidden, *[UNKNOWN] * (self.returns - 1)) if self.returns else hidden
 
     def trace(self, inputs: Tensor) -> list[tuple[Tensor, Arguments]]:
         """What each block is given when every block returns its input."""
@@ -109,16 +132,24 @@ class Streamer:
                 states[batch] = self.trace(self.inputs[batch])[0][0]
         return states
 
-    def call(self, block: int, hidden: Tensor) -> Tensor:
-        """One loaded block on one batch."""
-        args, kwargs = self._arguments[len(hidden)][block]
+    def call(self, block: int, hidden: Tensor, rows: slice) -> Tensor:
+        """One loaded block on the states of some samples."""
+        key = (rows.start, rows.stop) if self._vary else len(hidden)
+        if key not in self._arguments:
+            with self.embeddings(), torch.no_grad():
+                self._arguments[key] = [call[1] for call in self.trace(self.inputs[rows])]
+        return self.call_with(block, hidden, self._arguments[key][block])
+
+    def call_with(self, block: int, hidden: Tensor, arguments: Arguments) -> Tensor:
+        """A block gets its own copy of any dictionary, so it can leave nothing there for another."""
+        args, kwargs = tree_map(lambda x: copy(x) if isinstance(x, UserDict) else x, arguments)
         return first(self.network.blocks[block](hidden.to(self.network.device), *args, **kwargs))
 
     @torch.no_grad()
     def advance(self, block: int, states: Tensor) -> None:
         """Take all the states through one loaded block, in place."""
         for batch in self.batches:
-            states[batch] = self.call(block, states[batch])
+            states[batch] = self.call(block, states[batch], batch)
 
     def run(self, block: int, states: Tensor) -> None:
         """Load a block as it is stored, and advance the states through it."""
@@ -142,10 +173,10 @@ class Streamer:
             )
 
     def logits(self, window: int, final: Tensor) -> Tensor:
-        """The head's output for one window, given the last block's. Needs OUTSIDE loaded."""
+        """The model's rows of output for one sample, given the last block's. Needs OUTSIDE loaded."""
         return self.head(self.inputs[window : window + 1], final[None])
 
     def head(self, inputs: Tensor, final: Tensor) -> Tensor:
-        """Likewise, for a batch of one with any of a window's tokens."""
-        hidden = self._wrap(final.to(self.network.device))
-        return self._forward(inputs, lambda *_, **__: hidden).logits.squeeze(0)  # an index would copy its slope
+        """Likewise, for any samples, or any of a window's tokens."""
+        hidden, inputs = self._wrap(final.to(self.network.device)), inputs.to(self.network.device)
+        return self.network.modality.rows(self._forward(inputs, lambda *_, **__: hidden), inputs)

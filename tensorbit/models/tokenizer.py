@@ -21,7 +21,12 @@ def ensure_tokenizer(store: Store) -> Store:
                 f"The tokenizer of {store.path} cannot be converted ({first_line(error)}). Add its tokenizer.json."
             ) from error
 
-    if "tokenizer.json" not in store.files and store.files.keys() & {"vocab.json", "tokenizer.model"}:
+    if "tokenizer.json" not in store.files and store.files.keys() & {
+        "vocab.json",
+        "vocab.txt",
+        "tokenizer.model",
+        "sentencepiece.bpe.model",
+    }:
         store.files["tokenizer.json"] = convert
     return store
 

@@ -71,11 +71,11 @@ class Vocabulary:
         except TypeError as error:  # bytes that the terminal's encoding left undecoded
             raise TensorbitError("The text is not valid Unicode. Give it as UTF-8.") from error
 
-    def chat(self, messages: Sequence[dict[str, Any]], reply: bool = True, **options: Any) -> str:
+    def chat(self, messages: Sequence[dict[str, Any]], reply: bool = True, tools: Any = None, **options: Any) -> str:
         """The conversation as the model's template writes it."""
         template = self._compiled
         try:
-            return template.render(messages=messages, add_generation_prompt=reply, tools=None, **self.named, **options)
+            return template.render(messages=messages, add_generation_prompt=reply, tools=tools, **self.named, **options)
         except Exception as error:
             raise _failed(error) from error
 
