@@ -13,10 +13,10 @@ keep_dense: 0
 shards: 1
 
 calibration: self
-calibration_samples: 64
+calibration_samples:
 sequence_length: 256
 evaluation: self
-evaluation_samples: 16
+evaluation_samples:
 text_column: ""
 
 distill_tokens: 0

@@ -12,6 +12,7 @@ from tensorbit.compress.strategies import MAGNITUDE, STRATEGIES, Strategy, strat
 from tensorbit.data.probes import NONE, SHIPPED
 from tensorbit.devices import DEVICES
 from tensorbit.errors import TensorbitError, suggest
+from tensorbit.models.tasks import ENCODERS
 from tensorbit.pattern import Pattern, parse_sparsity
 
 METHODS = ("ehap", "magnitude")
@@ -20,6 +21,7 @@ TEXTS = "calibration", "evaluation", "distill_text"
 TEXT_KEYS = ("model", "revision", *TEXTS, "text_column", "prompt", "probes", "results")
 SWEPT = ("sparsity", "strategy", "bits", "keep_dense")
 MOST_TOKENS = 1 << 30  # to distill on, since their windows are held in memory
+SAMPLES = {"calibration": (64, 512), "evaluation": (16, 256)}  # windows or images, and an encoder's documents
 FULL = 16  # bits: as the source has them
 
 
@@ -89,6 +91,7 @@ Names = Annotated[tuple[Name, ...], BeforeValidator(_items), WithJsonSchema({"ty
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_percent)]
 Bits = Annotated[int, PlainValidator(_bits), WithJsonSchema({"enum": [16, 8, 4, "16", "8", "4"]})]
 Tokens = Annotated[int, PlainValidator(_tokens), WithJsonSchema({"type": ["string", "number"]})]
+Samples = Annotated[_whole(1) | None, Field(description="a whole number of 1 or more")]
 Sparsity = Annotated[Pattern | None, PlainValidator(parse_sparsity), WithJsonSchema({"type": ["string", "integer"]})]
 
 
@@ -108,10 +111,10 @@ class Recipe:
     keep_dense: _number(below=1) = 0.0
     shards: _whole(1, 1024) = 1
     calibration: Name = SELF
-    calibration_samples: _whole(1) = 64
+    calibration_samples: Samples = None
     sequence_length: _whole(2) = 256
     evaluation: Name = SELF
-    evaluation_samples: _whole(1) = 16
+    evaluation_samples: Samples = None
     text_column: Text = ""
     distill_tokens: Tokens = 0
     distill_text: Name | None = None
@@ -146,6 +149,9 @@ class Recipe:
     def label(self) -> str:
         pattern = str(self.sparsity or "dense").replace(":", "of")
         return f"{pattern}{f'_int{self.bits}' * (self.bits < FULL)}-{self.approach.name.lower()}"
+
+    def samples(self, role: str, task: str) -> int:
+        return getattr(self, f"{role}_samples") or SAMPLES[role][task in ENCODERS]
 
     def pruning(self) -> dict[str, Any]:
         """The settings that shape the pruned weights, apart from the calibration windows."""

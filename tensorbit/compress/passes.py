@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 from tensorbit.compress.probe import Additions, Step, same
+from tensorbit.cpu.cores import free_memory
 from tensorbit.matmul import add_gram, linear, mirror, tf32, transposed
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import Product
@@ -88,7 +89,7 @@ class BlockPass:
             return output
 
         with replaced(children, child):
-            return self.streamer.call(self.block, self.states[batch])
+            return self.streamer.call(self.block, self.states[batch], batch)
 
     def observe(self, batch: slice, step: Step, finish: bool = False) -> Seen:
         """Run up to a step's layer, and on to the sum that takes its output.
@@ -134,7 +135,7 @@ class BlockPass:
 
         def tap(layer: Layer) -> Product:
             def product(inputs: Tensor) -> Tensor:
-                look(layer, inputs)
+                look(layer, self.streamer.unpadded(batch, inputs))
                 return self.products[layer](inputs)
 
             return product
@@ -154,7 +155,7 @@ class BlockPass:
 def _spare_bytes(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] / 8
-    return min(MEMO_BYTES, psutil.virtual_memory().available / 4)
+    return min(MEMO_BYTES, free_memory() / 4)
 
 
 def gather(
@@ -172,14 +173,15 @@ def gather(
         ours, theirs = pruned.observe(batch, step), dense.observe(batch, step, finish)
         assert ours.inputs is not None and theirs.inputs is not None
         share = None if emphasis is None else emphasis[batch].reshape(-1, 1)
+        real = partial(pruned.streamer.unpadded, batch)
         if not step.writes:
-            moments.add(*(x if share is None else x * share for x in (ours.inputs, theirs.inputs)))
+            moments.add(*(real(x if share is None else x * share) for x in (ours.inputs, theirs.inputs)))
             continue
         assert ours.residual is not None and theirs.residual is not None and theirs.output is not None
         goal = theirs.residual + theirs.output
         share = token_weights(goal) if share is None else share * token_weights(goal).sqrt()
         targets = goal - ours.residual if layer.bias is None else goal - ours.residual - layer.bias
-        moments.add(ours.inputs * share, targets * share)
+        moments.add(real(ours.inputs * share), real(targets * share))
     if not step.writes:
         assert moments.cross is not None
         moments.cross = linear(weight, moments.cross.T.contiguous())  # Y = X_dense weight'
@@ -192,7 +194,7 @@ def gather_inputs(step: Step, pruned: BlockPass) -> Moments:
     for batch in pruned.streamer.batches:
         inputs = pruned.observe(batch, step).inputs
         assert inputs is not None
-        moments.add(inputs)
+        moments.add(pruned.streamer.unpadded(batch, inputs))
     return moments
 
 

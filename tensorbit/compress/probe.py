@@ -75,7 +75,7 @@ def find_steps(streamer: Streamer, block: int, hidden: Tensor) -> list[Step]:
     for layer in layers:
         layer.product = partial(record, layer)
     with replaced(children, child), Additions(lambda a, _: added.append(a)):
-        streamer.call(block, hidden)
+        streamer.call(block, hidden, slice(0, 1))
     for layer, product in zip(layers, products, strict=True):
         layer.product = product
 

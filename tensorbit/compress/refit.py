@@ -57,7 +57,7 @@ def _metric(streamer: Streamer, targets: Tensor, gradient: Tensor) -> Tensor:
     metric = torch.zeros(width, width, device=device)
     for window, slope in zip(gradient_windows(streamer), gradient, strict=True):
         scaled = slope.to(device) / token_weights(targets[window].to(device))
-        columns = (scaled if streamer.network.vision else scaled[1:]).T.contiguous()
+        columns = (scaled[1:] if streamer.network.modality.causal else scaled).T.contiguous()
         metric += linear(columns, columns)
     metric /= metric.diagonal().mean().clamp(min=1e-30)
     metric.diagonal().add_(METRIC_DAMPING)
@@ -65,8 +65,8 @@ def _metric(streamer: Streamer, targets: Tensor, gradient: Tensor) -> Tensor:
 
 
 def _loss(streamer: Streamer, block: int, states: Tensor, targets: Tensor, metric: Tensor, window: int) -> Tensor:
-    target = targets[window].to(metric.device)
-    error = (streamer.call(block, states[window : window + 1])[0] - target) * token_weights(target)
+    target, rows = targets[window].to(metric.device), slice(window, window + 1)
+    error = streamer.unpadded(rows, (streamer.call(block, states[rows], rows)[0] - target) * token_weights(target))
     return (error * linear(error, metric)).sum(-1).mean()
 
 

@@ -9,6 +9,7 @@ from tensorbit.encodings import Integer
 from tensorbit.errors import TensorbitError
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import Network
+from tensorbit.models.tasks import IMAGES
 from tensorbit.pattern import Pattern
 
 
@@ -29,9 +30,9 @@ def forms(network: Network, pattern: Pattern | None, bits: int | None, dense: Co
 
 
 def tables(network: Network) -> set[str]:
-    """The tensors of a language model's embedding and head."""
+    """The tensors of a text model's embedding and head."""
     model = network.model
-    modules = [] if network.vision else [model.get_input_embeddings(), model.get_output_embeddings()]
+    modules = [] if network.modality.task == IMAGES else [model.get_input_embeddings(), model.get_output_embeddings()]
     names = [f"{name}.weight" for name, module in model.named_modules() if any(module is x for x in modules)]
     found = {source for name in names for source in network.sources.get(name, ())}
     return {name for name in found if Integer.suits(network.store.entries[name])}

@@ -28,23 +28,19 @@ def gradient_windows(streamer: Streamer) -> list[int]:
 
 
 def loss_gradient(streamer: Streamer, final: Tensor, seed: int) -> Tensor:
-    """The gradient of the log loss at the last block's output. Images get labels from the model itself."""
+    """The gradient of the loss at the last block's output."""
     random, gradient = torch.Generator().manual_seed(seed), torch.empty_like(final)
     with streamer.network.loaded(OUTSIDE), torch.enable_grad():
         for index, window in enumerate(streamer.inputs):
             hidden = final[index].clone().requires_grad_()
-            logits = streamer.logits(index, hidden)
-            if streamer.network.vision:
-                logits = logits[None]
-                labels = torch.multinomial(logits.detach().softmax(-1).cpu(), 1, generator=random)[0]
-            else:
-                logits, labels = logits[:-1], window[1:]
-            loss = torch.nn.functional.cross_entropy(logits, labels.to(logits.device), reduction="sum")
+            loss = streamer.network.modality.sampled_loss(streamer.logits(index, hidden), window, random)
             gradient[index] = torch.autograd.grad(loss, hidden)[0]
     return gradient
 
 
-def backward(streamer: Streamer, block: int, hidden: Tensor, gradient: Tensor, look: Look | None = None) -> Tensor:
+def backward(
+    streamer: Streamer, block: int, window: int, hidden: Tensor, gradient: Tensor, look: Look | None = None
+) -> Tensor:
     """One window back through a loaded block. `look` sees each layer's input, and its output's gradient."""
     device = streamer.network.device
     products = {layer: layer.product for layer in streamer.network.layers(block) if layer.product}
@@ -58,7 +54,7 @@ def backward(streamer: Streamer, block: int, hidden: Tensor, gradient: Tensor, l
     with torch.enable_grad():
         for layer in products:
             layer.product = partial(record, layer)
-        output = streamer.call(block, start)
+        output = streamer.call(block, start, slice(window, window + 1))
         wanted = [start, *(call[2] for call in calls if look)]
         found = torch.autograd.grad(output, wanted, gradient.to(device, torch.float32)[None], materialize_grads=True)
     for layer, product in products.items():
@@ -71,7 +67,7 @@ def backward(streamer: Streamer, block: int, hidden: Tensor, gradient: Tensor, l
 
 def visit_gradients(streamer: Streamer, block: int, states: Tensor, gradient: Tensor, look: Look) -> None:
     for window, slope in zip(gradient_windows(streamer), gradient, strict=True):
-        backward(streamer, block, states[window], slope, look)
+        backward(streamer, block, window, states[window], slope, look)
 
 
 def _group_rows(rows: int) -> int:
@@ -101,7 +97,7 @@ def measure_sensitivity(streamer: Streamer, block: int, states: Tensor, gradient
             found[layer] = Sensitivity([slope.new_zeros(group.shape[1], group.shape[1]) for group in groups])
         found[layer].sizes.append(size)
         # The first token's gradient, like its activations, would outweigh the rest of a text.
-        skip = 0 if layer.routed or streamer.network.vision else 1
+        skip = int(streamer.network.modality.causal and not layer.routed)
         for lower, group in zip(found[layer].lower, groups, strict=True):
             add_gram(lower, transposed((group * size.rsqrt())[skip:].to(streamer.network.precision)))
 
@@ -119,6 +115,9 @@ def token_emphasis(streamer: Streamer, found: Sequence[Sensitivity]) -> Tensor |
         return None
     sizes = torch.stack([torch.stack(one.sizes) for one in found])
     sizes = (sizes / sizes.mean((1, 2, 3), keepdim=True)).square().mean(0).sqrt()
-    emphasis = sizes.mean(0).repeat(len(streamer.inputs), 1, 1)
+    means = sizes.mean(0)
+    if (real := streamer.network.modality.real(streamer.inputs[windows])) is not None:
+        means = sizes.sum(0) / real.sum(0).clamp(min=1)[:, None].to(sizes.device)
+    emphasis = means.repeat(len(streamer.inputs), 1, 1)
     emphasis[torch.tensor(windows, device=sizes.device)] = sizes
     return emphasis.sqrt()

@@ -28,8 +28,8 @@ class _Reply:
 
 def ask(network: Network, probes: list[Probe], label: str) -> dict[str, Any]:
     """Either `answers`, one for each probe, or why they were `skipped`."""
-    if not probes or network.vision:
-        return {"skipped": "the model classifies images" if probes else "`probes` is none"}
+    if not probes or not network.modality.causal:
+        return {"skipped": f"the model {network.modality.purpose}" if probes else "`probes` is none"}
     rough, network.precision = network.precision, torch.float32
     if not (network.device.type == "cpu" and residency.fits(network)):  # fp32 gives what tb-run would
         network.precision = rough

@@ -103,17 +103,25 @@ class Findings:
     def warnings(self) -> list[str]:
         return [warning for text in (*self.texts.values(), self.distillation) for warning in text.get("warnings", ())]
 
+    @property
+    def loss_name(self) -> str:
+        return "KL" if "dense_perplexity" in self.quality else "loss"
+
+    def towers(self) -> list[str]:
+        return [f"{name}, with {count:,} weights" for name, count in self.provenance.get("towers", {}).items()]
+
     def _distilled(self) -> list[str]:
         if not self.distillation.get("applied"):
             return []
         (_, before), *_, (tokens, after) = self.distillation["curve"]
-        return [f"distilled   on {tokens:,} tokens: held-out KL from {before:.3f} to {after:.3f}"]
+        return [f"distilled   on {tokens:,} tokens: held-out {self.loss_name} from {before:.3f} to {after:.3f}"]
 
     def summary(self) -> str:
         prompt, text = self.smoke["prompt"], self.smoke["text"]
         lines = [
             *self.assessment.summary(),
             *self._distilled(),
+            *(f"left dense  {tower}" for tower in self.towers()),
             f"size        {size(self.size)}, {self.size / self.source_size:.3f} of the source",
             *(f"warning     {warning}" for warning in self.warnings()),
             *(

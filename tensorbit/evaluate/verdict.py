@@ -20,6 +20,15 @@ KL_LIMITS = 0.25, 1.5
 LOST_LIMITS = 0.2, 0.75  # the share of the dense model's right answers
 UNENDED_LIMITS = 0.25, 0.65  # the share of its ended turns
 LOOP_LIMITS = 0.15, 0.5  # more loops than it has, as a share of the instructions
+# Of models that write no text: each measure's name, and the limits on how far it falls short of 1.
+AGREEMENTS = {
+    "cosine": ("Cosine to the dense embeddings", (0.03, 0.2)),
+    "neighbour_overlap": ("Overlap of the 10 nearest neighbours", (0.2, 0.5)),
+    "rank_correlation": ("Rank correlation of the scores", (0.03, 0.25)),
+    "marked_agreement": ("Agreement on tokens outside the commonest label", (0.1, 0.4)),
+}
+LABEL_LIMITS = 0.04, 0.2  # the share of labels that change
+ACCURACY_LIMITS = 0.02, 0.15  # its fall
 ENOUGH = 10  # a share of fewer says little
 EXAMPLES = 2
 WIDER = (2, 4), (6, 8), (7, 8)
@@ -68,7 +77,21 @@ class Assessment:
         if instructions >= ENOUGH:
             text = f"loops on {ours['loops']} of {instructions} instructions, and the dense model on {dense['loops']}"
             signs.append(_sign((ours["loops"] - dense["loops"]) / instructions, LOOP_LIMITS, text))
-        return [*signs, _sign(kl, KL_LIMITS, f"has a KL divergence of {kl:.3f}")]
+        return [*signs, *self._agreements(), _sign(kl, KL_LIMITS, f"has a KL divergence of {kl:.3f}")]
+
+    def _agreements(self) -> Iterator[Sign]:
+        quality = self.quality
+        for key, (name, limits) in AGREEMENTS.items():
+            if key in quality:
+                yield _sign(1 - quality[key], limits, f"has {quality[key]:.3f} for {name[0].lower()}{name[1:]}")
+        if not quality.keys() & {"dense_perplexity", "cosine"}:
+            same = quality["top1_agreement"]
+            yield _sign(1 - same, LABEL_LIMITS, f"gives the dense model's label {same:.1%} of the time")
+        if "dense_accuracy" in quality:
+            dense, ours = quality["dense_accuracy"], quality["pruned_accuracy"]
+            yield _sign(
+                dense - ours, ACCURACY_LIMITS, f"has an accuracy of {ours:.1%}, and the dense model {dense:.1%}"
+            )
 
     @property
     def verdict(self) -> str:
@@ -110,6 +133,8 @@ class Assessment:
             yield "calibration=self"
         if recipe.get("table_bits") == 4:
             yield "table_bits=8"
+        if "dense_perplexity" not in self.quality and "distill" not in recipe:
+            yield "distill_tokens=256k"
         if pattern:
             yield "sparsity=none bits=4"
             yield from [f"sparsity={n}:{m}" for n, m in WIDER if n / m > pattern.n / pattern.m][:1]
@@ -128,9 +153,11 @@ class Assessment:
         if "dense_perplexity" in quality:
             pruned, dense = quality["pruned_perplexity"], quality["dense_perplexity"]
             measured = f"perplexity {pruned:.2f} (dense {dense:.2f}), {measured}"
+        for key in (key for key in (*AGREEMENTS, "pruned_accuracy", "dense_accuracy") if key in quality):
+            measured += f", {key.replace('_', ' ')} {quality[key]:.3f}"
         rows = [("verdict", f"{self.verdict}: {self.reason}"), ("quality", measured)]
         both = {key: f"{counts['compressed'][key]} (dense {counts['dense'][key]})" for key in counts["dense"]}
-        if self.skipped:
+        if self.skipped and "dense_perplexity" in quality:
             rows.append(("probes", f"skipped: {self.skipped}"))
         if counts["questions"]:
             rows.append(("answers", f"right {both['right']} of {counts['questions']}, kept {counts['kept_count']}"))
@@ -155,6 +182,8 @@ class Assessment:
             ),
             ("Right answers kept (%)", 100.0, counts["kept"] and 100 * counts["kept"]),
             ("Perplexity", quality.get("dense_perplexity"), quality.get("pruned_perplexity")),
+            *((name, 1.0, quality.get(key)) for key, (name, _) in AGREEMENTS.items()),
+            ("Accuracy", quality.get("dense_accuracy"), quality.get("pruned_accuracy")),
             ("KL divergence (nats)", 0.0, quality["kl_divergence"]),
             ("Top-1 agreement (%)", 100.0, 100 * quality["top1_agreement"]),
         ]

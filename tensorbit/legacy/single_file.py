@@ -88,7 +88,7 @@ def _why_not_calibrated(file: Path, folder: Path) -> str | None:
         return f"the rest of the model is not beside {file.name} ({str(error).split('. ')[0]})"
     if file.name not in names:
         return f"{file.name} is not one of the files of the model beside it"
-    if not {"tokenizer.json", "tokenizer.model", "vocab.json", "preprocessor_config.json"} & set(names):
+    if not {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "preprocessor_config.json"} & set(names):
         return f"no tokenizer lies beside {file.name}"
     return None
 
@@ -104,7 +104,7 @@ def _through_stages(own: Store, whole: Checkpoint, recipe: Recipe, work: Path) -
         if part != OUTSIDE:
             homes[part].add(whole.places[name][0])
     starts = [block for block in range(len(homes)) if block == 0 or homes[block] != homes[block - 1]]
-    recipe = replace(recipe, model=str(whole.path), evaluation=recipe.calibration if network.vision else SELF)
+    recipe = replace(recipe, model=str(whole.path), evaluation=SELF if network.modality.causal else recipe.calibration)
     shards = Shards(replace(recipe, evaluation_samples=1), work, starts)
     mine = [shard for shard, start in enumerate(starts) if own.path.absolute() in homes[start]]
     inputs, done = shards.calibrate() if mine else {}, list[Container]()  # a file with no block in it is only copied

@@ -5,16 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorbit.artifacts import digest
-from tensorbit.compress.distill.schedule import WATCHED
+from tensorbit.compress.distill.schedule import samples_needed
 from tensorbit.data.probes import load_probes
-from tensorbit.errors import TensorbitError
-from tensorbit.pattern import ceil_div
+from tensorbit.models.tasks import LANGUAGE
 from tensorbit.pipeline.inputs import Input, Inputs
 from tensorbit.recipe import SELF, Recipe
-from tensorbit.storage import local_path
 
 # Raise a stage's number, from 1, when its files would change: that reruns it, and all that depends on it.
-VERSIONS = {"check": 2, "smoke": 2}
+VERSIONS = {"check": 3, "smoke": 3}
 SETTING = {"distillation": "distill_text"}  # where it differs from the role
 CHATS = 1  # likewise, for the chats that a model with a template samples
 
@@ -70,7 +68,7 @@ class _Planner:
         self.model = inputs.model(recipes[0].model, recipes[0].revision)
         name = re.sub(r"[^\w.-]+", "_", self.model.identity["name"].rpartition("/")[2], flags=re.ASCII)
         self.root = f"{name.strip('.')[:60] or 'model'}-{digest(self.model.identity)[:12]}"
-        self.texts = _texts(recipes, inputs, self.model.chat)
+        self.texts = _texts(recipes, inputs, self.model)
         source = {"source": self.model.identity}
         common = {**source, "device": recipes[0].device, "texts": [settings for _, settings in self.texts.values()]}
         checked = [{key: recipe.pruning()[key] for key in ("sparsity", "ignore")} | common for recipe in recipes]
@@ -115,14 +113,14 @@ class _Planner:
         held_out = {"windows": self.windows["evaluation"]}
         baseline = self.add("baseline", {}, {**self.source, **held_out})
         prompt = {"prompt": recipe.prompt, "max_tokens": recipe.max_tokens, "device": recipe.device}
-        images = held_out if self.texts["evaluation"][0].identity["kind"] == "images" else {}
+        samples = {} if self.model.task == LANGUAGE else held_out
         measured = {
             **made,
             **({"start": home} if made["model"] != home else {}),
-            "smoke": self.add("smoke", prompt, {**made, **images}, home),
+            "smoke": self.add("smoke", prompt, {**made, **samples}, home),
             "evaluate": self.add("evaluate", {}, {**made, "baseline": baseline, **held_out, **self.source}, home),
         }
-        if self.probes and not images:
+        if self.probes and not samples:
             measured["dense answers"] = self.add("answer", {"probes": digest(self.probes)}, self.source)
             measured["answers"] = self.add("answer", {"probes": digest(self.probes)}, made)
         gates = {"max_kl": recipe.max_kl, "min_kept": recipe.min_kept}
@@ -130,7 +128,8 @@ class _Planner:
 
     def _distilled(self, recipe: Recipe, home: str) -> dict[str, str]:
         needs = {**self.source, "start": home, "windows": self.windows["distillation"]}
-        if self.texts["distillation"][0].identity.get("etag") == self.texts["evaluation"][0].identity.get("etag", ""):
+        ours, theirs = (self.texts[role][0].identity for role in ("distillation", "evaluation"))
+        if ours.get("etag") == theirs.get("etag", "") or ours["kind"] == "images":
             needs["held out"] = self.windows["evaluation"]
         settings = {key: getattr(recipe, f"distill_{key}") for key in ("tokens", "rate", "devices")}
         model = self.add("distill", {"settings": {**settings, "seed": recipe.seed}}, needs, home)
@@ -148,12 +147,12 @@ class _Planner:
         return found
 
 
-def _texts(recipes: list[Recipe], inputs: Inputs, chat: bool) -> dict[str, tuple[Input, dict[str, Any]]]:
+def _texts(recipes: list[Recipe], inputs: Inputs, model: Input) -> dict[str, tuple[Input, dict[str, Any]]]:
     """By role: where a text is, and the settings of its windows."""
 
     def described(role: str, name: str, count: int, avoid: int) -> tuple[Input, dict[str, Any]]:
         text = inputs.text(SETTING.get(role, role), name, count, avoid)
-        if text.identity["kind"] == SELF and chat:
+        if text.identity["kind"] == SELF and model.chat:
             text = Input({**text.identity, "chats": CHATS})
         own = {"seed": recipe.seed} if text.identity["kind"] == SELF else {"column": recipe.text_column}
         shape = {"count": count, "length": recipe.sequence_length, "avoid": avoid}
@@ -161,16 +160,14 @@ def _texts(recipes: list[Recipe], inputs: Inputs, chat: bool) -> dict[str, tuple
         return text, {"role": role, "text": text.identity, **shape, **own}
 
     recipe, evaluation, found, avoid = recipes[0], recipes[0].evaluation, {}, 0
-    if evaluation == SELF != recipe.calibration and local_path(recipe.calibration).is_dir():
-        evaluation = recipe.calibration  # a vision model samples nothing, so hold some images out
+    calibrating, evaluating = (recipe.samples(role, model.task) for role in ("calibration", "evaluation"))
+    if evaluation == SELF and model.task != LANGUAGE:
+        evaluation = recipe.calibration  # the model samples nothing, so hold some samples out
     if any(one.approach.calibrated or one.spared for one in recipes):
-        found["calibration"] = described("calibration", recipe.calibration, recipe.calibration_samples, 0)
+        found["calibration"] = described("calibration", recipe.calibration, calibrating, 0)
         ours, theirs = (inputs.text("evaluation", name, 1).identity for name in (recipe.calibration, evaluation))
-        avoid = recipe.calibration_samples if ours.get("etag") == theirs.get("etag", "") else 0
+        avoid = calibrating if ours.get("etag") == theirs.get("etag", "") else 0
     if recipe.distill_tokens:
-        name = recipe.distill_text or recipe.calibration
-        if name != SELF and local_path(name).is_dir():
-            raise TensorbitError(f"Distillation needs a language model and a text, and {name} is a folder.")
-        count = ceil_div(recipe.distill_tokens, recipe.sequence_length)
-        found["distillation"] = described("distillation", name, count + WATCHED, 0)
-    return found | {"evaluation": described("evaluation", evaluation, recipe.evaluation_samples, avoid)}
+        count = samples_needed(recipe.distill_tokens, recipe.sequence_length, model.task)
+        found["distillation"] = described("distillation", recipe.distill_text or recipe.calibration, count, 0)
+    return found | {"evaluation": described("evaluation", evaluation, evaluating, avoid)}

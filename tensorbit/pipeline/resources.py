@@ -67,7 +67,7 @@ class Sizes:
             first(12, "num_hidden_layers", "n_layer", "num_layers"),
             hidden,
             first(4 * hidden, "intermediate_size", "ffn_dim", "n_inner"),
-            recipe.calibration_samples * recipe.sequence_length,
+            recipe.samples("calibration", plan.model.task) * recipe.sequence_length,
         )
 
     @property

@@ -17,9 +17,11 @@ from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, read_header
 from tensorbit.matmul import rough_dtype
 from tensorbit.models.network import CPU, Network
 from tensorbit.models.rehearsal import Blank, rehearse
+from tensorbit.models.tasks import IMAGES
 from tensorbit.models.tokenizer import open_side_files
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.pattern import parse_sparsity
+from tensorbit.pipeline.keys import SETTING
 from tensorbit.recipe import SELF
 
 
@@ -51,11 +53,18 @@ def check(
             write_bytes(checked / name, (folder / name).read_bytes())
     side = open_side_files(model or checked)
     network = Network(Blank(model or Path(source["name"]), "blank", entries, side.files))
-    rehearse(network, blank_images(network.store) if network.vision else torch.tensor([[0, 1, 0], [1, 0, 1]]))
+    rehearse(network, _blank_samples(network))
     dense_reasons(network, parse_sparsity(sparsity), ignore)
     network.device, network.precision = place, rough_dtype(place)
     for text in texts:
         _check_text(network, text, cluster)
+
+
+def _blank_samples(network: Network) -> torch.Tensor:
+    if network.modality.task == IMAGES:
+        return blank_images(network.store)
+    tokens = torch.tensor([[5, 4, 5], [4, 5, 4]])
+    return tokens if network.modality.causal else torch.stack([tokens, 0 * tokens], -1)
 
 
 def _header(path: Path, size: int, repository: hub.Repository | None) -> dict[str, tuple[Entry, int]]:
@@ -70,17 +79,23 @@ def _header(path: Path, size: int, repository: hub.Repository | None) -> dict[st
 
 def _check_text(network: Network, text: dict[str, Any], cluster: bool) -> None:
     role, kind = text["role"], text["text"]["kind"]
-    if network.vision != (kind == "images"):
-        wanted = "a folder of images" if network.vision else "a text file, or `self`"
-        raise TensorbitError(f"{role} does not suit {network.label}. Set it to {wanted}.")
-    if network.vision:
+    # Where a model samples no text, its evaluation follows its calibration.
+    require_suited(network, kind, "calibration" if (role, kind) == ("evaluation", SELF) else SETTING.get(role, role))
+    if kind == "images":
         return
     if "tokenizer.json" not in network.store.files:
         raise TensorbitError(f"{network.label} has no tokenizer. Put its tokenizer.json beside the weights.")
     Vocabulary(network.store)
-    if text["length"] > network.context:
+    if network.modality.causal and text["length"] > network.context:
         raise TensorbitError(
             f"sequence_length is {text['length']}. Lower it to this model's {network.context} positions."
         )
     if kind == SELF and not cluster:
         require_feasible(network, text["count"], text["length"], role)
+
+
+def require_suited(network: Network, kind: str, setting: str) -> None:
+    modality = network.modality
+    if (modality.task == IMAGES) != (kind == "images") or (kind == SELF and not modality.causal):
+        wanted = "a folder of images" if modality.task == IMAGES else "a text file" + ", or `self`" * modality.causal
+        raise TensorbitError(f"{setting} does not suit {network.label}, which {modality.purpose}. Set it to {wanted}.")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tensorbit.artifacts import write_json
+from tensorbit.artifacts import read_json, write_json
 from tensorbit.evaluate.divergence import divergence
 from tensorbit.formats.container import Container
 from tensorbit.models.streaming import Streamer
@@ -14,15 +14,15 @@ from tensorbit.stages.loading import load_tensor, open_network
 
 
 def evaluate(
-    model: Path, container: Path, windows: Path, final: Path, quality: Path, device: str, threads: int
+    model: Path, container: Path, windows: Path, text: Path, final: Path, quality: Path, device: str, threads: int
 ) -> None:
     tokens = load_tensor(windows)
     dense, pruned = (
         Streamer(open_network(store, device, exact=True), tokens)
         for store in (open_source(model), Container(container))
     )
-    found: dict[str, Any] = divergence(dense, load_tensor(final), pruned)
-    if not dense.network.vision:
+    found: dict[str, Any] = divergence(dense, load_tensor(final), pruned, read_json(text).get("labels", ()))
+    if dense.network.modality.causal:
         speeds = decoding_speeds(
             [Model(store, threads=threads) for store in (open_source(model), Container(container))]
         )

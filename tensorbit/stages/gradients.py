@@ -26,5 +26,5 @@ def gradients(model: Path, windows: Path, folder: Path, seed: int, device: str) 
         inputs = to_torch(load_array(folder / f"input-{block}.part"), "bf16")
         with network.loaded(block):
             for window in range(len(inputs) if block else 0):
-                gradient[window] = backward(streamer, block, inputs[window], gradient[window])
+                gradient[window] = backward(streamer, block, window, inputs[window], gradient[window])
         (folder / f"input-{block}.part").unlink()

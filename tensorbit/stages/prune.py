@@ -61,6 +61,7 @@ def prune(
         "recipe": recipe,
         "calibration": read_json(text)["record"] if text else None,
         "tied": network.tied_copies(),
+        **({"towers": network.tower_weights()} if network.towers else {}),
     }
     blocks = shard_blocks(shards, len(network.blocks))[shard]
     job = _Shard(

@@ -30,7 +30,7 @@ def report(
     """Each of `tables` is named for what it holds. `receipts` give each job's time and memory."""
     model = Container(container)
     unasked = {
-        "skipped": "`probes` is none" if "dense_perplexity" in read_json(quality) else "the model classifies images"
+        "skipped": "`probes` is none" if "dense_perplexity" in read_json(quality) else "the model writes no text"
     }
     dense, compressed = (read_json(path) if path else unasked for path in (dense_answers, answers))
     findings = Findings(

@@ -7,15 +7,19 @@ import numpy as np
 import torch
 
 from tensorbit.artifacts import write_json
+from tensorbit.cpu.cores import free_memory
 from tensorbit.cpu.dots import GROUP
 from tensorbit.devices import choose_device
 from tensorbit.dtypes import to_torch
 from tensorbit.encodings import Integer
-from tensorbit.errors import TensorbitError
+from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.container import Container
 from tensorbit.formats.opening import open_runnable
 from tensorbit.formats.store import Store
 from tensorbit.matmul import linear
+from tensorbit.models import tasks
+from tensorbit.models.modality import Modality
+from tensorbit.models.plain import plain_model
 from tensorbit.pattern import SPAN
 from tensorbit.runtime.engine import replay
 from tensorbit.runtime.generation import Generation
@@ -28,6 +32,7 @@ ROUNDED_TOLERANCE = 0.1  # likewise, with 8-bit inputs and a 16-bit cache. `_che
 PRODUCT_TOLERANCE = 1e-4
 CHECKED_ROWS = 4096
 ADVICE = "Do not run this file with tb-run; `tensorbit export` still gives its weights."
+PLAIN_BYTES = 10  # for each weight: as stored, in fp32, and the runtime's own
 COMPARED = 16  # generated positions
 
 
@@ -35,19 +40,22 @@ COMPARED = 16  # generated positions
 def smoke(
     container: Path, record: Path, prompt: str, max_tokens: int, device: str, threads: int, windows: Path | None = None
 ) -> None:
-    """`windows` holds a vision model's images."""
-    reference = open_network(Container(container), device, exact=True)
-    reference.load_on_demand()
-    results = []
+    """`windows` holds the samples of a model that writes no text."""
+    network, results = open_network(Container(container), "cpu", exact=True), []
+    plain = PLAIN_BYTES * sum(entry.count for entry in network.store.entries.values()) < free_memory()
+    if not plain:
+        say("The model is too large for plain transformers, so the smoke test streams its reference.")
+        network.load_on_demand()
+    reference = plain_model(network.store) if plain else network.model
     for place in _devices(device, container):
         model = Model(open_runnable(container), place, threads)
         _check_products(model._store, choose_device(place).torch(), threads)
         results.append(
-            _classify(load_tensor(windows)[:1], model, reference)
+            _predict(load_tensor(windows)[:2], model, network.modality, reference)
             if windows
             else _generate(prompt, max_tokens, model, reference)
         )
-    write_json(record, results[0])
+    write_json(record, results[0] | {"reference": "transformers" if plain else "streamed"})
 
 
 def _devices(wanted: str, path: Path) -> list[str]:
@@ -83,29 +91,41 @@ def _generate(text: str, max_tokens: int, model: Model, reference: Any) -> dict[
     )
     following = model._complete(generation).tokens[len(prompt) :][:COMPARED]
     ours = replay(model._engine, prompt, following)
-    whole = torch.tensor([prompt + following], device=reference.device)
-    theirs = reference.model(whole, use_cache=False).logits[0, len(prompt) - 1 :]
+    theirs = _logits(reference, prompt + following, len(prompt) - 1)
     return {
         "prompt": text,
         "chat": chat,
         "text": "".join(piece.text for piece in generation.pieces),
-        "logit_error": _disagreement(ours, theirs.cpu().numpy(), model._store),
+        "logit_error": _disagreement(ours, theirs, model._store),
     }
 
 
-def _classify(pixels: torch.Tensor, model: Any, reference: Any) -> dict[str, Any]:
-    ours, theirs = model._engine.classify(pixels[0]), reference.model(pixels.to(reference.device)).logits[0]
-    return {
-        "prompt": "The first evaluation image shows: ",
-        "text": reference.model.config.id2label[int(ours.argmax())],
-        "logit_error": _disagreement(ours, theirs.cpu().numpy(), model._store),
-    }
+def _logits(reference: Any, tokens: list[int], first: int) -> np.ndarray:
+    """From position `first` on. LongRoPE gives a position other logits once the text is past its original context."""
+    rope = getattr(reference.config.get_text_config(), "rope_parameters", None) or {}
+    short = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else len(tokens)
+    logits = reference(torch.tensor([tokens]), use_cache=False).logits[0]
+    if first < short < len(tokens):
+        logits[:short] = reference(torch.tensor([tokens[:short]]), use_cache=False).logits[0]
+    return logits[first:].numpy()
+
+
+def _predict(samples: torch.Tensor, model: Any, modality: Modality, reference: Any) -> dict[str, Any]:
+    ours, theirs = model._engine.predict(samples), modality.rows(reference(**modality.arguments(samples)), samples)
+    labels, real = reference.config.id2label, modality.real(samples)
+    prompt, count = "The first evaluation image shows: ", 1
+    if real is not None:
+        prompt = f"{model._encoder.vocabulary.tokenizer.decode(samples[0, real[0], 0].tolist())[:200]!r} gives: "
+        count = int(real[0].sum()) if modality.task == tasks.TOKENS else 1
+    numbers = modality.task in (tasks.EMBEDDINGS, tasks.SCORES)
+    shown = [f"{x:.3f}" for x in ours[0, :6]] if numbers else [labels[int(x)] for x in ours[:count].argmax(1)]
+    return {"prompt": prompt, "text": " ".join(shown), "logit_error": _disagreement(ours, theirs.numpy(), model._store)}
 
 
 def _disagreement(ours: np.ndarray, theirs: np.ndarray, store: Store) -> float:
     if not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
         raise TensorbitError("The smoke test failed: the pruned model's logits are not finite. Raise `damping`.")
-    error = float(np.abs(ours - theirs).max() / max(np.ptp(theirs), 1e-30))
+    error = float(np.abs(ours - theirs).max() / max(np.ptp(theirs), 1.0 if theirs.shape[1] <= 2 else 1e-30))
     if error > (ROUNDED_TOLERANCE if any(entry.bits for entry in store.entries.values()) else TOLERANCE):
         raise TensorbitError(
             f"The smoke test failed: the runtime's logits differ from transformers' by {error:.1e} of their "

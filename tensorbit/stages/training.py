@@ -7,21 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
 from tensorbit.artifacts import digest, write_json
 from tensorbit.compress.distill.checkpoints import Checkpoints
 from tensorbit.compress.distill.saving import save
-from tensorbit.compress.distill.schedule import PASSES, WATCHED, Schedule, memory
+from tensorbit.compress.distill.schedule import PASSES, Schedule, memory, watched
 from tensorbit.compress.distill.team import Team
 from tensorbit.compress.distill.trainer import Trainer
+from tensorbit.cpu.cores import free_memory
 from tensorbit.errors import TensorbitError, say, warn
 from tensorbit.formats.container import Container
 from tensorbit.matmul import measured_flops, rough_dtype
+from tensorbit.models.modality import Modality
 from tensorbit.models.network import Network
-from tensorbit.models.streaming import BATCH_TOKENS
+from tensorbit.models.streaming import BATCH_TOKENS, Streamer
 from tensorbit.models.tokenizer import open_source
 from tensorbit.progress import Progress, duration, size
 from tensorbit.stages.loading import load_tensor
@@ -50,14 +51,16 @@ class Order:
 
 def train(order: Order, team: Team, work: Work, tick: Tick = int) -> None:
     start, settings = Container(Path(order.start)), order.settings
-    watched, windows = _split(order)
-    schedule = Schedule(settings["tokens"], windows.shape[1], team.size, settings["rate"])
     stores = start, open_source(Path(order.model))
     student, teacher = (Network(store, team.device, rough_dtype(team.device)) for store in stores)
+    unseen, windows = _split(order, student.modality)
+    real = student.modality.real(windows)
+    length = Streamer(teacher, windows[:1]).shape[0] if real is None else int(real.sum()) // len(real)
+    schedule = Schedule(settings["tokens"], length, team.size, settings["rate"], len(unseen))
     recompute = _announce(student, schedule, team)
-    sample = windows[:1].expand(schedule.batch // team.size, -1)
+    sample = windows[:1].expand(schedule.batch // team.size, *windows.shape[1:])
     run = _Run(order, Trainer(student, teacher, sample, team, recompute), schedule, work, tick)
-    curve, warnings = run.train(windows, watched), []
+    curve, warnings = run.train(windows, unseen), []
     if (passes := schedule.steps * schedule.batch / len(windows)) > 1.1:
         warnings.append(f"{order.text['name']} is too short for distill_tokens, so it was read {passes:.1f} times.")
     if not (better := curve[-1][1] is not None and curve[-1][1] <= curve[0][1]):
@@ -73,16 +76,16 @@ def train(order: Order, team: Team, work: Work, tick: Tick = int) -> None:
             warn(warning)
 
 
-def _split(order: Order) -> tuple[Tensor, Tensor]:
+def _split(order: Order, modality: Modality) -> tuple[Tensor, Tensor]:
     """The windows that are only watched, and those to train on, shuffled. The evaluation's are in neither."""
     windows = load_tensor(Path(order.windows))
     if order.held_out:
-        barred = {row.tobytes() for row in load_tensor(Path(order.held_out)).numpy()}
-        windows = windows[[row.tobytes() not in barred for row in windows.numpy()]]
+        barred = {modality.trimmed(row).numpy().tobytes() for row in load_tensor(Path(order.held_out)).split(1)}
+        windows = windows[[modality.trimmed(row).numpy().tobytes() not in barred for row in windows.split(1)]]
     if len(windows) < 2:
         raise TensorbitError(f"{order.text['name']} has too little text beside the held-out windows. Give more.")
     windows = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(order.settings["seed"]))]
-    count = min(WATCHED, len(windows) // 2)
+    count = min(watched(modality.task), len(windows) // 2)
     return windows[:count], windows[count:]
 
 
@@ -95,7 +98,7 @@ def _announce(network: Network, schedule: Schedule, team: Team) -> bool:
     saved = 2 * width * max(BATCH_TOKENS, schedule.length) * sum(sum(layer.shape) for layer in layers)
     least = fixed + saved * (2 / len(network.blocks) + 0.05) + 2 * width * inside / len(network.blocks)
     on_gpu = team.device.type == "cuda"
-    room = min(team.gather(torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available / team.size))
+    room = min(team.gather(torch.cuda.mem_get_info()[0] if on_gpu else free_memory() / team.size))
     if least > room:
         raise TensorbitError(
             f"Distillation needs about {size(least)} on each device, and {size(room)} is free. Raise distill_devices, "

@@ -32,6 +32,7 @@ rule evaluate:
         container=final_model,
         verified=final_check,
         windows=made_by("windows", "windows.part", role="windows"),
+        text=made_by("windows", "windows.json", role="windows"),
         final=made_by("baseline", "final.part"),
     output:
         quality=stored("{model}/{recipe}/evaluate-{key}/quality.json"),

@@ -125,10 +125,11 @@ properties:
       - number
     - type: 'null'
   calibration_samples:
-    default: 64
-    description: a whole number from 1 to 2147483648
+    default: null
+    description: a whole number of 1 or more
     anyOf:
-    - maximum: 2147483648
+    - description: a whole number from 1 to 2147483648
+      maximum: 2147483648
       minimum: 1
       type: integer
     - type: 'null'
@@ -149,10 +150,11 @@ properties:
       - number
     - type: 'null'
   evaluation_samples:
-    default: 16
-    description: a whole number from 1 to 2147483648
+    default: null
+    description: a whole number of 1 or more
     anyOf:
-    - maximum: 2147483648
+    - description: a whole number from 1 to 2147483648
+      maximum: 2147483648
       minimum: 1
       type: integer
     - type: 'null'

@@ -13,11 +13,13 @@ STRIP = 128  # queries, which skip all the keys after their last
 LONGEST = 1024  # tokens, since the scores are kept for the backward pass
 
 
-def attend(module: Any, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, **options: Any) -> Any:
+def attend(
+    module: Any, query: Tensor, keys: Tensor, values: Tensor, attention_mask: Tensor | None, **options: Any
+) -> Any:
     (rows, heads, tokens, width), group = query.shape, query.shape[1] // keys.shape[1]
     causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-    if mask is not None or not causal or tokens > LONGEST or options.get("position_bias") is not None:
-        return sdpa_attention_forward(module, query, keys, values, mask, **options)
+    if attention_mask is not None or not causal or tokens > LONGEST or options.get("position_bias") is not None:
+        return sdpa_attention_forward(module, query, keys, values, attention_mask, **options)
     # The heads that share keys become the rows of one matrix: [rows x key heads, tokens x group, width].
     query = (query * (options.get("scaling") or width**-0.5)).to(values.dtype)
     query = query.unflatten(1, (-1, group)).transpose(2, 3).reshape(-1, tokens * group, width)

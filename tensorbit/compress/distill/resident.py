@@ -12,7 +12,7 @@ from tensorbit.compress.distill.attention import STRIPS
 from tensorbit.compress.distill.team import Team
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import OUTSIDE, Network, Product
-from tensorbit.models.streaming import Streamer
+from tensorbit.models.streaming import Arguments, Streamer
 
 
 class Unit(nn.Module):
@@ -20,7 +20,7 @@ class Unit(nn.Module):
 
     def __init__(self, streamer: Streamer, block: int, trained: Callable[[Layer], bool], recompute: bool) -> None:
         super().__init__()
-        network, self.call = streamer.network, partial(streamer.call, block)
+        network, self.call = streamer.network, partial(streamer.call_with, block)
         self.layers, self.recompute = network.layers(block), recompute
         self.matrices = nn.ParameterList(
             nn.Parameter(network.matrix(x).to(network.precision, copy=True), trained(x)) for x in self.layers
@@ -30,10 +30,12 @@ class Unit(nn.Module):
     def _product(self, index: int, inputs: Tensor) -> Tensor:
         return functional.linear(inputs, self.matrices[index], self.layers[index].bias)
 
-    def forward(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, arguments: Callable[[], Arguments]) -> Tensor:
+        """`arguments` come from a function, where FSDP leaves them alone."""
+        call = partial(self.call, arguments=arguments())
         if not torch.is_grad_enabled():
-            return self.call(hidden)
-        out = checkpoint(self.call, hidden, use_reentrant=False) if self.recompute else self.call(hidden)
+            return call(hidden)
+        out = checkpoint(call, hidden, use_reentrant=False) if self.recompute else call(hidden)
         # Every process must have a gradient for every expert, even one that got no token there.
         unused = [matrix[0, 0] * 0 for layer, matrix in zip(self.layers, self.matrices, strict=True) if layer.routed]
         return out + sum(unused) if unused else out
@@ -65,8 +67,9 @@ class Resident:
 
     def final(self, windows: Tensor) -> Tensor:
         """The last block's output."""
-        hidden, precision = self.streamer.trace(windows)[0][0], self.network.precision
+        calls, precision = self.streamer.trace(windows), self.network.precision
+        hidden = calls[0][0]
         with torch.autocast(hidden.device.type, precision, enabled=precision != torch.float32):
-            for unit in self.units:
-                hidden = unit(hidden)
-        return hidden
+            for unit, (_, arguments) in zip(self.units, calls, strict=True):
+                hidden = unit(hidden, lambda given=arguments: given)
+        return hidden.float()

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
+from tensorbit.models import tasks
 from tensorbit.pattern import ceil_div
 
 STEP_TOKENS = 1024  # at least
 MOST_STEPS = 4096  # a longer run takes larger steps, which suit a GPU
 WARM_UP = 10  # steps
 WATCHED = 8  # windows that are held out of training
+WATCHED_DOCUMENTS = 64  # likewise, for an encoder
+MOST_DOCUMENTS = 1 << 18
 LOOKS = 8  # at the held-out loss, after the start
 PASSES = 7  # a token's cost, in the products of a forward pass: four such, and the rest of a step
 
@@ -15,9 +18,10 @@ PASSES = 7  # a token's cost, in the products of a forward pass: four such, and 
 @dataclass(frozen=True)
 class Schedule:
     tokens: int
-    length: int  # of a window
+    length: int  # of a sample, on average
     devices: int
     peak: float
+    watched: int = WATCHED
 
     @property
     def batch(self) -> int:
@@ -34,7 +38,18 @@ class Schedule:
 
     def looks_after(self, done: int) -> bool:
         """Looking takes at most a tenth of the time."""
-        return done == self.steps or done % max(self.steps // LOOKS, ceil_div(5 * WATCHED, self.batch)) == 0
+        return done == self.steps or done % max(self.steps // LOOKS, ceil_div(5 * self.watched, self.batch)) == 0
+
+
+def watched(task: str) -> int:
+    return WATCHED_DOCUMENTS if task in tasks.ENCODERS else WATCHED
+
+
+def samples_needed(tokens: int, length: int, task: str) -> int:
+    """Enough for a run, even of short sentences or small images."""
+    if task == tasks.LANGUAGE:
+        return ceil_div(tokens, length) + WATCHED
+    return min(MOST_DOCUMENTS, ceil_div(tokens, 128 if task == tasks.IMAGES else min(16, length))) + watched(task)
 
 
 def memory(inside: float, outside: float, width: int, devices: int) -> float:

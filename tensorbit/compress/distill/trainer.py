@@ -12,9 +12,11 @@ from tensorbit.compress.quantize import read_quantized
 from tensorbit.dtypes import DTYPES
 from tensorbit.encodings import Entry
 from tensorbit.models.layers import Layer
+from tensorbit.models.modality import kl_divergence
 from tensorbit.models.network import Network
 
 HEAD_TOKENS = 256  # whose logits exist at once
+HIDDEN_WEIGHT = 1.0
 SOFTMAX_ROWS = 8  # on a CPU, where they then stay in the cache
 
 
@@ -22,7 +24,7 @@ class Trainer:
     """Trains the compressed layers of `student`, and its norms and biases."""
 
     def __init__(self, student: Network, teacher: Network, sample: Tensor, team: Team, recompute: bool) -> None:
-        self.team, self.entries = team, student.store.entries
+        self.team, self.entries, self.modality = team, student.store.entries, student.modality
         self.teacher = Resident(teacher, sample, team, lambda _: False)
         self.student = Resident(student, sample, team, self._is_compressed, recompute)
         self.matrices: dict[Layer, tuple[nn.Parameter, Floats | Integers]] = {
@@ -65,26 +67,40 @@ class Trainer:
 
     @torch.no_grad()
     def loss(self, windows: Tensor) -> float:
-        """In nats a token. The processes share the windows, and all take equally many."""
+        """In nats a token, or as `_sample_loss` has it. The processes share the windows, and all take equally many."""
         total = 0.0
         for start in range(0, len(windows), self.team.size):
-            own = windows[min(start + self.team.rank, len(windows) - 1)][None]
-            pairs = self._logits(own, self.student.final(own), self.teacher.final(own))
-            found = sum(_divergence(*pair).item() for pair in pairs)
+            own = self.modality.trimmed(windows[min(start + self.team.rank, len(windows) - 1)][None])
+            finals = self.student.final(own), self.teacher.final(own)
+            if self.modality.causal:
+                found = sum(kl_divergence(*pair).item() for pair in self._logits(own, *finals)) / own.numel()
+            else:
+                found = self._sample_loss(own, *finals).item()
             total += found if start + self.team.rank < len(windows) else 0.0
-        return sum(self.team.gather(total)) / windows.numel()
+        return sum(self.team.gather(total)) / len(windows)
+
+    def _sample_loss(self, samples: Tensor, ours: Tensor, theirs: Tensor) -> Tensor:
+        """A label says little, so the last hidden states count too: their squared error, as a share of their energy."""
+        rows = self.student.streamer.head(samples, ours)
+        with torch.no_grad():
+            target = self.teacher.streamer.head(samples, theirs)
+        errors, real = (ours - theirs).square().sum(-1) / theirs.square().sum(-1), self.modality.real(samples)
+        errors = errors if real is None else errors[real.to(errors.device)]
+        return len(samples) * (self.modality.distance(rows, target) / len(rows) + HIDDEN_WEIGHT * errors.mean())
 
     def step(self, windows: Tensor, rate: float, step: int) -> bool:
         """`windows` are this process's own. False if the slopes are not finite."""
+        if (real := self.modality.real(windows)) is not None:  # so that a batch's documents are about equally long
+            windows = windows[real.sum(1).argsort(stable=True)]
         for batch in self.student.streamer.batches:
-            self._backward(windows[batch])
+            self._backward(self.modality.trimmed(windows[batch]))
         return self._move(rate, step)
 
     @torch.no_grad()
     def _move(self, rate: float, step: int) -> bool:
         slopes = [torch.zeros_like(x) if x.grad is None else x.grad for x, _ in self.vectors.values()]
         shared = self.team.mean(torch.cat(slopes)).split([*map(len, slopes)]) if slopes else ()
-        moves = [(pair, local(pair[0].grad)) for pair in self.matrices.values()]
+        moves = [(pair, local(pair[0].grad)) for pair in self.matrices.values() if pair[0].grad is not None]
         for (parameter, rows), slope in (*moves, *zip(self.vectors.values(), shared, strict=True)):
             rows.move(slope, rate, step)
             local(parameter).copy_(rows.weights())
@@ -95,6 +111,9 @@ class Trainer:
         with torch.no_grad():
             target = self.teacher.final(windows)
         final = self.student.final(windows)
+        if not self.modality.causal:
+            self._sample_loss(windows, final, target).backward()
+            return
         cut = final.detach().requires_grad_()
         for ours, theirs in self._logits(windows, cut, target):
             ours.backward(_slope(ours.detach(), theirs))
@@ -112,11 +131,6 @@ class Trainer:
 
 def _dtype(entry: Entry) -> torch.dtype:
     return getattr(torch, DTYPES[entry.dtype].torch)
-
-
-def _divergence(ours: Tensor, theirs: Tensor) -> Tensor:
-    theirs = theirs.log_softmax(-1, torch.float32)
-    return (theirs.exp() * (theirs - ours.log_softmax(-1, torch.float32))).sum()
 
 
 def _slope(ours: Tensor, theirs: Tensor) -> Tensor:
