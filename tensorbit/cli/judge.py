@@ -21,7 +21,7 @@ from tensorbit.recipe import Recipe, parse_recipes
 SETTINGS = {
     "text": ("evaluation", "a held-out text file, or a folder of images (default: the source's own text)"),
     "text-column": ("text_column", "the column or key that holds the text"),
-    "samples": ("evaluation_samples", f"windows of text, or images ({Recipe.evaluation_samples})"),
+    "samples": ("evaluation_samples", "windows of text, documents or images (as evaluation_samples)"),
     "sequence-length": ("sequence_length", f"tokens in a window ({Recipe.sequence_length}, or the model's context)"),
     "probes": ("probes", "a file of your own, or `none`"),
     "max-kl": ("max_kl", "exit 1 above this KL divergence"),

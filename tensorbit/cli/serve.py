@@ -4,9 +4,11 @@ import os
 import signal
 import socket
 from importlib.util import find_spec
+from pathlib import Path
 
 from tensorbit.cli.common import Parser, add_runtime, add_supplies
 from tensorbit.errors import TensorbitError, say, warn
+from tensorbit.models.tasks import EMBEDDINGS, LANGUAGE
 from tensorbit.progress import printable
 from tensorbit.serve.limits import Limits
 
@@ -53,8 +55,11 @@ def serve(arguments: list[str]) -> None:
     with _bind(options.host, options.port) as listener:
         store = open_runnable(locate(options.model), options.config, options.tokenizer)
         model = Model(store, options.device, options.threads)
-        model.generate("a", 1)  # compiles, and fails now if it ever will
+        if model._task not in (LANGUAGE, EMBEDDINGS):
+            raise TensorbitError(f"OpenAI's API has no route for {store.path}. Use tb-run, or tensorbit.load.")
+        model.generate("a", 1) if model._task == LANGUAGE else model.embed("a")  # compiles, or fails now
         name = options.name or store.source_name or store.path.stem
+        store.path = Path(name)  # which messages to clients may hold
         app = make_app(model, name, Limits(options.parallel, options.max_queue, *sizes), options.api_key)
         host, port = listener.getsockname()[:2]
         if not (options.api_key or host.startswith("127.") or host == "::1"):

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import json
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorbit.cli.common import Parser, add_runtime, add_supplies, guarded, path
 from tensorbit.errors import TensorbitError, TooLong, say
+from tensorbit.models import tasks
 from tensorbit.progress import printable
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ def _parser() -> Parser:
     parser.add_argument("--interactive", action="store_true", help="hold a conversation, a line at a time")
     parser.add_argument("--system", help="a system message; it implies --chat")
     parser.add_argument("--image", type=path, help="for a vision model: the image to classify")
+    parser.add_argument("--passage", action="append", help="for a reranker: a text to score; may be repeated")
     parser.add_argument("--max-tokens", type=int, help=f"default: {TOKENS}, or {TURN_TOKENS} with --interactive")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token")
     parser.add_argument("--top-k", type=int, default=0)
@@ -73,7 +76,10 @@ def _run(options: argparse.Namespace, file: str | Path) -> None:
         raise TensorbitError(f"There is no image {options.image}. Check the path.")
     model = Model(open_runnable(locate(file), options.config, options.tokenizer), options.device, options.threads)
     if options.image:
-        print(printable(model.classify(options.image)))
+        print(printable(model.classify(image=options.image)))
+        return
+    if model._task in tasks.ENCODERS or options.passage:
+        print(printable(_encode(model, options)))
         return
     messages = [] if options.system is None else [{"role": "system", "content": options.system}]
     if options.interactive:
@@ -81,6 +87,18 @@ def _run(options: argparse.Namespace, file: str | Path) -> None:
     else:
         prompt = "hello" if options.prompt is None else options.prompt
         _write(model, [*messages, {"role": "user", "content": prompt}] if messages or options.chat else prompt, options)
+
+
+def _encode(model: "Model", options: argparse.Namespace) -> str:
+    text = "hello" if options.prompt is None else options.prompt
+    if options.interactive or options.chat or options.system:
+        model._require(tasks.LANGUAGE)
+    if options.passage:
+        return "\n".join(f"{score:.4f}" for score in model.rerank(text, options.passage))
+    if model._task == tasks.EMBEDDINGS:
+        return json.dumps(model.embed(text).tolist())
+    found = model.classify(text)
+    return found if isinstance(found, str) else "\n".join(map("\t".join, found))
 
 
 def _converse(model: "Model", messages: list[dict[str, str]], options: argparse.Namespace) -> None:

@@ -29,6 +29,8 @@ class Past:
 
     def lends(self, count: int) -> int:
         """A sliding window or a recurrent state cannot go back."""
+        if self.decoder.cache is None:
+            return 0
         return count if count == len(self.tokens) or self.holds_only(DynamicLayer) else 0
 
     def holds_only(self, *kinds: type) -> bool:
@@ -65,8 +67,8 @@ class GenericEngine:
         store = self.network.store
         if layer.transposed and not store.entries[name].transposed:  # stored as its source has it: by columns
             entry = Entry(layer.shape, store.entries[name].dtype)
-            self._encoded[name] = Dense.encode(entry, self.network.matrix(layer))
-        elif name not in self._encoded:
+            return Dense.encode(entry, self.network.matrix(layer)).product(0, layer.shape[0], self.threads)
+        if name not in self._encoded:
             self._encoded[name] = store.encoded(name).to(self.network.device)
         rows = layer.shape[0] // len(layer.sources)
         first = (layer.slot or 0) * rows
@@ -91,12 +93,14 @@ class GenericEngine:
         if (len(whole) > self._short) != past.long:  # every key changes
             past.decoder, past.long, tokens = Decoder(self.network), not past.long, whole
         # Recurrent layers go on from a state only a token at a time.
-        singly = len(tokens) < len(whole) and not past.holds_only(DynamicLayer, DynamicSlidingWindowLayer)
+        singly = past.decoder.cache is not None and not past.holds_only(DynamicLayer, DynamicSlidingWindowLayer)
         parts = torch.tensor([tokens]).split(1 if singly else len(tokens), 1)
         logits = torch.cat([past.decoder.logits(part, max(wanted, 1))[0] for part in parts])
         past.tokens = whole
         return logits[len(logits) - wanted :].cpu().numpy()
 
     @torch.no_grad()
-    def classify(self, pixels: Tensor) -> np.ndarray:
-        return self.network.model(pixels[None].to(self.network.device)).logits[0].cpu().numpy()
+    def predict(self, samples: Tensor) -> np.ndarray:
+        """The rows of output of a model that does not generate."""
+        modality, samples = self.network.modality, samples.to(self.network.device)
+        return modality.rows(self.network.model(**modality.arguments(samples)), samples).cpu().numpy()

@@ -5,8 +5,9 @@ import threading
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import psutil
 
 from tensorbit.cpu.cores import available_cores
@@ -14,6 +15,7 @@ from tensorbit.devices import choose_device
 from tensorbit.errors import TensorbitError, TooLong, explained
 from tensorbit.formats.opening import open_runnable
 from tensorbit.formats.store import Store
+from tensorbit.models import tasks
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.progress import size
 from tensorbit.runtime.engine import Engine
@@ -24,6 +26,15 @@ from tensorbit.runtime.messages import Prompt, plain_messages
 from tensorbit.runtime.sampler import Sampling, require_count
 from tensorbit.runtime.shelf import Shelf
 from tensorbit.runtime.text import Text
+
+USES = {
+    tasks.LANGUAGE: "is a language model. Give it a prompt",
+    tasks.IMAGES: "classifies images. Give it one with --image, or call classify",
+    tasks.SEQUENCES: "classifies texts. Give it one with --prompt, or call classify",
+    tasks.TOKENS: "classifies words. Give it a text with --prompt, or call classify",
+    tasks.EMBEDDINGS: "embeds texts. Give it one with --prompt, or call embed",
+    tasks.SCORES: "scores pairs of texts. Give it --prompt and --passage, or call rerank",
+}
 
 
 class Model:
@@ -37,19 +48,30 @@ class Model:
         threads = threads or min(16, available_cores())  # more only queue for memory
         backend = choose_device(device)
         self._engine: Engine
-        if backend.name == "cpu" and is_compiled(store):
+        self._task = tasks.task_of(store.json("config.json"), store.files)
+        if backend.name == "cpu" and self._task == tasks.LANGUAGE and is_compiled(store):
             self._engine = CompiledEngine(store, threads)
         else:
             from tensorbit.runtime.generic import GenericEngine
 
             self._engine = GenericEngine(store, backend.torch(), threads)
+            self._task = self._engine.network.modality.task
         self._shelf = Shelf(self._engine, most=1)
+
+    def _require(self, *allowed: str) -> None:
+        if self._task not in allowed:
+            raise TensorbitError(f"{self._store.path} {USES[self._task]}.")
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
-        if not self._engine.vocabulary:
-            raise TensorbitError(f"{self._store.path} classifies images. Give it one with --image, or call classify.")
+        self._require(tasks.LANGUAGE)
         return Vocabulary(self._store)
+
+    @cached_property
+    def _encoder(self) -> Any:
+        from tensorbit.data.encoded import Encoder
+
+        return Encoder(self._store)
 
     def generate(self, prompt: Prompt, max_tokens: int = 50, **options: Any) -> str:
         """The text that follows `prompt`. Takes the options of `stream`."""
@@ -132,15 +154,44 @@ class Model:
         generation.pieces = list(self._run(generation))
         return generation
 
-    def classify(self, image: str | os.PathLike[str]) -> str:
-        """The likeliest label of an image file."""
+    def classify(self, text: Any = None, *, image: str | os.PathLike[str] | None = None, truncate: bool = False) -> Any:
+        """The likeliest label of a text or an image file, or each word with its label. A list gives a list."""
+        self._require(tasks.IMAGES, *(() if image else (tasks.SEQUENCES, tasks.TOKENS)))
         from tensorbit.data.images import load_images
-        from tensorbit.runtime.generic import GenericEngine
+        from tensorbit.runtime import encoders
 
-        if not isinstance(self._engine, GenericEngine) or not self._engine.network.vision:
-            raise TensorbitError(f"{self._store.path} is a language model. Give it a prompt.")
-        logits = self._engine.classify(load_images(self._store, [Path(image)])[0])
-        return str(self._engine.network.model.config.id2label[int(logits.argmax())])
+        engine: Any = self._engine
+        names = engine.network.model.config.id2label
+        if self._task == tasks.IMAGES:
+            if not isinstance(file := image or text, str | os.PathLike):
+                raise TensorbitError("Give the path of one image.")
+            return str(names[int(engine.predict(load_images(self._store, [Path(file)])).argmax())])
+        encodings, rows = self._predict(texts := encoders.strings(text), truncate)
+        labels = (str(names[int(row.argmax())]) for row in rows)
+        pairs = zip(texts, encodings, strict=True)
+        found = [encoders.words(*pair, labels) if self._task == tasks.TOKENS else next(labels) for pair in pairs]
+        return found[0] if isinstance(text, str) else found
+
+    def embed(self, text: str | Sequence[str], *, truncate: bool = False) -> np.ndarray:
+        """A text's vector, or a row for each of a list."""
+        self._require(tasks.EMBEDDINGS)
+        from tensorbit.runtime.encoders import strings
+
+        rows = self._predict(strings(text), truncate)[1]
+        return rows[0] if isinstance(text, str) else rows
+
+    def rerank(self, query: str, passages: Sequence[str], *, truncate: bool = False) -> list[float]:
+        """Each passage's score, as the model gives it: the higher, the more relevant."""
+        self._require(tasks.SCORES)
+        from tensorbit.runtime.encoders import strings
+
+        return self._predict([(strings([query])[0], text) for text in strings(passages)], truncate)[1][:, 0].tolist()
+
+    def _predict(self, texts: Sequence[Any], truncate: bool) -> tuple[list[Any], np.ndarray]:
+        from tensorbit.runtime import encoders
+
+        found, engine = encoders.encode(self._encoder, texts, truncate), cast(Any, self._engine)
+        return found, encoders.predict(engine, [(encoding.ids, encoding.type_ids) for encoding in found])
 
 
 def load_model(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | None = None) -> Model:

@@ -5,6 +5,7 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,11 +19,12 @@ from tensorbit.models.spelling import Spelling
 from tensorbit.runtime.generation import Piece
 from tensorbit.runtime.model import Model
 from tensorbit.serve.batcher import Batcher, Ticket
+from tensorbit.serve.embeddings import embed
 from tensorbit.serve.limits import Limits
 from tensorbit.serve.planning import plan
 from tensorbit.serve.refusal import Refusal
 from tensorbit.serve.replies import Reply
-from tensorbit.serve.requests import Chat, Completion, R, parse
+from tensorbit.serve.requests import Chat, Completion, Embedding, R, parse
 
 Update = tuple[int, list[Piece], bool]  # a choice's index, its new pieces, and whether they are its last
 
@@ -31,6 +33,7 @@ class Service:
     def __init__(self, model: Model, name: str, limits: Limits, key: str | None) -> None:
         self.model, self.name, self.limits, self.key = model, name, limits, key
         self.batcher, self.watchers = Batcher(model._engine, limits), set[asyncio.Task]()
+        self.embedder, self.embedding = ThreadPoolExecutor(1), 0  # and how many requests it has
         self.card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tensorbit"}
 
     @cached_property
@@ -61,6 +64,18 @@ class Service:
 
     async def complete(self, request: Request) -> Response:
         return await self._generate(request, await self._read(request, Completion))
+
+    async def embeddings(self, request: Request) -> Response:
+        asked = await self._read(request, Embedding)
+        if self.embedding > self.limits.queue:
+            raise self.limits.busy()
+        self.embedding, watcher = self.embedding + 1, asyncio.create_task(_drop_on_hang_up(request, []))
+        try:
+            work = self.embedder.submit(embed, self.model, asked, self.name, watcher.done)
+            return JSONResponse(await asyncio.wrap_future(work))
+        finally:
+            self.embedding -= 1
+            watcher.cancel()
 
     def _require_name(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -159,6 +174,7 @@ def make_app(model: Model, name: str, limits: Limits, key: str | None) -> FastAP
     guarded.get("/models/{name:path}")(service.one_model)
     guarded.post("/chat/completions")(service.chat)
     guarded.post("/completions")(service.complete)
+    guarded.post("/embeddings")(service.embeddings)
     app.include_router(guarded)
     app.get("/health")(service.health)
     for kind in (Refusal, HTTPException, TensorbitError, ClientDisconnect, Exception):

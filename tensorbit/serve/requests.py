@@ -91,6 +91,11 @@ class Completion(Generating):
         return one_or_many(self.prompt)
 
 
+class Embedding(Request):
+    input: str | Tokens | Annotated[list[str] | list[Tokens], Field(min_length=1, max_length=2048)]
+    encoding_format: Literal["float", "base64"] = "float"
+
+
 def one_or_many(given: Any) -> list[Any]:
     """Each is a string, or a list of tokens."""
     return [given] if isinstance(given, str) or isinstance(given[0], int) else given
