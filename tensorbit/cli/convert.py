@@ -1,11 +1,16 @@
 """`tensorbit merge` and `tensorbit export`."""
 
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+
 from tensorbit.cli.common import Parser, add_evaluation, add_force, add_supplies, path
-from tensorbit.errors import warn
+from tensorbit.errors import TensorbitError, warn
 from tensorbit.formats.export import export_hf, export_tb01
 from tensorbit.formats.merge import Joined
 from tensorbit.formats.opening import open_runnable, open_store, supply
 from tensorbit.formats.overwriting import require_apart, require_replaceable
+from tensorbit.formats.store import Store
 from tensorbit.progress import size
 
 
@@ -34,18 +39,27 @@ def merge(arguments: list[str]) -> None:
 def export(arguments: list[str]) -> None:
     parser = Parser(prog="tensorbit export", description="Write a pruned model in another tool's format.")
     parser.add_argument("file", type=path)
-    parser.add_argument("--format", choices=("hf", "tb01"), type=str.lower, default="hf")
-    parser.add_argument("--output", type=path, required=True, help="a folder for hf, a file for tb01")
+    parser.add_argument("--format", choices=("hf", "onnx", "tb01"), type=str.lower, default="hf")
+    parser.add_argument("--output", type=path, required=True, help="a folder for hf and onnx, a file for tb01")
     add_evaluation(parser)
     add_supplies(parser)
     add_force(parser)
     options = parser.parse(arguments)
     store = open_runnable(options.file, options.config, options.tokenizer)
-    if options.format == "hf":
+    if options.format != "tb01":
         from tensorbit.evaluate.card import model_card
 
-        export_hf(store, options.output, model_card(store, options.evaluation))
+        write = export_hf if options.format == "hf" else _onnx_writer()
+        write(store, options.output, model_card(store, options.evaluation))
     else:
         require_apart(options.output, [options.config, options.tokenizer])
         export_tb01(store, options.output, options.force)
     print(options.output)
+
+
+def _onnx_writer() -> Callable[[Store, Path, str], None]:
+    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise TensorbitError("--format onnx needs the `onnx` extra. Install tensorbit[onnx].")
+    from tensorbit.evaluate.onnx import export_onnx
+
+    return export_onnx

@@ -1,0 +1,196 @@
+"""Classifiers, embedding models and rerankers, against transformers and sentence-transformers."""
+
+import json
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import tiny
+import torch
+import transformers
+from sentence_transformers import SentenceTransformer
+from test_server import serving
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+import tensorbit
+from tensorbit.compress import passes
+from tensorbit.formats.container import Container
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"abcdefghijklmnopqrstuvwxyz"]
+TEXTS = ["a b c d e f g", "h i", "j k l m"]
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES |= {
+    "vocab_size": 64,
+    "max_position_embeddings": 64,
+    "pad_token_id": 0,
+    "initializer_range": 0.15,
+    "hidden_dim": 64,
+}
+KINDS = {
+    "bert": ("AutoModel", {}),
+    "roberta": ("AutoModelForSequenceClassification", {"num_labels": 1, "type_vocab_size": 1}),
+    "distilbert": ("AutoModelForSequenceClassification", {"num_labels": 3}),
+    "modernbert": ("AutoModelForTokenClassification", {"num_labels": 3, "local_attention": 4}),
+}
+
+
+def make_encoder(folder, kind, pooling="mean_tokens"):
+    torch.manual_seed(0)
+    auto, settings = KINDS[kind]
+    ends = dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 2)
+    getattr(transformers, auto).from_config(
+        transformers.AutoConfig.for_model(kind, **SIZES, **ends, **settings)
+    ).save_pretrained(folder)
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "[UNK]"))
+    tokenizer.pre_tokenizer, tokenizer.post_processor = (
+        pre_tokenizers.Whitespace(),
+        processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2)),
+    )
+    names = ["input_ids", "attention_mask"]
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="[PAD]", model_input_names=names
+    ).save_pretrained(folder)
+    if kind == "bert":
+        steps = enumerate([("", "Transformer"), ("1_Pooling", "Pooling"), ("2_Normalize", "Normalize")])
+        modules = [
+            {"idx": i, "name": str(i), "path": x, "type": f"sentence_transformers.models.{y}"} for i, (x, y) in steps
+        ]
+        (folder / "modules.json").write_text(json.dumps(modules))
+        (folder / "1_Pooling").mkdir()
+        flags = {"word_embedding_dimension": 32, "pooling_mode_mean_tokens": False, f"pooling_mode_{pooling}": True}
+        (folder / "1_Pooling/config.json").write_text(json.dumps(flags))
+    return folder
+
+
+@pytest.fixture
+def data(tmp_path):
+    random = np.random.default_rng(0)
+    rows = [random.choice(WORDS[4:], random.integers(2, 12)).tolist() for _ in range(600)]
+    records = [{"text": " ".join(row), "label": len(row) % 3} for row in rows]
+    (path := tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return path
+
+
+def run(source, data, *arguments, **settings):
+    common = {"calibration": data, "calibration_samples": 24, "evaluation_samples": 16}
+    return tiny.run_jobs(source, data.parent / "results", *arguments, **common | settings)
+
+
+@pytest.mark.parametrize(
+    "kind, settings",
+    [
+        ("bert", {"strategy": "BlockOBS", "keep_dense": 0.2}),
+        ("roberta", {"strategy": "BlockOBS"}),
+        ("distilbert", {"strategy": "OneShot"}),
+        ("modernbert", {"strategy": "BlockOBS", "distill_tokens": "2k"}),
+    ],
+)
+@torch.no_grad()
+def test_folder_to_predictions(kind, settings, data, cli, tmp_path):
+    with torch.enable_grad():
+        done = run(source := make_encoder(tmp_path / "source", kind), data, **settings)
+    cli("export", done.model, "--output", out := tmp_path / "hf")
+    model, tokenizer = tensorbit.load(done.model), transformers.AutoTokenizer.from_pretrained(out)
+    theirs, quality = (
+        getattr(transformers, KINDS[kind][0]).from_pretrained(out),
+        done.record("evaluate", "quality.json"),
+    )
+    printed = cli("tb-run", "--model", done.model, "--prompt", TEXTS[0], *["--passage", "a"] * (kind == "roberta")).out
+    if kind == "bert":
+        wanted = SentenceTransformer(str(out)).encode(TEXTS)
+        np.testing.assert_allclose([json.loads(printed), *model.embed(TEXTS)[1:]], wanted, atol=1e-5)
+        assert 0.7 < quality["cosine"] < 1 and "cosine" in (done.folder("report") / "summary.txt").read_text()
+    elif kind == "roberta":
+        wanted = theirs(**tokenizer([TEXTS[0]] * 4, ["a", *TEXTS], padding=True, return_tensors="pt")).logits[:, 0]
+        np.testing.assert_allclose([float(printed), *model.rerank(TEXTS[0], TEXTS)], wanted, atol=1e-4)
+        assert quality["rank_correlation"] > 0
+    elif kind == "distilbert":
+        wanted = [f"LABEL_{x}" for x in theirs(**tokenizer(TEXTS, padding=True, return_tensors="pt")).logits.argmax(1)]
+        assert model.classify(TEXTS) == wanted and printed == f"{wanted[0]}\n"
+        (few := tmp_path / "few.jsonl").write_text(
+            "\n".join(json.dumps({"text": x, "label": y}) for x, y in zip(TEXTS, wanted, strict=True))
+        )
+        assert (
+            json.loads(cli("eval", done.model, "--against", source, "--text", few, "--json").out)["pruned_accuracy"]
+            == 1
+        )
+        assert "dense_accuracy" in quality
+    else:
+        wanted = theirs(**tokenizer(TEXTS[2], return_tensors="pt")).logits[0, 1:-1].argmax(1)
+        assert model.classify(TEXTS)[2] == [(x, f"LABEL_{y}") for x, y in zip("jklm", wanted, strict=True)]
+        assert printed.startswith("a\tLABEL_")
+    with pytest.raises(tensorbit.TensorbitError, match="or call"):
+        model.generate("a")
+
+
+def test_padding_stays_out_of_the_statistics(data, tmp_path, monkeypatch):
+    counted, gram = [], passes.Moments.gram
+    monkeypatch.setattr(passes.Moments, "gram", lambda self: counted.append(self.tokens) or gram(self))
+    data.write_text("\n".join(json.dumps({"text": text}) for text in TEXTS))
+    run(make_encoder(tmp_path / "source", "bert"), data, "prune")
+    assert set(counted) == {13 + 2 * 3}
+    with pytest.raises(tensorbit.TensorbitError, match=r"calibration does not suit.*embeds.*a text file"):
+        run(tmp_path / "source", data, calibration="self")
+
+
+@pytest.mark.parametrize(
+    "pooling", ["cls_token", "max_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"]
+)
+def test_every_pooling(pooling, tmp_path):
+    model = tensorbit.load(source := make_encoder(tmp_path, "bert", pooling))
+    long, theirs = [*TEXTS, "a " * 99], SentenceTransformer(str(source))
+    np.testing.assert_allclose(model.embed(long, truncate=True), theirs.encode(long), atol=1e-5)
+    with pytest.raises(tensorbit.TensorbitError, match="101 tokens, and the model takes 64"):
+        model.embed(long)
+
+
+def test_bits_distillation_onnx_and_the_server(data, cli, tmp_path):
+    done = run(make_encoder(tmp_path / "source", "bert"), data, bits=4, distill_tokens="12k", distill_rate=0.01)
+    curve = Container(done.model).provenance["distillation"]["curve"]
+    assert curve[-1][1] < 0.9 * curve[0][1]
+    for kind in ("hf", "onnx"):
+        cli("export", done.model, "--format", kind, "--output", tmp_path / kind)
+    theirs, file = SentenceTransformer(str(tmp_path / "hf")), tmp_path / "onnx/model.onnx"
+    given = dict(theirs.tokenizer(TEXTS, padding=True, return_token_type_ids=True, return_tensors="np"))
+    np.testing.assert_allclose(onnxruntime.InferenceSession(file).run(None, given)[0], theirs.encode(TEXTS), atol=1e-4)
+    wide = [x for x in map(onnx.numpy_helper.to_array, onnx.load(file).graph.initializer) if x.shape == (32, 64)]
+    assert [(x.T.reshape(-1, 4) != 0).sum(1).max() for x in wide] == [
+        2,
+        2,
+    ] and b"site-packages" not in file.read_bytes()
+
+    with serving(done.model, tmp_path) as client:
+        reply = client.embeddings.create(model="m", input=TEXTS)
+        np.testing.assert_allclose([x.embedding for x in reply.data], theirs.encode(TEXTS), atol=0.02)
+        (one,) = client.embeddings.create(
+            model="m", input=theirs.tokenizer.encode(TEXTS[0]), encoding_format="float"
+        ).data
+        assert one.embedding == pytest.approx(reply.data[0].embedding, abs=0.01) and reply.usage.total_tokens == 19
+        for route, body in (
+            ("embeddings", {"input": "a " * 99}),
+            ("embeddings", {"input": "a", "dimensions": 3}),
+            ("completions", {"prompt": "a"}),
+        ):
+            assert client.raw.post(f"/v1/{route}", json=body).status_code == 400
+
+
+def test_a_vision_transformer_with_bits_distillation_labels_and_onnx(cli, tmp_path):
+    (tmp_path / "images").mkdir()
+    tiny.make_images(tmp_path / "images/LABEL_1", 30)
+    done = run(
+        tiny.make_vit(tmp_path / "vit"),
+        tmp_path / "images",
+        calibration_samples=6,
+        evaluation_samples=4,
+        bits=8,
+        distill_tokens="2k",
+    )
+    assert (
+        "dense_accuracy" in done.record("evaluate", "quality.json") and Container(done.model).provenance["distillation"]
+    )
+    cli("export", done.model, "--format=onnx", "--output", tmp_path / "onnx")
+    (logits,) = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx").run(
+        None, {"pixel_values": np.zeros((1, 3, 32, 32), "f")}
+    )
+    assert logits.shape == (1, 5)
