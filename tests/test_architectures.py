@@ -1,5 +1,7 @@
 """Every family goes from a folder to text, and agrees with plain transformers."""
 
+import json
+
 import numpy as np
 import pytest
 import tiny
@@ -8,6 +10,8 @@ import transformers
 from safetensors.torch import load_file
 
 import tensorbit
+from benchmarks import architectures
+from benchmarks.tiny_configs import tiny_model
 from tensorbit.cli.main import main
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.formats.container import Container
@@ -94,3 +98,37 @@ def test_vision_transformer(tmp_path, strategy):
 
     best = exported(load_images(Checkpoint(source), [images / "1.png"])).logits.argmax().item()
     assert tensorbit.load(run.model).classify(images / "1.png") == exported.config.id2label[best]
+
+
+@pytest.mark.parametrize(
+    "kind", ["jamba", "nemotron_h", "gpt_oss", "llama4_text", "deepseek_v3", "gemma4_text", "openai-gpt"]
+)
+def test_one_of_each_kind(kind, tmp_path):
+    assert architectures.outcome(kind, tmp_path) == (architectures.WORKS, "")
+    layers = json.loads((tmp_path / "layers.json").read_text())
+    assert sum(layer["pruned"] and not layer["note"] for layer in layers) > 0.8 * len(layers)
+
+
+def test_experts_that_lie_inputs_first(cli, tmp_path):
+    tiny_model("gpt_oss").save_pretrained(source := tmp_path / "source")
+    tiny.save_tokenizer(source, chat=False)
+    run = tiny.run_jobs(source, tmp_path / "results", "smoke", bits=8, distill_tokens=64)
+    for kind in ("hf", "tb01"):
+        cli("export", run.model, "--format", kind, "--output", tmp_path / kind)
+        cli("diff", run.model, tmp_path / kind, "--atol", 0)
+    experts = load_file(tmp_path / "hf/model.safetensors")["model.layers.0.mlp.experts.down_proj"]
+    assert (experts.mT.reshape(-1, 4) != 0).sum(1).max() == 2
+
+
+def test_a_wrapper_s_language_model_is_pruned_and_its_tower_listed(cli, tmp_path):
+    tiny_model("gemma3").save_pretrained(source := tmp_path / "source")
+    tiny.save_tokenizer(source, chat=False)
+    run = tiny.run_jobs(source, tmp_path / "results")
+    pruned = [name for name, entry in Container(run.model).entries.items() if entry.pattern]
+    assert len(pruned) == 28 and all("language_model" in name for name in pruned)
+    assert "vision_tower" in (run.folder("report") / "report.html").read_text()
+
+
+def test_a_weight_that_is_not_loaded_is_read_when_used(llama):
+    weight, tensors = Network(Checkpoint(llama)).blocks[1].mlp.up_proj.weight, load_file(llama / "model.safetensors")
+    assert torch.equal(weight.T[:5] * 2, tensors["model.layers.1.mlp.up_proj.weight"].float().T[:5] * 2)
