@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class Hub(ThreadingHTTPServer):
     """Serves `folder` as org/tiny, as org/gated with the token, and as the data set org/texts.
 
-    Each download of weights takes the next of `faults`: a status, "drop", "flip" or "hang".
+    Each download of weights takes the next of `faults`: a status, "drop", "flip", "hang", "limit" or "expire".
     """
 
     token = "hf_madeUpForThisTest"
@@ -44,7 +44,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
-        if not re.search("org/(tiny|gated|texts)/", f"{path}/"):
+        if path == "/expired":
+            self.reply(403)
+        elif not re.search("org/(tiny|gated|texts)/", f"{path}/"):
             self.reply(404, X_Error_Code="RepoNotFound")
         elif path.startswith("/api/"):
             files = [{"rfilename": str(x.relative_to(hub.folder))} for x in hub.folder.rglob("*") if x.is_file()]
@@ -107,6 +109,12 @@ class Handler(BaseHTTPRequestHandler):
             fault = hub.faults.pop(0) if hub.faults else None
         if isinstance(fault, int):
             return self.reply(fault, Retry_After=0)
+        if fault == "limit":
+            return self.reply(429, RateLimit='"resolvers";r=0;t=1')
+        if fault == "expire":
+            return self.reply(302, Location="/expired")
+        if isinstance(fault, threading.Barrier):
+            fault.wait(20)
         if fault == "flip":
             body = body[:-1] + bytes([body[-1] ^ 1])
         sent = len(body) // 3 if fault in ("drop", "hang") else None

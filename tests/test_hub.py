@@ -1,11 +1,15 @@
 """Downloads, from a loopback Hub."""
 
 import json
+import threading
+import time
 
+import huggingface_hub
 import pytest
 import tiny
 
 from tensorbit import TensorbitError
+from tensorbit.hub import repository
 
 
 def weights(folder):
@@ -27,6 +31,36 @@ def test_a_hub_that_stays_bad_is_refused(hub, tmp_path):
         with pytest.raises(TensorbitError, match=message):
             tiny.run_jobs("org/tiny", tmp_path / "results", "download")
     assert not list((tmp_path / "results").rglob("*.safetensors"))
+
+
+def test_a_rate_limit_is_waited_out_and_an_expired_address_renewed(hub, llama, cli, tmp_path, monkeypatch):
+    pauses, hub.faults = [], ["limit", "expire"]
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    cli("download", "--repo", "org/tiny", "--output", tmp_path / "out")
+    assert weights(tmp_path / "out") == weights(llama) and pauses[0] == pytest.approx(1, abs=0.1)
+    hub.faults = ["limit"] * 20
+    assert "rate limit" in cli("download", "--repo", "org/tiny", "--output", tmp_path / "other", status=1).err
+
+
+def test_files_arrive_together(hub, cli, tmp_path):
+    (hub.folder / "model.safetensors").unlink()
+    tiny.make_model(hub.folder, save={"max_shard_size": "20KB"})
+    hub.faults = [barrier := threading.Barrier(3)] * 3
+    cli("download", "--repo", "org/tiny", "--output", tmp_path / "out")
+    assert not barrier.broken and not hub.faults
+
+
+def test_the_user_s_cache_is_linked_from_and_works_offline(hub, llama, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(repository, "LARGEST_PLAIN", 0)  # so huggingface_hub fetches every file, into its cache
+    cli("download", "--repo", "org/tiny", "--output", tmp_path / "out")
+    huggingface_hub.hf_hub_download("org/tiny", "config.json")
+    monkeypatch.setattr(repository, "LARGEST_PLAIN", 1 << 40)
+    online = tiny.run_jobs("org/tiny", tmp_path / "online", "merge", method="magnitude")
+    assert len(hub.downloads) == 1 and next(online.results.rglob("model.safetensors")).stat().st_nlink >= 3
+    hub.close()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    offline = tiny.run_jobs("org/tiny", tmp_path / "offline", "merge", method="magnitude")
+    assert offline.model.read_bytes() == online.model.read_bytes()
 
 
 def test_gated_and_misspelt(hub, tmp_path):

@@ -33,6 +33,5 @@ def download(arguments: list[str]) -> None:
         print(f"Would fetch {size(wanted)} into {folder}.")
     elif not options.list_only:
         with holding(wait_for_lock(folder / ".lock")):
-            for name, listed in files.items():
-                hub.Repository(options.repo, pinned["revision"]).fetch(name, listed, folder / name)
+            hub.Repository(options.repo, pinned["revision"]).fetch_all(files, folder)
         print(f"{folder} holds {options.repo} at {pinned['revision']}.")

@@ -118,6 +118,5 @@ def _source(name: str, provenance: dict[str, Any]) -> Path:
     pinned = hub.pin_model(name, (made_from.get("name") == name and made_from.get("revision")) or Recipe.revision, {})
     folder = user_cache() / "tensorbit/models" / str(pinned["revision"])
     with holding(wait_for_lock(folder / ".lock")):
-        for file, listed in pinned["files"].items():
-            hub.Repository(name, pinned["revision"]).fetch(file, listed, folder / file)
+        hub.Repository(name, pinned["revision"]).fetch_all(pinned["files"], folder)
     return folder

@@ -5,16 +5,20 @@ import io
 import os
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx2
 import huggingface_hub
 import tenacity
-from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, parse_ratelimit_headers
 
+from tensorbit.artifacts import link
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.store import MAX_INDEX
 from tensorbit.progress import Progress
@@ -22,6 +26,9 @@ from tensorbit.progress import Progress
 T = TypeVar("T")
 ATTEMPTS = 8  # in a row, without a byte gained
 TIMEOUT = 60.0
+ETAG = "[0-9a-f]{40}|[0-9a-f]{64}"
+AT_ONCE = 4  # files
+LARGEST_PLAIN = 50_000_000_000  # bytes. The Hub serves a larger file only through Xet.
 
 
 class Unreachable(TensorbitError):
@@ -61,6 +68,11 @@ class Repository:
             if not _may_pass(error):
                 raise TensorbitError(self._refusal(error, error.response.status_code)) from None
             cause = f"HTTP {error.response.status_code}"
+            if error.response.status_code == 429:
+                raise Unreachable(
+                    f"The Hub's rate limit holds up {self.name}. Set HF_TOKEN for a higher one, or run the same "
+                    "command later: what has arrived is kept."
+                ) from None
         except (errors.HFValidationError, errors.FileMetadataError):
             raise TensorbitError(f"{self.name} is neither a folder nor a Hub id. Check the spelling.") from None
         raise Unreachable(
@@ -80,7 +92,7 @@ class Repository:
 
     def describe(self, file: str, attempts: int = ATTEMPTS) -> dict[str, Any]:
         found = self.patiently(lambda: huggingface_hub.get_hf_file_metadata(self.url(file), timeout=TIMEOUT), attempts)
-        if found.size is None or not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", found.etag or ""):
+        if found.size is None or not re.fullmatch(ETAG, found.etag or ""):
             raise TensorbitError(f"The Hub gives no size or checksum for {file} of {self.name}. Check HF_ENDPOINT.")
         return {"size": found.size, "etag": found.etag, "revision": found.commit_hash}
 
@@ -101,7 +113,23 @@ class Repository:
     def read(self, file: str, stop: int | None = None) -> bytes:
         return self.patiently(lambda: b"".join(self.chunks(file, 0, stop)))
 
+    def cached(self, file: str) -> Path | None:
+        """In the user's Hugging Face cache, unchecked."""
+        with suppress(errors.HFValidationError):
+            found = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision, repo_type=self.kind)
+            return Path(found) if isinstance(found, str) else None
+        return None
+
+    def _sound_copy(self, file: str, listed: dict[str, Any]) -> Path | None:
+        """The cache keeps a file under its checksum, so another commit's may serve."""
+        blob = Path(
+            constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.name, repo_type=self.kind), "blobs", listed["etag"]
+        )
+        return next((path.resolve() for path in {self.cached(file) or blob, blob} if is_whole(path, listed)), None)
+
     def read_small(self, file: str, listed: dict[str, Any]) -> bytes:
+        if copy := self._sound_copy(file, listed):
+            return copy.read_bytes()
         for _ in range(3):
             data = self.read(file)
             if _checksum(io.BytesIO(data), listed).hexdigest() == listed["etag"]:
@@ -110,13 +138,33 @@ class Repository:
 
     def header(self, file: str, size: int) -> io.BytesIO:
         """The start of a safetensors file, up to its first weight."""
+        if (copy := self.cached(file)) and copy.stat().st_size == size:
+            with copy.open("rb") as held:
+                return io.BytesIO((start := held.read(8)) + held.read(min(int.from_bytes(start, "little"), MAX_INDEX)))
         length = int.from_bytes(self.read(file, 8), "little")
         return io.BytesIO(self.read(file, min(size, 8 + length if length <= MAX_INDEX else 8)))
+
+    def fetch_all(self, files: dict[str, Any], folder: Path) -> None:
+        """Several at once. Unlike an executor's, these threads do not hold up Ctrl-C."""
+        with ThreadPool(AT_ONCE) as pool:
+            pool.starmap(self.fetch, [(name, listed, folder / name) for name, listed in files.items()], 1)
+
+    def _fetch_through_xet(self, file: str, listed: dict[str, Any], path: Path) -> None:
+        """It lands in the user's cache, and does not resume in mid-file."""
+        options: Any = {"revision": self.revision, "repo_type": self.kind}
+        self.patiently(lambda: huggingface_hub.hf_hub_download(self.name, file, **options))
+        if not (copy := self._sound_copy(file, listed)):
+            raise self._corrupt(file)
+        link(copy, path)
 
     def fetch(self, file: str, listed: dict[str, Any], path: Path) -> None:
         """Bring a file to `path`, going on from whatever an earlier run left."""
         if is_whole(path, listed):
             return
+        if copy := self._sound_copy(file, listed):
+            return link(copy, path)
+        if listed["size"] > LARGEST_PLAIN:
+            return self._fetch_through_xet(file, listed, path)
         partial = path.with_name(f"{path.name}.download")
         path.parent.mkdir(parents=True, exist_ok=True)
         for _ in range(3):
@@ -146,14 +194,23 @@ class Repository:
 
 def _may_pass(error: BaseException) -> bool:
     if isinstance(error, errors.HfHubHTTPError):
-        return error.response.status_code in (408, 429) or error.response.status_code >= 500
+        status = error.response.status_code
+        # A signed address that the Hub sent us to has expired. The next attempt asks for a new one.
+        expired = status == 403 and bool(error.response.history) and "X-Error-Code" not in error.response.headers
+        return status in (408, 429) or status >= 500 or expired
     return isinstance(error, httpx2.TransportError)
 
 
 def _asked_pause(state: tenacity.RetryCallState) -> float:
     error = state.outcome and state.outcome.exception()
-    wait = error.response.headers.get("Retry-After", "") if isinstance(error, errors.HfHubHTTPError) else ""
-    return min(int(wait), 300) + 0.01 if wait.isdigit() else 0
+    if not isinstance(error, errors.HfHubHTTPError):
+        return 0
+    wait, limit = error.response.headers.get("Retry-After", ""), parse_ratelimit_headers(error.response.headers)
+    if not wait.isdigit() and limit and error.response.status_code == 429:
+        wait = str(limit.reset_in_seconds)
+    if wait.isdigit() and int(wait) > 5:
+        say(f"The Hub asks for a pause of {wait} s.")
+    return min(int(wait), 600) + 0.01 if wait.isdigit() else 0
 
 
 def _checksum(file: Any, listed: dict[str, Any]) -> Any:
@@ -167,3 +224,12 @@ def is_whole(path: Path, listed: dict[str, Any]) -> bool:
         return False
     with path.open("rb") as file:
         return bool(_checksum(file, listed).hexdigest() == listed["etag"])
+
+
+def describe_copy(path: Path) -> dict[str, Any]:
+    """What `Repository.describe` would say of a file in the cache, whose blob is named for its checksum."""
+    listed: dict[str, Any] = {"size": path.stat().st_size, "etag": path.resolve().name}
+    if not re.fullmatch(ETAG, listed["etag"]):  # a cache without links
+        with path.open("rb") as file:
+            listed["etag"] = _checksum(file, listed | {"etag": "0" * 64 * (path.suffix == ".safetensors")}).hexdigest()
+    return listed

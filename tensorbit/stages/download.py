@@ -12,8 +12,7 @@ def download(manifest: Path, source: dict[str, Any], model: Path, papers: dict[s
     if source["revision"]:
         from tensorbit import hub
 
-        for name, listed in (source["files"] | (papers or {})).items():
-            hub.Repository(source["name"], source["revision"]).fetch(name, listed, model / name)
+        hub.Repository(source["name"], source["revision"]).fetch_all(source["files"] | (papers or {}), model)
     files = {
         name: {
             "size": listed["size"],
