@@ -1,39 +1,18 @@
-"""Launch the CUDA kernels on torch's memory and stream. Each function has its CPU twin's signature."""
+"""The grid and the arguments of each CUDA kernel. Each function has its CPU twin's signature."""
 
-import warnings
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 import torch
-from numba import cuda
 from torch import Tensor
 
 from tensorbit.cuda import kernels
+from tensorbit.cuda.dispatch import launch as _launch
 from tensorbit.cuda.kernels import SPAN, SWEEP_THREADS, THREADS
-from tensorbit.devices import simulating
 from tensorbit.dtypes import PACKABLE
 from tensorbit.pattern import Operand, Packed, ceil_div
 
 MAX_GRID_Y = 65535
-
-
-def _launch(kernel: Any, grid: tuple[int, ...], threads: int, *arguments: Any) -> None:
-    devices = {item.device for item in arguments if isinstance(item, Tensor)}
-    if len(devices) != 1:
-        raise ValueError(f"a kernel's tensors lie on several devices: {devices}")
-    if not all(grid):
-        return
-    flat = [item.view(-1) if isinstance(item, Tensor) else item for item in arguments]  # refuses to copy
-    if simulating():
-        kernel[grid, threads](*(item.numpy() if isinstance(item, Tensor) else item for item in flat))
-        return
-    device = devices.pop()
-    with cuda.gpus[device.index], warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Grid size")
-        stream = cuda.external_stream(torch.cuda.current_stream(device).cuda_stream)
-        kernel[grid, threads, stream](
-            *(cuda.as_cuda_array(x, sync=False) if isinstance(x, Tensor) else x for x in flat)
-        )
 
 
 def _per_group(matrix: Tensor, m: int) -> tuple[int]:
@@ -72,12 +51,18 @@ def sweep(weights: Tensor, factor: Tensor, n: int, m: int, errors: Tensor) -> No
     )
 
 
+def _in_grids(inputs: Tensor, out: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    if inputs.shape[0] <= MAX_GRID_Y:  # splitting takes as long as a launch
+        return [(inputs, out)]
+    return zip(inputs.split(MAX_GRID_Y), out.split(MAX_GRID_Y), strict=True)
+
+
 def multiply(inputs: Tensor, packed: Packed, out: Tensor) -> None:
     kernel = kernels.multiply(*packed.pattern, PACKABLE.index(packed.dtype))
     values = packed.values.view(torch.int32) if packed.pattern == (2, 4) else packed.values
     tiles, groups = values.shape[:2]
-    for x, y in zip(inputs.split(MAX_GRID_Y), out.split(MAX_GRID_Y), strict=True):
-        _launch(kernel, (tiles, len(x)), THREADS, x, values, packed.positions, packed.rows, groups, y)
+    for x, y in _in_grids(inputs, out):
+        _launch(kernel, (tiles, x.shape[0]), THREADS, x, values, packed.positions, packed.rows, groups, y)
 
 
 def _words(values: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -99,8 +84,8 @@ def multiply_integers(inputs: Tensor, matrix: Operand, out: Tensor) -> None:
     assert matrix.scales is not None and matrix.factors is not None
     kernel, (tiles, spans) = kernels.multiply_integers(matrix.bits, bool(matrix.pattern)), matrix.values.shape[:2]
     weights = *_words(matrix.values, matrix.positions), matrix.scales
-    for x, y in zip(inputs.split(MAX_GRID_Y), out.split(MAX_GRID_Y), strict=True):
-        rounded, units = x.new_empty(len(x), len(matrix.factors), dtype=torch.int8), x.new_empty(len(x), spans)
+    for x, y in _in_grids(inputs, out):
+        rounded, units = x.new_empty(x.shape[0], len(matrix.factors), dtype=torch.int8), x.new_empty(x.shape[0], spans)
         grid = (ceil_div(units.numel(), THREADS),)
         _launch(kernels.round_inputs(), grid, THREADS, x, matrix.factors, matrix.columns, rounded, units)
-        _launch(kernel, (tiles, len(x)), THREADS, rounded, units, *weights, out.shape[1], spans, y)
+        _launch(kernel, (tiles, x.shape[0]), THREADS, rounded, units, *weights, out.shape[1], spans, y)

@@ -8,7 +8,9 @@ import pytest
 import tiny
 import torch
 
+from benchmarks import stand_in
 from tensorbit.compress.block import BlockPruner
+from tensorbit.cuda import kernels
 from tensorbit.devices import choose_device
 from tensorbit.errors import TensorbitError
 
@@ -57,3 +59,14 @@ def test_cuda_out_of_memory_names_the_setting_and_keeps_blocks(llama, tmp_path, 
 def test_cuda_path_leaves_no_tensor_on_the_wrong_device():
     """In a process of its own, since it registers a device with torch."""
     assert "4 passed" in tiny.call([sys.executable, "-m", "pytest", "-q", HERE / "placement.py"], tiny.ROOT).stdout
+
+
+def test_cuda_kernels_launch_through_numba_on_a_stand_in_driver(tmp_path):
+    printed = tiny.call([sys.executable, HERE / "on_driver.py"], tiny.ROOT, **stand_in.build(tmp_path)).stdout
+    factories = [name for name, value in vars(kernels).items() if hasattr(value, "cache_info") and name[0] != "_"]
+    assert printed.split() == sorted(factories)
+
+
+def test_cuda_driver_that_is_too_old_is_named(tmp_path):
+    printed = tiny.call([tiny.BIN / "tensorbit", "doctor"], tmp_path, STAND_IN_CUDA="12040", **stand_in.build(tmp_path))
+    assert torch.version.cuda is None or ("only CUDA 12" in printed.stdout and "`cuda12`" in printed.stdout)
