@@ -3,12 +3,14 @@
 Arrays are contiguous numpy arrays or torch tensors, and reach the kernels without a copy.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tensorbit.devices import simulating
-from tensorbit.dtypes import DTYPES, bits
+from tensorbit.dtypes import DTYPES, bits, to_torch
 from tensorbit.pattern import Array, Operand, Packed, Pattern
 
 
@@ -104,6 +106,16 @@ def multiply(inputs: Array, packed: Packed, threads: int = 1) -> Array:
 
         program.multiply(np.asarray(inputs), packed.operand(), np.asarray(out), threads)
     return out
+
+
+def product(packed: Packed, threads: int) -> Callable[[Array], Array]:
+    """`multiply`, or on a GPU whatever is faster."""
+    plain = partial(multiply, packed=packed, threads=threads)
+    if not (getattr(packed.values, "is_cuda", False) and packed.pattern == (2, 4) and packed.dtype != "fp32"):
+        return plain
+    from tensorbit.cuda.tensor_cores import Choice
+
+    return Choice(plain, lambda: to_torch(unpack(packed), packed.dtype))
 
 
 def concatenate(parts: list[Array]) -> Array:

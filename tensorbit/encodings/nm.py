@@ -83,5 +83,6 @@ class Sparse(Encoded):
         return self.packed.operand()
 
     def product(self, first: int, last: int, threads: int) -> Callable[[Array], Array]:
-        tiles = self.packed.tiles(first, last)  # the first may begin with rows of another expert
-        return lambda inputs: kernels.multiply(inputs, tiles, threads)[:, first % TILE :].contiguous()
+        multiply, skipped = kernels.product(self.packed.tiles(first, last), threads), first % TILE
+        # The first tile may begin with rows of another expert.
+        return (lambda inputs: multiply(inputs)[:, skipped:].contiguous()) if skipped else multiply

@@ -28,6 +28,7 @@ from tensorbit.runtime.text import Text
 from tensorbit.stages.loading import load_tensor, open_network
 
 TOLERANCE = 1e-3  # of the logits' range
+GPU_TOLERANCE = 0.03  # likewise, with sparse tensor cores, whose inputs have 16 bits
 ROUNDED_TOLERANCE = 0.1  # likewise, with 8-bit inputs and a 16-bit cache. `_check_products` is the strict test.
 PRODUCT_TOLERANCE = 1e-4
 CHECKED_ROWS = 4096
@@ -55,6 +56,11 @@ def smoke(
             if windows
             else _generate(prompt, max_tokens, model, reference)
         )
+        if (error := results[-1]["logit_error"]) > _tolerance(model._store, place):
+            raise TensorbitError(
+                f"The smoke test failed: the runtime's logits differ from transformers' by {error:.1e} of their "
+                f"range. {ADVICE}"
+            )
     write_json(record, results[0] | {"reference": "transformers" if plain else "streamed"})
 
 
@@ -96,7 +102,7 @@ def _generate(text: str, max_tokens: int, model: Model, reference: Any) -> dict[
         "prompt": text,
         "chat": chat,
         "text": "".join(piece.text for piece in generation.pieces),
-        "logit_error": _disagreement(ours, theirs, model._store),
+        "logit_error": _disagreement(ours, theirs),
     }
 
 
@@ -119,16 +125,16 @@ def _predict(samples: torch.Tensor, model: Any, modality: Modality, reference: A
         count = int(real[0].sum()) if modality.task == tasks.TOKENS else 1
     numbers = modality.task in (tasks.EMBEDDINGS, tasks.SCORES)
     shown = [f"{x:.3f}" for x in ours[0, :6]] if numbers else [labels[int(x)] for x in ours[:count].argmax(1)]
-    return {"prompt": prompt, "text": " ".join(shown), "logit_error": _disagreement(ours, theirs.numpy(), model._store)}
+    return {"prompt": prompt, "text": " ".join(shown), "logit_error": _disagreement(ours, theirs.numpy())}
 
 
-def _disagreement(ours: np.ndarray, theirs: np.ndarray, store: Store) -> float:
+def _disagreement(ours: np.ndarray, theirs: np.ndarray) -> float:
     if not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
         raise TensorbitError("The smoke test failed: the pruned model's logits are not finite. Raise `damping`.")
-    error = float(np.abs(ours - theirs).max() / max(np.ptp(theirs), 1.0 if theirs.shape[1] <= 2 else 1e-30))
-    if error > (ROUNDED_TOLERANCE if any(entry.bits for entry in store.entries.values()) else TOLERANCE):
-        raise TensorbitError(
-            f"The smoke test failed: the runtime's logits differ from transformers' by {error:.1e} of their "
-            f"range. {ADVICE}"
-        )
-    return error
+    return float(np.abs(ours - theirs).max() / max(np.ptp(theirs), 1.0 if theirs.shape[1] <= 2 else 1e-30))
+
+
+def _tolerance(store: Store, device: str) -> float:
+    if any(entry.bits for entry in store.entries.values()):
+        return ROUNDED_TOLERANCE
+    return TOLERANCE if device == "cpu" else GPU_TOLERANCE
