@@ -10,12 +10,16 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from tensorbit.encodings import Dense, Encoded, Entry
+from tensorbit.errors import first_line, warn
 from tensorbit.formats.store import Store
 from tensorbit.models.decoder import Decoder
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import OUTSIDE, Network, Product
 from tensorbit.models.residency import token_bytes
 from tensorbit.runtime.engine import Feed
+from tensorbit.runtime.graph import TokenGraph, suits
+
+GRAPH_TOKENS = 16  # fewer to come do not repay the recording
 
 
 @dataclass
@@ -24,13 +28,15 @@ class Past:
 
     decoder: Decoder
     size: int
+    capacity: int
     tokens: list[int] = field(default_factory=list)
     long: bool = False  # whether its keys have LongRoPE's second set of frequencies
+    graph: TokenGraph | None = None  # which then holds the keys and values
 
     def lends(self, count: int) -> int:
         """A sliding window or a recurrent state cannot go back."""
         if self.decoder.cache is None:
-            return 0
+            return count if self.graph else 0
         return count if count == len(self.tokens) or self.holds_only(DynamicLayer) else 0
 
     def holds_only(self, *kinds: type) -> bool:
@@ -43,6 +49,7 @@ class GenericEngine:
     def __init__(self, store: Store, device: torch.device, threads: int) -> None:
         store.keep_mapped()
         self.network, self.threads = Network(store, device), threads
+        self.graphs = device.type == "cuda"
         self._encoded: dict[str, Encoded] = {}
         for part in range(OUTSIDE, len(self.network.blocks)):
             self.network.load(part, self._product)
@@ -78,8 +85,10 @@ class GenericEngine:
         return capacity * token_bytes(self.network)
 
     def cache(self, capacity: int, donor: Past | None = None, count: int = 0) -> Past:
-        past = Past(Decoder(self.network), self.cache_size(capacity))
-        if donor and count:
+        past = Past(Decoder(self.network), self.cache_size(capacity), capacity)
+        if donor and count and donor.graph:
+            past.decoder.cache, past.tokens = donor.graph.plain_cache(count), donor.tokens[:count]
+        elif donor and count:
             past.decoder.cache, past.tokens, past.long = deepcopy(donor.decoder.cache), donor.tokens[:count], donor.long
             if count < len(donor.tokens):
                 past.decoder.cache.crop(count - len(donor.tokens))
@@ -90,6 +99,10 @@ class GenericEngine:
 
     def _feed(self, past: Past, tokens: list[int], wanted: int) -> np.ndarray:
         whole, past.tokens = past.tokens + tokens, []  # an error leaves nothing to lend
+        if past.graph:
+            logits = torch.cat([past.graph(token).cpu() for token in tokens])
+            past.tokens = whole
+            return logits[len(logits) - wanted :].numpy()
         if (len(whole) > self._short) != past.long:  # every key changes
             past.decoder, past.long, tokens = Decoder(self.network), not past.long, whole
         # Recurrent layers go on from a state only a token at a time.
@@ -97,7 +110,19 @@ class GenericEngine:
         parts = torch.tensor([tokens]).split(1 if singly else len(tokens), 1)
         logits = torch.cat([past.decoder.logits(part, max(wanted, 1))[0] for part in parts])
         past.tokens = whole
+        if self.graphs and len(tokens) == 1 and past.capacity - len(whole) >= GRAPH_TOKENS:
+            self._record(past, logits)
         return logits[len(logits) - wanted :].cpu().numpy()
+
+    def _record(self, past: Past, logits: Tensor) -> None:
+        model = self.network.model
+        if past.holds_only(DynamicLayer, DynamicSlidingWindowLayer) and suits(model, past.capacity):
+            try:
+                past.graph = TokenGraph(past.decoder, past.capacity, past.tokens[-1], logits)
+                past.decoder.cache = None
+            except Exception as error:
+                self.graphs = False
+                warn(f"The token step cannot be a CUDA graph, so it is slower: {first_line(error)}")
 
     @torch.no_grad()
     def predict(self, samples: Tensor) -> np.ndarray:
