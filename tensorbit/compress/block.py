@@ -24,6 +24,7 @@ from tensorbit.models.streaming import Streamer
 
 RELAXATION = 0.03
 ROUNDING_DAMPING = 0.3
+WIDEST_EIGH = 24576  # cuSOLVER fails on wider matrices, so on a GPU such a layer is solved without the metric
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,8 @@ class BlockPruner:
 
     def _solver(self, layers: list[Layer]) -> Callable[[solvers.Problem], Tensor]:
         pattern = self.chosen[layers[0]].pattern
-        if all(layer in self.sensitivity for layer in layers):
+        decomposable = self.network.device.type == "cpu" or layers[0].shape[1] <= WIDEST_EIGH
+        if decomposable and all(layer in self.sensitivity for layer in layers):
             metrics = [metric for layer in layers for metric in self.sensitivity.pop(layer).metrics()]
             return partial(solvers.weighted_admm, metrics=metrics, pattern=pattern)  # type: ignore[arg-type]
         return partial(getattr(solvers, str(self.settings.strategy.solver)), pattern=pattern)

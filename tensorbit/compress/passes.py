@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from tensorbit.compress.probe import Additions, Step, same
 from tensorbit.cpu.cores import free_memory
 from tensorbit.matmul import add_gram, linear, mirror, tf32, transposed
 from tensorbit.models.layers import Layer
-from tensorbit.models.network import Product
-from tensorbit.models.streaming import Stop, Streamer, replaced
+from tensorbit.models.network import CPU, Product
+from tensorbit.models.streaming import Stop, Streamer, first, replaced
 
-MEMO_BYTES = 2 << 30  # on the CPU; with less room, outputs are computed again instead
+MEMO_BYTES = 2 << 30  # on the CPU; for an eager pass
 
 
 @dataclass
@@ -53,6 +54,7 @@ class BlockPass:
     """One stream of hidden states at a block's input, with the products that it meets there.
 
     A child of the block whose layers are all settled runs once per batch: its output is remembered.
+    With room to be `eager`, so does one whose last layer is being solved, since that layer's inputs are kept too.
     """
 
     def __init__(self, streamer: Streamer, block: int, states: Tensor, products: dict[Layer, Product]) -> None:
@@ -68,7 +70,9 @@ class BlockPass:
         }
         widest = max((layer.shape[1] for layer in products), default=0)
         wanted = 4 * states.shape[0] * states.shape[1] * (widest + 4 * states.shape[2])
-        self.remember = wanted < _spare_bytes(network.device)
+        self.eager = wanted < _spare_bytes(network.device)
+        self.place = network.device if self.eager or states.nbytes < _spare_bytes(network.device) else CPU
+        self.remember = self.eager or self.place.type != "cpu" or states.nbytes < free_memory() / 4
 
     def run(self, batch: slice, overrides: dict[Layer, Product], closing: Step | None = None) -> Tensor:
         """The block's output, unless an override stops the pass."""
@@ -79,13 +83,14 @@ class BlockPass:
         def child(index: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
             module = children[index]
             if (batch.start, module) in self.memo and not self.children[module] & overrides.keys():
-                return self.memo[batch.start, module]
+                return _moved(self.memo[batch.start, module], self.streamer.network.device)
             output = forward(*args, **kwargs)
             open_layers = self.children[module] & self.unsettled
-            if closing and closing.closes is module:
+            if self.eager and closing and closing.closes is module:
                 open_layers -= {closing.layers[0]}
-            if self.remember and not open_layers and (overrides or closing):
-                self.memo[batch.start, module] = output
+            narrow = self.eager or first(output).shape[-1] == self.states.shape[-1]
+            if self.remember and narrow and not open_layers and (overrides or closing):
+                self.memo[batch.start, module] = _moved(output, self.place)
             return output
 
         with replaced(children, child):
@@ -150,6 +155,10 @@ class BlockPass:
     def _forget(self, batch: slice) -> None:
         for module in self.children:
             self.memo.pop((batch.start, module), None)
+
+
+def _moved(output: Any, device: torch.device) -> Any:
+    return tree_map_only(Tensor, lambda x: x.to(device), output)
 
 
 def _spare_bytes(device: torch.device) -> float:

@@ -6,40 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
-from tensorbit.cpu.attention import attend
-from tensorbit.dtypes import bits
+from tensorbit.models.attention import FOLDED
 from tensorbit.models.network import Network
 
-FOLDED = "folded_sdpa"
 CACHE_NAMES = "cache", "past_key_values", "cache_params"
-
-
-def _attend(
-    module: Any, query: Tensor, keys: Tensor, values: Tensor, attention_mask: Tensor | None, **options: Any
-) -> Any:
-    """For one token, the heads that share keys go as the rows of one query, so the cache is read only once."""
-    rows, heads, tokens, width = query.shape
-    if tokens > 1 or attention_mask is not None or options.get("position_bias") is not None:
-        return sdpa_attention_forward(
-            module, query, keys.to(query.dtype), values.to(query.dtype), attention_mask, **options
-        )
-    folded, scale = query.reshape(rows, keys.shape[1], -1, width), options.get("scaling") or width**-0.5
-    packed = all(x.dtype == keys.dtype and x.stride()[2:] == (width, 1) for x in (keys, values))
-    if query.is_cpu and packed and width % 32 == 0:
-        out = (folded.float() * scale).contiguous()
-        attend(out.numpy(), bits(keys).numpy(), bits(values).numpy())
-    else:
-        out = torch.nn.functional.scaled_dot_product_attention(folded.to(keys.dtype), keys, values, scale=scale)
-    return out.reshape(rows, 1, heads, -1).to(query.dtype), None
-
-
-AttentionInterface.register(FOLDED, _attend)
-AttentionMaskInterface.register(FOLDED, sdpa_mask)
 
 
 class _Reserved(DynamicLayer):

@@ -15,6 +15,7 @@ from tensorbit.dtypes import bits
 from tensorbit.formats.store import Store, require_blocks
 from tensorbit.formats.verify import require_finite
 from tensorbit.matmul import linear
+from tensorbit.models.attention import NARROW, WIDE
 from tensorbit.models.binding import bind
 from tensorbit.models.deferred import Deferred
 from tensorbit.models.layers import Layer, attach_layers
@@ -39,6 +40,8 @@ class Network:
         self.prefix, self.blocks = find_blocks(self.model, self.towers, self.label)
         self.sources = bind(self.model, store.entries, self.label)
         self._require_every_block()
+        if device.type != "cpu":
+            self.replace_attention(WIDE if precision == torch.float32 else NARROW)
         firsts: dict[int, str] = {}
         self._tied = [
             (self.sources[name][0], original)
@@ -152,7 +155,7 @@ class Network:
 
     def replace_attention(self, name: str) -> None:
         """Use a registered function in place of torch's, if the architecture allows that."""
-        if self.model.config._attn_implementation == "sdpa" and self.model.is_backend_compatible():
+        if self.model.config._attn_implementation in ("sdpa", NARROW, WIDE) and self.model.is_backend_compatible():
             self.model.set_attn_implementation(name)
 
     def require_finite(self, *parts: int) -> None:

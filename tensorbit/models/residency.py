@@ -4,6 +4,7 @@ import torch
 
 from tensorbit.cpu.cores import free_memory
 from tensorbit.matmul import prepared
+from tensorbit.models.attention import FOLDED, NARROW
 from tensorbit.models.network import OUTSIDE, Network
 
 CACHE_BYTES = 4 << 30  # the KV cache of one batch, unless a GPU has room for more
@@ -17,7 +18,7 @@ def weight_bytes(network: Network) -> int:
 def _cache_bytes(network: Network) -> int:
     """From the card's size and not its free memory, so that batches, and thus the text, are the same each time."""
     card = torch.cuda.mem_get_info(network.device)[1] if network.device.type == "cuda" else 0
-    return max(CACHE_BYTES, (card - weight_bytes(network)) // 3)
+    return max(CACHE_BYTES, (card - weight_bytes(network)) * 3 // 5)
 
 
 def token_bytes(network: Network) -> int:
@@ -31,7 +32,8 @@ def token_bytes(network: Network) -> int:
 
 def batch_rows(network: Network, length: int) -> int:
     most = MOST_ROWS * (4 if network.device.type == "cuda" else 1)
-    return min(most, max(1, _cache_bytes(network) // (token_bytes(network) * length)))
+    narrow = network.model.config._attn_implementation in (NARROW, FOLDED) and network.device.type == "cuda"
+    return min(most, max(1, _cache_bytes(network) * (1 + narrow) // (token_bytes(network) * length)))
 
 
 def fits(network: Network) -> bool:
