@@ -1,5 +1,6 @@
 """Atomic writes, digests and locks: what lets a killed run go on."""
 
+import errno
 import hashlib
 import json
 import os
@@ -12,7 +13,7 @@ from typing import IO, Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from tensorbit.errors import say
+from tensorbit.errors import TensorbitError, say
 
 
 @contextmanager
@@ -108,6 +109,13 @@ def try_lock(path: Path) -> BaseFileLock | None:
         return _lock(path).acquire(blocking=False).lock
     except Timeout:
         return None
+    except (OSError, NotImplementedError) as error:
+        if getattr(error, "errno", errno.ENOSYS) not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        raise TensorbitError(
+            f"The file system of {path.parent} has no file locks (flock). Mount it with them, as with Lustre's "
+            "`-o flock`, or use a folder on another disk."
+        ) from error
 
 
 def wait_for_lock(path: Path) -> BaseFileLock:

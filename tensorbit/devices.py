@@ -1,8 +1,11 @@
 """Which back end does the work, and why."""
 
+import ctypes
 import importlib.util
 import os
-from pathlib import Path
+import subprocess
+from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 from tensorbit.errors import TensorbitError, suggest
@@ -26,10 +29,28 @@ def simulating() -> bool:
     return os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
 
 
+@cache
+def _gpu_count() -> int:
+    """A container may have the device files of GPUs that it cannot use. Asking CUDA would fix this process's choice."""
+    with suppress(OSError, subprocess.SubprocessError):
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30).stdout
+        return sum(line.startswith("GPU ") for line in listed.splitlines())
+    return 0
+
+
+def _driver_cuda() -> int | None:
+    """The newest major version of CUDA that the driver runs."""
+    with suppress(OSError, AttributeError):
+        version = ctypes.c_int()
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+        return version.value // 1000
+    return None
+
+
 def visible_gpus() -> list[str]:
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
-        return [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+        return [str(index) for index in range(_gpu_count())]
     return [name for name in listed.split(",") if name and name != "-1"]
 
 
@@ -38,10 +59,15 @@ def _cuda_problem() -> str | None:
 
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is built without CUDA"
+    if (driver := _driver_cuda()) and driver < int(torch.version.cuda.partition(".")[0]):
+        return (
+            f"torch is built for CUDA {torch.version.cuda}, and the driver runs only CUDA {driver}: install a driver "
+            "of 580 or later, or torch's CUDA 12 build and the `cuda12` extra"
+        )
     if not torch.cuda.is_available():
         return "torch finds no CUDA device"
     if importlib.util.find_spec("numba_cuda") is None:
-        return "numba-cuda, the `cuda` extra, is not installed"
+        return f"numba-cuda, the `{'cuda12' if torch.version.cuda < '13' else 'cuda'}` extra, is not installed"
     return None
 
 

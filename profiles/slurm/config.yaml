@@ -4,5 +4,4 @@ jobs: 32
 retries: 2
 latency-wait: 60
 slurm-status-command: squeue
-slurm-no-account: true
 slurm-init-seconds-before-status-checks: 5

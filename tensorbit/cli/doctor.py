@@ -30,7 +30,7 @@ def doctor(arguments: list[str]) -> None:
     import torch
     from llvmlite import binding
 
-    from tensorbit.cpu.cores import available_cores
+    from tensorbit.cpu.cores import available_cores, free_memory
     from tensorbit.matmul import rough_dtype
 
     backend, memory, features = (
@@ -44,10 +44,10 @@ def doctor(arguments: list[str]) -> None:
         "back end": f"{backend.name}, because {backend.reason}",
         "products": f"{str(rough_dtype(backend.torch())).removeprefix('torch.')} while pruning",
         "cpu": f"{available_cores()} cores, {binding.get_host_cpu_name()}, {vectors} decoding kernels",
-        "memory": f"{size(memory.available)} free of {size(memory.total)}",
+        "memory": f"{size(free_memory())} free of {size(memory.total)}",
         "disk": f"{size(shutil.disk_usage(disk).free)} free in {disk}",
     }
-    for index in range(torch.cuda.device_count()):
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         free, total = torch.cuda.mem_get_info(index)
         facts[f"gpu {index}"] = f"{torch.cuda.get_device_name(index)}, {size(free)} free of {size(total)}"
     facts |= {"python": platform.python_version(), **{name: _version(name) for name in PACKAGES}}

@@ -12,6 +12,7 @@ import tensorbit
 from tensorbit.artifacts import digest, user_cache, write_bytes
 from tensorbit.cli.common import Parser
 from tensorbit.cli.console import SNAKEMAKE, is_news
+from tensorbit.cpu.cores import available_cores
 from tensorbit.data.decoding import open_text
 from tensorbit.errors import TensorbitError
 from tensorbit.progress import size
@@ -70,7 +71,7 @@ def run(arguments: list[str]) -> int:
         else:
             passed.append(_resolve(word, flag, root))
     placed = ("-c", "-j", "--cores", "--jobs", "--profile", "--executor")
-    cores = [] if any(word.startswith(placed) for word in passed) else ["--cores", "all"]
+    cores = [] if any(word.startswith(placed) for word in passed) else ["--cores", str(available_cores())]
     # By its full path, or any folder here that is named `default` would be taken for it.
     profile = next(place for place in (Path.cwd(), root) if (place / "profiles/default").is_dir()) / "profiles/default"
     sys.argv = [

@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorbit.compress.distill import schedule
 from tensorbit.compress.strategies import GRADIENT_TOKENS, strategy_of
+from tensorbit.cpu.cores import available_cores
 from tensorbit.devices import visible_gpus
 from tensorbit.errors import TensorbitError
 from tensorbit.pattern import parse_sparsity
@@ -19,6 +20,8 @@ from tensorbit.storage import WORK
 COMPUTING = ("calibrate", "gradients", "rank", "prune", "smoke", "baseline", "evaluate", "answer", "distill")
 CLUSTER_THREADS = 8
 FLOPS = {"cpu": 3e10, "cuda": 3e13}  # a slow core, a modest card
+# Generating reads all weights and the KV cache at each step. On a small card, a step serves few windows.
+BANDWIDTH, SAMPLED_ROWS, PROBE_STEPS = (2e10, 2e11), 12, 1000
 # Forward passes over the calibration windows that each stage is worth, with its solving.
 PASSES = {"windows": 4, "calibrate": 1, "gradients": 4, "rank": 3}
 
@@ -38,7 +41,7 @@ def threads(job: Job, recipe: Recipe, cores: int | None) -> int:
     if recipe.threads or cores is None:
         return recipe.threads or CLUSTER_THREADS
     sharing = len(visible_gpus()) if job.stage == "prune" and recipe.device != "cpu" else 1
-    return max(1, cores // max(1, min(sharing, recipe.shards)))
+    return max(1, min(cores, available_cores()) // max(1, min(sharing, recipe.shards)))
 
 
 @dataclass(frozen=True)
@@ -120,9 +123,9 @@ def memory_mb(job: Job, sizes: Sizes, recipe: Recipe) -> int:
         held = schedule.memory((sizes.weights - sizes.outside) / 2, sizes.outside / 2, 4, devices) + 2 * block + 2e9
         wanted += devices * held
     elif job.stage in ("smoke", "evaluate"):
-        wanted += sizes.weights + 4 * sizes.outside
+        wanted += sizes.weights + 4 * sizes.outside + min(8e9, 4 * sizes.weights)  # the last for plain transformers
     elif job.stage in COMPUTING and (recipe.approach.calibrated or job.stage != "prune"):
-        wanted += 8 * block + 7 * 4 * sizes.inner**2 + 2 * sizes.stream + min(2 << 30, 8 * sizes.stream)
+        wanted += 8 * block + 7 * 4 * sizes.inner**2 + 4 * sizes.stream + min(2 << 30, 8 * sizes.stream)
     return int(1500 + wanted / 1e6)
 
 
@@ -135,4 +138,6 @@ def minutes(job: Job, sizes: Sizes, recipe: Recipe, threads: int) -> int:
         tokens = recipe.distill_tokens
         passes = schedule.PASSES / (recipe.distill_devices if recipe.device == "cuda" else 1)
     rate = FLOPS["cuda"] if recipe.device == "cuda" else FLOPS["cpu"] * threads
-    return int(10 + (2 * passes * sizes.weights * tokens / rate + 3 * sizes.weights / 2e8) / 60)
+    reads = tokens / SAMPLED_ROWS if job.stage == "windows" else PROBE_STEPS * (job.stage == "answer")
+    reading = computes(job) * reads * 1.3 * sizes.weights / BANDWIDTH[recipe.device == "cuda"]
+    return int(10 + (reading + 2 * passes * sizes.weights * tokens / rate + 3 * sizes.weights / 2e8) / 60)
