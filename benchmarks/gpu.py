@@ -1,140 +1,91 @@
-"""The CUDA tests on real hardware, then each kernel beside torch and beside a copy, then a 7B-wide block.
+"""Check and time everything that runs on a GPU, within 8 minutes. It needs no network, Snakemake or install.
 
-This needs neither snakemake nor a network.
+Each part has a process and a time limit of its own, so that a crash or a hang hides nothing else.
 """
 
-import statistics
+import argparse
+import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from benchmarks.common import ROOT, print_table
-from benchmarks.synthetic import MISTRAL_7B, write_model, write_text
-from tensorbit import TensorbitError, kernels
-from tensorbit.devices import choose_device
-from tensorbit.legacy.shards import Shards
-from tensorbit.pattern import Pattern
-from tensorbit.recipe import parse_recipes
-from tests import twins
+from benchmarks.synthetic import write_model
 
-PATTERN = Pattern(2, 4)
-WINDOWS, LENGTH = 128, 2048
-
-
-def _seconds(work: Callable[[], Any], device: torch.device, calls: int) -> float:
-    """Calls are queued back to back, so launches overlap as they do in use."""
-    times = []
-    for _ in range(3):
-        began = time.perf_counter()
-        for _ in range(calls):
-            work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        times.append((time.perf_counter() - began) / calls)
-    return statistics.median(times)
+SECONDS = {
+    "tests": 100,
+    "kernels": 50,
+    "sampling": 40,
+    "block-16": 60,
+    "block-4": 70,
+    "distillation": 50,
+    "decoding": 90,
+}
+TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "vocab_size": 256,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+# Parts are forked from a process that has imported these, and has not touched CUDA.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch", "numba", "transformers.models.mistral.modeling_mistral"])
 
 
-def kernel_rows(device: torch.device, rows: int = 14336, columns: int = 4096, calls: int = 20) -> Iterator[list[str]]:
-    weights, x = torch.randn(rows, columns, device=device).bfloat16(), torch.randn(1, columns, device=device)
-    step, target, sparse, dual = (torch.randn(rows, columns, device=device) for _ in range(4))
-    block = target[:, :128].contiguous()
-    factor, half = twins.upper_factor(block.shape[1]).to(device), x.bfloat16()
-    packed, mask = kernels.pack(weights, PATTERN, "bf16"), twins.mask(weights.abs(), 2, 4)
-    kept, dense, small = weights[mask], weights.nbytes, packed.values.nbytes + packed.positions.nbytes
-    cases = {  # bytes moved, ours, torch's
-        "select": (2 * dense, lambda: kernels.select(weights, PATTERN), lambda: twins.select(weights, 2, 4)),
-        "pack": (
-            dense + small,
-            lambda: kernels.pack(weights, PATTERN, "bf16"),
-            lambda: weights[twins.mask(weights.abs(), 2, 4)],
-        ),
-        "unpack": (
-            dense + small,
-            lambda: kernels.unpack(packed),
-            lambda: torch.zeros_like(weights).masked_scatter_(mask, kept),
-        ),
-        "check": (
-            dense,
-            lambda: kernels.check(weights, PATTERN, "bf16"),
-            lambda: int(((weights != 0).view(-1, 4).sum(1) > 2).sum() + (~weights.isfinite()).sum()),
-        ),
-        "project": (
-            6 * step.nbytes,
-            lambda: kernels.project(step, target, 0.5, PATTERN, sparse, dual),
-            lambda: twins.project(step, target, 0.5, 2, 4, dual),
-        ),
-        "sweep": (
-            3 * block.nbytes,
-            lambda: kernels.sweep(block.clone(), factor, PATTERN),
-            lambda: twins.sweep(block, factor, 2, 4),
-        ),
-        "multiply": (small, lambda: kernels.multiply(x, packed), lambda: half @ weights.T),
-    }
-    bandwidth = 2 * step.nbytes / _seconds(lambda: sparse.copy_(step), device, calls)
-    for name, (moved, *works) in cases.items():
-        ours, theirs = (_seconds(work, device, calls) for work in works)
-        yield [
-            name,
-            f"{ours * 1e3:.3f}",
-            f"{theirs * 1e3:.3f}",
-            f"{theirs / ours:.2f}",
-            f"{moved / ours / bandwidth:.0%}",
-        ]
+def _run(part: str, source: Path, dry: bool) -> None:
+    from benchmarks import gpu_kernels, gpu_stages
 
-
-def block_rows(
-    folder: Path, device: str, windows: int = WINDOWS, length: int = LENGTH, **shape: int
-) -> Iterator[list[str]]:
-    """The prune stage on one block and on three. The difference leaves out compiling and starting."""
-    texts = {
-        role: str(write_text(folder / role, 2 * windows * length, seed))
-        for seed, role in enumerate(("calibration", "evaluation"))
-    }
-    settings = {
-        **texts,
-        "shards": 1,
-        "device": device,
-        "calibration_samples": windows,
-        "sequence_length": length,
-        "evaluation_samples": 1,
-    }
-    seconds = []
-    for attempt, blocks in enumerate((1, 1, 3)):
-        model, results = (
-            write_model(folder / f"model-{blocks}", num_hidden_layers=blocks, **shape),
-            folder / f"results-{attempt}",
+    device = torch.device("cpu" if dry else "cuda")
+    bench = gpu_stages.Bench(source, device, *((2, 40) if dry else (128, 2048)))
+    if part == "tests":  # without a GPU, the suite runs them in the simulator
+        flags = "-q", "--noconftest", "-k", "not prune_stage", *["--collect-only"] * dry
+        environment = os.environ | {"NUMBA_ENABLE_CUDASIM": str(int(dry))}
+        subprocess.run(
+            [sys.executable, "-m", "pytest", *flags, "tests/cuda/on_device.py"], cwd=ROOT, env=environment, check=True
         )
-        shards = Shards(parse_recipes({"model": str(model), **settings})[0], results)
-        inputs, began = shards.calibrate(), time.perf_counter()
-        shards.prune(0, inputs)
-        seconds.append(time.perf_counter() - began)
-    each = (seconds[2] - seconds[1]) / 2
-    yield ["Seconds for a block", f"{each:.1f}"]
-    yield [
-        "Minutes for Mistral-7B, extrapolated",
-        f"{(seconds[0] + each * (MISTRAL_7B['num_hidden_layers'] - 1)) / 60:.1f}",
-    ]
+    elif part == "kernels":
+        print_table(gpu_kernels.HEADING, gpu_kernels.kernel_rows(device, *((16, 64, 1) if dry else ())))
+    else:
+        rows = bench.block({"block-4": 4}.get(part)) if part.startswith("block") else getattr(bench, part)()
+        print_table((part, ""), rows)
+    if not dry and part != "tests":
+        print(f"\nPeak GPU memory: {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
+
+
+def _outcome(part: str, source: Path, dry: bool) -> str:
+    process = CONTEXT.Process(target=_run, args=(part, source, dry))
+    process.start()
+    process.join(SECONDS[part] * (5 if dry else 1))
+    if process.is_alive():
+        process.kill()
+        return "OUT OF TIME"
+    return "FAILED" if process.exitcode else "ok"
 
 
 def main() -> None:
-    try:
-        device = choose_device("cuda").torch()
-    except TensorbitError as error:
-        sys.exit(f"error: {error}")
-    if subprocess.run([sys.executable, "-m", "pytest", "tests/cuda/on_device.py"], cwd=ROOT).returncode:
-        sys.exit("The kernels fail their tests on this GPU, so they are not timed.")
-    print(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}")
-    print_table(("14336 x 4096, bf16", "ms", "torch, ms", "Speed-up", "Of copy bandwidth"), kernel_rows(device))
-    torch.cuda.reset_peak_memory_stats(device)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=SECONDS, default=list(SECONDS))
+    parser.add_argument(
+        "--dry-run", action="store_true", help="on the CPU and at a tiny size, so its times mean nothing"
+    )
+    options = parser.parse_args()
+    if not (options.dry_run or torch.cuda.is_available()):
+        sys.exit("error: torch finds no CUDA device. See `tensorbit doctor`, or give --dry-run.")
+    print(f"{'A dry run' if options.dry_run else torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
+    outcomes = []
     with tempfile.TemporaryDirectory() as folder:
-        print_table((f"Iterative, {WINDOWS} x {LENGTH} tokens", "Result"), block_rows(Path(folder), "cuda"))
-    print(f"| Peak GPU memory | {torch.cuda.max_memory_allocated(device) / 1e9:.1f} GB |")
+        source = write_model(Path(folder, "source"), num_hidden_layers=2, **(TINY if options.dry_run else {}))
+        for part in options.parts:
+            began = time.monotonic()
+            outcomes.append((part, _outcome(part, source, options.dry_run), f"{time.monotonic() - began:.0f}"))
+    print_table(("Part", "Outcome", "Seconds"), outcomes)
+    sys.exit(any(outcome != "ok" for _, outcome, _ in outcomes))
 
 
 if __name__ == "__main__":

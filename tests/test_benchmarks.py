@@ -1,13 +1,17 @@
-"""The GPU benchmark is rarely run, so its code runs here on the CPU, at a tiny size."""
+"""The GPU check is rarely run, so its code runs here on the CPU, at a tiny size."""
 
-import torch
+import sys
+
+import tiny
 
 from benchmarks import gpu
 
+ABSENT = "snakemake", "pandas", "pydantic", "pyarrow", "ijson", "pyzstd", "tenacity", "charset_normalizer"
 
-def test_the_gpu_benchmark_times_every_kernel_and_a_block(tmp_path):
-    names = [row[0] for row in gpu.kernel_rows(torch.device("cpu"), rows=16, columns=32, calls=1)]
-    assert names == ["select", "pack", "unpack", "check", "project", "sweep", "multiply"]
-    shape = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 256}
-    assert len(list(gpu.block_rows(tmp_path, "cpu", windows=2, length=16, **shape))) == 2
-    assert len(list(tmp_path.rglob("block-*.part"))) == 5
+
+def test_a_dry_run_of_the_gpu_check_needs_little_and_one_failure_hides_nothing(tmp_path):
+    blocked = f"import sys\nsys.modules.update(dict.fromkeys({(*ABSENT, 'pytest')}))"  # so the first part fails
+    (tmp_path / "sitecustomize.py").write_text(blocked)
+    done = tiny.call([sys.executable, "-m", "benchmarks.gpu", "--dry-run"], tiny.ROOT, False, PYTHONPATH=str(tmp_path))
+    assert done.returncode == 1 and "| tests | FAILED |" in done.stdout
+    assert all(f"| {part} | ok |" in done.stdout for part in list(gpu.SECONDS)[1:]), done.stderr

@@ -3,7 +3,6 @@
 import os
 
 import pytest
-import tiny
 import torch
 import twins
 
@@ -79,6 +78,8 @@ def test_sweep(pattern, rows, groups):
 
 @pytest.mark.parametrize("strategy, solver", [("Iterative", "project"), ("OneShot", "sweep")])
 def test_prune_stage(tmp_path, monkeypatch, strategy, solver):
+    import tiny  # which needs Snakemake, unlike the rest of this file
+
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     source = tiny.make_model(tmp_path / "source", vocab_size=258, **sizes)
     settings = {"until": "merge", "strategy": strategy, "shards": 1, "calibration": tiny.make_text(tmp_path / "text")}

@@ -1,0 +1,105 @@
+"""Sampling, pruning, distilling and decoding, on two blocks of Mistral-7B's shape. No workflow takes part."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.gpu_kernels import PATTERN, seconds
+from benchmarks.synthetic import MISTRAL_7B
+from tensorbit.compress.block import BlockPruner, Settings, by_magnitude
+from tensorbit.compress.distill.team import Team
+from tensorbit.compress.distill.trainer import Trainer
+from tensorbit.compress.selection import Form, forms
+from tensorbit.compress.storing import store_solved
+from tensorbit.compress.strategies import STRATEGIES
+from tensorbit.formats.checkpoint import Checkpoint
+from tensorbit.formats.container import Container
+from tensorbit.formats.writer import write_container
+from tensorbit.matmul import rough_dtype
+from tensorbit.models import residency
+from tensorbit.models.decoder import Decoder
+from tensorbit.models.network import Network
+from tensorbit.models.streaming import Streamer
+from tensorbit.runtime.engine import replay
+from tensorbit.runtime.generic import GenericEngine
+
+BLOCKS = 2
+SCALE = MISTRAL_7B["num_hidden_layers"] / BLOCKS
+Rows = Iterator[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Bench:
+    source: Path
+    device: torch.device
+    windows: int
+    length: int
+
+    def network(self, store: Container | None = None) -> Network:
+        return Network(store or Checkpoint(self.source), self.device, rough_dtype(self.device))
+
+    def tokens(self, count: int) -> torch.Tensor:
+        return torch.randint(256, (count, self.length), generator=torch.Generator().manual_seed(0))
+
+    def compressed(self, bits: int | None) -> Container:
+        """By magnitude, since speed ignores the values."""
+        network, path = self.network(), self.source.with_name(f"{bits}.tbm")
+        if not path.exists():
+            chosen = forms(network, PATTERN, bits, ())
+            with write_container(path, {}) as writer:
+                store_solved(writer, network, {x: by_magnitude(network.matrix(x), chosen[x]) for x in chosen}, chosen)
+                for name in network.store.entries.keys() - {name for x in chosen for name in x.sources}:
+                    writer.copy(network.store, name)
+                writer.add_file("config.json", network.store.files["config.json"]())
+        return Container(path)
+
+    def sampling(self) -> Rows:
+        residency.load_whole(network := self.network())
+        (decoder := Decoder(network))(self.tokens(1)[:, : self.length // 2])
+        decoder.select([0] * self.windows, self.length)
+        step = seconds(partial(decoder, self.tokens(self.windows)[:, :1]), self.device, 4)
+        yield f"ms for a step of {self.windows} windows, half way", f"{1e3 * step:.1f}"
+        yield "Minutes for Mistral-7B, extrapolated", f"{step * SCALE * self.length / 60:.1f}"
+
+    @torch.no_grad()
+    def block(self, bits: int | None) -> Rows:
+        """The first block compiles, on few windows."""
+        for block, count in enumerate((2, self.windows)):
+            streamer = Streamer(network := self.network(), self.tokens(count))
+            dense, chosen = streamer.embed(), dict.fromkeys(network.layers(block), Form(PATTERN, bits))
+            began = time.perf_counter()
+            with network.loaded(block):
+                solved = BlockPruner(streamer, block, chosen, Settings(STRATEGIES["Iterative"], 0.3)).run(
+                    dense, dense.clone()
+                )
+        worst, taken = max(result.error for result in solved.values()), time.perf_counter() - began
+        assert worst < 1, "the solver did no better than zeros"
+        yield f"Seconds, on {self.windows} x {self.length} tokens", f"{taken:.1f}"
+        yield "Minutes for Mistral-7B, extrapolated", f"{taken * SCALE * BLOCKS / 60:.1f}"
+
+    def distillation(self) -> Rows:
+        windows = self.tokens(1)
+        trainer = Trainer(self.network(self.compressed(None)), self.network(), windows, Team(self.device), False)
+        before, steps = trainer.loss(windows), iter(range(99))
+        step = seconds(lambda: trainer.step(windows, 1e-3, next(steps)), self.device, 3)
+        assert trainer.loss(windows) < before, "the loss did not fall"
+        yield "Tokens a second", f"{self.length / step:.0f}"
+
+    def decoding(self) -> Rows:
+        prompt, following = self.tokens(1)[0, :32].tolist(), list(range(64))
+        for bits in (None, 4):
+            wanted = replay(GenericEngine(self.compressed(bits), torch.device("cpu"), 2), prompt, following[:4])
+            engine = GenericEngine(self.compressed(bits), self.device, 2)
+            for graphs in {False, engine.graphs}:
+                engine.graphs = graphs
+                found = replay(engine, prompt, following)[:5]
+                assert abs(found - wanted).max() < 0.03 * (wanted.max() - wanted.min()), "the CPU gives other logits"
+                rate = len(following) / seconds(partial(replay, engine, prompt, following), self.device, 1)
+                yield (
+                    f"Tokens a second at {bits or 16} bits, {'as a graph' if engine.graphs else 'plain'}",
+                    f"{rate:.0f}",
+                )
