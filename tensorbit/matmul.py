@@ -24,7 +24,12 @@ def rough_dtype(device: torch.device) -> torch.dtype:
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """inputs @ weight.T + bias, multiplied in the weight's type and returned in fp32."""
     if weight.dtype != torch.float32:
-        out = functional.linear(inputs.to(weight.dtype), weight).float()
+        narrow = inputs.to(weight.dtype)
+        widens = type(narrow) is Tensor and not (narrow.is_cpu or narrow.requires_grad or weight.requires_grad)
+        if widens and narrow.ndim == 2:  # a GPU writes its fp32 sums as they are, which saves a kernel
+            out = torch.mm(narrow, weight.T, out_dtype=torch.float32)
+        else:
+            out = functional.linear(narrow, weight).float()
         return out if bias is None else out + bias
     if _onednn(inputs, weight):
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")

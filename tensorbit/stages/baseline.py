@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from tensorbit.formats.arrays import save_array
+from tensorbit.matmul import tf32
 from tensorbit.models.streaming import Streamer
 from tensorbit.models.tokenizer import open_source
 from tensorbit.stages.loading import load_tensor, open_network
 
 
+@tf32()
 def baseline(model: Path, windows: Path, final: Path, device: str) -> None:
     network = open_network(open_source(model), device, exact=True)
     save_array(final, Streamer(network, load_tensor(windows)).through("dense evaluation"))

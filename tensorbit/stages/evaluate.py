@@ -6,6 +6,7 @@ from typing import Any
 from tensorbit.artifacts import read_json, write_json
 from tensorbit.evaluate.divergence import divergence
 from tensorbit.formats.container import Container
+from tensorbit.matmul import tf32
 from tensorbit.models.streaming import Streamer
 from tensorbit.models.tokenizer import open_source
 from tensorbit.runtime.model import Model
@@ -13,6 +14,7 @@ from tensorbit.runtime.timing import decoding_speeds
 from tensorbit.stages.loading import load_tensor, open_network
 
 
+@tf32()
 def evaluate(
     model: Path, container: Path, windows: Path, text: Path, final: Path, quality: Path, device: str, threads: int
 ) -> None:
