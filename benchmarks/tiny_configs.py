@@ -7,6 +7,16 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCABULARY, BLOCKS = 272, 4
+DEPTHS = [
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "decoder_layers",
+    "encoder_layers",
+    "depth",
+    "num_blocks",
+]
 SIZES = {
     32: "hidden_size n_embd d_model emb_dim embed_dim word_embed_proj_dim embedding_size embedding_dim lru_width "
     "attention_hidden_size input_embedding_size output_embedding_size dim_model hidden_dim block_dim conv_dim",
@@ -25,20 +35,22 @@ SIZES = {
     "linear_num_value_heads num_kv_heads linear_num_heads swa_num_attention_heads swa_num_key_value_heads o_groups",
     1: "n_group topk_group n_groups mamba_n_groups n_shared_experts first_k_dense_replace",
     0: "num_kv_shared_layers",
-    BLOCKS: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth num_blocks",
     VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size",
     256: "max_position_embeddings n_positions",
 }
-SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
+SMALL = {name: size for size, names in SIZES.items() for name in names.split()} | dict.fromkeys(DEPTHS, BLOCKS)
 # What the names alone get wrong.
 OWN: dict[str, dict[str, Any]] = {
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 64},
     },
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 4},
+    "moshi": {"sliding_window": 256},  # only its cache slides, and the real one's is as long as its context
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attention_hidden_size": 64, "attention_head_dim": 32},
     "zamba2": {"mamba_headdim": 16, "attention_hidden_size": 64, "attention_head_dim": 32},
@@ -48,14 +60,16 @@ UNSET = "head_dim", "num_key_value_heads", "mamba_d_head"  # which some configs 
 
 
 def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
-    blocks = next((settings[key] for key in SIZES[BLOCKS].split() if settings.get(key)), None)
+    blocks = next((settings[key] for key in DEPTHS if settings.get(key)), None)
     found = {}
     for key, value in settings.items():
         if key == "per_layer_config":
             continue
         if isinstance(value, dict) and key.endswith("config"):
             value = _shrunk(value)
-        elif key in SMALL and (type(value) is int or key in UNSET or (value is None and "expert" in key)):
+        elif key in SMALL and (
+            type(value) is int or value == "auto" or key in UNSET or (value is None and "expert" in key)
+        ):
             value = SMALL[key] if value != 0 else 0
         elif key.endswith(("_token_id", "_token_index")) and value is not None:
             value = {"bos": 256, "eos": 257, "pad": 0}.get(key[:3], 260)

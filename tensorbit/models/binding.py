@@ -9,7 +9,8 @@ from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.store import require_tensors
 
-# These leave a parameter equal to its sources' rows, one source after another.
+# These leave a parameter equal to its sources' rows, one source after another. So does joining, which is
+# allowed for what is no matrix: a layer's sources must be equally large.
 STACKING = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
 
@@ -30,7 +31,8 @@ def bind(model: Any, entries: Mapping[str, Entry], label: str) -> dict[str, tupl
         expert = part = 0
         if pattern is not None:
             rule = next(rule for rule in converters if pattern in rule.source_patterns)
-            if [(type(step).__name__, getattr(step, "dim", None)) for step in rule.operations] not in STACKING:
+            steps = [(type(step).__name__, getattr(step, "dim", None)) for step in rule.operations]
+            if steps not in STACKING and (steps != [("Concatenate", 0)] or state[target].ndim == 2):
                 raise TensorbitError(
                     f"{label} cannot be streamed: transformers rearranges {name} as it loads. "
                     "Save it with save_pretrained(folder, save_original_format=False) and use that folder."

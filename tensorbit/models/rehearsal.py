@@ -14,6 +14,8 @@ from tensorbit.models.layers import Layer
 from tensorbit.models.network import OUTSIDE, Network, Product
 from tensorbit.models.streaming import Streamer
 
+INCONSISTENT = "cpmant", "prophetnet"  # which only real weights would show
+
 
 class Blank(Store):
     """Stands in for weights that are not downloaded yet. Untouched zeros take no memory."""
@@ -29,6 +31,8 @@ class Blank(Store):
 
 def rehearse(network: Network, samples: torch.Tensor) -> None:
     try:
+        if network.model.config.model_type in INCONSISTENT:
+            raise ValueError("transformers itself gives it other logits with a cache than without")
         streamer = Streamer(network, samples)
         with streamer.embeddings():
             calls = streamer.trace(samples)
