@@ -4,7 +4,7 @@ BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
 
-.PHONY: run install test lint schema bench bench-budget bench-chat bench-decode bench-distill bench-quantized bench-scale bench-serve gpu-check
+.PHONY: run install test lint schema bench bench-architectures bench-budget bench-chat bench-decode bench-distill bench-encoders bench-gpu-estimate bench-quantized bench-scale bench-serve gpu-check
 
 run: install
 	$(BIN)/tensorbit run --cores $(CORES) $(ARGS)
@@ -35,11 +35,15 @@ schema: install
 test: lint
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-gpu-check: .venv/installed-dev
-	$(BIN)/python -m benchmarks.gpu
+# With whatever the machine has, where nothing is installed here.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 bench: install .peers/llm-compressor/installed
 	$(BIN)/python -m benchmarks.quality $(ARGS)
+
+bench-architectures: install
+	$(BIN)/python -m benchmarks.architectures $(ARGS)
 
 bench-budget: install
 	$(BIN)/python -m benchmarks.budget $(ARGS)
@@ -52,6 +56,13 @@ bench-decode: install .peers/llama-cpp/installed
 
 bench-distill: install
 	$(BIN)/python -m benchmarks.distill $(ARGS)
+
+bench-encoders: install
+	$(BIN)/python -m benchmarks.encoders $(ARGS)
+
+bench-gpu-estimate: .venv/installed-dev
+	$(BIN)/python -m benchmarks.launches
+	$(BIN)/python -m benchmarks.estimate
 
 bench-quantized: install .peers/llama-cpp/installed
 	$(PIP) --editable '.[bench]'
