@@ -25,3 +25,6 @@ dependencies:
       - torch==2.13.0
       - transformers==5.27.1
       - ijson==3.6.0
+      - protobuf==7.37.1
+      - pyzstd==0.20.1
+      - sentencepiece==0.2.3
