@@ -181,7 +181,7 @@ def gather(
     for batch in pruned.streamer.batches:
         ours, theirs = pruned.observe(batch, step), dense.observe(batch, step, finish)
         assert ours.inputs is not None and theirs.inputs is not None
-        share = None if emphasis is None else emphasis[batch].reshape(-1, 1)
+        share = None if emphasis is None else emphasis[batch, : pruned.streamer.length(batch)].reshape(-1, 1)
         real = partial(pruned.streamer.unpadded, batch)
         if not step.writes:
             moments.add(*(real(x if share is None else x * share) for x in (ours.inputs, theirs.inputs)))

@@ -66,7 +66,7 @@ def _metric(streamer: Streamer, targets: Tensor, gradient: Tensor) -> Tensor:
 
 def _loss(streamer: Streamer, block: int, states: Tensor, targets: Tensor, metric: Tensor, window: int) -> Tensor:
     target, rows = targets[window].to(metric.device), slice(window, window + 1)
-    error = streamer.unpadded(rows, (streamer.call(block, states[rows], rows)[0] - target) * token_weights(target))
+    error = ((streamer.call(block, states[rows], rows)[0] - target) * token_weights(target))[: streamer.length(rows)]
     return (error * linear(error, metric)).sum(-1).mean()
 
 

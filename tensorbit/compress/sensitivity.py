@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tensorbit.compress.strategies import GRADIENT_TOKENS
 from tensorbit.data.spread import spread
@@ -111,9 +112,12 @@ def token_emphasis(streamer: Streamer, found: Sequence[Sensitivity]) -> Tensor |
     A window without gradients gets each position's mean.
     """
     windows, tokens = gradient_windows(streamer), streamer.shape[0]
-    if any([len(size) for size in one.sizes] != [tokens] * len(windows) for one in found):
+    lengths = [streamer.length(slice(window, window + 1)) for window in windows]
+    if any([len(size) for size in one.sizes] != lengths for one in found):
         return None
-    sizes = torch.stack([torch.stack(one.sizes) for one in found])
+    sizes = torch.stack(
+        [torch.stack([functional.pad(x, (0, 0, 0, tokens - len(x))) for x in one.sizes]) for one in found]
+    )
     sizes = (sizes / sizes.mean((1, 2, 3), keepdim=True)).square().mean(0).sqrt()
     means = sizes.mean(0)
     if (real := streamer.network.modality.real(streamer.inputs[windows])) is not None:

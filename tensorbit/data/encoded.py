@@ -58,20 +58,22 @@ def padded(rows: Sequence[tuple[Sequence[int], Sequence[int]]]) -> np.ndarray:
 
 
 def document_samples(corpus: Corpus, store: Store, count: int, length: int, avoid: int) -> tuple[np.ndarray, list[int]]:
-    """The samples, and a label for each row of the model's output."""
+    """The samples, longest first, and a label for each row of the model's output."""
     encoder, chosen = Encoder(store), spread_stream(corpus.documents, count, avoid)
     if not chosen:
         raise TensorbitError(f"{corpus} holds no text.")
     if chosen[0].tokens:
         ids = [document.tokens[: min(length, encoder.longest)] for document in chosen if document.tokens]
-        return padded([(row, [0] * len(row)) for row in ids]), []
+        return padded([(row, [0] * len(row)) for row in sorted(ids, key=len, reverse=True)]), []
     if encoder.task == tasks.TOKENS and all(document.words for document in chosen):
         found = encoder.encode([document.words for document in chosen], length, split=True)
-        labels = [encoder.label(x) for pair in zip(chosen, found, strict=True) for x in _word_labels(*pair)]
+        labels = list(map(_word_labels, chosen, found))
     else:
         found = encoder.encode([_texts(chosen, index, encoder.task) for index in range(len(chosen))], length)
-        labels = [encoder.label(document.label) for document in chosen] if encoder.task == tasks.SEQUENCES else []
-    return padded([(x.ids, x.type_ids) for x in found]), labels
+        labels = [[document.label] * (encoder.task == tasks.SEQUENCES) for document in chosen]
+    order = sorted(range(len(found)), key=lambda index: -len(found[index]))
+    samples = padded([(found[index].ids, found[index].type_ids) for index in order])
+    return samples, [encoder.label(given) for index in order for given in labels[index]]
 
 
 def _texts(documents: list[Document], index: int, task: str) -> Any:

@@ -57,11 +57,23 @@ class Streamer:
         with self.embeddings():
             self.returns, seen = self._trace_any(inputs[:1])
             self.shape = tuple(seen[0][0].shape[1:])  # tokens, width
-            step = max(1, BATCH_TOKENS // self.shape[0])
-            self.batches = [slice(start, min(start + step, len(inputs))) for start in range(0, len(inputs), step)]
+            self.batches = list(self._batches())
             # Padding masks and embeddings for each block are arguments that differ from sample to sample.
             self._vary = self.real(slice(1)) is not None or not self._alike(inputs[:1])
         self._arguments: dict[Any, list[Arguments]] = {}
+
+    def _batches(self) -> Iterator[slice]:
+        """Documents come longest first, so a batch's first one says how long it is."""
+        start = 0
+        while start < len(self.inputs):
+            stop = min(start + max(1, BATCH_TOKENS // self.length(slice(start, start + 1))), len(self.inputs))
+            yield slice(start, stop)
+            start = stop
+
+    def length(self, rows: slice) -> int:
+        """Of the longest of some samples. A block runs on no more tokens than that."""
+        real = self.network.modality.real(self.inputs[rows])
+        return self.shape[0] if real is None else int(real.sum(1).max())
 
     def _alike(self, sample: Tensor) -> bool:
         one, other = ([call[1] for call in self.trace(x)] for x in (sample, (sample == 0).to(sample.dtype)))
@@ -77,7 +89,7 @@ class Streamer:
     def real(self, rows: slice) -> Tensor | None:
         """Which tokens of some samples are no padding, in one row. None if there is no padding."""
         real = self.network.modality.real(self.inputs[rows])
-        return None if real is None else real.flatten().to(self.network.device)
+        return None if real is None else real[:, : self.length(rows)].flatten().to(self.network.device)
 
     def unpadded(self, rows: slice, values: Tensor) -> Tensor:
         """Of [tokens, width]. Values that are not one for each token, as an expert's are, all stay."""
@@ -137,8 +149,12 @@ class Streamer:
         key = (rows.start, rows.stop) if self._vary else len(hidden)
         if key not in self._arguments:
             with self.embeddings(), torch.no_grad():
-                self._arguments[key] = [call[1] for call in self.trace(self.inputs[rows])]
-        return self.call_with(block, hidden, self._arguments[key][block])
+                self._arguments[key] = [
+                    call[1] for call in self.trace(self.network.modality.trimmed(self.inputs[rows]))
+                ]
+        length = self.length(rows)
+        out = self.call_with(block, hidden[:, :length], self._arguments[key][block])
+        return out if length == self.shape[0] else torch.cat([out, hidden[:, length:].to(out.device)], 1)
 
     def call_with(self, block: int, hidden: Tensor, arguments: Arguments) -> Tensor:
         """A block gets its own copy of any dictionary, so it can leave nothing there for another."""

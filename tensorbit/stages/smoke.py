@@ -52,7 +52,7 @@ def smoke(
         model = Model(open_runnable(container), place, threads)
         _check_products(model._store, choose_device(place).torch(), threads)
         results.append(
-            _predict(load_tensor(windows)[:2], model, network.modality, reference)
+            _predict(load_tensor(windows)[[0, -1]], model, network.modality, reference)
             if windows
             else _generate(prompt, max_tokens, model, reference)
         )

@@ -17,6 +17,7 @@ from tensorbit.models.network import Network
 
 HEAD_TOKENS = 256  # whose logits exist at once
 HIDDEN_WEIGHT = 1.0
+DOCUMENT_BATCHES = 3  # in a step
 SOFTMAX_ROWS = 8  # on a CPU, where they then stay in the cache
 
 
@@ -90,10 +91,13 @@ class Trainer:
 
     def step(self, windows: Tensor, rate: float, step: int) -> bool:
         """`windows` are this process's own. False if the slopes are not finite."""
-        if (real := self.modality.real(windows)) is not None:  # so that a batch's documents are about equally long
-            windows = windows[real.sum(1).argsort(stable=True)]
-        for batch in self.student.streamer.batches:
-            self._backward(self.modality.trimmed(windows[batch]))
+        if (real := self.modality.real(windows)) is None:
+            batches = [windows[batch] for batch in self.student.streamer.batches]
+        else:  # documents of about equal length go together
+            order = real.sum(1).argsort(stable=True)
+            batches = [self.modality.trimmed(windows[part]) for part in order.chunk(DOCUMENT_BATCHES)]
+        for batch in batches:
+            self._backward(batch)
         return self._move(rate, step)
 
     @torch.no_grad()
