@@ -46,7 +46,7 @@ class Encoder:
         """By its name, or by its number in the model's config."""
         names = self.config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}
         known = {str(key).lower(): int(number) for number, name in names.items() for key in (number, name)}
-        return known.get(str(given).strip().lower(), UNLABELLED)
+        return known.get(str(given).strip().lower().removesuffix(".0"), UNLABELLED)
 
 
 def padded(rows: Sequence[tuple[Sequence[int], Sequence[int]]]) -> np.ndarray:

@@ -76,7 +76,7 @@ def _table_rows(path: Path, wanted: Wanted, default: str) -> Iterator[dict[str, 
             for row in rows:
                 if any(cell.strip() for cell in row[len(header) :]):
                     raise csv.Error(f"more cells than the header's {len(header)}")
-                if row != header and any(row):
+                if row != header and any(map(str.strip, row)):
                     yield dict(itertools.zip_longest(header, row[: len(header)], fillvalue=""))
         except csv.Error as error:
             raise TensorbitError(

@@ -80,6 +80,15 @@ def _chosen(record: dict[str, Any], column: str, where: object) -> tuple[str, ..
     )
 
 
+def _wrapped(item: dict[str, Any], column: str) -> list[Any] | None:
+    """The records that an object holds in its one list. Beside a string, that list may be a mere detail of a record."""
+    lists = [key for key, value in item.items() if isinstance(value, list)]
+    if len(lists) != 1 or text_columns(tuple(item), column) or not all(isinstance(x, dict) for x in item[lists[0]]):
+        return None
+    sure = column or lists[0] in WRAPPERS or _is_chat(item[lists[0]])
+    return item[lists[0]] if sure or not any(isinstance(value, str) for value in item.values()) else None
+
+
 def understand(item: Any, column: str, where: object) -> Iterator[Document]:
     """Also takes {"data": [records]} and pandas' {"text": {"0": ...}}."""
     if item is None or item in ([], {}):
@@ -87,9 +96,8 @@ def understand(item: Any, column: str, where: object) -> Iterator[Document]:
     if not isinstance(item, dict):
         yield from _of_value(item, column, where)
         return
-    wrapped = [item[key] for key in WRAPPERS if isinstance(item.get(key), list)]
-    if len(wrapped) == 1 and not text_columns(tuple(item), column):
-        yield from _of_value(wrapped[0], column, where)
+    if (wrapped := _wrapped(item, column)) is not None:
+        yield from _of_value(wrapped, column, where)
         return
     names, others = _chosen(item, column, where), {key.strip().lower(): key for key in item}
     used = [others[key] for key in COMPANIONS if key in others and item[others[key]] not in (None, "", [])]
@@ -100,7 +108,8 @@ def understand(item: Any, column: str, where: object) -> Iterator[Document]:
         details = [key for key in ("input", "context") if key in extra and others[key] not in names]
         request = "\n\n".join(_text(value, where) for value in (values[0], *map(extra.get, details)))
         system, columns = _text(extra.get("system"), where), (*names, *map(others.__getitem__, details))
-        yield Document((request, _text(values[1], where)), system=system, label=label, columns=columns)
+        if (request + (answer := _text(values[1], where))).strip():
+            yield Document((request, answer), system=system, label=label, columns=columns)
     elif _is_chat(values[0]):
         turns = [_turn(turn, where) for value in values for turn in value]
         if "system" in extra and turns[0]["role"] != "system":
@@ -135,7 +144,9 @@ def _is_chat(value: Any) -> bool:
 def _turn(turn: dict[str, Any], where: object) -> dict[str, Any]:
     """Parquet gives every turn every key, and an API's log holds a call's arguments as a string."""
     turn = {key: value for key, value in turn.items() if value is not None}
-    role, content = str(turn.pop("from", turn.get("role"))), turn.pop("value", turn.get("content"))
+    role, content = str(turn.pop("from", turn.get("role", ""))).strip().lower(), turn.pop("value", turn.get("content"))
+    if not role:
+        raise TensorbitError(f"{where} holds a message with no role: {str(content)[:60]!r}. Mend that record.")
     if isinstance(content, list):
         content = "".join(_text(x.get("text") if isinstance(x, dict) else x, where) for x in content)
     for call in turn.get("tool_calls") or ():

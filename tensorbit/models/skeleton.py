@@ -47,6 +47,8 @@ def model_class(store: Store) -> tuple[Any, Any]:
         raise TensorbitError(f"The architecture {kind!r} of {name} {cause}. Use one that transformers has.")
     with _building(name):
         config, task = read_config(settings), tasks.task_of(settings, store.files)
+        if task in tasks.ENCODERS:
+            config.use_cache = False  # which a classifier that is built on a decoder would make
         for mapping in () if config.is_encoder_decoder else MAPPINGS[task]:
             # transformers may read a config as another architecture's, and then goes by that.
             known = getattr(transformers, mapping).get(type(config), ())
