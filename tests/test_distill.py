@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import tiny
 import torch
@@ -19,6 +18,7 @@ from tensorbit.compress.distill.team import Team
 from tensorbit.compress.distill.trainer import Trainer
 from tensorbit.formats.arrays import load_array
 from tensorbit.formats.container import Container
+from tensorbit.models.modality import Language
 from tensorbit.models.network import Network
 from tensorbit.models.tokenizer import open_source
 from tensorbit.recipe import parse_recipes
@@ -97,7 +97,7 @@ def test_what_is_stored_is_what_was_trained(settings, text, tmp_path, cli):
     windows, held_out = (
         run.results / run.plan.of("distill")[0].needs[x] / "windows.part" for x in ("windows", "held out")
     )
-    watched, trained = training._split(training.Order({"seed": 0}, {}, *"xxx", windows, held_out, *"xx"))
+    watched, trained = training._split(training.Order({"seed": 0}, {}, *"xxx", windows, held_out, *"xx"), Language())
     found = divergence(exported(cli, run.model, tmp_path / "export"), tiny.reference(source), watched).item()
     (_, first), *_, (_, last) = record(run)["curve"]
     assert last < 0.9 * first and found == pytest.approx(last, rel=0.05)
@@ -156,8 +156,7 @@ def test_a_run_that_does_harm_hands_back_its_start(rate, distilled, finished, ll
 
 
 def test_too_little_memory_is_refused_before_training(distilled, llama, tmp_path, monkeypatch):
-    results, real = shutil.copytree(distilled.results, tmp_path / "results"), psutil.virtual_memory()
-    monkeypatch.setattr(training.psutil, "virtual_memory", lambda: real._replace(available=100_000))
+    results, monkeypatch.setattr(training, "free_memory", lambda: 100_000)
     with pytest.raises(TensorbitError, match=r"needs about .* on each device, and 100.0 kB is free"):
         tiny.run_jobs(llama, results, "distill", **{**distilled.settings, "distill_tokens": 100})
 

@@ -208,7 +208,7 @@ def test_two_folders_with_one_name_never_share_results(tmp_path, monkeypatch):
 
 
 def test_a_model_larger_than_memory(llama, finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000, total=1 << 30))
     run = tiny.run_jobs(llama, tmp_path / "streamed")
     assert run.model.read_bytes() == finished.model.read_bytes()
     monkeypatch.setattr(own_text, "STREAM_RATE", 10)

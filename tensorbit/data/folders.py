@@ -7,6 +7,7 @@ from tensorbit.data.documents import STRUCTURED
 from tensorbit.data.images import SUFFIXES
 from tensorbit.data.records import suffix_of
 from tensorbit.errors import TensorbitError
+from tensorbit.formats.checkpoint import SIDE_FILES
 
 TEXT_SUFFIXES = *STRUCTURED, ".txt", ".md", ".rst", ".raw", ".text"
 
@@ -23,7 +24,7 @@ def list_folder(folder: Path) -> tuple[str, list[Path]]:
     files = sorted(path for path in visible if path.is_file())
     if images := [path for path in files if path.suffix.lower() in SUFFIXES]:
         return "images", images
-    texts = [path for path in files if suffix_of(path.name) in TEXT_SUFFIXES]
+    texts = [path for path in files if suffix_of(path.name) in TEXT_SUFFIXES and path.name not in SIDE_FILES]
     if not (texts := [path for path in texts if path.stem.lower() != "readme"] or texts):
         raise TensorbitError(
             f"{folder} holds no images ({', '.join(SUFFIXES)}) and no text ({', '.join(TEXT_SUFFIXES)})."
