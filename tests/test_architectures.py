@@ -101,7 +101,7 @@ def test_vision_transformer(tmp_path, strategy):
 
 
 @pytest.mark.parametrize(
-    "kind", ["jamba", "nemotron_h", "gpt_oss", "llama4_text", "deepseek_v3", "gemma4_text", "openai-gpt"]
+    "kind", ["jamba", "bamba", "nemotron_h", "gpt_oss", "llama4_text", "deepseek_v3", "gemma4_text", "openai-gpt"]
 )
 def test_one_of_each_kind(kind, tmp_path):
     assert architectures.outcome(kind, tmp_path) == (architectures.WORKS, "")

@@ -13,6 +13,7 @@ import transformers
 
 import tensorbit
 from tensorbit import TensorbitError
+from tensorbit.compress.distill import attention
 from tensorbit.compress.distill.checkpoints import Checkpoints
 from tensorbit.compress.distill.team import Team
 from tensorbit.compress.distill.trainer import Trainer
@@ -156,7 +157,8 @@ def test_a_run_that_does_harm_hands_back_its_start(rate, distilled, finished, ll
 
 
 def test_too_little_memory_is_refused_before_training(distilled, llama, tmp_path, monkeypatch):
-    results, monkeypatch.setattr(training, "free_memory", lambda: 100_000)
+    results = shutil.copytree(distilled.results, tmp_path / "copy")
+    monkeypatch.setattr(training, "free_memory", lambda: 100_000)
     with pytest.raises(TensorbitError, match=r"needs about .* on each device, and 100.0 kB is free"):
         tiny.run_jobs(llama, results, "distill", **{**distilled.settings, "distill_tokens": 100})
 
@@ -190,3 +192,13 @@ def test_zeros_survive_an_optimizer_that_mixes_weights():
     layer(torch.randn(9, 8)).square().sum().backward()
     optimizer.step()
     assert torch.equal(layer.weight == 0, zeros)
+
+
+@pytest.mark.parametrize("tokens, group, masked", [(5, 1, False), (150, 3, False), (9, 1, True)])
+def test_attention_by_products_equals_torch_s(tokens, group, masked):
+    query, keys, values = (torch.randn(2, heads, tokens, 8) for heads in (2 * group, 2, 2))
+    mask = (torch.arange(tokens) < 6).expand(2, 1, tokens, -1) if masked else None
+    wanted = torch.nn.functional.scaled_dot_product_attention(
+        query, keys, values, mask, is_causal=not masked, enable_gqa=True
+    )
+    torch.testing.assert_close(attention.attend(None, query, keys, values, mask)[0], wanted.transpose(1, 2))

@@ -102,7 +102,7 @@ def test_eval_with_a_text_and_with_bad_input(finished, llama, text, cli, tmp_pat
         ([other], "different tokens"),
         (["./nothing"], "no file or folder"),
         ([llama, "--text", "nothing"], "Check --text"),
-        ([llama, "--text", tmp_path], "and no text"),
+        ([llama, "--text", tmp_path / "other"], "and no text"),
         ([llama, "--sequence-length", 999], "256 positions"),
     ):
         assert message in json.loads(cli(*command, *rest, "--json", status=1).out)["error"]
