@@ -33,6 +33,9 @@ def rehearse(network: Network, samples: torch.Tensor) -> None:
     try:
         if network.model.config.model_type in INCONSISTENT:
             raise ValueError("transformers itself gives it other logits with a cache than without")
+        homes = {(name, network.part_of(target)) for target, names in network.sources.items() for name in names}
+        if len(homes) > len(dict(homes)):
+            raise ValueError("its blocks share weights")
         streamer = Streamer(network, samples)
         with streamer.embeddings():
             calls = streamer.trace(samples)
