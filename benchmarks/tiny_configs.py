@@ -31,7 +31,8 @@ SIZES = {
     4: "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads n_mamba_heads "
     "zero_expert_num",
     2: "num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads "
-    "encoder_attention_heads num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts linear_num_key_heads index_n_heads "
+    "encoder_attention_heads num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts "
+    "linear_num_key_heads index_n_heads "
     "linear_num_value_heads num_kv_heads linear_num_heads swa_num_attention_heads swa_num_key_value_heads o_groups",
     1: "n_group topk_group n_groups mamba_n_groups n_shared_experts first_k_dense_replace",
     0: "num_kv_shared_layers",
