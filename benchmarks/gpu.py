@@ -45,7 +45,7 @@ def _run(part: str, source: Path, dry: bool) -> None:
     bench = gpu_stages.Bench(source, device, *((2, 40) if dry else (128, 2048)))
     if part == "tests":  # without a GPU, the suite runs them in the simulator
         flags = "-q", "--noconftest", "-k", "not prune_stage", *["--collect-only"] * dry
-        environment = os.environ | {"NUMBA_ENABLE_CUDASIM": str(int(dry))}
+        environment = os.environ | {"NUMBA_ENABLE_CUDASIM": str(int(dry)), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         subprocess.run(
             [sys.executable, "-m", "pytest", *flags, "tests/cuda/on_device.py"], cwd=ROOT, env=environment, check=True
         )

@@ -68,5 +68,6 @@ def test_cuda_kernels_launch_through_numba_on_a_stand_in_driver(tmp_path):
 
 
 def test_cuda_driver_that_is_too_old_is_named(tmp_path):
-    printed = tiny.call([tiny.BIN / "tensorbit", "doctor"], tmp_path, STAND_IN_CUDA="12040", **stand_in.build(tmp_path))
-    assert torch.version.cuda is None or ("only CUDA 12" in printed.stdout and "`cuda12`" in printed.stdout)
+    script = "import torch, tensorbit.cli.main as c; torch.version.cuda = '13.0'; raise SystemExit(c.main(['doctor']))"
+    printed = tiny.call([sys.executable, "-c", script], tmp_path, STAND_IN_CUDA="12040", **stand_in.build(tmp_path))
+    assert "only CUDA 12" in printed.stdout and "`cuda12`" in printed.stdout
