@@ -13,7 +13,7 @@ ROWS = (
     MINI_LM,
     f"{MINI_LM} distill_tokens=256k",
     SST2,
-    f"{SST2} distill_tokens=96k",
+    f"{SST2} distill_tokens=96k distill_rate=0.0005",
     "dslim/bert-base-NER",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
 )
