@@ -67,7 +67,7 @@ def outcome(kind: str, folder: Path) -> tuple[str, str]:
     merge(source, [parts], file, folder / "layers.json")
     smoke(file, folder / "smoke.json", "Once upon", 4, "cpu", 1)
     export_hf(Container(file), folder / "export", "")
-    ours = replay(tensorbit.load(file, threads=1)._engine, TOKENS[0, :9].tolist(), TOKENS[0, 9:].tolist())
+    ours = replay(tensorbit.load(file, threads=1)._runner.engine, TOKENS[0, :9].tolist(), TOKENS[0, 9:].tolist())
     _require_close("generation", ours, _load(folder / "export")(TOKENS, use_cache=False).logits[0, 8:].numpy())
     return WORKS, ""
 

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-import tensorbit
 from tensorbit.cpu import program, simd
 from tensorbit.cpu.jit import kernel
 from tensorbit.formats.arrays import load_array
+from tensorbit.formats.opening import open_runnable
 from tensorbit.runtime.generation import Generation
+from tensorbit.runtime.runner import Runner
 
 
 def _seconds(work: Callable[[], Any], rounds: int) -> float:
@@ -31,19 +32,19 @@ def _seconds(work: Callable[[], Any], rounds: int) -> float:
 
 def speed(threads: int, file: str, prompt: str, tokens: str) -> list[float]:
     """Tokens a second, of the prompt and then of greedy decoding."""
-    model = tensorbit.load(file, threads=threads)
+    model = Runner(open_runnable(Path(file)), threads=threads)
     for ids, count in ((range(16), 2), (range(1000, 1000 + int(prompt)), int(tokens) + 1)):  # the first warms up
-        model._complete(Generation(ids, count, model._engine.context))
+        model.complete(Generation(ids, count, model.engine.context))
     return [int(prompt) / model.statistics.prompt_seconds, model.statistics.tokens_per_second]
 
 
 def rounding(threads: int, file: str, text: str, count: str) -> float:
     """Perplexity through the runtime, which rounds its inputs, on the windows that perplexity.py takes."""
-    model, total = tensorbit.load(file, threads=threads), 0.0
-    tokens = model._vocabulary.encode(Path(text).read_text("utf-8"), special=False)
+    model, total = Runner(open_runnable(Path(file)), threads=threads), 0.0
+    tokens = model.vocabulary.encode(Path(text).read_text("utf-8"), special=False)
     for start in np.linspace(0, len(tokens) // 512 - 1, int(count)).astype(int) * 512:
-        window = Generation(tokens[start : start + 512], 0, model._engine.context, scored=1)
-        total -= sum(chance.logprob for chance in model._complete(window).scores)
+        window = Generation(tokens[start : start + 512], 0, model.engine.context, scored=1)
+        total -= sum(chance.logprob for chance in model.complete(window).scores)
     return float(np.exp(total / (511 * int(count))))
 
 

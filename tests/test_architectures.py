@@ -78,7 +78,7 @@ def test_folder_to_text(source, tmp_path, strategy):
     assert strategy == "BlockOBS" or all(layer["pruned"] and not layer["note"] for layer in layers)
 
     model, tokens = tensorbit.load(run.model), list(range(40, 70))  # far beyond the sliding windows
-    ours = replay(model._engine, tokens[:11], tokens[11:])
+    ours = replay(model._runner.engine, tokens[:11], tokens[11:])
     theirs = tiny.reference(tmp_path / "hf")(torch.tensor([tokens])).logits[0, 10:].numpy()
     assert np.abs(ours - theirs).max() < 1e-4 * np.ptp(theirs)
     assert model.generate("Once upon", 12, temperature=0) == run.record("smoke", "smoke.json")["text"]

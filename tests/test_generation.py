@@ -42,7 +42,7 @@ def test_logits_do_not_depend_on_the_batch_or_on_a_copied_prefix(settings, tmp_p
     source = tiny.make_model(tmp_path / "source", "mistral", sliding_window=40)
     engine = tensorbit.load(
         tiny.run_jobs(source, tmp_path / "r", "merge", method="magnitude", **settings).model
-    )._engine
+    )._runner.engine
     random = np.random.default_rng(0)
     rows = random.integers(256, size=(5, 90)).tolist()
     rows[1][:37] = rows[0][:37]
@@ -148,7 +148,9 @@ def test_longrope_past_its_original_context(tmp_path):
     source = tiny.make_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=16)
     tokens, theirs = list(range(40, 62)), tiny.reference(source)
     wanted = [theirs(torch.tensor([tokens[:end]])).logits[0, -1] for end in range(12, 23)]
-    np.testing.assert_allclose(replay(tensorbit.load(source)._engine, tokens[:12], tokens[12:]), wanted, atol=1e-4)
+    np.testing.assert_allclose(
+        replay(tensorbit.load(source)._runner.engine, tokens[:12], tokens[12:]), wanted, atol=1e-4
+    )
 
 
 def test_a_damaged_or_unwritable_kernel_cache_compiles_again(tmp_path):

@@ -106,7 +106,7 @@ def test_folder_to_text(tmp_path, cli, case, settings):
             assert (groups != 0).sum(1).max() == entry.pattern.n
     assert any(entry.pattern for entry in entries.values()) == (settings.get("sparsity") != "none")
 
-    tokens, engine = list(range(40, 120)), tensorbit.load(run.model)._engine
+    tokens, engine = list(range(40, 120)), tensorbit.load(run.model)._runner.engine
     ours = replay(engine, tokens[:70], tokens[70:])
     theirs = tiny.reference(tmp_path / "hf")(torch.tensor([tokens])).logits[0, 69:].numpy()
     assert np.median(np.abs(ours - theirs).max(1)) < 0.02 * np.ptp(theirs)  # rounding may tip a router

@@ -49,7 +49,7 @@ def test_the_compiled_step_matches_transformers(case, cli, tmp_path):
     tokens = np.random.default_rng(0).integers(256, size=150).tolist()
     theirs = tiny.reference(tmp_path / "hf")(torch.tensor([tokens])).logits[0, 130:].numpy()
     for threads in (1, 3):
-        engine = tensorbit.load(file, threads=threads)._engine
+        engine = tensorbit.load(file, threads=threads)._runner.engine
         assert isinstance(engine, CompiledEngine)
         ours = replay(engine, tokens[:131], tokens[131:])
         assert np.abs(ours - theirs).max() < 1e-4 * np.ptp(theirs)

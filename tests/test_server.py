@@ -66,7 +66,7 @@ def test_chat(client, model):
 
 
 def test_logprobs_and_biases(client, model):
-    letters = {str(model._vocabulary.encode(x)[0]): 100 for x in "xyz"}
+    letters = {str(model._runner.vocabulary.encode(x)[0]): 100 for x in "xyz"}
     asked = {"model": "m", "max_tokens": 6, "temperature": 0, "logit_bias": letters, "presence_penalty": 2}
     (choice,) = client.chat.completions.create(messages=CHAT, logprobs=True, top_logprobs=3, **asked).choices
     text, chances = choice.message.content, choice.logprobs.content

@@ -69,7 +69,7 @@ def _measure(options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     prepare_process(threads)
     from tensorbit.formats.opening import open_runnable
     from tensorbit.models.tokenizer import ensure_tokenizer
-    from tensorbit.runtime.model import Model
+    from tensorbit.runtime.runner import Runner
     from tensorbit.stages.assessing import assess
 
     stores = {"compressed": ensure_tokenizer(open_runnable(options.file, options.config, options.tokenizer))}
@@ -86,7 +86,7 @@ def _measure(options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
         found, lines = assessment.as_json(), assessment.summary()
     if options.tasks:
         found["tasks"] = {
-            side: harness.run_tasks(Model(store, recipe.device, threads), options.tasks, manager, options.limit)
+            side: harness.run_tasks(Runner(store, recipe.device, threads), options.tasks, manager, options.limit)
             for side, store in stores.items()
         }
         lines += _task_lines(**found["tasks"])

@@ -50,14 +50,15 @@ def serve(arguments: list[str]) -> None:
     from tensorbit.formats.opening import open_runnable
     from tensorbit.runtime.locating import locate
     from tensorbit.runtime.model import Model
+    from tensorbit.runtime.runner import Runner
     from tensorbit.serve.app import make_app
 
     with _bind(options.host, options.port) as listener:
         store = open_runnable(locate(options.model), options.config, options.tokenizer)
-        model = Model(store, options.device, options.threads)
-        if model._task not in (LANGUAGE, EMBEDDINGS):
+        model = Runner(store, options.device, options.threads)
+        if model.task not in (LANGUAGE, EMBEDDINGS):
             raise TensorbitError(f"OpenAI's API has no route for {store.path}. Use tb-run, or tensorbit.load.")
-        model.generate("a", 1) if model._task == LANGUAGE else model.embed("a")  # compiles, or fails now
+        Model(model).generate("a", 1) if model.task == LANGUAGE else Model(model).embed("a")  # compiles, or fails now
         name = options.name or store.source_name or store.path.stem
         store.path = Path(name)  # which messages to clients may hold
         app = make_app(model, name, Limits(options.parallel, options.max_queue, *sizes), options.api_key)

@@ -17,6 +17,7 @@ from tensorbit.progress import printable
 
 if TYPE_CHECKING:
     from tensorbit.runtime.model import Model
+    from tensorbit.runtime.runner import Runner
 
 TOKENS, TURN_TOKENS = 50, 512
 SAMPLING = "temperature", "top_k", "top_p", "seed", "ignore_eos", "stop", "repetition_penalty"
@@ -70,15 +71,15 @@ def _mock(options: argparse.Namespace) -> None:
 def _run(options: argparse.Namespace, file: str | Path) -> None:
     from tensorbit.formats.opening import open_runnable
     from tensorbit.runtime.locating import locate
-    from tensorbit.runtime.model import Model
+    from tensorbit.runtime.runner import Runner
 
     if options.image and not options.image.is_file():
         raise TensorbitError(f"There is no image {options.image}. Check the path.")
-    model = Model(open_runnable(locate(file), options.config, options.tokenizer), options.device, options.threads)
+    model = Runner(open_runnable(locate(file), options.config, options.tokenizer), options.device, options.threads)
     if options.image:
-        print(printable(model.classify(image=options.image)))
+        print(printable(_public(model).classify(image=options.image)))
         return
-    if model._task in tasks.ENCODERS or options.passage:
+    if model.task in tasks.ENCODERS or options.passage:
         print(printable(_encode(model, options)))
         return
     messages = [] if options.system is None else [{"role": "system", "content": options.system}]
@@ -89,20 +90,26 @@ def _run(options: argparse.Namespace, file: str | Path) -> None:
         _write(model, [*messages, {"role": "user", "content": prompt}] if messages or options.chat else prompt, options)
 
 
-def _encode(model: "Model", options: argparse.Namespace) -> str:
+def _public(runner: "Runner") -> "Model":
+    from tensorbit.runtime.model import Model
+
+    return Model(runner)
+
+
+def _encode(model: "Runner", options: argparse.Namespace) -> str:
     text = "hello" if options.prompt is None else options.prompt
     if options.interactive or options.chat or options.system:
-        model._require(tasks.LANGUAGE)
+        model.require(tasks.LANGUAGE)
     if options.passage:
-        return "\n".join(f"{score:.4f}" for score in model.rerank(text, options.passage))
-    if model._task == tasks.EMBEDDINGS:
-        return json.dumps(model.embed(text).tolist())
-    found = model.classify(text)
+        return "\n".join(f"{score:.4f}" for score in _public(model).rerank(text, options.passage))
+    if model.task == tasks.EMBEDDINGS:
+        return json.dumps(_public(model).embed(text).tolist())
+    found = _public(model).classify(text)
     return found if isinstance(found, str) else "\n".join(map("\t".join, found))
 
 
-def _converse(model: "Model", messages: list[dict[str, str]], options: argparse.Namespace) -> None:
-    model._encode([*messages, {"role": "user", "content": "a"}])  # before anyone types
+def _converse(model: "Runner", messages: list[dict[str, str]], options: argparse.Namespace) -> None:
+    model.encode([*messages, {"role": "user", "content": "a"}])  # before anyone types
     if sys.stdin.isatty():
         say("Ctrl-D ends the conversation.")
     for line in filter(str.strip, itertools.chain([options.prompt or ""], _typed())):
@@ -114,13 +121,13 @@ def _converse(model: "Model", messages: list[dict[str, str]], options: argparse.
             messages.append({"role": "assistant", "content": _write(model, messages, options)})
 
 
-def _fitting(model: "Model", messages: list[dict[str, str]]) -> list[dict[str, str]]:
+def _fitting(model: "Runner", messages: list[dict[str, str]]) -> list[dict[str, str]]:
     """Without its oldest turns, if they leave the answer under an eighth of the context."""
     opening = int(messages[0]["role"] == "system")
     for first in range(opening, len(messages), 2):
         kept, latest = [*messages[:opening], *messages[first:]], first == len(messages) - 1
         with suppress(*() if latest else [TooLong]):
-            model._encode(kept, spare=1 if latest else model._engine.context // 8)
+            model.encode(kept, spare=1 if latest else model.engine.context // 8)
             break
     if first > opening:
         say("The context is full, so the oldest turns are forgotten.")
@@ -136,10 +143,10 @@ def _typed() -> Iterator[str]:
         yield line
 
 
-def _write(model: "Model", prompt: Any, options: argparse.Namespace) -> str:
+def _write(model: "Runner", prompt: Any, options: argparse.Namespace) -> str:
     count = (TURN_TOKENS if options.interactive else TOKENS) if options.max_tokens is None else options.max_tokens
     pieces = []
-    for piece in model.stream(prompt, count, **{key: getattr(options, key) for key in SAMPLING}):
+    for piece in _public(model).stream(prompt, count, **{key: getattr(options, key) for key in SAMPLING}):
         pieces.append(piece)
         sys.stdout.buffer.write((printable(piece) if sys.stdout.isatty() else piece).encode())
         sys.stdout.flush()

@@ -15,7 +15,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tensorbit.errors import TensorbitError, first_line, suggest
 from tensorbit.progress import track
 from tensorbit.runtime.generation import Generation
-from tensorbit.runtime.model import Model
+from tensorbit.runtime.runner import Runner
 from tensorbit.runtime.sampler import Sampling
 from tensorbit.runtime.text import Text
 
@@ -23,9 +23,9 @@ KNOWN_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "
 
 
 class Runtime(TemplateLM):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Runner) -> None:
         super().__init__()
-        self.model, self.vocabulary, self.engine = model, model._vocabulary, model._engine
+        self.model, self.vocabulary, self.engine = model, model.vocabulary, model.engine
 
     @property
     def eot_token_id(self) -> int:
@@ -48,7 +48,7 @@ class Runtime(TemplateLM):
             raise TensorbitError(f"A task's answer has more than the model's {self.engine.context} tokens.")
         given = context[-room:] or [self.prefix_token_id]
         generation = Generation(given + continuation, 0, self.engine.context, top=1, scored=len(given))
-        scores = self.model._complete(generation).scores
+        scores = self.model.complete(generation).scores
         return sum(chance.logprob for chance in scores), all(chance.top[0][0] == chance.token for chance in scores)
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
@@ -75,7 +75,7 @@ class Runtime(TemplateLM):
         prompt = self.tok_encode(context)[count - self.engine.context :] or [self.prefix_token_id]
         ending = Text(self.vocabulary, prompt, [stop for stop in stops if stop])
         generation = Generation(prompt, count, self.engine.context, sampling, seed, self.vocabulary.ends, ending)
-        text = self.vocabulary.tokenizer.decode(self.model._complete(generation).tokens[len(prompt) :])
+        text = self.vocabulary.tokenizer.decode(self.model.complete(generation).tokens[len(prompt) :])
         return str(postprocess_generated_text(text, stops, None))
 
 
@@ -91,7 +91,7 @@ def find_tasks(names: list[str], folder: Path | None) -> TaskManager:
     raise TensorbitError(f"The harness has no task {unknown[0]!r}. {hint if len(hint) < 200 else 'Check the name.'}")
 
 
-def run_tasks(model: Model, names: list[str], manager: TaskManager, limit: int | None) -> dict[str, dict[str, float]]:
+def run_tasks(model: Runner, names: list[str], manager: TaskManager, limit: int | None) -> dict[str, dict[str, float]]:
     """Each task's metrics, under the harness's names."""
     try:
         with redirect_stdout(sys.stderr):

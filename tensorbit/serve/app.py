@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 from tensorbit.errors import TensorbitError, TooLong
 from tensorbit.models.spelling import Spelling
 from tensorbit.runtime.generation import Piece
-from tensorbit.runtime.model import Model
+from tensorbit.runtime.runner import Runner
 from tensorbit.serve.batcher import Batcher, Ticket
 from tensorbit.serve.embeddings import embed
 from tensorbit.serve.limits import Limits
@@ -30,15 +30,15 @@ Update = tuple[int, list[Piece], bool]  # a choice's index, its new pieces, and 
 
 
 class Service:
-    def __init__(self, model: Model, name: str, limits: Limits, key: str | None) -> None:
+    def __init__(self, model: Runner, name: str, limits: Limits, key: str | None) -> None:
         self.model, self.name, self.limits, self.key = model, name, limits, key
-        self.batcher, self.watchers = Batcher(model._engine, limits), set[asyncio.Task]()
+        self.batcher, self.watchers = Batcher(model.engine, limits), set[asyncio.Task]()
         self.embedder, self.embedding = ThreadPoolExecutor(1), 0  # and how many requests it has
         self.card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tensorbit"}
 
     @cached_property
     def spelling(self) -> Spelling:
-        return Spelling(self.model._vocabulary.tokenizer)
+        return Spelling(self.model.vocabulary.tokenizer)
 
     async def authorize(self, request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -167,7 +167,7 @@ async def _refuse(_: Request, error: Exception) -> Response:
     return JSONResponse(refusal.body(), refusal.status, headers)
 
 
-def make_app(model: Model, name: str, limits: Limits, key: str | None) -> FastAPI:
+def make_app(model: Runner, name: str, limits: Limits, key: str | None) -> FastAPI:
     service, app = Service(model, name, limits, key), FastAPI(openapi_url=None)
     guarded = APIRouter(prefix="/v1", dependencies=[Depends(service.authorize)])
     guarded.get("/models")(service.models)

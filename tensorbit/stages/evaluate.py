@@ -9,7 +9,7 @@ from tensorbit.formats.container import Container
 from tensorbit.matmul import tf32
 from tensorbit.models.streaming import Streamer
 from tensorbit.models.tokenizer import open_source
-from tensorbit.runtime.model import Model
+from tensorbit.runtime.runner import Runner
 from tensorbit.runtime.timing import decoding_speeds
 from tensorbit.stages.loading import load_tensor, open_network
 
@@ -26,7 +26,7 @@ def evaluate(
     found: dict[str, Any] = divergence(dense, load_tensor(final), pruned, read_json(text).get("labels", ()))
     if dense.network.modality.causal:
         speeds = decoding_speeds(
-            [Model(store, threads=threads) for store in (open_source(model), Container(container))]
+            [Runner(store, threads=threads) for store in (open_source(model), Container(container))]
         )
         found |= {"dense_tokens_per_second": speeds[0], "tokens_per_second": speeds[1], "threads": threads}
     write_json(quality, found)

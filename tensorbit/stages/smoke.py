@@ -23,7 +23,7 @@ from tensorbit.models.plain import plain_model
 from tensorbit.pattern import SPAN
 from tensorbit.runtime.engine import replay
 from tensorbit.runtime.generation import Generation
-from tensorbit.runtime.model import Model
+from tensorbit.runtime.runner import Runner
 from tensorbit.runtime.text import Text
 from tensorbit.stages.loading import load_tensor, open_network
 
@@ -49,14 +49,14 @@ def smoke(
         network.load_on_demand()
     reference = plain_model(network.store) if plain else network.model
     for place in _devices(device, container):
-        model = Model(open_runnable(container), place, threads)
-        _check_products(model._store, choose_device(place).torch(), threads)
+        model = Runner(open_runnable(container), place, threads)
+        _check_products(model.store, choose_device(place).torch(), threads)
         results.append(
             _predict(load_tensor(windows)[[0, -1]], model, network.modality, reference)
             if windows
             else _generate(prompt, max_tokens, model, reference)
         )
-        if (error := results[-1]["logit_error"]) > _tolerance(model._store, place):
+        if (error := results[-1]["logit_error"]) > _tolerance(model.store, place):
             raise TensorbitError(
                 f"The smoke test failed: the runtime's logits differ from transformers' by {error:.1e} of their "
                 f"range. {ADVICE}"
@@ -88,15 +88,15 @@ def _check_products(store: Store, device: torch.device, threads: int) -> None:
                     raise TensorbitError(f"The smoke test failed: the runtime multiplies {name} wrongly. {ADVICE}")
 
 
-def _generate(text: str, max_tokens: int, model: Model, reference: Any) -> dict[str, Any]:
-    vocabulary = model._vocabulary
+def _generate(text: str, max_tokens: int, model: Runner, reference: Any) -> dict[str, Any]:
+    vocabulary = model.vocabulary
     chat = bool(vocabulary.turn)
-    prompt = model._encode(text, chat)
+    prompt = model.encode(text, chat)
     generation = Generation(
-        prompt, max_tokens, model._engine.context, ends=model._ends(chat), text=Text(vocabulary, prompt)
+        prompt, max_tokens, model.engine.context, ends=model.ends(chat), text=Text(vocabulary, prompt)
     )
-    following = model._complete(generation).tokens[len(prompt) :][:COMPARED]
-    ours = replay(model._engine, prompt, following)
+    following = model.complete(generation).tokens[len(prompt) :][:COMPARED]
+    ours = replay(model.engine, prompt, following)
     theirs = _logits(reference, prompt + following, len(prompt) - 1)
     return {
         "prompt": text,
@@ -117,11 +117,11 @@ def _logits(reference: Any, tokens: list[int], first: int) -> np.ndarray:
 
 
 def _predict(samples: torch.Tensor, model: Any, modality: Modality, reference: Any) -> dict[str, Any]:
-    ours, theirs = model._engine.predict(samples), modality.rows(reference(**modality.arguments(samples)), samples)
+    ours, theirs = model.engine.predict(samples), modality.rows(reference(**modality.arguments(samples)), samples)
     labels, real = reference.config.id2label, modality.real(samples)
     prompt, count = "The first evaluation image shows: ", 1
     if real is not None:
-        prompt = f"{model._encoder.vocabulary.tokenizer.decode(samples[0, real[0], 0].tolist())[:200]!r} gives: "
+        prompt = f"{model.encoder.vocabulary.tokenizer.decode(samples[0, real[0], 0].tolist())[:200]!r} gives: "
         count = int(real[0].sum()) if modality.task == tasks.TOKENS else 1
     numbers = modality.task in (tasks.EMBEDDINGS, tasks.SCORES)
     shown = [f"{x:.3f}" for x in ours[0, :6]] if numbers else [labels[int(x)] for x in ours[:count].argmax(1)]
