@@ -1,6 +1,7 @@
 """Whole documents as an encoder takes them: padded, with token types, and with labels where there are any."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,14 +28,11 @@ class Encoder:
         offset = (self.config.get("pad_token_id") or 0) + 1
         positions -= offset if positions % 2 ** offset.bit_length() == offset else 0
         stated = own.get("max_seq_length") or self.vocabulary.settings.get("model_max_length") or positions
-        self.longest = int(min(positions, stated))
+        self.longest, self._cutting = int(min(positions, stated)), dict[int, Tokenizer]()
 
     def encode(self, texts: Sequence[Any], length: int | None = None, split: bool = False) -> list[Encoding]:
         """Each is a string or a pair, or with `split` a list of words. They are cut short at `length`."""
-        tokenizer = self.vocabulary.tokenizer
-        if length:
-            tokenizer = Tokenizer.from_str(tokenizer.to_str())
-            tokenizer.enable_truncation(min(length, self.longest))
+        tokenizer = self._truncating(min(length, self.longest)) if length else self.vocabulary.tokenizer
         if self.lower:
             texts = [text.lower() if isinstance(text, str) else type(text)(map(str.lower, text)) for text in texts]
         try:
@@ -42,11 +40,22 @@ class Encoder:
         except TypeError as error:
             raise TensorbitError("The text is not valid Unicode. Give it as UTF-8.") from error
 
+    def _truncating(self, length: int) -> Tokenizer:
+        """A copy, since threads share the tokenizer."""
+        if length not in self._cutting:
+            tokenizer = Tokenizer.from_str(self.vocabulary.tokenizer.to_str())
+            tokenizer.enable_truncation(length)
+            self._cutting[length] = tokenizer
+        return self._cutting[length]
+
+    @cached_property
+    def _labels(self) -> dict[str, int]:
+        names = self.config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}
+        return {str(key).lower(): int(number) for number, name in names.items() for key in (number, name)}
+
     def label(self, given: Any) -> int:
         """By its name, or by its number in the model's config."""
-        names = self.config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}
-        known = {str(key).lower(): int(number) for number, name in names.items() for key in (number, name)}
-        return known.get(str(given).strip().lower().removesuffix(".0"), UNLABELLED)
+        return self._labels.get(str(given).strip().lower().removesuffix(".0"), UNLABELLED)
 
 
 def padded(rows: Sequence[tuple[Sequence[int], Sequence[int]]]) -> np.ndarray:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from tensorbit.models.layers import Layer
 from tensorbit.models.network import OUTSIDE, Network, Product
 from tensorbit.models.residency import token_bytes
 from tensorbit.runtime.engine import Feed
-from tensorbit.runtime.graph import TokenGraph, suits
+from tensorbit.runtime.graph import TokenGraph, most_capacity
 
 GRAPH_TOKENS = 16  # fewer to come do not repay the recording
 
@@ -81,8 +82,12 @@ class GenericEngine:
         first = (layer.slot or 0) * rows
         return self._encoded[name].product(first, first + rows, self.threads)
 
+    @cached_property
+    def _token_bytes(self) -> int:
+        return token_bytes(self.network)
+
     def cache_size(self, capacity: int) -> int:
-        return capacity * token_bytes(self.network)
+        return capacity * self._token_bytes
 
     def cache(self, capacity: int, donor: Past | None = None, count: int = 0) -> Past:
         past = Past(Decoder(self.network), self.cache_size(capacity), capacity)
@@ -114,9 +119,12 @@ class GenericEngine:
             self._record(past, logits)
         return logits[len(logits) - wanted :].cpu().numpy()
 
+    @cached_property
+    def _graph_capacity(self) -> float:
+        return most_capacity(self.network.model)
+
     def _record(self, past: Past, logits: Tensor) -> None:
-        model = self.network.model
-        if past.holds_only(DynamicLayer, DynamicSlidingWindowLayer) and suits(model, past.capacity):
+        if past.capacity <= self._graph_capacity and past.holds_only(DynamicLayer, DynamicSlidingWindowLayer):
             try:
                 past.graph = TokenGraph(past.decoder, past.capacity, past.tokens[-1], logits)
                 past.decoder.cache = None

@@ -30,12 +30,12 @@ def capture(step: Step) -> Step:
     return replay
 
 
-def suits(model: Any, capacity: int) -> bool:
-    """A graph cannot route tokens to experts, change its rotary frequencies or slide a window."""
+def most_capacity(model: Any) -> float:
+    """In tokens. A graph cannot route tokens to experts, change its rotary frequencies or slide a window."""
     config = model.config.get_text_config()
     changing = any(word in str(getattr(config, "rope_parameters", "")) for word in ("dynamic", "longrope"))
     routed = any("experts" in name for name, _ in model.named_modules())
-    return not (changing or routed) and capacity <= (getattr(config, "sliding_window", None) or capacity)
+    return 0 if changing or routed else getattr(config, "sliding_window", None) or torch.inf
 
 
 class TokenGraph:
