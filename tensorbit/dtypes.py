@@ -1,6 +1,6 @@
 """Tensor types. numpy has no bf16, so its arrays hold the raw bits as int16."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +34,12 @@ def itemsize(dtype: str) -> int:
     return np.dtype(DTYPES[dtype].numpy).itemsize
 
 
+def torch_dtype(dtype: str) -> Any:
+    import torch
+
+    return getattr(torch, DTYPES[dtype].torch)
+
+
 def bits(array: Array) -> Array:
     """View a numpy array or a torch tensor as integers of the same width."""
     name = f"int{8 * array.itemsize}"
@@ -56,7 +62,7 @@ def narrow(array: Array, dtype: str) -> Array:
     if not isinstance(array, np.ndarray):
         import torch
 
-        kind = getattr(torch, DTYPES[dtype].torch)
+        kind = torch_dtype(dtype)
         return bits(array.clamp(-torch.finfo(kind).max, torch.finfo(kind).max).to(kind))
     if dtype == "bf16":
         raw = array.clip(-BF16_MAX, BF16_MAX).view(np.uint32)
@@ -69,7 +75,7 @@ def to_torch(array: Array, dtype: str) -> Array:
     """View stored values or their bits as a torch tensor of `dtype`."""
     import torch
 
-    return torch.as_tensor(array).view(getattr(torch, DTYPES[dtype].torch))
+    return torch.as_tensor(array).view(torch_dtype(dtype))
 
 
 def to_numpy(array: Array) -> np.ndarray:

@@ -10,7 +10,7 @@ from tensorbit import kernels
 from tensorbit.compress.block import Solved
 from tensorbit.compress.quantize import Quantized, round_to_nearest
 from tensorbit.compress.selection import Form
-from tensorbit.dtypes import DTYPES, decode, to_numpy
+from tensorbit.dtypes import decode, to_numpy, torch_dtype
 from tensorbit.encodings import Entry, Integer, Sparse
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.writer import Writer
@@ -37,7 +37,7 @@ def store_solved(writer: Writer, network: Network, solved: Mapping[Layer, Solved
     for name, parts in pieces.items():
         entry, count = _entry(network, name, parts[0][0], forms[parts[0][0]]), len(parts[0][0].sources)
         matrix = torch.cat([solved[layer].weight.chunk(count)[index] for layer, index in parts])
-        matrix = matrix.to(getattr(torch, DTYPES[entry.dtype].torch))
+        matrix = matrix.to(torch_dtype(entry.dtype))
         if any(kernels.check(matrix, entry.pattern, entry.dtype)):  # packing would hide a crowded group
             raise TensorbitError(f"The solver left {name} not finite, or not {entry.pattern}. Raise `damping`.")
         if entry.pattern and not entry.bits:

@@ -36,6 +36,11 @@ PAPERS = rf"README\.md|{LICENCES}|(video_pre)?processor_config\.json|chat_templa
 _BY_SAFETENSORS = {dtype.safetensors: name for name, dtype in DTYPES.items()}
 
 
+def is_carried_name(value: Any) -> bool:
+    """Whether a container may hold a file of this name."""
+    return is_file_name(value) or value in NESTED
+
+
 def weight_files(model: str, present: Collection[str], read: Callable[[str], bytes]) -> list[str]:
     """The files that hold the weights: those that the index lists, never a stray copy beside them."""
     if "adapter_config.json" in present:

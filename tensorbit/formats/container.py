@@ -14,18 +14,8 @@ import numpy as np
 from tensorbit.dtypes import DTYPES
 from tensorbit.encodings import ENCODINGS, Encoded, Entry, encoding_of
 from tensorbit.errors import TensorbitError
-from tensorbit.formats.checkpoint import NESTED
-from tensorbit.formats.store import (
-    MAX_INDEX,
-    Mapper,
-    Store,
-    is_count,
-    is_file_name,
-    is_name,
-    is_shape,
-    map_bytes,
-    parse_object,
-)
+from tensorbit.formats.checkpoint import is_carried_name
+from tensorbit.formats.store import MAX_INDEX, Mapper, Store, is_count, is_name, is_shape, map_bytes, parse_object
 
 MAGIC = b"\x89TBM\r\n\x1a\n"
 VERSION = 1
@@ -61,7 +51,7 @@ class Container(Store):
         for name, spec in tensors.items():
             self._add_tensor(name, spec)
         for name, spec in files.items():
-            if not (is_file_name(name) or name in NESTED):
+            if not is_carried_name(name):
                 raise self.damaged(f"the embedded file {name!r} has an unsafe name")
             self.file_blobs[name] = self._blob(name, spec)
             self.files[name] = partial(self._read_file, name)

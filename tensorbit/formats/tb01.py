@@ -13,7 +13,7 @@ import numpy as np
 from tensorbit.dtypes import DTYPES, itemsize
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError
-from tensorbit.formats.checkpoint import NESTED
+from tensorbit.formats.checkpoint import is_carried_name
 from tensorbit.formats.store import MAX_INDEX, Mapper, Store, is_count, is_file_name, is_name, is_shape, parse_object
 from tensorbit.pattern import MAX_M, Pattern
 
@@ -142,7 +142,7 @@ class Original(Store):
         extension = parse_object(payload, f"The index of {self.path}")
         self.provenance = dict(extension["provenance"])
         for name, data in extension["files"].items():
-            if not (is_file_name(name) or name in NESTED):
+            if not is_carried_name(name):
                 raise self.damaged(f"the embedded file {name!r} has an unsafe name")
             self.files[name] = base64.b64decode(data).__bytes__
         if stray := self.entries.keys() - extension["tensors"].keys():

@@ -9,8 +9,7 @@ from tensorbit.compress.distill.resident import Resident
 from tensorbit.compress.distill.team import Team, local
 from tensorbit.compress.distill.weights import Floats, Integers
 from tensorbit.compress.quantize import read_quantized
-from tensorbit.dtypes import DTYPES
-from tensorbit.encodings import Entry
+from tensorbit.dtypes import torch_dtype
 from tensorbit.models.layers import Layer
 from tensorbit.models.modality import kl_divergence
 from tensorbit.models.network import Network
@@ -35,7 +34,7 @@ class Trainer:
             if parameter.requires_grad
         }
         self.vectors = {
-            name: (vector.requires_grad_(), Floats(vector.detach(), _dtype(self.entries[name])))
+            name: (vector.requires_grad_(), Floats(vector.detach(), torch_dtype(self.entries[name].dtype)))
             for name, vector in student.vectors().items()
         }
 
@@ -46,9 +45,9 @@ class Trainer:
     def _rows(self, network: Network, layer: Layer) -> Floats | Integers:
         entry = self.entries[layer.sources[0]]
         if not entry.bits:
-            return Floats(self.team.rows(network.matrix(layer)), _dtype(entry))
+            return Floats(self.team.rows(network.matrix(layer)), torch_dtype(entry.dtype))
         start = read_quantized(network.store, layer, network.device).map(self.team.rows)
-        return Integers(start, _dtype(entry), entry.bits, bool(entry.pattern))
+        return Integers(start, torch_dtype(entry.dtype), entry.bits, bool(entry.pattern))
 
     def state(self) -> dict[str, Tensor]:
         """All that a step changes, as this process holds it. Call `publish` after changing it."""
@@ -131,10 +130,6 @@ class Trainer:
                 with torch.no_grad():
                     target = self.teacher.streamer.head(windows[part], theirs[part])
                 yield self.student.streamer.head(windows[part], ours[part]), target
-
-
-def _dtype(entry: Entry) -> torch.dtype:
-    return getattr(torch, DTYPES[entry.dtype].torch)
 
 
 def _slope(ours: Tensor, theirs: Tensor) -> Tensor:
