@@ -23,9 +23,9 @@ LONG = {"prompt": "a", "max_tokens": 60000, "stream": True, "extra_body": {"igno
 
 
 @contextmanager
-def serving(model, folder, *flags):
+def serving(model, folder, *flags, **environment):
     command = tiny.BIN / "tensorbit", "serve", "--model", model, "--port=0", "--name=m", "--threads=1", *flags
-    with tiny.started(command, folder, TENSORBIT_API_KEY=KEY) as process:
+    with tiny.started(command, folder, TENSORBIT_API_KEY=KEY, **environment) as process:
         url = tiny.wait_for(process, lambda: re.search(r"http://127\.0\.0\.1:\d+", process.log.read_text()))[0]
         client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0)
         client.process, client.raw = process, httpx2.Client(base_url=url, headers={"Authorization": f"Bearer {KEY}"})
@@ -42,6 +42,14 @@ def client(finished, tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(finished):
     return tensorbit.load(finished.model)
+
+
+def test_a_model_on_the_hub_is_served(hub, finished, model, tmp_path):
+    (hub.folder / "model.tbm").write_bytes(finished.model.read_bytes())
+    environment = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_DISABLE_XET": "1"}
+    with serving("hf://org/tiny", tmp_path, HF_HUB_DISABLE_PROGRESS_BARS="1", **environment) as client:
+        reply = client.completions.create(model="m", prompt="a", max_tokens=9, temperature=0)
+    assert reply.choices[0].text == model.generate("a", 9, temperature=0)
 
 
 def test_chat(client, model):
