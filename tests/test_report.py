@@ -63,4 +63,5 @@ def test_users_text_stays_text(tmp_path):
     assert pd.read_csv(tables / "generated.tsv", sep="\t")["prompt"][0] == f"'{prompt}"
     assert pd.read_csv(tables / "texts.tsv", sep="\t")[["name", "tokens"]].values.tolist()[0] == ["'=SUM(A1).txt", 128]
     assert len(pd.read_csv(tables / "layers.tsv", sep="\t")) == 14
-    assert "\x1b" not in (tables / "summary.txt").read_text()
+    summary = (tables / "summary.txt").read_text()
+    assert "\x1b" not in summary and '<script src="x"> {{ 7*7 }}' in summary

@@ -1,6 +1,7 @@
 """What a run found, as tables and as a few lines of text."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -130,4 +131,4 @@ class Findings:
                 else [f"text        {prompt}{text}"]
             ),
         ]
-        return printable("\n".join(lines))
+        return "\n".join(printable(re.sub(r"\s*\n\s*", " ", line).rstrip()) for line in lines)
