@@ -42,8 +42,9 @@ def tasks(finished, cli, tmp_path, monkeypatch):
 def test_it_agrees_with_the_harness_s_own_back_end(finished, tasks, cli):
     import lm_eval
 
-    from tensorbit import load
     from tensorbit.evaluate import harness
+    from tensorbit.formats.container import Container
+    from tensorbit.runtime.runner import Runner
 
     names = ["choose", "write", "read"]
     manager = harness.find_tasks(names, tasks)
@@ -51,7 +52,7 @@ def test_it_agrees_with_the_harness_s_own_back_end(finished, tasks, cli):
         lm_eval.simple_evaluate(*model, tasks=names, task_manager=manager, device="cpu")
         for model in (
             ("hf", {"pretrained": str(tasks / "hf"), "dtype": "float32"}),
-            [harness.Runtime(load(finished.model))],
+            [harness.Runtime(Runner(Container(finished.model)))],
         )
     )
     for name in names:
