@@ -1,4 +1,5 @@
-# The best 2:4 recipe that has been measured, for about an hour of two cores on a model of 135M. See docs/benchmarks.md.
+# The best 2:4 recipe that has been measured, for about an hour of two cores on a model of 135M.
+# A processor without bf16 takes twice as long. See docs/benchmarks.md.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 sparsity: "2:4"
 strategy: Iterative
