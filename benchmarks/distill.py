@@ -11,6 +11,7 @@ ROWS = (
     "distill_tokens=32k",
     "distill_tokens=256k",
     "distill_tokens=256k bits=4",
+    "distill_tokens=256k strategy=BlockOBS",
     "distill_tokens=1M",
     "distill_tokens=1M strategy=BlockOBS",
 )

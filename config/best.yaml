@@ -1,6 +1,6 @@
 # The best 2:4 recipe that has been measured, for about an hour of two cores on a model of 135M.
-# A processor without bf16 takes twice as long. See docs/benchmarks.md.
+# A processor without bf16 takes two or three times as long. See docs/benchmarks.md.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 sparsity: "2:4"
-strategy: Iterative
+strategy: BlockOBS
 distill_tokens: 256k
