@@ -13,7 +13,7 @@ import transformers
 
 import tensorbit
 from tensorbit import TensorbitError
-from tensorbit.compress.distill import attention
+from tensorbit.compress.distill import attention, budget
 from tensorbit.compress.distill.checkpoints import Checkpoints
 from tensorbit.compress.distill.team import Team
 from tensorbit.compress.distill.trainer import Trainer
@@ -158,7 +158,7 @@ def test_a_run_that_does_harm_hands_back_its_start(rate, distilled, finished, ll
 
 def test_too_little_memory_is_refused_before_training(distilled, llama, tmp_path, monkeypatch):
     results = shutil.copytree(distilled.results, tmp_path / "copy")
-    monkeypatch.setattr(training, "free_memory", lambda: 100_000)
+    monkeypatch.setattr(budget, "free_memory", lambda: 100_000)
     with pytest.raises(TensorbitError, match=r"needs about .* on each device, and 100.0 kB is free"):
         tiny.run_jobs(llama, results, "distill", **{**distilled.settings, "distill_tokens": 100})
 

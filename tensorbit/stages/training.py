@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 
 from tensorbit.artifacts import digest, write_json
+from tensorbit.compress.distill.budget import announce
 from tensorbit.compress.distill.checkpoints import Checkpoints
 from tensorbit.compress.distill.saving import save
-from tensorbit.compress.distill.schedule import PASSES, Schedule, memory, watched
+from tensorbit.compress.distill.schedule import Schedule, watched
 from tensorbit.compress.distill.team import Team
 from tensorbit.compress.distill.trainer import Trainer
-from tensorbit.cpu.cores import free_memory
 from tensorbit.errors import TensorbitError, say, warn
 from tensorbit.formats.container import Container
-from tensorbit.matmul import measured_flops, rough_dtype
+from tensorbit.matmul import rough_dtype
 from tensorbit.models.modality import Modality
 from tensorbit.models.network import Network
-from tensorbit.models.streaming import BATCH_TOKENS, Streamer
+from tensorbit.models.streaming import Streamer
 from tensorbit.models.tokenizer import open_source
-from tensorbit.progress import Progress, duration, size
+from tensorbit.progress import Progress
 from tensorbit.stages.loading import load_tensor
 from tensorbit.stages.work import Work
 
@@ -57,7 +57,7 @@ def train(order: Order, team: Team, work: Work, tick: Tick = int) -> None:
     real = student.modality.real(windows)
     length = Streamer(teacher, windows[:1]).shape[0] if real is None else int(real.sum()) // len(real)
     schedule = Schedule(settings["tokens"], length, team.size, settings["rate"], len(unseen))
-    recompute = _announce(student, schedule, team)
+    recompute = announce(student, schedule, team)
     sample = windows[:1].expand(schedule.batch // team.size, *windows.shape[1:])
     run = _Run(order, Trainer(student, teacher, sample, team, recompute), schedule, work, tick)
     curve, warnings = run.train(windows, unseen), []
@@ -87,30 +87,6 @@ def _split(order: Order, modality: Modality) -> tuple[Tensor, Tensor]:
     windows = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(order.settings["seed"]))]
     count = min(watched(modality.task), len(windows) // 2)
     return windows[:count], windows[count:]
-
-
-def _announce(network: Network, schedule: Schedule, team: Team) -> bool:
-    """Say what the run takes, or refuse it. Returns whether activations must be computed twice to fit."""
-    layers, width = network.block_layers(), network.precision.itemsize
-    inside = sum(layer.count for layer in layers)
-    outside = sum(entry.count for entry in network.store.entries.values()) - inside
-    fixed = memory(inside, outside, width, team.size)
-    saved = 2 * width * max(BATCH_TOKENS, schedule.length) * sum(sum(layer.shape) for layer in layers)
-    least = fixed + saved * (2 / len(network.blocks) + 0.05) + 2 * width * inside / len(network.blocks)
-    on_gpu = team.device.type == "cuda"
-    room = min(team.gather(torch.cuda.mem_get_info()[0] if on_gpu else free_memory() / team.size))
-    if least > room:
-        raise TensorbitError(
-            f"Distillation needs about {size(least)} on each device, and {size(room)} is free. Raise distill_devices, "
-            "or set distill_tokens to 0. The one-shot model is kept."
-        )
-    recompute = fixed + saved > 0.9 * room
-    if team.rank == 0:
-        flops = 2 * PASSES * (inside + outside) * schedule.steps * schedule.batch * schedule.length
-        seconds = flops / team.size / measured_flops(team.device, network.precision)
-        needed = size(least if recompute else fixed + saved)
-        say(f"distill: {schedule.steps} steps, in about {needed} on each device and {duration(seconds)}.")
-    return recompute
 
 
 def _diverged(curve: list[list[Any]]) -> bool:
