@@ -11,14 +11,13 @@ import transformers
 
 from tensorbit.compress.distill.team import Team
 from tensorbit.compress.distill.trainer import Trainer
-from tensorbit.cpu.heap import keep_freed_pages
+from tensorbit.cpu.heap import every_page_kept
 from tensorbit.formats.opening import open_store
 from tensorbit.stages.loading import open_network
 
 ROUNDS = 5
 
 threads, source, container = sys.argv[1:]
-keep_freed_pages()
 torch.set_num_threads(int(threads))
 windows = torch.randint(1000, (2, 512))
 networks = [open_network(open_store(Path(path)), "cpu") for path in (container, source)]
@@ -30,7 +29,7 @@ optimizer = torch.optim.AdamW([x for x in student.parameters() if x.requires_gra
 
 
 def plain() -> None:
-    """With the same products, and the same weights frozen. It keeps no mask."""
+    """In torch's best type for this processor, with the same weights frozen. It keeps no mask."""
     with torch.no_grad():
         target = teacher(windows, use_cache=False).logits.float().log_softmax(-1)
     with torch.autocast("cpu", precision, enabled=precision != torch.float32):
@@ -41,9 +40,10 @@ def plain() -> None:
 
 
 times: list[list[float]] = [[], []]
-for step in range(1 + ROUNDS):
-    for own, work in zip(times, (lambda step=step: trainer.step(windows, 1e-4, step), plain), strict=True):
-        began = time.perf_counter()
-        work()
-        own.append(time.perf_counter() - began)
+with every_page_kept():
+    for step in range(1 + ROUNDS):
+        for own, work in zip(times, (lambda step=step: trainer.step(windows, 1e-4, step), plain), strict=True):
+            began = time.perf_counter()
+            work()
+            own.append(time.perf_counter() - began)
 print(json.dumps([windows.numel() / statistics.median(own[1:]) for own in times]))

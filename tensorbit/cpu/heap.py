@@ -2,8 +2,11 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3
+TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4
+DEFAULT_MMAP_MAX = 65536
 GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -12,6 +15,20 @@ def keep_freed_pages() -> None:
     if GLIBC:
         GLIBC.mallopt(TRIM_THRESHOLD, 256 << 20)
         GLIBC.mallopt(MMAP_THRESHOLD, 32 << 20)
+
+
+@contextmanager
+def every_page_kept() -> Iterator[None]:
+    """For a loop whose every round needs the same gigabytes again."""
+    if GLIBC:
+        GLIBC.mallopt(TRIM_THRESHOLD, -1)
+        GLIBC.mallopt(MMAP_MAX, 0)
+    try:
+        yield
+    finally:
+        if GLIBC:
+            GLIBC.mallopt(MMAP_MAX, DEFAULT_MMAP_MAX)
+        keep_freed_pages()
 
 
 def release_freed_pages() -> None:

@@ -17,6 +17,7 @@ from tensorbit.compress.distill.saving import save
 from tensorbit.compress.distill.schedule import Schedule, watched
 from tensorbit.compress.distill.team import Team
 from tensorbit.compress.distill.trainer import Trainer
+from tensorbit.cpu.heap import every_page_kept
 from tensorbit.errors import TensorbitError, say, warn
 from tensorbit.formats.container import Container
 from tensorbit.matmul import rough_dtype
@@ -60,7 +61,8 @@ def train(order: Order, team: Team, work: Work, tick: Tick = int) -> None:
     recompute = announce(student, schedule, team)
     sample = windows[:1].expand(schedule.batch // team.size, *windows.shape[1:])
     run = _Run(order, Trainer(student, teacher, sample, team, recompute), schedule, work, tick)
-    curve, warnings = run.train(windows, unseen), []
+    with every_page_kept():
+        curve, warnings = run.train(windows, unseen), []
     if (passes := schedule.steps * schedule.batch / len(windows)) > 1.1:
         warnings.append(f"{order.text['name']} is too short for distill_tokens, so it was read {passes:.1f} times.")
     if not (better := curve[-1][1] is not None and curve[-1][1] <= curve[0][1]):
