@@ -15,6 +15,10 @@ def _cpu_has(feature: str) -> bool:
     return bool(torch.cpu.get_capabilities().get(feature)) and torch.backends.mkldnn.is_available()
 
 
+def only_avx2() -> bool:
+    return _cpu_has("avx2") and not _cpu_has("avx512_f")
+
+
 def rough_dtype(device: torch.device) -> torch.dtype:
     """The type for products whose rounding is far below the pruning error: bf16 where it is native."""
     native = torch.cuda.is_bf16_supported(False) if device.type == "cuda" else _cpu_has("avx512_bf16")
@@ -56,13 +60,15 @@ def prepared(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     return product
 
 
-def measured_flops(device: torch.device, dtype: torch.dtype) -> float:
+def measured_flops(
+    device: torch.device, dtype: torch.dtype, product: Callable[..., Tensor] = functional.linear
+) -> float:
     """Operations a second, in a large product."""
     width, times = 1024 if device.type == "cpu" else 8192, []
     matrix = torch.ones(width, width, dtype=dtype, device=device)
     for _ in range(4):
         began = time.perf_counter()
-        functional.linear(matrix, matrix)[0, 0].item()
+        product(matrix, matrix)[0, 0].item()
         times.append(time.perf_counter() - began)
     return 2 * width**3 / min(times)
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from tensorbit.compress.distill import products
 from tensorbit.compress.distill.schedule import PASSES, Schedule, memory
 from tensorbit.compress.distill.team import Team
 from tensorbit.cpu.cores import free_memory
@@ -30,7 +31,7 @@ def announce(network: Network, schedule: Schedule, team: Team) -> bool:
     recompute = fixed + saved > 0.9 * room
     if team.rank == 0:
         flops = 2 * PASSES * (inside + outside) * schedule.steps * schedule.batch * schedule.length
-        seconds = flops / team.size / measured_flops(team.device, network.precision)
+        seconds = flops / team.size / measured_flops(team.device, network.precision, products.linear)
         needed = size(least if recompute else fixed + saved)
         say(f"distill: {schedule.steps} steps, in about {needed} on each device and {duration(seconds)}.")
     return recompute

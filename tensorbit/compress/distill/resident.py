@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from tensorbit.compress.distill import products
 from tensorbit.compress.distill.attention import STRIPS
 from tensorbit.compress.distill.team import Team
 from tensorbit.models.layers import Layer
@@ -28,7 +28,7 @@ class Unit(nn.Module):
         network.load(block, lambda layer: partial(self._product, self.layers.index(layer)))
 
     def _product(self, index: int, inputs: Tensor) -> Tensor:
-        return functional.linear(inputs, self.matrices[index], self.layers[index].bias)
+        return products.linear(inputs, self.matrices[index], self.layers[index].bias)
 
     def forward(self, hidden: Tensor, arguments: Callable[[], Arguments]) -> Tensor:
         """`arguments` come from a function, where FSDP leaves them alone."""
@@ -57,10 +57,10 @@ class Resident:
 
     def _head_product(self, layer: Layer) -> Product:
         """Its output stays narrow, since the logits are the largest tensors of a step."""
-        weight = self.network.matrix(layer).to(self.network.precision)
+        head = products.frozen(self.network.matrix(layer).to(self.network.precision))
 
         def product(inputs: Tensor) -> Tensor:
-            out = functional.linear(inputs.to(weight.dtype), weight)
+            out = head(inputs.to(self.network.precision))
             return out if layer.bias is None else out + layer.bias
 
         return product
