@@ -15,6 +15,7 @@ import tensorbit
 from tensorbit import TensorbitError
 from tensorbit.compress.distill import attention, budget
 from tensorbit.compress.distill.checkpoints import Checkpoints
+from tensorbit.compress.distill.resident import Resident
 from tensorbit.compress.distill.team import Team
 from tensorbit.compress.distill.trainer import Trainer
 from tensorbit.formats.arrays import load_array
@@ -80,7 +81,7 @@ def test_slopes_are_autograds(family, recompute, tmp_path, cli, monkeypatch):
     monkeypatch.setattr("tensorbit.compress.distill.trainer.HEAD_TOKENS", 7)
     trainer = Trainer(Network(Container(run.model)), Network(open_source(source)), windows, ALONE, recompute)
     assert trainer.loss(windows) == pytest.approx(loss.item(), rel=1e-3)
-    trainer._backward(windows)
+    trainer._backward(windows, trainer._target(windows, None))
     for layer, (parameter, _) in trainer.matrices.items():
         wanted = model.get_parameter(layer.parameter).grad
         wanted = (
@@ -112,11 +113,11 @@ def test_a_cut_run_resumes_to_the_same_bytes(distilled, llama, tmp_path, monkeyp
     results = shutil.copytree(distilled.results, tmp_path / "results", ignore=shutil.ignore_patterns("distill-*"))
     steps, real = [], Trainer.step
 
-    def step(trainer, windows, rate, number):
+    def step(trainer, windows, rate, number, lesson):
         steps.append(number)
         if steps == list(range(6)):
             raise TensorbitError("cut")
-        return real(trainer, windows, rate, number)
+        return real(trainer, windows, rate, number, lesson)
 
     monkeypatch.setattr(Trainer, "step", step)
     monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
@@ -128,6 +129,25 @@ def test_a_cut_run_resumes_to_the_same_bytes(distilled, llama, tmp_path, monkeyp
     run = tiny.run_jobs(llama, results, "distill", **distilled.settings)
     assert steps[6:] == list(range(4, 12)) and run.model.read_bytes() == distilled.model.read_bytes()
     assert not list(results.rglob("checkpoint-*"))
+
+
+def test_a_text_that_is_read_again_costs_the_teacher_nothing(distilled, llama, tmp_path, monkeypatch):
+    settings = {**TRAINED, "distill_text": tiny.make_text(tmp_path / "short.txt", words=500)}
+    taught, final = [], Resident.final
+
+    def counted(resident, windows):
+        if len(windows) > 1:  # the watched ones go singly
+            taught[-1] += not torch.is_grad_enabled()
+        return final(resident, windows)
+
+    monkeypatch.setattr(Resident, "final", counted)
+    runs = []
+    for name in ("remembered", "computed"):
+        taught.append(0)
+        runs.append(tiny.run_jobs(llama, shutil.copytree(distilled.results, tmp_path / name), "distill", **settings))
+        monkeypatch.setattr(training, "announce", lambda *_: budget.Budget(recompute=False, remember=False))
+    assert 0 < taught[0] < taught[1] / 2 and record(runs[0])["applied"]
+    assert runs[0].model.read_bytes() == runs[1].model.read_bytes()
 
 
 def test_a_checkpoint_of_other_settings_is_not_used(tmp_path):
@@ -145,6 +165,18 @@ def test_two_processes_agree_with_one(distilled, llama, tmp_path):
     for layer in start.block_layers():
         moved, apart = (one.matrix(layer).float() - other.matrix(layer) for other in (start, two))
         assert apart.norm() < 0.15 * moved.norm()
+
+
+def test_two_processes_train_wide_layers_on_a_repeated_text(text, tmp_path):
+    """With AVX2 alone, layers this large are multiplied in integers."""
+    source = tiny.make_model(tmp_path / "dense", num_hidden_layers=1, hidden_size=256, intermediate_size=264)
+    settings = {"distill_text": tiny.make_text(tmp_path / "short.txt", words=500), "distill_tokens": "8k"}
+    settings |= {"calibration": text, "evaluation": text, "shards": 1, "method": "magnitude"}
+    one, two = (
+        record(tiny.run_jobs(source, tmp_path / "results", "distill", **settings, distill_devices=n)) for n in (1, 2)
+    )
+    assert two["curve"][-1][1] < 0.97 * two["curve"][0][1] and "read" in two["warnings"][0]
+    np.testing.assert_allclose(two["curve"], one["curve"], rtol=0.01)
 
 
 @pytest.mark.parametrize("rate", [30, 1e38])

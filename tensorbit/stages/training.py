@@ -56,13 +56,14 @@ def train(order: Order, team: Team, work: Work, tick: Tick = int) -> None:
     student, teacher = (Network(store, team.device, rough_dtype(team.device)) for store in stores)
     unseen, windows = _split(order, student.modality)
     real = student.modality.real(windows)
-    length = Streamer(teacher, windows[:1]).shape[0] if real is None else int(real.sum()) // len(real)
+    shape = Streamer(teacher, windows[:1]).shape
+    length = shape[0] if real is None else int(real.sum()) // len(real)
     schedule = Schedule(settings["tokens"], length, team.size, settings["rate"], len(unseen))
-    recompute = announce(student, schedule, team)
+    recompute, remember = announce(student, schedule, team, len(windows), math.prod(shape))
     sample = windows[:1].expand(schedule.batch // team.size, *windows.shape[1:])
     run = _Run(order, Trainer(student, teacher, sample, team, recompute), schedule, work, tick)
     with every_page_kept():
-        curve, warnings = run.train(windows, unseen), []
+        curve, warnings = run.train(windows, unseen, remember), []
     if (passes := schedule.steps * schedule.batch / len(windows)) > 1.1:
         warnings.append(f"{order.text['name']} is too short for distill_tokens, so it was read {passes:.1f} times.")
     if not (better := curve[-1][1] is not None and curve[-1][1] <= curve[0][1]):
@@ -101,7 +102,7 @@ class _Run:
         self.checkpoints = Checkpoints(Path(order.folder), self.team, digest([order.settings, order.text]))
         self.speed = {"tokens": 0, "seconds": 0.0, "checkpoint_seconds": 0.0}
 
-    def train(self, windows: Tensor, watched: Tensor) -> list[list[Any]]:
+    def train(self, windows: Tensor, watched: Tensor, remember: bool) -> list[list[Any]]:
         """The held-out loss, as pairs of tokens and nats. None stands for one that is not finite."""
         trainer, schedule, tokens = self.trainer, self.schedule, self.schedule.batch * self.schedule.length
         facts = self.checkpoints.restore(trainer.state())
@@ -115,8 +116,9 @@ class _Run:
         progress = Progress("distill", schedule.steps * tokens, first * tokens, "tokens")
         due = time.monotonic() + CHECKPOINT_SECONDS
         for step in range(first, schedule.steps):
-            began, rows = time.monotonic(), torch.arange(step * schedule.batch, (step + 1) * schedule.batch)
-            finite = trainer.step(windows[self.team.rows(rows) % len(windows)], schedule.rate(step), step)
+            began, lesson = time.monotonic(), step % schedule.lessons(len(windows))
+            rows = self.team.rows(torch.arange(lesson * schedule.batch, (lesson + 1) * schedule.batch)) % len(windows)
+            finite = trainer.step(windows[rows], schedule.rate(step), step, lesson if remember else None)
             self.speed["tokens"] += tokens
             self.speed["seconds"] += time.monotonic() - began
             self.tick()

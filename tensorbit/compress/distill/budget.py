@@ -1,4 +1,6 @@
-"""What a run takes in memory and time."""
+"""What a run takes, and where it trades memory against time. Neither trade changes the result."""
+
+from typing import NamedTuple
 
 import torch
 
@@ -13,8 +15,13 @@ from tensorbit.models.streaming import BATCH_TOKENS
 from tensorbit.progress import duration, size
 
 
-def announce(network: Network, schedule: Schedule, team: Team) -> bool:
-    """Say what the run takes, or refuse it. Returns whether activations must be computed twice to fit."""
+class Budget(NamedTuple):
+    recompute: bool  # activations are computed twice, to fit
+    remember: bool  # the teacher's last states stay on the host, for a text that is read again
+
+
+def announce(network: Network, schedule: Schedule, team: Team, windows: int, states: int) -> Budget:
+    """Say what the run takes, or refuse it. Each of the `windows` has that many last `states`."""
     layers, width = network.block_layers(), network.precision.itemsize
     inside = sum(layer.count for layer in layers)
     outside = sum(entry.count for entry in network.store.entries.values()) - inside
@@ -29,9 +36,14 @@ def announce(network: Network, schedule: Schedule, team: Team) -> bool:
             "or set distill_tokens to 0. The one-shot model is kept."
         )
     recompute = fixed + saved > 0.9 * room
+    needed = least if recompute else fixed + saved
+    spare = min(team.gather(free_memory() / team.size)) if on_gpu else room - needed
+    repeats, targets = max(0, schedule.steps - schedule.lessons(windows)), 4 * states * windows / team.size
+    remember = repeats > 0 and targets < spare / 2
     if team.rank == 0:
-        flops = 2 * PASSES * (inside + outside) * schedule.steps * schedule.batch * schedule.length
+        weights = PASSES * (inside + outside) * schedule.steps - remember * inside * repeats
+        flops = 2 * weights * schedule.batch * schedule.length
         seconds = flops / team.size / measured_flops(team.device, network.precision, products.linear)
-        needed = size(least if recompute else fixed + saved)
-        say(f"distill: {schedule.steps} steps, in about {needed} on each device and {duration(seconds)}.")
-    return recompute
+        needed += targets if remember and not on_gpu else 0
+        say(f"distill: {schedule.steps} steps, in about {size(needed)} on each device and {duration(seconds)}.")
+    return Budget(recompute, remember)

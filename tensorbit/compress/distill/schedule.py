@@ -33,6 +33,10 @@ class Schedule:
     def steps(self) -> int:
         return ceil_div(self.tokens, self.batch * self.length)
 
+    def lessons(self, windows: int) -> int:
+        """Steps in one reading of the text. Every reading deals the windows out alike."""
+        return ceil_div(windows, self.batch)
+
     def rate(self, step: int) -> float:
         return self.peak * min(1, (step + 1) / WARM_UP) * (1 - step / self.steps)
 

@@ -27,6 +27,7 @@ class Trainer:
         self.team, self.entries, self.modality = team, student.store.entries, student.modality
         self.teacher = Resident(teacher, sample, team, lambda _: False)
         self.student = Resident(student, sample, team, self._is_compressed, recompute)
+        self.targets: dict[tuple[int, int], Tensor] = {}  # the teacher's last states, by lesson and batch
         self.matrices: dict[Layer, tuple[nn.Parameter, Floats | Integers]] = {
             layer: (parameter, self._rows(student, layer))
             for unit in self.student.units
@@ -88,16 +89,25 @@ class Trainer:
         errors = errors if real is None else errors[real.to(errors.device)]
         return len(samples) * (self.modality.distance(rows, target) / len(rows) + HIDDEN_WEIGHT * errors.mean())
 
-    def step(self, windows: Tensor, rate: float, step: int) -> bool:
-        """`windows` are this process's own. False if the slopes are not finite."""
+    def step(self, windows: Tensor, rate: float, step: int, lesson: int | None = None) -> bool:
+        """`windows` are this process's own, and `lesson` names them if they come again. False for a NaN or infinity."""
         if (real := self.modality.real(windows)) is None:
             batches = [windows[batch] for batch in self.student.streamer.batches]
         else:  # documents of about equal length go together
             order = real.sum(1).argsort(stable=True)
             batches = [self.modality.trimmed(windows[part]) for part in order.chunk(DOCUMENT_BATCHES)]
-        for batch in batches:
-            self._backward(batch)
+        for index, batch in enumerate(batches):
+            self._backward(batch, self._target(batch, None if lesson is None else (lesson, index)))
         return self._move(rate, step)
+
+    @torch.no_grad()
+    def _target(self, windows: Tensor, key: tuple[int, int] | None) -> Tensor:
+        if key in self.targets:
+            return self.targets[key].to(self.team.device)
+        target = self.teacher.final(windows)
+        if key is not None:
+            self.targets[key] = target.cpu()
+        return target
 
     @torch.no_grad()
     def _move(self, rate: float, step: int) -> bool:
@@ -110,9 +120,7 @@ class Trainer:
             parameter.grad = None
         return all(slope.isfinite().all() for slope in shared)
 
-    def _backward(self, windows: Tensor) -> None:
-        with torch.no_grad():
-            target = self.teacher.final(windows)
+    def _backward(self, windows: Tensor, target: Tensor) -> None:
         final = self.student.final(windows)
         if not self.modality.causal:
             self._sample_loss(windows, final, target).backward()
