@@ -16,9 +16,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import tensorbit
 from benchmarks.tiny_configs import byte_tokenizer, tiny_model
 from tensorbit.errors import TensorbitError, first_line
+from tensorbit.export.hf import export_hf
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.formats.container import Container
-from tensorbit.formats.export import export_hf
 from tensorbit.legacy.shards import Shards
 from tensorbit.models.network import OUTSIDE, Network
 from tensorbit.models.streaming import Streamer

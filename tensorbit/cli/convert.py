@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tensorbit.cli.common import Parser, add_evaluation, add_force, add_supplies, path
 from tensorbit.errors import TensorbitError, warn
-from tensorbit.formats.export import export_hf, export_tb01
+from tensorbit.export.hf import export_hf
+from tensorbit.export.tb01 import export_tb01
 from tensorbit.formats.merge import Joined
 from tensorbit.formats.opening import open_runnable, open_store, supply
 from tensorbit.formats.overwriting import require_apart, require_replaceable
@@ -47,7 +48,7 @@ def export(arguments: list[str]) -> None:
     options = parser.parse(arguments)
     store = open_runnable(options.file, options.config, options.tokenizer)
     if options.format != "tb01":
-        from tensorbit.evaluate.card import model_card
+        from tensorbit.export.card import model_card
 
         write = export_hf if options.format == "hf" else _onnx_writer()
         write(store, options.output, model_card(store, options.evaluation))
@@ -60,6 +61,6 @@ def export(arguments: list[str]) -> None:
 def _onnx_writer() -> Callable[[Store, Path, str], None]:
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise TensorbitError("--format onnx needs the `onnx` extra. Install tensorbit[onnx].")
-    from tensorbit.evaluate.onnx import export_onnx
+    from tensorbit.export.onnx import export_onnx
 
     return export_onnx

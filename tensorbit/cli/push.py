@@ -2,9 +2,9 @@
 
 from tensorbit.cli.common import Parser, add_evaluation, add_force, path
 from tensorbit.errors import TensorbitError
-from tensorbit.evaluate.card import model_card
+from tensorbit.export.card import model_card
+from tensorbit.export.staging import shared_papers
 from tensorbit.formats.container import Container
-from tensorbit.formats.export import shared_papers
 from tensorbit.formats.opening import open_runnable
 from tensorbit.hub import containers
 

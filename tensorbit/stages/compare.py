@@ -5,8 +5,8 @@ from pathlib import Path
 import pandas as pd
 
 from tensorbit.artifacts import read_json, write_bytes
-from tensorbit.evaluate.page import render_sweep
-from tensorbit.evaluate.tables import write_table
+from tensorbit.report.page import render_sweep
+from tensorbit.report.tables import write_table
 
 PICK = "smallest that passes"
 

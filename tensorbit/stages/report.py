@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from tensorbit.artifacts import read_json, read_sealed, write_bytes, write_json
-from tensorbit.evaluate.findings import Findings
-from tensorbit.evaluate.page import render
-from tensorbit.evaluate.tables import write_table
 from tensorbit.evaluate.verdict import Assessment
 from tensorbit.formats.container import Container
+from tensorbit.report.findings import Findings
+from tensorbit.report.page import render
+from tensorbit.report.tables import write_table
 
 
 def report(

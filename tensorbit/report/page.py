@@ -5,9 +5,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from tensorbit.evaluate.findings import Findings
 from tensorbit.evaluate.verdict import MEANINGS
 from tensorbit.progress import duration, size
+from tensorbit.report.findings import Findings
 
 
 def _heat_map(layers: list[dict[str, Any]]) -> dict[str, dict[int, float | None]]:
@@ -30,9 +30,7 @@ def _exceptions(layers: list[dict[str, Any]]) -> dict[str, dict[str, list[int]]]
 
 
 def _template(name: str) -> Template:
-    environment = Environment(
-        loader=PackageLoader("tensorbit.evaluate", "."), autoescape=True, undefined=StrictUndefined
-    )
+    environment = Environment(loader=PackageLoader("tensorbit.report", "."), autoescape=True, undefined=StrictUndefined)
     environment.filters.update(duration=duration, size=size)
     return environment.get_template(name)
 

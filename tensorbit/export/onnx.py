@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tensorbit.data.encoded import padded
 from tensorbit.data.images import blank_images
 from tensorbit.errors import TensorbitError, first_line
-from tensorbit.formats.export import staged
+from tensorbit.export.staging import staged
 from tensorbit.formats.store import Store
 from tensorbit.models.modality import Embeddings, Modality, modality_of
 from tensorbit.models.plain import plain_model

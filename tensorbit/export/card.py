@@ -12,11 +12,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tensorbit.artifacts import file_digest, read_json, read_record, read_sealed
 from tensorbit.errors import TensorbitError, warn
-from tensorbit.evaluate.findings import recipe_rows
 from tensorbit.evaluate.verdict import MEANINGS
+from tensorbit.export.staging import SOURCE_CARD
 from tensorbit.formats.checkpoint import CARD, LICENCES
-from tensorbit.formats.export import SOURCE_CARD
 from tensorbit.formats.store import Store
+from tensorbit.report.findings import recipe_rows
 
 INHERITED = "license", "license_name", "license_link", "language", "pipeline_tag"
 
@@ -38,7 +38,7 @@ def model_card(store: Store, evaluation: Path | None, repository: str | None = N
     data |= {"library_name": "tensorbit" if repository else "transformers", "tags": ["tensorbit"]}
     entries = store.entries.values()
     environment = Environment(
-        loader=PackageLoader("tensorbit.evaluate", "."), undefined=StrictUndefined, trim_blocks=True
+        loader=PackageLoader("tensorbit.export", "."), undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters["text"] = _as_text
     body = environment.get_template("card.md").render(

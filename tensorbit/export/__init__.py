@@ -1,0 +1,1 @@
+"""Write a compressed model in another tool's format."""
