@@ -11,7 +11,7 @@ import torch
 from benchmarks.gpu_kernels import PATTERN, seconds
 from benchmarks.synthetic import MISTRAL_7B
 from tensorbit.compress.block import BlockPruner, Settings, by_magnitude
-from tensorbit.compress.distill.team import Team
+from tensorbit.compress.distill.process_group import Team
 from tensorbit.compress.distill.trainer import Trainer
 from tensorbit.compress.selection import Form, forms
 from tensorbit.compress.storing import store_solved

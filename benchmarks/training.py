@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tensorbit.compress.distill.team import Team
+from tensorbit.compress.distill.process_group import Team
 from tensorbit.compress.distill.trainer import Trainer
 from tensorbit.cpu.heap import every_page_kept
 from tensorbit.formats.opening import open_store

@@ -15,14 +15,14 @@ import tensorbit
 from tensorbit import TensorbitError
 from tensorbit.compress.distill import attention, budget
 from tensorbit.compress.distill.checkpoints import Checkpoints
+from tensorbit.compress.distill.process_group import Team
 from tensorbit.compress.distill.resident import Resident
-from tensorbit.compress.distill.team import Team
 from tensorbit.compress.distill.trainer import Trainer
 from tensorbit.formats.arrays import load_array
 from tensorbit.formats.container import Container
 from tensorbit.models.modality import Language
 from tensorbit.models.network import Network
-from tensorbit.models.tokenizer import open_source
+from tensorbit.models.source import open_source
 from tensorbit.recipe import parse_recipes
 from tensorbit.stages import training
 

@@ -12,8 +12,8 @@ from tensorbit import TensorbitError
 from tensorbit.data import own_chats, own_text
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.models import residency
+from tensorbit.models.batch_generation import Draw, play
 from tensorbit.models.decoder import Decoder
-from tensorbit.models.lockstep import Draw, play
 from tensorbit.models.network import Network
 from tensorbit.models.vocabulary import Vocabulary
 

@@ -68,9 +68,9 @@ def _measure(options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
         raise TensorbitError("--tasks needs the `eval` extra. Install tensorbit[eval].")
     prepare_process(threads)
     from tensorbit.formats.opening import open_runnable
-    from tensorbit.models.tokenizer import ensure_tokenizer
+    from tensorbit.models.source import ensure_tokenizer
     from tensorbit.runtime.runner import Runner
-    from tensorbit.stages.assessing import assess
+    from tensorbit.stages.assess import assess
 
     stores = {"compressed": ensure_tokenizer(open_runnable(options.file, options.config, options.tokenizer))}
     if options.tasks:

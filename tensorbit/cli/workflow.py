@@ -15,9 +15,9 @@ from tensorbit.cli.console import SNAKEMAKE, is_news
 from tensorbit.cpu.cores import available_cores
 from tensorbit.data.decoding import open_text
 from tensorbit.errors import TensorbitError
+from tensorbit.pipeline.clean import clean as free_intermediates
 from tensorbit.progress import size
 from tensorbit.recipe import Recipe
-from tensorbit.stages.clean import clean as free_intermediates
 from tensorbit.storage import open_results
 
 

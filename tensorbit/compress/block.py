@@ -10,11 +10,11 @@ from torch import Tensor
 from tensorbit import kernels
 from tensorbit.compress import solvers
 from tensorbit.compress.passes import BlockPass, Moments, gather, gather_inputs, gather_routed
-from tensorbit.compress.probe import Step, find_steps
 from tensorbit.compress.quantize import Quantized, quantize, round_to_nearest
 from tensorbit.compress.refit import refit
 from tensorbit.compress.selection import Form
 from tensorbit.compress.sensitivity import Sensitivity, measure_sensitivity, token_emphasis
+from tensorbit.compress.steps import Step, find_steps
 from tensorbit.compress.strategies import Strategy
 from tensorbit.errors import TensorbitError
 from tensorbit.matmul import linear

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from tensorbit.compress.probe import Additions, Step, same
+from tensorbit.compress.steps import Additions, Step, same
 from tensorbit.cpu.cores import free_memory
 from tensorbit.matmul import add_gram, linear, mirror, tf32, transposed
 from tensorbit.models.layers import Layer

@@ -4,8 +4,8 @@ import numpy as np
 from numba import prange
 
 from tensorbit.cpu import simd
-from tensorbit.cpu.cache import AHEAD, PAIR, QUERIES, cached, combine, store_sums
 from tensorbit.cpu.jit import helper, kernel, routine
+from tensorbit.cpu.kv_cache import AHEAD, PAIR, QUERIES, cached, combine, store_sums
 from tensorbit.cpu.simd import LANES, floats, fma, load, splat
 from tensorbit.cpu.transformer import exponentiate
 from tensorbit.pattern import Array

@@ -11,8 +11,8 @@ from functools import cache, partial
 
 import numpy as np
 
-from tensorbit.cpu import cache as kv
 from tensorbit.cpu import integers, products, simd, transformer
+from tensorbit.cpu import kv_cache as kv
 from tensorbit.cpu.jit import kernel
 from tensorbit.dtypes import PACKABLE
 from tensorbit.pattern import SPAN, TILE, Array, Operand, ceil_div

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tensorbit.data.probes import is_shipped
-from tensorbit.models.lockstep import Draw, Script, play
+from tensorbit.models.batch_generation import Draw, Script, play
 from tensorbit.models.network import Network
 from tensorbit.models.prefix import shared_prefix
 from tensorbit.models.residency import batch_rows

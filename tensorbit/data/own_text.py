@@ -10,7 +10,7 @@ from tensorbit.artifacts import digest
 from tensorbit.data.own_chats import ChatWriter
 from tensorbit.errors import TensorbitError
 from tensorbit.models import residency
-from tensorbit.models.lockstep import Draw, Script, play
+from tensorbit.models.batch_generation import Draw, Script, play
 from tensorbit.models.network import Network
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.progress import Progress, duration, size

@@ -7,7 +7,7 @@ import torch
 
 from tensorbit.data.probes import Probe
 from tensorbit.models import residency
-from tensorbit.models.lockstep import Draw, Script, play
+from tensorbit.models.batch_generation import Draw, Script, play
 from tensorbit.models.network import Network
 from tensorbit.models.prefix import shared_prefix
 from tensorbit.models.vocabulary import Vocabulary

@@ -25,7 +25,7 @@ from tensorbit.formats.tb01 import Original
 from tensorbit.formats.tb01_writer import original_config, write_tbm
 from tensorbit.formats.verify import require_finite, verify_store
 from tensorbit.legacy.shards import Shards
-from tensorbit.models.tokenizer import ensure_tokenizer
+from tensorbit.models.source import ensure_tokenizer
 from tensorbit.recipe import SELF, Recipe
 
 Tensors = Iterator[tuple[str, Entry, np.ndarray]]

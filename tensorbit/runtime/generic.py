@@ -17,8 +17,8 @@ from tensorbit.models.decoder import Decoder
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import OUTSIDE, Network, Product
 from tensorbit.models.residency import token_bytes
+from tensorbit.runtime.cuda_graph import TokenGraph, most_capacity
 from tensorbit.runtime.engine import Feed
-from tensorbit.runtime.graph import TokenGraph, most_capacity
 
 GRAPH_TOKENS = 16  # fewer to come do not repay the recording
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorbit.cpu.cache import Heads, scratch_floats
 from tensorbit.cpu.integers import empty_records
+from tensorbit.cpu.kv_cache import Heads, scratch_floats
 from tensorbit.cpu.program import ATTEND, BIAS, GATE, NORM, REMEMBER, Op, Program, address, product_op, round_op, spans
 from tensorbit.cpu.simd import LANES
 from tensorbit.cpu.transformer import Elementwise, Norm
@@ -17,7 +17,7 @@ from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape
 from tensorbit.formats.store import Store, require_blocks, require_tensors
 from tensorbit.pattern import SPAN, Operand, ceil_div
 from tensorbit.runtime.engine import Feed
-from tensorbit.runtime.kv import KeysAndValues, cache_bytes
+from tensorbit.runtime.kv_cache import KeysAndValues, cache_bytes
 from tensorbit.runtime.rope import SCALINGS, frequencies, rope_settings
 
 BATCH = 64  # tokens per pass over the weights

@@ -18,8 +18,8 @@ from tensorbit.runtime.engine import Engine
 from tensorbit.runtime.generation import Generation, Piece, Statistics, advance
 from tensorbit.runtime.llama import CompiledEngine, is_compiled
 from tensorbit.runtime.messages import Prompt, plain_messages
+from tensorbit.runtime.prefix_cache import Shelf
 from tensorbit.runtime.sampler import require_count
-from tensorbit.runtime.shelf import Shelf
 
 USES = {
     tasks.LANGUAGE: "is a language model. Give it a prompt",

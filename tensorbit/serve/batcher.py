@@ -10,7 +10,7 @@ from tensorbit.errors import TensorbitError, say
 from tensorbit.progress import size
 from tensorbit.runtime.engine import Engine
 from tensorbit.runtime.generation import Generation, Piece, advance
-from tensorbit.runtime.shelf import Shelf
+from tensorbit.runtime.prefix_cache import Shelf
 from tensorbit.serve.limits import Limits
 from tensorbit.serve.refusal import Refusal
 

@@ -7,7 +7,7 @@ from tensorbit.data.probes import load_probes
 from tensorbit.errors import TensorbitError, say
 from tensorbit.evaluate.answers import ask
 from tensorbit.formats.container import Container
-from tensorbit.models.tokenizer import open_source
+from tensorbit.models.source import open_source
 from tensorbit.stages.loading import open_network
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from tensorbit.formats.arrays import save_array
 from tensorbit.matmul import tf32
+from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
-from tensorbit.models.tokenizer import open_source
 from tensorbit.stages.loading import load_tensor, open_network
 
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from tensorbit.formats.arrays import save_array
+from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
-from tensorbit.models.tokenizer import open_source
 from tensorbit.progress import track
 from tensorbit.stages.loading import Shards, load_tensor, open_network, shard_blocks
 

@@ -17,8 +17,8 @@ from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, read_header
 from tensorbit.matmul import rough_dtype
 from tensorbit.models.network import CPU, Network
 from tensorbit.models.rehearsal import Blank, rehearse
+from tensorbit.models.source import open_side_files
 from tensorbit.models.tasks import IMAGES
-from tensorbit.models.tokenizer import open_side_files
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.pattern import parse_sparsity
 from tensorbit.pipeline.keys import SETTING

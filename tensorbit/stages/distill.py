@@ -13,7 +13,7 @@ import torch
 from torch import distributed
 
 from tensorbit.artifacts import read_json, write_json
-from tensorbit.compress.distill.team import Team
+from tensorbit.compress.distill.process_group import Team
 from tensorbit.cpu.process import prepare_process
 from tensorbit.devices import choose_device
 from tensorbit.errors import DiskFull, TensorbitError, explained

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorbit.artifacts import file_digest, write_json
-from tensorbit.models.tokenizer import open_source
+from tensorbit.models.source import open_source
 
 
 def download(manifest: Path, source: dict[str, Any], model: Path, papers: dict[str, Any] | None = None) -> None:

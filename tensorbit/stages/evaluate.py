@@ -5,12 +5,12 @@ from typing import Any
 
 from tensorbit.artifacts import read_json, write_json
 from tensorbit.evaluate.divergence import divergence
+from tensorbit.evaluate.speed import decoding_speeds
 from tensorbit.formats.container import Container
 from tensorbit.matmul import tf32
+from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
-from tensorbit.models.tokenizer import open_source
 from tensorbit.runtime.runner import Runner
-from tensorbit.runtime.timing import decoding_speeds
 from tensorbit.stages.loading import load_tensor, open_network
 
 

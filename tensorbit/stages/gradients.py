@@ -7,8 +7,8 @@ import torch
 from tensorbit.compress.sensitivity import backward, gradient_windows, loss_gradient
 from tensorbit.dtypes import to_torch
 from tensorbit.formats.arrays import load_array, save_array
+from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
-from tensorbit.models.tokenizer import open_source
 from tensorbit.progress import track
 from tensorbit.stages.loading import load_tensor, open_network
 

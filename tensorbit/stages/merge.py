@@ -6,7 +6,7 @@ from tensorbit.artifacts import read_json, write_json
 from tensorbit.formats.container import Container
 from tensorbit.formats.merge import Joined
 from tensorbit.formats.store import require_tensors
-from tensorbit.models.tokenizer import open_source
+from tensorbit.models.source import open_source
 
 
 def merge(model: Path, shards: list[Path], container: Path, layers: Path) -> None:

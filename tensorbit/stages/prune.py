@@ -28,8 +28,8 @@ from tensorbit.matmul import linear
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import OUTSIDE, Network, Product
 from tensorbit.models.reading import read_matrix
+from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
-from tensorbit.models.tokenizer import open_source
 from tensorbit.pattern import parse_sparsity
 from tensorbit.progress import Progress
 from tensorbit.stages.loading import Shards, load_gradient, load_tensor, open_network, shard_blocks

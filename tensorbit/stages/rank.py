@@ -5,8 +5,8 @@ from pathlib import Path
 from tensorbit.artifacts import write_json
 from tensorbit.compress.harm import measure_harm
 from tensorbit.compress.strategies import MAGNITUDE
+from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
-from tensorbit.models.tokenizer import open_source
 from tensorbit.pattern import Pattern
 from tensorbit.progress import track
 from tensorbit.stages.loading import load_gradient, load_tensor, open_network

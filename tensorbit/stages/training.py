@@ -13,9 +13,9 @@ from torch import Tensor
 from tensorbit.artifacts import digest, write_json
 from tensorbit.compress.distill.budget import announce
 from tensorbit.compress.distill.checkpoints import Checkpoints
+from tensorbit.compress.distill.process_group import Team
 from tensorbit.compress.distill.saving import save
 from tensorbit.compress.distill.schedule import Schedule, watched
-from tensorbit.compress.distill.team import Team
 from tensorbit.compress.distill.trainer import Trainer
 from tensorbit.cpu.heap import every_page_kept
 from tensorbit.errors import TensorbitError, say, warn
@@ -23,8 +23,8 @@ from tensorbit.formats.container import Container
 from tensorbit.matmul import rough_dtype
 from tensorbit.models.modality import Modality
 from tensorbit.models.network import Network
+from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
-from tensorbit.models.tokenizer import open_source
 from tensorbit.progress import Progress
 from tensorbit.stages.loading import load_tensor
 from tensorbit.stages.work import Work

@@ -11,7 +11,7 @@ from tensorbit.errors import TensorbitError
 from tensorbit.formats.container import Container
 from tensorbit.formats.store import Store
 from tensorbit.formats.verify import verify_store
-from tensorbit.models.tokenizer import open_source
+from tensorbit.models.source import open_source
 from tensorbit.progress import track
 
 ROWS = 1024

@@ -12,7 +12,7 @@ from tensorbit.data.samples import Samples, read_samples
 from tensorbit.errors import TensorbitError, say, warn
 from tensorbit.formats.arrays import save_array, save_arrays
 from tensorbit.formats.container import Container
-from tensorbit.models.tokenizer import open_side_files, open_source
+from tensorbit.models.source import open_side_files, open_source
 from tensorbit.pipeline.inputs import dataset_files
 from tensorbit.stages.work import Work
 

@@ -17,7 +17,7 @@ from tensorbit.cuda import tensor_cores
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.models import attention
 from tensorbit.models.network import OUTSIDE, Network
-from tensorbit.runtime import graph
+from tensorbit.runtime import cuda_graph
 from tensorbit.runtime.engine import Feed, replay
 from tensorbit.runtime.generic import GenericEngine
 
@@ -37,7 +37,7 @@ def test_cuda_graph_of_the_token_step_or_the_plain_path(tmp_path, monkeypatch, c
     for part in range(OUTSIDE, 2):
         engine.network.load(part)  # with torch's products, which a trace can see
     engine.graphs, wanted = True, tiny.reference(source)(torch.tensor([tokens])).logits[0]
-    monkeypatch.setattr(graph, "capture", capture)
+    monkeypatch.setattr(cuda_graph, "capture", capture)
     np.testing.assert_allclose(replay(engine, tokens[:5], tokens[5:]), wanted[4:], atol=1e-4)
     assert engine.graphs == works == ("cannot be a CUDA graph" not in capsys.readouterr().err)
     first = engine.cache(40)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 
 from tensorbit.compress.distill import products
+from tensorbit.compress.distill.process_group import Team
 from tensorbit.compress.distill.schedule import PASSES, Schedule, memory
-from tensorbit.compress.distill.team import Team
 from tensorbit.cpu.cores import free_memory
 from tensorbit.errors import TensorbitError, say
 from tensorbit.matmul import measured_flops

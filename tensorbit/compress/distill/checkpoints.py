@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tensorbit.compress.distill.team import Team
+from tensorbit.compress.distill.process_group import Team
 
 
 def _checksum(state: dict[str, Tensor], facts: str) -> str:

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tensorbit.compress.distill import products
 from tensorbit.compress.distill.attention import STRIPS
-from tensorbit.compress.distill.team import Team
+from tensorbit.compress.distill.process_group import Team
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import OUTSIDE, Network, Product
 from tensorbit.models.streaming import Arguments, Streamer

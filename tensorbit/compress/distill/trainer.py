@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from tensorbit.compress.distill.process_group import Team, local
 from tensorbit.compress.distill.resident import Resident
-from tensorbit.compress.distill.team import Team, local
 from tensorbit.compress.distill.weights import Floats, Integers
 from tensorbit.compress.quantize import read_quantized
 from tensorbit.dtypes import torch_dtype

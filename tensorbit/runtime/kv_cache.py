@@ -1,10 +1,10 @@
-"""The memory of one sequence's KV cache on the compiled path. cpu/cache.py gives its layout."""
+"""The memory of one sequence's KV cache on the compiled path. cpu/kv_cache.py gives its layout."""
 
 import mmap
 
 import numpy as np
 
-from tensorbit.cpu.cache import PAIR, cache_numbers
+from tensorbit.cpu.kv_cache import PAIR, cache_numbers
 from tensorbit.cpu.program import address
 from tensorbit.cpu.simd import LANES
 from tensorbit.formats.llama import Shape
