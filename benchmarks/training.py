@@ -11,8 +11,8 @@ import transformers
 
 from tensorbit.compress.distill.process_group import Team
 from tensorbit.compress.distill.trainer import Trainer
-from tensorbit.cpu.heap import every_page_kept
 from tensorbit.formats.opening import open_store
+from tensorbit.machine import every_page_kept
 from tensorbit.stages.loading import open_network
 
 ROUNDS = 5

@@ -30,7 +30,7 @@ def doctor(arguments: list[str]) -> None:
     import torch
     from llvmlite import binding
 
-    from tensorbit.cpu.cores import available_cores, free_memory
+    from tensorbit.machine import available_cores, free_memory
     from tensorbit.matmul import rough_dtype
 
     backend, memory, features = (

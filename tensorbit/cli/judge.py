@@ -10,10 +10,9 @@ from typing import Any
 from tensorbit import hub
 from tensorbit.artifacts import holding, user_cache, wait_for_lock
 from tensorbit.cli.common import Parser, add_supplies, json_on_failure, path
-from tensorbit.cpu.cores import available_cores
-from tensorbit.cpu.process import prepare_process
 from tensorbit.data.probes import load_probes
 from tensorbit.errors import TensorbitError
+from tensorbit.machine import available_cores, prepare_process
 from tensorbit.progress import printable
 from tensorbit.recipe import Recipe, parse_recipes
 

@@ -48,8 +48,7 @@ def serve(arguments: list[str]) -> None:
     import uvicorn
 
     from tensorbit.formats.opening import open_runnable
-    from tensorbit.runtime.locating import locate
-    from tensorbit.runtime.model import Model
+    from tensorbit.runtime.model import Model, locate
     from tensorbit.runtime.runner import Runner
     from tensorbit.serve.app import make_app
 

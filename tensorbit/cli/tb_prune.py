@@ -55,8 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _prune(options: argparse.Namespace) -> None:
-    from tensorbit.cpu.cores import available_cores
-    from tensorbit.cpu.process import prepare_process
+    from tensorbit.machine import available_cores, prepare_process
 
     for pattern in (options.sparsity or "2:4").split(","):
         Pattern.parse(pattern)  # TB01 holds no integers, so `none` means nothing here

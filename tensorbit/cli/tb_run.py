@@ -70,7 +70,7 @@ def _mock(options: argparse.Namespace) -> None:
 
 def _run(options: argparse.Namespace, file: str | Path) -> None:
     from tensorbit.formats.opening import open_runnable
-    from tensorbit.runtime.locating import locate
+    from tensorbit.runtime.model import locate
     from tensorbit.runtime.runner import Runner
 
     if options.image and not options.image.is_file():

@@ -12,9 +12,9 @@ import tensorbit
 from tensorbit.artifacts import digest, user_cache, write_bytes
 from tensorbit.cli.common import Parser
 from tensorbit.cli.console import SNAKEMAKE, is_news
-from tensorbit.cpu.cores import available_cores
 from tensorbit.data.decoding import open_text
 from tensorbit.errors import TensorbitError
+from tensorbit.machine import available_cores
 from tensorbit.pipeline.clean import clean as free_intermediates
 from tensorbit.progress import size
 from tensorbit.recipe import Recipe

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from tensorbit.compress.steps import Additions, Step, same
-from tensorbit.cpu.cores import free_memory
+from tensorbit.machine import free_memory
 from tensorbit.matmul import add_gram, linear, mirror, tf32, transposed
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import CPU, Product

@@ -14,9 +14,8 @@ from tensorbit.dtypes import decode, to_numpy, torch_dtype
 from tensorbit.encodings import Entry, Integer, Sparse
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.writer import Writer
-from tensorbit.models.layers import Layer
+from tensorbit.models.layers import Layer, read_tensors
 from tensorbit.models.network import Network
-from tensorbit.models.reading import read_tensors
 from tensorbit.pattern import Packed, Pattern
 
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from tensorbit.data.probes import is_shipped
 from tensorbit.models.batch_generation import Draw, Script, play
 from tensorbit.models.network import Network
-from tensorbit.models.prefix import shared_prefix
 from tensorbit.models.residency import batch_rows
-from tensorbit.models.vocabulary import DIRECT, Vocabulary
+from tensorbit.models.vocabulary import DIRECT, Vocabulary, shared_prefix
 
 ASKING, ANSWERING = Draw(0.9, 100), Draw(0.6, 100)
 CONVERSATION = 8  # times as long as its system prompt at least, or that would be most of the text

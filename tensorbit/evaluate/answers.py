@@ -9,8 +9,7 @@ from tensorbit.data.probes import Probe
 from tensorbit.models import residency
 from tensorbit.models.batch_generation import Draw, Script, play
 from tensorbit.models.network import Network
-from tensorbit.models.prefix import shared_prefix
-from tensorbit.models.vocabulary import Vocabulary
+from tensorbit.models.vocabulary import Vocabulary, shared_prefix
 from tensorbit.progress import Progress, size
 
 QUESTION_TOKENS, INSTRUCTION_TOKENS = 20, 150

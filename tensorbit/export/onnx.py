@@ -17,8 +17,7 @@ from tensorbit.errors import TensorbitError, first_line
 from tensorbit.export.staging import staged
 from tensorbit.formats.store import Store
 from tensorbit.models.modality import Embeddings, Modality, modality_of
-from tensorbit.models.plain import plain_model
-from tensorbit.models.skeleton import build_skeleton
+from tensorbit.models.skeleton import build_skeleton, plain_model
 
 TOLERANCE = 1e-3  # of the outputs' size
 ONE_FILE = 1_900_000_000  # bytes of weights, under protobuf's limit

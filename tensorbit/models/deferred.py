@@ -55,3 +55,24 @@ def _route(func: Any, left: Any, right: Any, /, bias: Any = None, *_: Any, **__:
     elif func in PRODUCTS and isinstance(left, Deferred) and left.apply and not left.transposed and right.ndim > 1:
         return left.apply(right.mT).mT
     return None
+
+
+class Table:
+    """Widening only the rows that are looked up saves gigabytes on a large vocabulary."""
+
+    dtype = torch.float32
+
+    def __init__(self, stored: Tensor) -> None:
+        self.stored = stored
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stored, name)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.stored[index].float()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.embedding:
+            return args[1][args[0]]
+        return func(*(item[:] if isinstance(item, Table) else item for item in args), **(kwargs or {}))

@@ -1,6 +1,6 @@
-"""The linear maps of a block, each with one replaceable function through which its products pass."""
+"""The linear maps of a block, and reading their weights. Each has one replaceable function for its products."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tensorbit.dtypes import to_torch
 from tensorbit.encodings import Entry
+from tensorbit.formats.store import Store
 
 
 @dataclass(eq=False)
@@ -88,3 +90,24 @@ def _experts(
     for expert in range(size[0]):
         own = names if fused else names[expert * each : (expert + 1) * each]
         yield Layer(f"{parameter}.{expert}", parameter, shape, own, None, transposed, expert if fused else None)
+
+
+def _read(store: Store, name: str, device: torch.device) -> Tensor:
+    """Moved first and expanded there, since the encoded form is smaller."""
+    return to_torch(store.encoded(name).to(device).decode(), store.entries[name].dtype)
+
+
+def read_tensors(store: Store, names: Sequence[str], device: torch.device) -> Tensor:
+    """The tensors' rows, one after another."""
+    pieces = [_read(store, name, device) for name in names]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def read_matrix(store: Store, layer: Layer, device: torch.device) -> Tensor:
+    """[outputs, inputs], in the stored type."""
+    if layer.slot is not None:
+        name = layer.sources[0]
+        weight = to_torch(store.rows(name, layer.slot, layer.slot + 1)[0], store.entries[name].dtype).to(device)
+    else:
+        weight = read_tensors(store, layer.sources, device)
+    return weight.T.contiguous() if layer.transposed else weight

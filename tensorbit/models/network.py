@@ -17,12 +17,10 @@ from tensorbit.formats.verify import require_finite
 from tensorbit.matmul import linear
 from tensorbit.models.attention import NARROW, WIDE
 from tensorbit.models.binding import bind
-from tensorbit.models.deferred import Deferred
-from tensorbit.models.layers import Layer, attach_layers
+from tensorbit.models.deferred import Deferred, Table
+from tensorbit.models.layers import Layer, attach_layers, read_matrix, read_tensors
 from tensorbit.models.modality import modality_of
-from tensorbit.models.reading import read_matrix, read_tensors
 from tensorbit.models.skeleton import build_skeleton, find_blocks, find_towers
-from tensorbit.models.table import Table
 
 Product = Callable[[Tensor], Tensor]
 OUTSIDE = -1  # the part that holds embeddings, final norm and head

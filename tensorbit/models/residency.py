@@ -2,7 +2,7 @@
 
 import torch
 
-from tensorbit.cpu.cores import free_memory
+from tensorbit.machine import free_memory
 from tensorbit.matmul import prepared
 from tensorbit.models.attention import FOLDED, NARROW
 from tensorbit.models.network import OUTSIDE, Network

@@ -1,4 +1,4 @@
-"""Build an architecture without its weights, and find its blocks."""
+"""Build a store's architecture with transformers: as a skeleton without weights, or whole as a reference."""
 
 import json
 import tempfile
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tensorbit.dtypes import to_torch
 from tensorbit.errors import TensorbitError, first_line
 from tensorbit.formats.store import Store
 from tensorbit.models import tasks
@@ -117,3 +118,14 @@ def find_blocks(model: nn.Module, towers: list[str], name: str) -> tuple[str, nn
     if not lists:
         raise TensorbitError(f"{name} cannot be streamed: it has no list of blocks. Use a transformer.")
     return max(lists, key=lambda item: sum(parameter.numel() for parameter in item[1].parameters()))
+
+
+def plain_model(store: Store) -> Any:
+    """In fp32, on the CPU."""
+    from transformers.utils import logging
+
+    kind, config = model_class(store)
+    tensors = {name: to_torch(store.read(name), entry.dtype).contiguous() for name, entry in store.entries.items()}
+    logging.disable_progress_bar()
+    options = {"dtype": torch.float32, "experts_implementation": "eager"}
+    return kind.from_pretrained(None, config=config, state_dict=tensors, **options).eval().requires_grad_(False)

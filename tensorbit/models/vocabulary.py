@@ -1,5 +1,6 @@
 """A model's tokenizer, chat template and end tokens, without transformers."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -145,3 +146,8 @@ def has_template(names: Collection[str], tokenizer_config: dict[str, Any]) -> bo
 def _as_if(tag: str) -> str:
     """Templates mark the assistant's text for training with a tag that has no effect on the text."""
     return tag.replace("endgeneration", "endif").replace("generation", "if true")
+
+
+def shared_prefix(prompts: Sequence[Sequence[int]]) -> list[int]:
+    columns = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False))
+    return [column[0] for column in columns]

@@ -8,9 +8,9 @@ from typing import Any
 
 from tensorbit.compress.distill import schedule
 from tensorbit.compress.strategies import GRADIENT_TOKENS, strategy_of
-from tensorbit.cpu.cores import available_cores
 from tensorbit.devices import visible_gpus
 from tensorbit.errors import TensorbitError
+from tensorbit.machine import available_cores
 from tensorbit.pattern import parse_sparsity
 from tensorbit.pipeline.keys import Job, Plan
 from tensorbit.progress import size

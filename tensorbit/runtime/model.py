@@ -11,7 +11,6 @@ from tensorbit.errors import TensorbitError, explained
 from tensorbit.formats.opening import open_runnable
 from tensorbit.models import tasks
 from tensorbit.runtime.generation import Generation, Statistics
-from tensorbit.runtime.locating import locate
 from tensorbit.runtime.messages import Prompt
 from tensorbit.runtime.runner import Runner
 from tensorbit.runtime.sampler import Sampling, require_count
@@ -109,3 +108,12 @@ class Model:
 def load_model(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | None = None) -> Model:
     with explained():
         return Model(Runner(open_runnable(locate(path)), device, threads))
+
+
+def locate(name: str | os.PathLike[str]) -> Path:
+    """A path, or hf://OWNER/NAME, which is fetched into the user's Hugging Face cache."""
+    if not str(name).startswith("hf://"):
+        return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown ~user)
+    from tensorbit.hub.containers import pull
+
+    return pull(str(name))

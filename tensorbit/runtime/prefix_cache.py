@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tensorbit.models.prefix import shared_prefix
+from tensorbit.models.vocabulary import shared_prefix
 from tensorbit.runtime.engine import Cache, Engine
 from tensorbit.runtime.generation import Generation
 

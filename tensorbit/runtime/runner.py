@@ -7,10 +7,10 @@ from typing import Any
 
 import psutil
 
-from tensorbit.cpu.cores import available_cores
 from tensorbit.devices import choose_device
 from tensorbit.errors import TensorbitError, TooLong
 from tensorbit.formats.store import Store
+from tensorbit.machine import available_cores
 from tensorbit.models import tasks
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.progress import size

@@ -14,9 +14,9 @@ from torch import distributed
 
 from tensorbit.artifacts import read_json, write_json
 from tensorbit.compress.distill.process_group import Team
-from tensorbit.cpu.process import prepare_process
 from tensorbit.devices import choose_device
 from tensorbit.errors import DiskFull, TensorbitError, explained
+from tensorbit.machine import prepare_process
 from tensorbit.stages.training import Order, train
 from tensorbit.stages.work import Touched, Work
 

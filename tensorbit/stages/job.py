@@ -15,9 +15,9 @@ from typing import Any
 from filelock import BaseFileLock
 
 from tensorbit.artifacts import holding, link, stamp, try_lock, wait_for_lock
-from tensorbit.cpu.process import peak_bytes
 from tensorbit.devices import visible_gpus
 from tensorbit.errors import LOG, DiskFull, TensorbitError, explained, first_line
+from tensorbit.machine import peak_bytes
 from tensorbit.pipeline import integrity
 from tensorbit.pipeline.integrity import RECEIPT
 from tensorbit.pipeline.keys import Job

@@ -19,15 +19,14 @@ from tensorbit.compress.block import BlockPruner, Settings, Solved, by_magnitude
 from tensorbit.compress.selection import Form, dense_reasons, forms, tables
 from tensorbit.compress.storing import store_by_magnitude, store_solved, store_table
 from tensorbit.compress.strategies import strategy_of
-from tensorbit.cpu.heap import release_freed_pages
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.arrays import save_arrays
 from tensorbit.formats.container import Container
 from tensorbit.formats.writer import write_container
+from tensorbit.machine import release_freed_pages
 from tensorbit.matmul import linear
-from tensorbit.models.layers import Layer
+from tensorbit.models.layers import Layer, read_matrix
 from tensorbit.models.network import OUTSIDE, Network, Product
-from tensorbit.models.reading import read_matrix
 from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
 from tensorbit.pattern import parse_sparsity

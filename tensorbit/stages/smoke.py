@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from tensorbit.artifacts import write_json
-from tensorbit.cpu.cores import free_memory
 from tensorbit.cpu.dots import GROUP
 from tensorbit.devices import choose_device
 from tensorbit.dtypes import to_torch
@@ -16,10 +15,11 @@ from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.container import Container
 from tensorbit.formats.opening import open_runnable
 from tensorbit.formats.store import Store
+from tensorbit.machine import free_memory
 from tensorbit.matmul import linear
 from tensorbit.models import tasks
 from tensorbit.models.modality import Modality
-from tensorbit.models.plain import plain_model
+from tensorbit.models.skeleton import plain_model
 from tensorbit.pattern import SPAN
 from tensorbit.runtime.engine import replay
 from tensorbit.runtime.generation import Generation

@@ -17,9 +17,9 @@ from tensorbit.compress.distill.process_group import Team
 from tensorbit.compress.distill.saving import save
 from tensorbit.compress.distill.schedule import Schedule, watched
 from tensorbit.compress.distill.trainer import Trainer
-from tensorbit.cpu.heap import every_page_kept
 from tensorbit.errors import TensorbitError, say, warn
 from tensorbit.formats.container import Container
+from tensorbit.machine import every_page_kept
 from tensorbit.matmul import rough_dtype
 from tensorbit.models.modality import Modality
 from tensorbit.models.network import Network

@@ -11,8 +11,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tensorbit
+from tensorbit import machine
 from tensorbit.compress import passes
-from tensorbit.cpu import cores
 from tensorbit.cuda import tensor_cores
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.models import attention
@@ -125,9 +125,9 @@ def test_cgroup_limits_hold(tmp_path, monkeypatch, line, files):
     for name, text in {"cgroup": line, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
-    monkeypatch.setattr(cores, "MEMBERSHIP", tmp_path / "cgroup")
-    assert (cores.available_cores(), cores.free_memory()) == (1, 8000)
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "cgroup")
+    assert (machine.available_cores(), machine.free_memory()) == (1, 8000)
 
 
 def test_a_file_system_without_locks_is_named(llama, tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import gc
 import sys
 
-from tensorbit.cpu.process import prepare_process
+from tensorbit.machine import prepare_process
 from tensorbit.stages.job import run_rule
 
 prepare_process(snakemake.threads)

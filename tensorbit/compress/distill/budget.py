@@ -7,8 +7,8 @@ import torch
 from tensorbit.compress.distill import products
 from tensorbit.compress.distill.process_group import Team
 from tensorbit.compress.distill.schedule import PASSES, Schedule, memory
-from tensorbit.cpu.cores import free_memory
 from tensorbit.errors import TensorbitError, say
+from tensorbit.machine import free_memory
 from tensorbit.matmul import measured_flops
 from tensorbit.models.network import Network
 from tensorbit.models.streaming import BATCH_TOKENS
