@@ -12,7 +12,7 @@ from tensorbit import TensorbitError
 from tensorbit.data import own_chats, own_text
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.models import residency
-from tensorbit.models.batch_generation import Draw, play
+from tensorbit.models.batch_generation import SampleToken, generate_batch
 from tensorbit.models.decoder import Decoder
 from tensorbit.models.network import Network
 from tensorbit.models.vocabulary import Vocabulary
@@ -24,7 +24,7 @@ def texts(source, count, length):
     return [Vocabulary(Checkpoint(source)).tokenizer.decode(row, skip_special_tokens=False) for row in rows.tolist()]
 
 
-@pytest.mark.parametrize("draw", [Draw(1.0), Draw(0.3), Draw(0.5, 5)])
+@pytest.mark.parametrize("draw", [SampleToken(1.0), SampleToken(0.3), SampleToken(0.5, 5)])
 @torch.no_grad()
 def test_draws_follow_the_model_s_probabilities(llama, draw):
     network, drawn = Network(Checkpoint(llama)), []
@@ -33,7 +33,7 @@ def test_draws_follow_the_model_s_probabilities(llama, draw):
     def script():
         drawn.append((yield draw))
 
-    play(network, [256, 7], [script() for _ in range(20_000)], 2)
+    generate_batch(network, [256, 7], [script() for _ in range(20_000)], 2)
     logits = tiny.reference(llama)(torch.tensor([[256, 7]])).logits[0, -1] / draw.temperature
     logits[logits < logits.topk(draw.top_k or 258).values[-1]] = -torch.inf
     wanted, found = 20_000 * logits.softmax(-1), torch.tensor(drawn).bincount(minlength=258)
@@ -80,7 +80,7 @@ def test_a_probe_is_never_taken_for_calibration(llama, monkeypatch):
 def test_sampling_resumes_with_the_same_windows(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(residency, "MOST_ROWS", 2)
     monkeypatch.setattr("tensorbit.stages.windows.PAUSE", 0)
-    calls, real, dies_at = [], own_text.play, itertools.repeat(None)
+    calls, real, dies_at = [], own_text.generate_batch, itertools.repeat(None)
 
     def counted(*arguments):
         if len(calls) == next(dies_at):
@@ -92,7 +92,7 @@ def test_sampling_resumes_with_the_same_windows(llama, tmp_path, monkeypatch):
         run = tiny.run_jobs(llama, tmp_path / name, "calibrate", calibration_samples=36)
         return run.record("windows", "windows.json")["record"]["windows_sha256"], len(calls)
 
-    monkeypatch.setattr(own_text, "play", counted)
+    monkeypatch.setattr(own_text, "generate_batch", counted)
     (unbroken, batches), dies_at = sample("unbroken"), itertools.chain([2] * 3, itertools.repeat(None))
     with pytest.raises(TensorbitError, match="killed"):
         sample("broken")

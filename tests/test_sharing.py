@@ -9,18 +9,24 @@ from huggingface_hub import ModelCard
 
 import tensorbit
 
-PAPERS = {"README.md": "---\nlicense: apache-2.0\n---\nOurs.", "LICENSE": "Terms.", "processor_config.json": "{}"}
+LICENCE_FILES = {
+    "README.md": "---\nlicense: apache-2.0\n---\nOurs.",
+    "LICENSE": "Terms.",
+    "processor_config.json": "{}",
+}
 
 
-def test_an_export_has_a_card_and_keeps_the_source_s_papers(hub, cli, tmp_path):
-    for name, text in PAPERS.items():
+def test_an_export_has_a_card_and_keeps_the_source_s_licence(hub, cli, tmp_path):
+    for name, text in LICENCE_FILES.items():
         (hub.folder / name).write_text(text)
     run = tiny.run_jobs("org/tiny", tmp_path / "results", method="magnitude")
     cli("export", run.model, "--output", out := tmp_path / "hf")
     card, headline = ModelCard.load(out / "README.md"), run.record("report", "headline.json")
     assert (card.data.license, card.data.base_model) == ("apache-2.0", "org/tiny")
     assert all(x in card.text for x in (f"**{headline['verdict']}**", f"{headline['kl_divergence']:.4g}", "magnitude"))
-    assert [(out / x).read_text() for x in ("SOURCE_CARD.md", "LICENSE", "processor_config.json")] == [*PAPERS.values()]
+    assert [(out / x).read_text() for x in ("SOURCE_CARD.md", "LICENSE", "processor_config.json")] == [
+        *LICENCE_FILES.values()
+    ]
 
 
 def test_a_card_claims_only_what_was_measured(finished, llama, cli, tmp_path):

@@ -3,7 +3,7 @@
 from tensorbit.cli.common import Parser, add_evaluation, add_force, path
 from tensorbit.errors import TensorbitError
 from tensorbit.export.card import model_card
-from tensorbit.export.staging import shared_papers
+from tensorbit.export.staging import card_and_licence_files
 from tensorbit.formats.container import Container
 from tensorbit.formats.opening import open_runnable
 from tensorbit.hub import containers
@@ -20,6 +20,6 @@ def push(arguments: list[str]) -> None:
     name, store = containers.repository(options.repo).name, open_runnable(options.file)
     if not isinstance(store, Container):
         raise TensorbitError(f"{options.file} is no packed container. Make one with `tensorbit merge`.")
-    papers = shared_papers(store, model_card(store, options.evaluation, name))
-    public = containers.push(options.repo, store.path, papers, options.public, options.force)
+    documents = card_and_licence_files(store, model_card(store, options.evaluation, name))
+    public = containers.push(options.repo, store.path, documents, options.public, options.force)
     print(f"hf://{name} is {'public' if public else 'private'}.")

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tensorbit.data.probes import is_shipped
-from tensorbit.models.batch_generation import Draw, Script, play
+from tensorbit.models.batch_generation import BatchRow, SampleToken, generate_batch
 from tensorbit.models.network import Network
 from tensorbit.models.residency import batch_rows
 from tensorbit.models.vocabulary import DIRECT, Vocabulary, shared_prefix
 
-ASKING, ANSWERING = Draw(0.9, 100), Draw(0.6, 100)
+ASKING, ANSWERING = SampleToken(0.9, 100), SampleToken(0.6, 100)
 CONVERSATION = 8  # times as long as its system prompt at least, or that would be most of the text
 SENTENCE_END = re.compile(r"(?<![\d\s])[.!?。](?=\s|$)")
 
@@ -79,7 +79,7 @@ class ChatWriter:
         questions = self._fresh(self._quiz(count) if brief else self._requests(count))[:count]
         chats = [Chat() for _ in questions]
         prompts = [f"{self.before}{question}{self.between}" for question in questions]
-        self._play(prompts, [self._answer(chat, limit, brief) for chat in chats], limit)
+        self._generate(prompts, [self._answer(chat, limit, brief) for chat in chats], limit)
         return [(question, self._finished(chat)) for question, chat in zip(questions, chats, strict=True)]
 
     def _fresh(self, written: list[Chat]) -> list[str]:
@@ -97,22 +97,22 @@ class ChatWriter:
     def _encode(self, text: str) -> list[int]:
         return self.vocabulary.encode(text, special=False)
 
-    def _play(self, prompts: list[str], scripts: Sequence[Script], room: int) -> None:
+    def _generate(self, prompts: list[str], scripts: Sequence[BatchRow], room: int) -> None:
         """Each script follows its prompt, for up to `room` tokens."""
         rows = [self._encode(prompt) for prompt in prompts]
         rows = rows if shared_prefix(rows) else [[self.vocabulary.start, *row] for row in rows]
         capacity = min(max(map(len, rows)) + room, self.network.context)
         prefix = shared_prefix(rows)[:capacity]
         scripts = [_after(row[len(prefix) :], script) for row, script in zip(rows, scripts, strict=True)]
-        play(self.network, prefix, scripts, capacity, self.random.getrandbits(62))
+        generate_batch(self.network, prefix, scripts, capacity, self.random.getrandbits(62))
 
     def _quiz(self, count: int) -> list[Chat]:
         quizzes = [[Chat() for _ in range(QUIZ_ITEMS)] for _ in range(-(-count * 3 // (2 * QUIZ_ITEMS)))]
         prompts = [f"{self.before}{QUIZ.format(self.random.choice(SUBJECTS))}{self.between}1." for _ in quizzes]
-        self._play(prompts, list(map(self._items, quizzes)), QUIZ_ITEMS * (QUIZ_TOKENS + 4))
+        self._generate(prompts, list(map(self._items, quizzes)), QUIZ_ITEMS * (QUIZ_TOKENS + 4))
         return [chat for quiz in quizzes for chat in quiz]
 
-    def _items(self, quiz: list[Chat]) -> Script:
+    def _items(self, quiz: list[Chat]) -> BatchRow:
         for number, chat in enumerate(quiz, 2):
             chat.question += self._encode(f" {self.random.choice(QUESTION_OPENERS)}")
             yield from list(chat.question)
@@ -126,10 +126,10 @@ class ChatWriter:
         openers = self.random.choices(REQUEST_OPENERS, k=count)
         chats = [Chat(self._encode(opener)) for opener in openers]
         scripts = [self._ask(chat, min(REQUEST_TOKENS, self.length), "?.。") for chat in chats]
-        self._play([self.before + opener for opener in openers], scripts, REQUEST_TOKENS)
+        self._generate([self.before + opener for opener in openers], scripts, REQUEST_TOKENS)
         return chats
 
-    def _ask(self, chat: Chat, limit: int, stops: str) -> Script:
+    def _ask(self, chat: Chat, limit: int, stops: str) -> BatchRow:
         while len(chat.question) < limit and not chat.ended:
             if (token := (yield ASKING)) in self.ends:
                 chat.ended = True
@@ -138,10 +138,10 @@ class ChatWriter:
             chat.ended = bool(set(stops) & set(self.decode([token])))
             yield token
 
-    def _answer(self, chat: Chat, limit: int, brief: bool) -> Script:
+    def _answer(self, chat: Chat, limit: int, brief: bool) -> BatchRow:
         """A brief answer is the likeliest one, up to the end of its first sentence."""
         while len(chat.answer) < limit:
-            if (token := (yield Draw(0) if brief else ANSWERING)) in self.ends:
+            if (token := (yield SampleToken(0) if brief else ANSWERING)) in self.ends:
                 chat.ended = True
                 return
             chat.answer.append(token)
@@ -150,6 +150,6 @@ class ChatWriter:
             yield token
 
 
-def _after(tokens: list[int], script: Script) -> Script:
+def _after(tokens: list[int], script: BatchRow) -> BatchRow:
     yield from tokens
     yield from script

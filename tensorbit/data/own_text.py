@@ -10,7 +10,7 @@ from tensorbit.artifacts import digest
 from tensorbit.data.own_chats import ChatWriter
 from tensorbit.errors import TensorbitError
 from tensorbit.models import residency
-from tensorbit.models.batch_generation import Draw, Script, play
+from tensorbit.models.batch_generation import BatchRow, SampleToken, generate_batch
 from tensorbit.models.network import Network
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.progress import Progress, duration, size
@@ -51,7 +51,7 @@ def sample_windows(
         if kind == PROSE:
             windows = [[vocabulary.start] for _ in range(rows)]
             scripts = [_prose(window, length) for window in windows]
-            play(network, [vocabulary.start], scripts, length, own_seed, partial(progress.advance, rows))
+            generate_batch(network, [vocabulary.start], scripts, length, own_seed, partial(progress.advance, rows))
         else:
             writer = ChatWriter(network, vocabulary, length, own_seed, lambda rows: progress.advance(rows * length))
             windows = writer.windows(rows, brief=kind == QUESTIONS)
@@ -68,7 +68,7 @@ def _pieces(network: Network, vocabulary: Vocabulary, count: int, length: int) -
         yield from ((kind, (total + part) // parts) for part in range(parts))
 
 
-def _prose(window: list[int], length: int) -> Script:
+def _prose(window: list[int], length: int) -> BatchRow:
     while len(window) < length:
-        window.append((yield Draw(1.0)))
+        window.append((yield SampleToken(1.0)))
         yield window[-1]

@@ -7,7 +7,7 @@ import torch
 
 from tensorbit.data.probes import Probe
 from tensorbit.models import residency
-from tensorbit.models.batch_generation import Draw, Script, play
+from tensorbit.models.batch_generation import BatchRow, SampleToken, generate_batch
 from tensorbit.models.network import Network
 from tensorbit.models.vocabulary import Vocabulary, shared_prefix
 from tensorbit.progress import Progress, size
@@ -41,7 +41,7 @@ def ask(network: Network, probes: list[Probe], label: str) -> dict[str, Any]:
     if crowded := sum(reply.limit < 1 for reply in replies):
         return {"skipped": f"{crowded} of them are longer than the model's {network.context} positions"}
     residency.load_whole(network)
-    _play(network, vocabulary, sorted(replies, key=lambda reply: -len(reply.prompt) - reply.limit), label)
+    _generate(network, vocabulary, sorted(replies, key=lambda reply: -len(reply.prompt) - reply.limit), label)
     answers = []
     for probe, reply in zip(probes, replies, strict=True):
         text = vocabulary.tokenizer.decode(reply.tokens)
@@ -55,7 +55,7 @@ def _prepare(probe: Probe, vocabulary: Vocabulary, context: int) -> _Reply:
     return _Reply(prompt, min(QUESTION_TOKENS if probe.answers else INSTRUCTION_TOKENS, context - len(prompt)))
 
 
-def _play(network: Network, vocabulary: Vocabulary, replies: list[_Reply], label: str) -> None:
+def _generate(network: Network, vocabulary: Vocabulary, replies: list[_Reply], label: str) -> None:
     """`replies` come longest first."""
     batches = []
     while replies:
@@ -69,13 +69,13 @@ def _play(network: Network, vocabulary: Vocabulary, replies: list[_Reply], label
         for alike in [batch] if prefix else ([reply] for reply in batch):  # a template may open with the user's words
             prefix = shared_prefix([reply.prompt for reply in alike])
             scripts = [_answer(reply, len(prefix), vocabulary) for reply in alike]
-            play(network, prefix, scripts, longest, tick=progress.advance)
+            generate_batch(network, prefix, scripts, longest, on_step=progress.advance)
 
 
-def _answer(reply: _Reply, fed: int, vocabulary: Vocabulary) -> Script:
+def _answer(reply: _Reply, fed: int, vocabulary: Vocabulary) -> BatchRow:
     yield from reply.prompt[fed:]
     while len(reply.tokens) < reply.limit and not reply.ended:
-        token = yield Draw(0)
+        token = yield SampleToken(0)
         if token in vocabulary.turn_ends:
             reply.ended = True
             return

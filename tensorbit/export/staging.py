@@ -7,16 +7,16 @@ from pathlib import Path
 
 from tensorbit.artifacts import try_lock, write_bytes
 from tensorbit.errors import TensorbitError
-from tensorbit.formats.checkpoint import CARD, SIDE_FILES, papers
+from tensorbit.formats.checkpoint import CARD, SIDE_FILES, licence_files
 from tensorbit.formats.store import Store
 
 SOURCE_CARD = "SOURCE_CARD.md"
 STAGING = ".unfinished"
 
 
-def shared_papers(store: Store, card: str) -> dict[str, bytes]:
+def card_and_licence_files(store: Store, card: str) -> dict[str, bytes]:
     """Our card, and the source's own under another name, with its licence and processor files."""
-    kept = {SOURCE_CARD if name == CARD else name: store.files[name]() for name in papers(store.files)}
+    kept = {SOURCE_CARD if name == CARD else name: store.files[name]() for name in licence_files(store.files)}
     return kept | {CARD: card.encode()}
 
 
@@ -33,7 +33,7 @@ def staged(folder: Path, store: Store, card: str) -> Iterator[Path]:
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         yield staging
         sides = {name: store.files[name]() for name in SIDE_FILES if name in store.files}
-        for name, data in (sides | shared_papers(store, card)).items():
+        for name, data in (sides | card_and_licence_files(store, card)).items():
             write_bytes(staging / name, data)
         mode = (staging / "config.json").stat().st_mode
         for file in sorted(staging.glob("[!.]*"), key=lambda file: file.name == "config.json"):

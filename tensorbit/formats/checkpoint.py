@@ -32,7 +32,7 @@ SIDE_FILES = ("config.json", "generation_config.json", "preprocessor_config.json
 # These shape no weight, so they are no part of a model's identity. They travel with it all the same.
 CARD = "README.md"
 LICENCES = r"(?i:(LICEN[SC]E|COPYING|NOTICE|USE_POLICY)([-_.][\w.-]{1,40})?)"
-PAPERS = rf"README\.md|{LICENCES}|(video_pre)?processor_config\.json|chat_template\.json"
+LICENCE_FILES = rf"README\.md|{LICENCES}|(video_pre)?processor_config\.json|chat_template\.json"
 _BY_SAFETENSORS = {dtype.safetensors: name for name, dtype in DTYPES.items()}
 
 
@@ -74,13 +74,13 @@ def model_files(folder: Path) -> list[str]:
     return [name for name in (*SIDE_FILES, INDEX) if name in present] + weights
 
 
-def papers(present: Iterable[str]) -> list[str]:
-    return sorted(name for name in present if re.fullmatch(PAPERS, name))
+def licence_files(present: Iterable[str]) -> list[str]:
+    return sorted(name for name in present if re.fullmatch(LICENCE_FILES, name))
 
 
 def side_files(folder: Path) -> dict[str, Callable[[], bytes]]:
     """All that a container takes from a model's folder, but for the weights."""
-    names = *SIDE_FILES, *papers(path.name for path in folder.iterdir())
+    names = *SIDE_FILES, *licence_files(path.name for path in folder.iterdir())
     return {name: (folder / name).read_bytes for name in names if (folder / name).is_file()}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorbit.errors import TensorbitError, warn
 from tensorbit.formats import container, tb01
-from tensorbit.formats.checkpoint import SIDE_FILES, TOKENIZER_FILES, Checkpoint, papers, side_files
+from tensorbit.formats.checkpoint import SIDE_FILES, TOKENIZER_FILES, Checkpoint, licence_files, side_files
 from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape
 from tensorbit.formats.patterns import find_patterns
 from tensorbit.formats.store import Store
@@ -64,7 +64,7 @@ def supply(store: Store, config: Path | None, tokenizer: Path | None) -> None:
                 raise TensorbitError(f"There is no {main} at {given}. Name the file, or the model's folder.")
             store.files.update({name: path.read_bytes for name, path in found.items()})
     if config and config.is_dir():
-        store.files |= {name: (config / name).read_bytes for name in papers(side_files(config))}
+        store.files |= {name: (config / name).read_bytes for name in licence_files(side_files(config))}
     if "config.json" not in store.files and (settings := _from_original(store)):
         store.files["config.json"] = json.dumps(settings, indent=1).encode().__bytes__
     if "config.json" in store.files and store.flat:

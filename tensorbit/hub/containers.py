@@ -31,7 +31,7 @@ def pull(address: str) -> Path:
     return Path(place.patiently(download, attempts=3))
 
 
-def push(address: str, file: Path, papers: dict[str, bytes], public: bool, force: bool) -> bool:
+def push(address: str, file: Path, documents: dict[str, bytes], public: bool, force: bool) -> bool:
     """One commit. Returns whether the repository is public."""
     place, api = repository(address), HfApi()
 
@@ -40,7 +40,7 @@ def push(address: str, file: Path, papers: dict[str, bytes], public: bool, force
             api.create_repo(place.name, private=not public, exist_ok=True)
             info = api.model_info(place.name, revision=place.revision)
             _require_suitable(place.name, info.private, [x.rfilename for x in info.siblings or ()], public, force)
-            files: dict[str, Path | bytes] = {FILE: file, **papers}
+            files: dict[str, Path | bytes] = {FILE: file, **documents}
             operations = [CommitOperationAdd(name, data) for name, data in files.items()]
             api.create_commit(place.name, operations, commit_message=f"Upload {FILE}", revision=place.revision)
         except errors.HfHubHTTPError as error:

@@ -9,7 +9,7 @@ from typing import Any
 import huggingface_hub
 
 from tensorbit.errors import TensorbitError, say
-from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, papers, weight_files
+from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, licence_files, weight_files
 from tensorbit.formats.store import parse_object
 from tensorbit.hub.repository import TIMEOUT, Repository, Unreachable, describe_copy
 
@@ -51,4 +51,4 @@ def _pinned(repository: Repository, present: set[str], describe: Callable[[str],
     files = {file: describe(file) for file in (*SIDE_FILES, INDEX, *weights) if file in present}
     config = parse_object(repository.read_small("config.json", files["config.json"]), f"config.json of {name}")
     found = {"name": name, "revision": repository.revision, "files": files, "config": json.dumps(config)}
-    return found | {"papers": {file: describe(file) for file in papers(present)}}
+    return found | {"papers": {file: describe(file) for file in licence_files(present)}}

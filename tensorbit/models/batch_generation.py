@@ -20,24 +20,24 @@ IDLE = 0.2  # the share of finished rows at which the batch shrinks
 
 
 @dataclass(frozen=True)
-class Draw:
+class SampleToken:
     """Asks the model for the next token."""
 
     temperature: float  # 0 takes the likeliest
     top_k: int = 0  # 0 keeps all
 
 
-# One row. It yields each token that it feeds, or a Draw, which is answered with a token that it may then feed.
-Script = Generator[int | Draw, int, None]
+# One row. It yields each token that it feeds, or a SampleToken, which is answered with a token that it may then feed.
+BatchRow = Generator[int | SampleToken, int, None]
 
 
-def play(
+def generate_batch(
     network: Network,
     prefix: Sequence[int],
-    scripts: Sequence[Script],
+    scripts: Sequence[BatchRow],
     capacity: int,
     seed: int = 0,
-    tick: Callable[[], object] = int,
+    on_step: Callable[[], object] = int,
 ) -> None:
     """Run each script to its end, or to `capacity` tokens. All follow `prefix`, which is computed once."""
     decoder, random = Decoder(network), torch.Generator().manual_seed(seed)
@@ -45,7 +45,7 @@ def play(
     decoder.select([0] * len(scripts), capacity)
     rows, asked = list(scripts), [next(script, None) for script in scripts]
     for position in range(len(prefix), capacity + 1):
-        for draw in dict.fromkeys(ask for ask in asked if isinstance(ask, Draw)):
+        for draw in dict.fromkeys(ask for ask in asked if isinstance(ask, SampleToken)):
             for chosen in torch.tensor([index for index, ask in enumerate(asked) if ask == draw]).split(DRAWN_AT_ONCE):
                 for index, token in zip(chosen.tolist(), _choose(logits[chosen], draw, random, network), strict=True):
                     asked[index] = _resume(rows[index], token)
@@ -58,17 +58,17 @@ def play(
             rows = [rows[index] for index in live]
             asked, following = ([asks[index] for index in live] for asks in (asked, following))
         logits, asked = decoder(torch.tensor([[token or 0] for token in asked])), following
-        tick()
+        on_step()
 
 
-def _resume(script: Script, token: Any) -> int | Draw | None:
+def _resume(script: BatchRow, token: Any) -> int | SampleToken | None:
     try:
         return script.send(token)
     except StopIteration:
         return None
 
 
-def _choose(logits: Tensor, draw: Draw, random: torch.Generator, network: Network) -> list[int]:
+def _choose(logits: Tensor, draw: SampleToken, random: torch.Generator, network: Network) -> list[int]:
     runs = _in_runs(logits)
     peaks = runs.amax(-1)
     if not peaks.amax(-1).isfinite().all():

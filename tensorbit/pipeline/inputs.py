@@ -28,7 +28,7 @@ class Input:
     config: dict[str, Any] = field(default_factory=dict)
     folder: str | None = None  # of a user's own model
     chat: bool = False  # whether a model has a chat template
-    papers: dict[str, Any] = field(default_factory=dict)  # a Hub model's card, licence and processor files
+    licence_files: dict[str, Any] = field(default_factory=dict)  # a Hub model's card, licence and processor files
 
     @property
     def task(self) -> str:
@@ -76,7 +76,7 @@ class Inputs:
         if "chat" not in pinned:
             pinned["chat"] = has_template(pinned["files"], self._tokenizer_settings(pinned))
         config = parse_object(pinned["config"].encode(), f"config.json of {name}")
-        return Input(identity, config=config, chat=pinned["chat"], papers=pinned.get("papers", {}))
+        return Input(identity, config=config, chat=pinned["chat"], licence_files=pinned.get("papers", {}))
 
     def _tokenizer_settings(self, pinned: dict[str, Any]) -> dict[str, Any]:
         """From an earlier download if there is one, so that its results open offline."""

@@ -7,12 +7,12 @@ from tensorbit.artifacts import file_digest, write_json
 from tensorbit.models.source import open_source
 
 
-def download(manifest: Path, source: dict[str, Any], model: Path, papers: dict[str, Any] | None = None) -> None:
+def download(manifest: Path, source: dict[str, Any], model: Path, licence_files: dict[str, Any] | None = None) -> None:
     """`model` is a user's own folder, or the one to fill from the Hub."""
     if source["revision"]:
         from tensorbit import hub
 
-        hub.Repository(source["name"], source["revision"]).fetch_all(source["files"] | (papers or {}), model)
+        hub.Repository(source["name"], source["revision"]).fetch_all(source["files"] | (licence_files or {}), model)
     files = {
         name: {
             "size": listed["size"],

@@ -63,7 +63,7 @@ rule download:
         **({"model": stored_directory("{model}/files")} if FROM_HUB else {}),
     params:
         source=setting("source"),
-        papers=lambda _: session.plan.model.papers,
+        licence_files=lambda _: session.plan.model.licence_files,
         job=order,
     log:
         stored(f"{{model}}/logs/{DOWNLOAD}.log"),
