@@ -1,0 +1,139 @@
+"""Records of how a model was made. A container carries them, and the job graph names its folders by them.
+
+Their JSON is in users' files and in the digests of their results, so a field keeps its name and its form.
+"""
+
+from tensorbit.number_formats import SOURCE_BITS
+from tensorbit.records import Record
+
+
+class ListedFile(Record):
+    """A file as the Hub lists it."""
+
+    size: int
+    etag: str  # its sha256, or the sha1 that git gives a small file
+    revision: str | None = None
+
+
+class ModelIdentity(Record):
+    """A source model before its download. It is the same wherever the files lie."""
+
+    name: str
+    revision: str | None  # the commit on the Hub; None for a user's own folder
+    files: dict[str, ListedFile]
+
+
+class HashedFile(Record):
+    size: int
+    sha256: str
+
+
+class Source(Record):
+    """A source model after its download."""
+
+    name: str
+    revision: str | None
+    files: dict[str, HashedFile]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(file.size for name, file in self.files.items() if name.endswith(".safetensors"))
+
+
+class TextIdentity(Record):
+    """A text, or a folder of images, by its content."""
+
+    kind: str  # "text", "images", or "self" for what the model samples
+    name: str | None = None
+    etag: str | None = None
+    chats: int | None = None  # the version of the chats that a model with a template samples
+    # Of a data set on the Hub: one file has a size, and a split has files.
+    address: str | None = None
+    revision: str | None = None
+    size: int | None = None
+    files: dict[str, ListedFile] | None = None
+
+
+class WindowSettings(Record):
+    """How windows of tokens are taken from a text."""
+
+    text: TextIdentity
+    count: int
+    length: int
+    seed: int = 0  # for a text that the model samples
+    column: str = ""  # for a text that is read
+    version: int = 1  # of the way in which windows are held out
+
+
+class WindowFacts(Record):
+    """The windows that came out."""
+
+    name: str
+    digest: str | None  # of the text; None if the model sampled it
+    samples: int
+    tokens: int | None  # None for images
+    windows_sha256: str
+
+
+class WindowsResult(Record):
+    """windows.json"""
+
+    record: WindowFacts
+    warnings: list[str]
+    labels: list[int] = []
+
+
+class DistillSettings(Record):
+    tokens: int
+    rate: float
+    devices: int
+    seed: int
+
+
+class Compression(Record):
+    """The settings that shaped a model's weights. One that had no effect is left out."""
+
+    sparsity: str  # N:M, or "none"
+    ignore: list[str]
+    keep_dense: float
+    method: str
+    bits: int = SOURCE_BITS
+    table_bits: int = SOURCE_BITS
+    strategy: str | None = None
+    damping: float = 0.0
+    seed: int = 0
+    shards: int | list[int] = 1  # a count, for an even split, or the first block of each
+    calibration: WindowSettings | None = None
+    distill: DistillSettings | None = None
+
+
+class Distillation(Record):
+    text: WindowFacts
+    curve: list[tuple[int, float | None]]  # tokens trained on, and the held-out loss then; None if it is not finite
+    applied: bool  # False if training did harm, so that the model has its one-shot weights
+    warnings: list[str]
+
+
+class Provenance(Record):
+    """What a run writes into a container. The original Tensorbit's files have none of it."""
+
+    tensorbit: str  # its version
+    source: Source
+    recipe: Compression
+    calibration: WindowFacts | None = None
+    tied: list[str]  # tensors that only repeat another, and are left out
+    towers: dict[str, int] = {}  # the weights of each part that text does not pass through
+    distillation: Distillation | None = None
+
+
+class LayerResult(Record):
+    """What became of one linear layer of a block: a row of layers.json."""
+
+    block: int
+    layer: str  # its name inside the block
+    tensors: list[str]
+    weights: int
+    pruned: bool
+    bits: int | None = None
+    error: float | None  # relative; None if it is unchanged
+    note: str
