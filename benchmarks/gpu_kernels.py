@@ -11,6 +11,7 @@ from tensorbit import kernels
 from tensorbit.compress.quantize import round_to_nearest
 from tensorbit.dtypes import to_numpy
 from tensorbit.encodings import Entry, Integer
+from tensorbit.number_formats import INT4
 from tensorbit.pattern import Pattern
 from tests import twins
 
@@ -39,9 +40,11 @@ def kernel_rows(device: torch.device, rows: int = 14336, columns: int = 4096, ca
     factor, half = twins.upper_factor(block.shape[1]).to(device), x.bfloat16()
     packed, mask = kernels.pack(weights, PATTERN, "bf16"), twins.mask(weights.abs(), 2, 4)
     kept, dense, small = weights[mask], weights.nbytes, packed.values.nbytes + packed.positions.nbytes
-    entry = Entry((rows, columns), "bf16", PATTERN, bits=4)
+    entry = Entry((rows, columns), "bf16", PATTERN, number_format=INT4)
     rounded = round_to_nearest(kernels.select(weights, PATTERN), 4)
-    integers = Integer.of(entry, *map(to_numpy, (rounded.levels, rounded.scales, rounded.factors))).to(device)
+    integers = Integer.of(
+        entry, *map(to_numpy, (rounded.levels, rounded.scales, rounded.factors)), mask.cpu().numpy()
+    ).to(device)
     integer_product, smallest = integers.product(0, rows, 1), sum(blob.nbytes for blob in integers.blobs.values())
     cases = {  # bytes moved, ours, torch's
         "select": (2 * dense, lambda: kernels.select(weights, PATTERN), lambda: twins.select(weights, 2, 4)),

@@ -53,6 +53,14 @@ def select(weights: Array, pattern: Pattern) -> Array:
     return out.view(weights.dtype)
 
 
+def choose_mask(scores: Array, pattern: Pattern) -> Array:
+    """True for exactly N of each group: the largest magnitudes, and the earlier of a tie, even among zeros."""
+    if scores.itemsize == 1:  # a mask that is to be filled up
+        scores = scores.astype(np.int16)
+    ranks = (bits(scores) & _unsigned(scores)) + 1  # never 0, so only what `select` drops is
+    return select(ranks, pattern) != 0
+
+
 def pack(weights: Array, pattern: Pattern, dtype: str) -> Packed:
     """Store what `select` keeps. This loses nothing of a matrix that is already N:M."""
     values = _empty(weights, pattern.values_shape(*weights.shape), _integer(weights))

@@ -4,6 +4,7 @@ import torch
 
 from tensorbit.dtypes import to_numpy, to_torch
 from tensorbit.encodings import Entry, Integer
+from tensorbit.number_formats import BY_BITS
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -57,12 +58,13 @@ def integers(rows, columns, bits, pattern, seed=0, dtype="fp32"):
     """A random matrix of integers that uses every level, and the weights that it stands for."""
     random = torch.Generator().manual_seed(seed)
     levels = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, columns), generator=random)
-    levels *= mask(torch.rand(rows, columns, generator=random), *pattern) if pattern else 1
+    kept = mask(torch.rand(rows, columns, generator=random), *pattern) if pattern else torch.ones_like(levels).bool()
+    levels *= kept
     scales = torch.randn(rows, (columns + 63) // 64, generator=random).bfloat16()
     factors = (0.5 + torch.rand(columns, generator=random)).bfloat16()
     weights = levels * scales.float().repeat_interleave(64, 1)[:, :columns] * factors.float()
-    entry = Entry((rows, columns), dtype, pattern, bits=bits)
-    return Integer.of(entry, levels.to(torch.int8).numpy(), to_numpy(scales), to_numpy(factors)), weights
+    entry = Entry((rows, columns), dtype, pattern, number_format=BY_BITS[bits])
+    return Integer.of(entry, levels.to(torch.int8).numpy(), to_numpy(scales), to_numpy(factors), kept.numpy()), weights
 
 
 def integer_product(inputs, weights, encoded):

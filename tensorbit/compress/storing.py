@@ -16,16 +16,22 @@ from tensorbit.errors import TensorbitError
 from tensorbit.formats.writer import Writer
 from tensorbit.models.layers import Layer, read_tensors
 from tensorbit.models.network import Network
+from tensorbit.number_formats import BY_BITS
 from tensorbit.pattern import Packed, Pattern
 
 
 def _entry(network: Network, name: str, layer: Layer, form: Form) -> Entry:
-    return replace(network.store.entries[name], pattern=form.pattern, transposed=layer.transposed, bits=form.bits)
+    return replace(
+        network.store.entries[name],
+        pattern=form.pattern,
+        transposed=layer.transposed,
+        number_format=BY_BITS.get(form.bits or 0),
+    )
 
 
 def _integers(entry: Entry, parts: Sequence[Quantized]) -> Integer:
     levels, scales = (to_numpy(torch.cat([getattr(part, key) for part in parts])) for key in ("levels", "scales"))
-    return Integer.of(entry, levels, scales, to_numpy(parts[0].factors))
+    return Integer.of(entry, levels, scales, to_numpy(parts[0].factors), levels != 0)
 
 
 def store_solved(writer: Writer, network: Network, solved: Mapping[Layer, Solved], forms: Mapping[Layer, Form]) -> None:
@@ -48,7 +54,7 @@ def store_solved(writer: Writer, network: Network, solved: Mapping[Layer, Solved
 
 
 def store_table(writer: Writer, network: Network, name: str, bits: int) -> None:
-    entry = replace(network.store.entries[name], bits=bits)
+    entry = replace(network.store.entries[name], number_format=BY_BITS[bits])
     table = read_tensors(network.store, [name], network.device).reshape(entry.matrix)
     writer.add(name, _integers(entry, [round_to_nearest(table, bits)]))
 

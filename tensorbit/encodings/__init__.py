@@ -20,4 +20,4 @@ def encoding_of(entry: Entry) -> type[Encoded]:
 
 def encode(entry: Entry, array: Array) -> Encoded:
     """From values in the source's shape, without loss."""
-    return (Sparse if entry.packable else Dense).encode(replace(entry, bits=None), array)
+    return (Sparse if entry.packable else Dense).encode(replace(entry, number_format=None), array)

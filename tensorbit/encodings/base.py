@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
+
 from tensorbit.encodings.entry import Entry
 from tensorbit.pattern import Array, Operand
 
@@ -46,6 +48,10 @@ class Encoded(ABC):
     @abstractmethod
     def rows(self, start: int, stop: int) -> Array:
         """A range of `decode` along the first dimension, at the cost of that range alone."""
+
+    def mask(self) -> np.ndarray | None:
+        """[rows, columns] of the matrix: True where a weight is kept, even if it is 0. None if it is not pruned."""
+        return None
 
     @abstractmethod
     def fault(self) -> str | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorbit.dtypes import PACKABLE, itemsize
+from tensorbit.number_formats import NumberFormat
 from tensorbit.pattern import Array, Pattern
 
 
@@ -17,7 +18,11 @@ class Entry:
     dtype: str  # of the source, and of what reading gives; its encoding decides what is stored
     pattern: Pattern | None = None
     transposed: bool = False  # the source ends in [inputs, outputs], so groups run down its columns
-    bits: int | None = None  # of each value, if it is stored as integers
+    number_format: NumberFormat | None = None  # if it is stored as integers
+
+    @property
+    def bits(self) -> int | None:
+        return self.number_format.bits if self.number_format else None
 
     @property
     def count(self) -> int:

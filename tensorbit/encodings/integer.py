@@ -13,9 +13,9 @@ from tensorbit.encodings.base import Encoded, Layout
 from tensorbit.encodings.dense import NOT_FINITE, is_finite
 from tensorbit.encodings.entry import Entry
 from tensorbit.encodings.nm import Sparse
+from tensorbit.number_formats import BY_BITS
 from tensorbit.pattern import SPAN, TILE, Array, Operand, Pattern, ceil_div
 
-BITS = 4, 8
 TWO_OF_FOUR = Pattern(2, 4)
 ONE = 0x3F80  # in bf16
 CHUNK = 1 << 22  # values expanded at once
@@ -41,11 +41,11 @@ class Integer(Encoded):
     @staticmethod
     def parse(plain: Entry, fields: dict[str, Any]) -> Entry | None:
         match fields:
-            case {"bits": bits, "transposed": bool(flipped)} if type(bits) is int and bits in BITS:
+            case {"bits": bits, "transposed": bool(flipped)} if type(bits) is int and bits in BY_BITS:
                 entry = (
                     Sparse.parse(plain, fields) if {"n", "m"} & fields.keys() else replace(plain, transposed=flipped)
                 )
-                return replace(entry, bits=bits) if entry and Integer.suits(entry) else None
+                return replace(entry, number_format=BY_BITS[bits]) if entry and Integer.suits(entry) else None
         return None
 
     @staticmethod
@@ -64,12 +64,19 @@ class Integer(Encoded):
         }
 
     @classmethod
-    def of(cls, entry: Entry, levels: np.ndarray, scales: np.ndarray, factors: np.ndarray) -> Self:
-        """From int8 [rows, columns], and the bits of bf16 [rows, spans] and [columns]."""
+    def of(
+        cls, entry: Entry, levels: np.ndarray, scales: np.ndarray, factors: np.ndarray, mask: np.ndarray | None = None
+    ) -> Self:
+        """From int8 [rows, columns], and the bits of bf16 [rows, spans] and [columns].
+
+        A pruned matrix needs its `mask`, which is True where a weight is kept.
+        """
         (rows, columns), spans = levels.shape, scales.shape[1]
         levels, blobs = np.pad(levels, ((0, -rows % TILE), (0, -columns % SPAN))), {}
         if _has_positions(entry):
-            kept = kernels.select((levels != 0).astype(np.int16) + 1, TWO_OF_FOUR) != 0
+            assert mask is not None
+            # A sparser pattern, and the padding, are filled up to two places in each four.
+            kept = kernels.choose_mask(np.pad(mask, ((0, -rows % TILE), (0, -columns % SPAN))), TWO_OF_FOUR)
             places = np.broadcast_to(np.arange(spans * SPAN).astype(np.uint8) & 3, kept.shape)[kept]
             levels, places = levels[kept].reshape(len(kept), -1), _tiled(places.reshape(len(kept), -1), spans)
             blobs["positions"] = sum(places[:, :, step::4] << 2 * step for step in range(4))
@@ -85,6 +92,16 @@ class Integer(Encoded):
         ones = {"scales": np.full_like(scales, ONE), "factors": np.full_like(factors, ONE)}
         levels = replace(self, blobs=self.blobs | ones).exact(0, rows).astype(np.int8)
         return levels, scales.transpose(0, 2, 1).reshape(-1, scales.shape[1])[:rows], factors[:columns]
+
+    def mask(self) -> np.ndarray | None:
+        pattern, rows = self.entry.pattern, self.entry.matrix[0]
+        if pattern is None:
+            return None
+        if pattern != TWO_OF_FOUR:  # its positions are not stored, or are filled up
+            return kernels.choose_mask(self.exact(0, rows), pattern)
+        filled = {key: np.full_like(self.blobs[key], ONE) for key in ("scales", "factors")}
+        filled["values"] = np.full_like(self.blobs["values"], -1)
+        return replace(self, blobs=self.blobs | filled).exact(0, rows) != 0
 
     def operand(self, first: int = 0, last: int | None = None) -> Operand:
         """From the start of `first`'s tile up to the row `last`."""

@@ -72,6 +72,10 @@ class Sparse(Encoded):
             return self.decode()[start:stop]
         return self.entry.from_matrix(kernels.unpack(self.packed.tiles(*rows))[rows[0] % TILE :])
 
+    def mask(self) -> np.ndarray:
+        packed = self.packed
+        return kernels.unpack(replace(packed, values=np.ones_like(packed.values))) != 0
+
     def fault(self) -> str | None:
         packed = self.packed
         if not is_finite(packed.values, packed.dtype):

@@ -26,7 +26,7 @@ def export_tb01(store: Store, path: Path, force: bool = False) -> None:
 
     def tensors() -> Iterator[tuple[str, Entry, np.ndarray]]:
         for name, entry in store.entries.items():
-            plain = replace(entry, bits=None, transposed=entry.transposed and bool(entry.pattern))
+            plain = replace(entry, number_format=None, transposed=entry.transposed and bool(entry.pattern))
             widened = replace(plain, dtype="fp32") if DTYPES[entry.dtype].infinity else plain
             yield name, widened, decode(store.read(name), entry.dtype)
 

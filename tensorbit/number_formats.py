@@ -1,0 +1,50 @@
+"""The number formats in which weights can be stored as integers: one row of `FORMATS` for each.
+
+    weight[row, column] = level[row, column] * scale[row, span] * factor[column]
+
+The solver, the container, the kernels and distillation all take what they need to know from the row.
+"""
+
+from dataclasses import dataclass
+
+SOURCE_BITS = 16  # what the settings and the tables call a tensor that keeps its source's type
+
+
+@dataclass(frozen=True)
+class NumberFormat:
+    name: str
+    bits: int
+    levels: tuple[int, ...]  # the values that a weight can take, rising. They fit in int8, and 0 is among them.
+    # The solver tries a scale for each of these. It puts a span's largest weight that far beyond the lowest level,
+    # so above 0 the weight is clipped.
+    scale_trials: tuple[float, ...]
+    # A column's factor is its weights' size to the first power, over its input's size to the second.
+    # Rounding the inputs wants 0.5 of each, and coarse weights want less of the input's.
+    factor_powers: tuple[float, float]
+    level_pace: float = 1.0  # how much faster than distillation's rate the levels must move, to cross to the next
+    span: int = 64  # columns of a row that share a scale
+
+    @property
+    def even(self) -> bool:
+        """Whether the levels are all the integers of its bits."""
+        return self.levels == even_levels(self.bits)
+
+
+def even_levels(bits: int) -> tuple[int, ...]:
+    half = 2 ** (bits - 1)
+    return tuple(range(-half, half))
+
+
+INT4 = NumberFormat(
+    name="int4",
+    bits=4,
+    levels=even_levels(4),
+    scale_trials=(0.0, -1.0, -0.5, 0.45, 0.9, 1.5, 2.2),
+    factor_powers=(0.65, 0.25),
+    level_pace=4.0,
+)
+INT8 = NumberFormat(name="int8", bits=8, levels=even_levels(8), scale_trials=(-1.0,), factor_powers=(0.5, 0.5))
+
+FORMATS = {row.name: row for row in (INT4, INT8)}
+# What the settings `bits` and `table_bits` choose: the first row of each width.
+BY_BITS = {row.bits: row for row in reversed(FORMATS.values())}
