@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -18,7 +18,7 @@ from tensorbit.errors import TensorbitError, say
 
 @contextmanager
 def atomic(path: Path) -> Iterator[IO[bytes]]:
-    """A file that appears at `path` whole, or not at all."""
+    """Open a file that appears at `path` whole, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
@@ -36,7 +36,7 @@ def write_bytes(path: Path, data: bytes) -> None:
         file.write(data)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     write_bytes(path, json.dumps(value, indent=1).encode() + b"\n")
 
 
@@ -45,7 +45,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """A JSON object that can be made again; empty when the file is missing or damaged."""
+    """Read a JSON object that can be made again. A missing or damaged file is taken as empty."""
     try:
         record = read_json(path)
     except (OSError, ValueError):
@@ -54,16 +54,18 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 def read_sealed(path: Path) -> dict[str, Any]:
-    """Empty unless the record is as `write_sealed` left it."""
+    """Read a record, which is taken as empty unless it is exactly as `write_sealed` left it."""
     record = read_record(path)
-    return record if record.pop("seal", None) == digest(record) else {}
+    seal = record.pop("seal", None)
+    return record if seal == digest(record) else {}
 
 
-def write_sealed(path: Path, record: dict[str, Any]) -> None:
+def write_sealed(path: Path, record: Mapping[str, object]) -> None:
+    """Write a record with its own digest, so that any later change to it shows."""
     write_json(path, {**record, "seal": digest(record)})
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """The sha256 of a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
@@ -74,7 +76,7 @@ def file_digest(path: Path) -> str:
 
 
 def stamp(path: Path) -> list[int]:
-    """Changes whenever the file does: unlike mtime, ctime cannot be set back."""
+    """Give numbers that change whenever the file does. Unlike mtime, ctime cannot be set back."""
     status = path.stat()
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
@@ -104,13 +106,13 @@ def link(source: Path, target: Path) -> None:
 
 
 def try_lock(path: Path) -> BaseFileLock | None:
-    """An exclusive lock that ends with its release or its process, or None while another holds it."""
+    """Take an exclusive lock that ends with its release or its process. Gives None while another holds it."""
     try:
         return _lock(path).acquire(blocking=False).lock
     except Timeout:
         return None
     except (OSError, NotImplementedError) as error:
-        if getattr(error, "errno", errno.ENOSYS) not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+        if isinstance(error, OSError) and error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise
         raise TensorbitError(
             f"The file system of {path.parent} has no file locks (flock). Mount it with them, as with Lustre's "
@@ -132,6 +134,7 @@ def _lock(path: Path) -> BaseFileLock:
 
 @contextmanager
 def holding(lock: BaseFileLock) -> Iterator[None]:
+    """Release a lock that is already held when the block ends."""
     try:
         yield
     finally:

@@ -37,18 +37,22 @@ def warn(message: str) -> None:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the nearest choice, or all of them when none is near."""
+    """Write a sentence that names the nearest choice, or all of them when none is near."""
     by_lower = {choice.lower(): choice for choice in choices}
     near = difflib.get_close_matches(word.lower(), by_lower, n=1)
-    return f"Did you mean {by_lower[near[0]]}?" if near else f"Choose from {', '.join(by_lower.values())}."
+    if near:
+        return f"Did you mean {by_lower[near[0]]}?"
+    return f"Choose from {', '.join(by_lower.values())}."
 
 
 def first_line(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+    """Shorten a library's error, to quote it in one of ours."""
+    message = str(error).strip() or type(error).__name__
+    return message.splitlines()[0][:300]
 
 
 def as_text(data: bytes, what: object) -> str:
-    """For what a format defines as UTF-8."""
+    """Decode bytes that their format defines as UTF-8. An error calls them `what`."""
     try:
         return data.decode()
     except UnicodeError as error:
@@ -60,9 +64,9 @@ def explained() -> Iterator[None]:
     """Turn a full disk, exhausted memory or an unusable path into a TensorbitError."""
     try:
         yield
+    except BrokenPipeError:
+        raise
     except OSError as error:
-        if isinstance(error, BrokenPipeError):
-            raise
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise DiskFull from error
         where = f"{error.filename}: " if error.filename else ""
@@ -70,8 +74,9 @@ def explained() -> Iterator[None]:
     except Exception as error:
         text = str(error).lower().replace("_", " ")
         if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+            memory = "GPU memory" if "cuda" in text else "memory"
             raise TensorbitError(
-                f"Out of {'GPU ' if 'cuda' in text else ''}memory. Finished blocks are kept: free some "
+                f"Out of {memory}. Finished blocks are kept: free some "
                 "memory and run the same command to go on, or lower sequence_length or calibration_samples."
             ) from error
         raise

@@ -10,18 +10,22 @@ from typing import TypeVar
 from tensorbit.errors import say
 
 T = TypeVar("T")
-FIRST_LINE = 5.0  # seconds
-MANY = 100  # steps
-PAUSES = 30.0, 300.0  # the shortest and the longest between lines
+FIRST_LINE_SECONDS = 5.0
+MIN_PAUSE_SECONDS = 30.0  # between lines
+MAX_PAUSE_SECONDS = 300.0
+MANY_STEPS = 100  # with so many, the first is not timed
 
 
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def size(count: float) -> str:
+    """Write a number of bytes in the largest unit that fits."""
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
@@ -29,31 +33,43 @@ def size(count: float) -> str:
 
 
 class Progress:
-    """The first line comes early, with an estimate. After it, a long task takes a line for each third."""
+    """Reports on a task. The first line comes early, with an estimate, and then about one for each third."""
 
     def __init__(self, label: str, total: int, done: int = 0, unit: str = "") -> None:
         """With a `unit`, each line gives the rate too."""
-        self.label, self.total, self.done, self.unit, self.cold = label, total, done, unit, True
-        self._start()
+        self.label = label
+        self.total = total
+        self.done = done
+        self.unit = unit
+        self._is_first_step = True
+        self._start_clock()
 
-    def _start(self) -> None:
-        self.first, self.started = self.done, time.monotonic()
-        self.next_line = self.started + FIRST_LINE
+    def _start_clock(self) -> None:
+        self._done_at_start = self.done
+        self._started = time.monotonic()
+        self._next_line = self._started + FIRST_LINE_SECONDS
 
     def advance(self, count: int = 1) -> None:
         self.done += count
-        if self.cold and count * MANY <= self.total:  # the first step loads and compiles, so it says little of the rest
-            self._start()
-        self.cold = False
+        if self._is_first_step and count * MANY_STEPS <= self.total:
+            self._start_clock()  # the first step loads and compiles, so it says little of the rest
+        self._is_first_step = False
         now = time.monotonic()
-        if now >= self.next_line and self.first < self.done < self.total:
-            left = (now - self.started) * (self.total - self.done) / (self.done - self.first)
-            rate = f"{(self.done - self.first) / (now - self.started):,.0f} {self.unit}/s, " if self.unit else ""
-            say(f"{self.label}: {self.done / self.total:.0%}, {rate}{duration(left)} left")
-            self.next_line = now + min(max((now - self.started + left) / 3, PAUSES[0]), PAUSES[1])
+        if now >= self._next_line and self._done_at_start < self.done < self.total:
+            self._report(now)
+
+    def _report(self, now: float) -> None:
+        elapsed = now - self._started
+        timed = self.done - self._done_at_start
+        left = elapsed * (self.total - self.done) / timed
+        rate = f"{timed / elapsed:,.0f} {self.unit}/s, " if self.unit else ""
+        say(f"{self.label}: {self.done / self.total:.0%}, {rate}{duration(left)} left")
+        third = (elapsed + left) / 3
+        self._next_line = now + min(max(third, MIN_PAUSE_SECONDS), MAX_PAUSE_SECONDS)
 
 
 def track(items: Sequence[T], label: str) -> Iterator[T]:
+    """Yield the items, and report progress through them."""
     progress = Progress(label, len(items))
     for item in items:
         yield item
@@ -67,5 +83,5 @@ def tolerate_any_locale() -> None:
 
 
 def printable(text: str) -> str:
-    """Text for a terminal: control characters are shown, not obeyed."""
+    """Escape control characters, so that a terminal shows them and does not obey them."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)
