@@ -4,35 +4,67 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Protocol
 
 from tensorbit.artifacts import digest, stamp
 from tensorbit.errors import TensorbitError, first_line
 
+if TYPE_CHECKING:
+    from snakemake_storage_plugin_s3 import StorageProvider
+
 WORK = ".work"  # unfinished jobs, laid out as the results are. Snakemake does not know of it, so never deletes it.
 COPIES = Path(".snakemake/storage/results")
 LINKS = Path(".snakemake/links")
+SMALL_FILE_BYTES = 1 << 16
+
+
+class Stamp(list):
+    """A file's size, then what changes with its content: its times and inode in a folder, or its ETag in a bucket.
+
+    It is a list, so that it equals itself as a receipt's JSON gives it back.
+    """
+
+    @property
+    def size(self) -> int:
+        return int(self[0])
+
+
+class S3Object(Protocol):
+    """What we use of an object in boto3's listing."""
+
+    size: int
+    e_tag: str
+    last_modified: datetime
+
+    def delete(self) -> object: ...
 
 
 class Folder:
-    """Files are named by their path under `root`."""
+    """Results on a file system. Files are named by their path under `root`.
 
-    def __init__(self, root: Path) -> None:
-        self.root, self.address = root, str(root)
+    Another process opens the same results, be they a folder or a bucket, with `open_results(address, copies)`.
+    """
 
-    def stamp(self, name: str) -> list[Any] | None:
-        """The file's size, then whatever changes with its content. None if it is missing."""
-        return stamp(self.root / name) if (self.root / name).is_file() else None
+    def __init__(self, root: Path, copies: Path = COPIES) -> None:
+        self.root = root
+        self.address = str(root)
+        self.copies = copies  # where a bucket's local copies go; a folder needs none
+
+    def stamp(self, name: str) -> Stamp | None:
+        """Give the file's stamp, or None if it is missing."""
+        path = self.root / name
+        return Stamp(stamp(path)) if path.is_file() else None
 
     def names(self, folder: str) -> list[str]:
-        """The files at or below a name."""
+        """List the files at or below a name."""
         top = self.root / folder
         return sorted(str(path.relative_to(self.root)) for path in (top, *top.rglob("*")) if path.is_file())
 
     def fetch(self, name: str) -> Path:
-        """The file, at its place under `root`."""
+        """Bring the file to its place under `root`, and give that path."""
         return self.root / name
 
     def store(self, name: str) -> None:
@@ -49,18 +81,18 @@ class Folder:
 
 
 class Bucket(Folder):
-    """Through Snakemake's storage plugin, which finds the endpoint and the keys as all AWS tools do."""
+    """Results on S3, through Snakemake's storage plugin, which finds the endpoint and keys as all AWS tools do."""
 
     def __init__(self, address: str, copies: Path = COPIES) -> None:
         self.bucket, _, prefix = address.removeprefix("s3://").partition("/")
         self.prefix = "".join(f"{word}/" for word in prefix.split("/") if word)
         if not self.bucket or set(self.bucket) & set("@:") or set(prefix) & set("{}?#") or ".." in prefix:
             raise TensorbitError("results: write s3://BUCKET/PREFIX, with no keys and none of { } ? # or `..`.")
-        self.root, self.copies = copies.absolute() / self.bucket / self.prefix, copies
+        super().__init__(copies.absolute() / self.bucket / self.prefix, copies)
         self.address = f"s3://{self.bucket}/{self.prefix}".removesuffix("/")
 
     @cached_property
-    def provider(self) -> Any:
+    def provider(self) -> "StorageProvider":
         try:
             import boto3
             from snakemake_storage_plugin_s3 import StorageProvider, StorageProviderSettings
@@ -84,7 +116,7 @@ class Bucket(Folder):
             ) from None
 
     @cached_property
-    def _listing(self) -> dict[str, Any]:
+    def _listing(self) -> dict[str, S3Object]:
         service = self.provider.s3c
         with self._explained():
             try:
@@ -97,21 +129,19 @@ class Bucket(Folder):
         self.names("")
 
     def refresh(self) -> None:
-        vars(self).pop("_listing", None)
+        vars(self).pop("_listing", None)  # empties the cached property
 
-    def stamp(self, name: str) -> list[Any] | None:
-        return [item.size, item.e_tag] if (item := self._listing.get(name)) else None
+    def stamp(self, name: str) -> Stamp | None:
+        item = self._listing.get(name)
+        return Stamp([item.size, item.e_tag]) if item else None
 
     def names(self, folder: str) -> list[str]:
         return sorted(name for name in self._listing if not folder or f"{name}/".startswith(f"{folder}/"))
 
     def fetch(self, name: str) -> Path:
-        path, item = self.root / name, self._listing.get(name)
-        copy = path.stat() if path.is_file() else None
-        # Times have whole seconds, so a small file is always fetched.
-        if item and not (
-            copy and 1 << 16 < copy.st_size == item.size and copy.st_mtime >= item.last_modified.timestamp()
-        ):
+        path = self.root / name
+        item = self._listing.get(name)
+        if item and not _is_current_copy(path, item):
             path.parent.mkdir(parents=True, exist_ok=True)
             with self._explained():
                 self.provider.object(f"{self.address}/{name}").retrieve_object()
@@ -128,19 +158,29 @@ class Bucket(Folder):
                 item.delete()
 
 
+def _is_current_copy(path: Path, item: S3Object) -> bool:
+    # A bucket's times have whole seconds, within which a small file can change. So such a file is always fetched.
+    if item.size <= SMALL_FILE_BYTES or not path.is_file():
+        return False
+    status = path.stat()
+    return status.st_size == item.size and status.st_mtime >= item.last_modified.timestamp()
+
+
 def open_results(address: str, copies: Path = COPIES) -> Folder:
+    """Open a folder, or s3://BUCKET/PREFIX with its local copies under `copies`."""
     if address.startswith("s3://"):
         return Bucket(address, copies)
     if "://" in address:
         raise TensorbitError(f"results: {address.partition(':')[0]}:// is not supported. Give a folder or s3://.")
-    return Folder(local_path(address))
+    return Folder(local_path(address), copies)
 
 
 def without_braces(path: str) -> str:
     """Snakemake takes braces for wildcards, so it sees a path that has them through a link."""
     if not set(path) & set("{}"):
         return path
-    if not (link := LINKS / digest(path)[:12]).is_symlink():
+    link = LINKS / digest(path)[:12]
+    if not link.is_symlink():
         LINKS.mkdir(parents=True, exist_ok=True)
         link.symlink_to(path)
     return str(link)
@@ -152,4 +192,5 @@ def as_given(path: str) -> Path:
 
 
 def local_path(name: str) -> Path:
+    """Make a path that a user typed absolute, with `~` and links resolved."""
     return Path(os.path.expanduser(name)).resolve()  # noqa: PTH111 (Path's raises on an unknown ~user)

@@ -1,5 +1,6 @@
 """Results in a bucket of moto's server, on loopback."""
 
+import json
 import re
 import threading
 from pathlib import Path
@@ -11,6 +12,7 @@ from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 from tensorbit import TensorbitError
+from tensorbit.storage import open_results
 
 SECRET = "madeUpSecretForThisTest"
 
@@ -24,8 +26,11 @@ class Service:
     """An upload whose key matches `stall` stops halfway, and is lost."""
 
     def __init__(self):
-        self.moto, self.stall, self.uploads = DomainDispatcherApplication(create_backend_app), None, []
-        self.stalled, self.closing = threading.Event(), threading.Event()
+        self.moto = DomainDispatcherApplication(create_backend_app)
+        self.stall = None
+        self.uploads = []
+        self.stalled = threading.Event()
+        self.closing = threading.Event()
 
     def __call__(self, request, reply):
         if request["REQUEST_METHOD"] == "PUT":
@@ -58,8 +63,10 @@ def service(monkeypatch):
     server.shutdown()
 
 
+@pytest.mark.slow
 def test_machines_that_share_only_the_bucket(service, finished, llama, tmp_path, cli):
-    address, printed = "s3://models/my runs", ""
+    address = "s3://models/my runs"
+    printed = ""
     for machine, stall in enumerate((r"\.work/.*block-[13]\.part", r"runs/tiny.*/block-[02]\.part")):
         (disk := tmp_path / str(machine)).mkdir()
         service.stall = stall
@@ -75,9 +82,8 @@ def test_machines_that_share_only_the_bucket(service, finished, llama, tmp_path,
         return {item.key: item.get()["Body"].read() for item in boto3.resource("s3").Bucket("models").objects.all()}
 
     model = f"my runs/{finished.model.relative_to(finished.results)}"
-    assert stored()[model] == finished.model.read_bytes() and not [
-        key for key in stored() if re.search(r"\.work.*part", key)
-    ]
+    assert stored()[model] == finished.model.read_bytes()
+    assert not [key for key in stored() if re.search(r"\.work.*part", key)]
     service.uploads.clear()
     (fresh := tmp_path / "fresh").mkdir()
     assert tiny.run_jobs(llama, address, cwd=fresh).ran == [] == service.uploads and not list(fresh.rglob("*.tbm"))
@@ -91,6 +97,7 @@ def test_machines_that_share_only_the_bucket(service, finished, llama, tmp_path,
     assert SECRET.encode() not in b"".join([*written, *stored().values(), printed.encode()])
 
 
+@pytest.mark.slow
 def test_distillation_goes_on_from_the_bucket_after_a_kill(service, llama, text, tmp_path, capsys):
     settings = {"method": "magnitude", "shards": 1, "distill_tokens": "6k", "distill_text": text}
     whole = tiny.run_jobs(llama, tmp_path / "whole", "distill", **settings)
@@ -105,6 +112,20 @@ def test_distillation_goes_on_from_the_bucket_after_a_kill(service, llama, text,
     stored = {item.key: item for item in boto3.resource("s3").Bucket("trained").objects.all()}
     assert "keeping 1 of 6 steps" in capsys.readouterr().err and not [key for key in stored if "checkpoint" in key]
     assert stored[f"x/{whole.model.relative_to(whole.results)}"].get()["Body"].read() == whole.model.read_bytes()
+
+
+@pytest.mark.parametrize("address", ["results", "s3://reopened/results"])
+def test_results_are_reopened_from_their_address_and_copies(service, address, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    results = open_results(address, tmp_path / "copies")
+    results.root.mkdir(parents=True)
+    (results.root / "a.txt").write_text("kept")
+    results.store("a.txt")
+    reopened = open_results(results.address, results.copies)
+    assert reopened.root == results.root
+    assert reopened.fetch("a.txt").read_text() == "kept"
+    assert reopened.stamp("a.txt").size == 4
+    assert reopened.stamp("a.txt") == json.loads(json.dumps(results.stamp("a.txt")))
 
 
 def test_a_bucket_that_cannot_be_used(service, llama, monkeypatch):
