@@ -1,7 +1,7 @@
-"""Intermediate arrays, kept as containers with one tensor."""
+"""Intermediate arrays, such as windows of tokens, kept in containers."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,14 +11,14 @@ from tensorbit.formats.container import Container
 from tensorbit.formats.writer import write_container
 from tensorbit.pattern import Array
 
-_NAMES = {dtype.torch: name for name, dtype in DTYPES.items()}
+_DTYPE_BY_TORCH_NAME = {dtype.torch: name for name, dtype in DTYPES.items()}
 
 
-def save_arrays(path: Path, arrays: dict[str, Array], provenance: dict[str, Any]) -> Path:
-    with write_container(path, provenance) as writer:
+def save_arrays(path: Path, arrays: dict[str, Array], provenance: Mapping[str, object]) -> Path:
+    with write_container(path, dict(provenance)) as writer:
         for name, array in arrays.items():
-            entry = Entry(tuple(array.shape), _NAMES[str(array.dtype).removeprefix("torch.")])
-            writer.add(name, Dense.encode(entry, array))
+            dtype = _DTYPE_BY_TORCH_NAME[str(array.dtype).removeprefix("torch.")]
+            writer.add(name, Dense.encode(Entry(tuple(array.shape), dtype), array))
     return path
 
 

@@ -1,10 +1,9 @@
 """Hugging Face checkpoints: which files make a model, and a view of its safetensors."""
 
 import re
-import struct
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -26,19 +25,20 @@ TOKENIZER_FILES = (
     "sentencepiece.bpe.model",
     "chat_template.jinja",
 )
-NESTED = "1_Pooling/config.json", "2_Normalize/config.json"
-EMBEDDING_FILES = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", *NESTED
-SIDE_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", *TOKENIZER_FILES, *EMBEDDING_FILES)
+NESTED_FILES = "1_Pooling/config.json", "2_Normalize/config.json"
+EMBEDDING_FILES = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", *NESTED_FILES
+CONFIG_FILES = "config.json", "generation_config.json", "preprocessor_config.json"
+SIDE_FILES = *CONFIG_FILES, *TOKENIZER_FILES, *EMBEDDING_FILES
 # These shape no weight, so they are no part of a model's identity. They travel with it all the same.
 CARD = "README.md"
 LICENCES = r"(?i:(LICEN[SC]E|COPYING|NOTICE|USE_POLICY)([-_.][\w.-]{1,40})?)"
 LICENCE_FILES = rf"README\.md|{LICENCES}|(video_pre)?processor_config\.json|chat_template\.json"
-_BY_SAFETENSORS = {dtype.safetensors: name for name, dtype in DTYPES.items()}
+_DTYPE_BY_SAFETENSORS_NAME = {dtype.safetensors: name for name, dtype in DTYPES.items()}
 
 
-def is_carried_name(value: Any) -> bool:
+def is_carried_name(value: object) -> bool:
     """Whether a container may hold a file of this name."""
-    return is_file_name(value) or value in NESTED
+    return is_file_name(value) or value in NESTED_FILES
 
 
 def weight_files(model: str, present: Collection[str], read: Callable[[str], bytes]) -> list[str]:
@@ -57,10 +57,10 @@ def weight_files(model: str, present: Collection[str], read: Callable[[str], byt
             f"{model} has neither model.safetensors nor {INDEX}. Pickled weights (.bin, .pt) are never "
             "loaded: convert them to safetensors first."
         )
-    table = parse_object(read(INDEX), f"{INDEX} of {model}").get("weight_map")
-    if not isinstance(table, dict) or not table or not all(map(is_file_name, table.values())):
+    weight_map = parse_object(read(INDEX), f"{INDEX} of {model}").get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map or not all(map(is_file_name, weight_map.values())):
         raise TensorbitError(f"{INDEX} of {model} has no valid weight_map. Fetch it again.")
-    names = sorted(set(table.values()))
+    names = sorted(set(weight_map.values()))
     if missing := [name for name in names if name not in present]:
         raise TensorbitError(f"{model} lacks {', '.join(missing)}, which its index lists. Fetch it again.")
     return names
@@ -69,48 +69,49 @@ def weight_files(model: str, present: Collection[str], read: Callable[[str], byt
 def model_files(folder: Path) -> list[str]:
     """Every file of a local model that affects a result."""
     present = {path.name for path in folder.iterdir() if path.is_file()}
-    present |= {name for name in NESTED if (folder / name).is_file()}
+    present |= {name for name in NESTED_FILES if (folder / name).is_file()}
     weights = weight_files(str(folder), present, lambda name: (folder / name).read_bytes())
     return [name for name in (*SIDE_FILES, INDEX) if name in present] + weights
 
 
 def licence_files(present: Iterable[str]) -> list[str]:
+    """Pick the model card, the licences and the other files that shape no weight."""
     return sorted(name for name in present if re.fullmatch(LICENCE_FILES, name))
 
 
 def side_files(folder: Path) -> dict[str, Callable[[], bytes]]:
-    """All that a container takes from a model's folder, but for the weights."""
+    """Give a reader for each file that a container takes from a model's folder, apart from the weights."""
     names = *SIDE_FILES, *licence_files(path.name for path in folder.iterdir())
     return {name: (folder / name).read_bytes for name in names if (folder / name).is_file()}
 
 
 def read_header(file: IO[bytes], name: str, size: int) -> dict[str, tuple[Entry, int]]:
-    """Each tensor of a safetensors file of `size` bytes, with the offset of its values."""
-    start = file.read(8)
-    if start == b"version ":
+    """List the tensors of a safetensors file of `size` bytes, each with the offset of its values."""
+    prefix = file.read(8)  # the header's length
+    if prefix == b"version ":
         raise TensorbitError(f"{name} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
-    length = struct.unpack("<Q", start)[0] if len(start) == 8 else size
-    if length > min(MAX_INDEX, size - 8):
+    length = int.from_bytes(prefix, "little")
+    if len(prefix) < 8 or length > min(MAX_INDEX, size - 8):
         raise TensorbitError(f"{name} is cut short, or is no safetensors file. Fetch it again.")
     header = parse_object(file.read(length), f"The header of {name}")
     header.pop("__metadata__", None)
-    return {key: _tensor(name, key, spec, 8 + length, size) for key, spec in sorted(header.items())}
+    return {tensor: _parse_tensor(name, tensor, spec, 8 + length, size) for tensor, spec in sorted(header.items())}
 
 
-def _tensor(file: str, name: str, spec: Any, base: int, size: int) -> tuple[Entry, int]:
+def _parse_tensor(file: str, name: str, spec: object, data_start: int, file_size: int) -> tuple[Entry, int]:
     match spec:
         case {"dtype": str(dtype), "shape": shape, "data_offsets": [start, stop]} if (
             is_name(name) and is_shape(shape) and is_count(start) and is_count(stop)
         ):
-            if dtype not in _BY_SAFETENSORS:
+            if dtype not in _DTYPE_BY_SAFETENSORS_NAME:
                 raise TensorbitError(
                     f"{name} in {file} has type {dtype!r}. Start from the model before it was quantized."
                 )
-            entry = Entry(tuple(shape), _BY_SAFETENSORS[dtype])
-            if base + stop > size:
+            entry = Entry(tuple(shape), _DTYPE_BY_SAFETENSORS_NAME[dtype])
+            if data_start + stop > file_size:
                 raise TensorbitError(f"{file} is cut short inside {name}. Fetch it again.")
             if stop - start == entry.dense_bytes:
-                return entry, base + start
+                return entry, data_start + start
     raise TensorbitError(f"The header of {file} is damaged at {name!r}. Fetch it again.")
 
 
@@ -119,12 +120,15 @@ class Checkpoint(Store):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, "safetensors")
-        self.places: dict[str, tuple[Path, int]] = {}
+        self.places: dict[str, tuple[Path, int]] = {}  # each tensor's file, and its offset there
         self._map = Mapper()
-        weights = [path / x for x in model_files(path) if x not in (*SIDE_FILES, INDEX)] if path.is_dir() else [path]
-        for file in weights:
-            self._add(file)
-        self.files = side_files(path) if path.is_dir() else {}
+        if not path.is_dir():
+            self._add(path)
+            return
+        for name in model_files(path):
+            if name not in (*SIDE_FILES, INDEX):
+                self._add(path / name)
+        self.files = side_files(path)
 
     def _add(self, path: Path) -> None:
         with path.open("rb") as file:
@@ -132,12 +136,14 @@ class Checkpoint(Store):
         for name, (entry, offset) in header.items():
             if name in self.entries:
                 raise TensorbitError(f"{name} is in both {self.places[name][0]} and {path}. Fetch them again.")
-            self.entries[name], self.places[name] = entry, (path, offset)
+            self.entries[name] = entry
+            self.places[name] = path, offset
 
     def keep_mapped(self) -> None:
-        self._map.whole = {}
+        self._map.keep_whole_files()
 
     def read(self, name: str) -> np.ndarray:
         entry = self.entries[name]
-        data = self._map(*self.places[name], entry.dense_bytes).view(DTYPES[entry.dtype].numpy)
-        return np.require(data.reshape(entry.shape), requirements="A")
+        path, offset = self.places[name]
+        data = self._map(path, offset, entry.dense_bytes).view(DTYPES[entry.dtype].numpy)
+        return np.require(data.reshape(entry.shape), requirements=["ALIGNED"])

@@ -27,45 +27,68 @@ class Difference:
     mask_agreement: float | None = None  # the share of places where both are zero, or neither
 
 
-def compare(a: Store, b: Store, tolerance: float) -> Iterator[Difference]:
-    if a.path.suffix == b.path.suffix == ".tb":  # lone tensors, whose names are only their files'
-        yield _compare(a, next(iter(a.entries)), b, next(iter(b.entries)), tolerance)
+def compare(first: Store, second: Store, tolerance: float) -> Iterator[Difference]:
+    """Yield a result for each tensor of either store. The results call `first` A, and `second` B."""
+    if first.path.suffix == second.path.suffix == ".tb":  # lone tensors, whose names are only their files'
+        yield _compare_tensors(first, next(iter(first.entries)), second, next(iter(second.entries)), tolerance)
         return
-    for name in sorted({*a.entries, *b.entries}):
-        if name in a.entries and name in b.entries:
-            yield _compare(a, name, b, name, tolerance)
+    for name in sorted({*first.entries, *second.entries}):
+        if name not in first.entries:
+            yield Difference(name, missing_from="A")
+        elif name not in second.entries:
+            yield Difference(name, missing_from="B")
         else:
-            yield Difference(name, missing_from="B" if name in a.entries else "A")
+            yield _compare_tensors(first, name, second, name, tolerance)
 
 
-def _compare(a: Store, name: str, b: Store, other: str, tolerance: float) -> Difference:
-    ours, theirs = a.entries[name], b.entries[other]
-    result = Difference(name, shapes=[list(ours.shape), list(theirs.shape)], dtypes=[ours.dtype, theirs.dtype])
-    if ours.count != theirs.count or not (ours.shape == theirs.shape or name in a.flat or other in b.flat):
+def _compare_tensors(first: Store, first_name: str, second: Store, second_name: str, tolerance: float) -> Difference:
+    first_entry = first.entries[first_name]
+    second_entry = second.entries[second_name]
+    result = Difference(
+        first_name,
+        shapes=[list(first_entry.shape), list(second_entry.shape)],
+        dtypes=[first_entry.dtype, second_entry.dtype],
+    )
+    count = first_entry.count
+    shape_unknown = first_name in first.flat or second_name in second.flat
+    if count != second_entry.count or not (shape_unknown or first_entry.shape == second_entry.shape):
         return result
-    shape = (theirs if name in a.flat else ours).shape or (1,)
-    row = ours.count // max(shape[0], 1)
-    step, agreeing, result.largest_error = max(1, CHUNK // max(row, 1)) * max(row, 1), 0, 0.0
-    for start in range(0, ours.count, step):
-        x, y = _values(a, name, start, start + step), _values(b, other, start, start + step)
-        with np.errstate(invalid="ignore", over="ignore"):
-            error = np.where(x == y, 0, np.abs(x.astype(np.float64) - y))
-        wrong = ~(error <= tolerance)
-        if x.dtype.kind == y.dtype.kind == "i" and tolerance < 1:  # beyond 2^53, floats merge integers
-            wrong = x != y
-        if result.first_index is None and wrong.any():
-            result.first_index = [int(i) for i in np.unravel_index(start + int(wrong.argmax()), shape)]
-        result.differing += int(wrong.sum())
+
+    shaped_entry = second_entry if first_name in first.flat else first_entry
+    shape = shaped_entry.shape or (1,)
+    row_size = count // shape[0] if count else 1
+    step = max(1, CHUNK // row_size) * row_size
+    agreeing = 0
+    largest_error = 0.0
+    for start in range(0, count, step):
+        first_values = _flat_values(first, first_name, start, start + step)
+        second_values = _flat_values(second, second_name, start, start + step)
+        error, differs = _errors(first_values, second_values, tolerance)
+        if result.first_index is None and differs.any():
+            position = start + int(differs.argmax())
+            result.first_index = [int(index) for index in np.unravel_index(position, shape)]
+        result.differing += int(differs.sum())
         result.not_a_number += int(np.isnan(error).sum())
-        result.largest_error = max(result.largest_error, float(error.max(initial=0, where=np.isfinite(error))))
-        agreeing += int(((x == 0) == (y == 0)).sum())
-    result.same, result.mask_agreement = result.differing == 0, agreeing / ours.count if ours.count else 1.0
+        largest_error = max(largest_error, float(error.max(initial=0, where=np.isfinite(error))))
+        agreeing += int(((first_values == 0) == (second_values == 0)).sum())
+    result.same = result.differing == 0
+    result.largest_error = largest_error
+    result.mask_agreement = agreeing / count if count else 1.0
     return result
 
 
-def _values(store: Store, name: str, start: int, stop: int) -> np.ndarray:
-    """Flat positions `start` to `stop`, which fall on whole rows."""
+def _errors(first: np.ndarray, second: np.ndarray, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
+    """Give the absolute differences, and whether each is beyond the tolerance. NaN always is."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        error = np.where(first == second, 0, np.abs(first.astype(np.float64) - second))
+    if first.dtype.kind == second.dtype.kind == "i" and tolerance < 1:  # beyond 2^53, floats merge integers
+        return error, first != second
+    return error, ~(error <= tolerance)
+
+
+def _flat_values(store: Store, name: str, start: int, stop: int) -> np.ndarray:
+    """Read the flat positions from `start` to `stop`, which fall on whole rows."""
     entry = store.entries[name]
-    row = entry.count // entry.shape[0] if entry.shape else 0
-    stored = store.rows(name, start // row, stop // row) if row else store.read(name)
+    row_size = entry.count // entry.shape[0] if entry.shape else 0
+    stored = store.rows(name, start // row_size, stop // row_size) if row_size else store.read(name)
     return decode(stored.reshape(-1), entry.dtype)

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+MAX_BLOCKS = 4096
 # What transformers assumes where a config.json is silent.
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
-DEFAULTS: dict[str, dict[str, Any]] = {
+DEFAULTS: dict[str, dict[str, int]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
     "qwen2": _QWEN,
@@ -16,9 +18,11 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of a model of the Llama family."""
+
     blocks: int
     hidden: int
-    inner: int
+    inner: int  # the MLP's width
     heads: int
     kv_heads: int
     width: int  # of one head
@@ -26,26 +30,29 @@ class Shape:
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Shape":
-        hidden, heads = config["hidden_size"], config["num_attention_heads"]
+        """Read a config.json. Raises ValueError if no model can have its sizes."""
+        hidden = config["hidden_size"]
+        heads = config["num_attention_heads"]
         shape = cls(
-            config["num_hidden_layers"],
-            hidden,
-            config["intermediate_size"],
-            heads,
-            config.get("num_key_value_heads") or heads,
-            config.get("head_dim") or hidden // heads,
-            config["vocab_size"],
+            blocks=config["num_hidden_layers"],
+            hidden=hidden,
+            inner=config["intermediate_size"],
+            heads=heads,
+            kv_heads=config.get("num_key_value_heads") or heads,
+            width=config.get("head_dim") or hidden // heads,
+            vocabulary=config["vocab_size"],
         )
         sizes = vars(shape).values()
         if not all(type(size) is int and size > 0 for size in sizes) or heads % shape.kv_heads or shape.width % 2:
             raise ValueError(f"impossible sizes {shape}")
-        if shape.blocks > 4096:
+        if shape.blocks > MAX_BLOCKS:
             raise ValueError(f"{shape.blocks} blocks")
         return shape
 
     def tensors(self, head_norms: bool = False) -> dict[str, tuple[int, ...]]:
-        """What a model with tied embeddings and no biases holds."""
-        queries, keys = self.heads * self.width, self.kv_heads * self.width
+        """Give the shape of each tensor of a model with tied embeddings and no biases."""
+        queries = self.heads * self.width
+        keys = self.kv_heads * self.width
         block: dict[str, tuple[int, ...]] = {
             "input_layernorm": (self.hidden,),
             "self_attn.q_proj": (queries, self.hidden),
@@ -59,5 +66,8 @@ class Shape:
         }
         if head_norms:
             block |= {"self_attn.q_norm": (self.width,), "self_attn.k_norm": (self.width,)}
-        inside = {f"model.layers.{i}.{key}.weight": size for i in range(self.blocks) for key, size in block.items()}
-        return {EMBEDDING: (self.vocabulary, self.hidden), **inside, "model.norm.weight": (self.hidden,)}
+        shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (self.vocabulary, self.hidden)}
+        for index in range(self.blocks):
+            shapes |= {f"model.layers.{index}.{layer}.weight": shape for layer, shape in block.items()}
+        shapes["model.norm.weight"] = (self.hidden,)
+        return shapes

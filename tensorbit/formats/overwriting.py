@@ -13,20 +13,24 @@ READ_FROM_FOLDERS = (".tbm", ".tb", ".safetensors", ".json", ".txt", ".model", "
 
 
 def require_apart(output: Path, inputs: Iterable[Store | Path | None]) -> None:
-    """An input folder stands for the files in it that a reader takes, under any of their names."""
-    for given in inputs if output.exists() else ():
-        path = given.path if isinstance(given, Store) else given
-        files = [] if path is None else [x for x in path.glob("*") if x.suffix in READ_FROM_FOLDERS] or [path]
+    """Refuse an output that is an input, under any of its names. A folder stands for the files that a reader takes."""
+    if not output.exists():
+        return
+    for source in inputs:
+        if source is None:
+            continue
+        path = source.path if isinstance(source, Store) else source
+        files = [file for file in path.glob("*") if file.suffix in READ_FROM_FOLDERS] or [path]
         if any(file.exists() and output.samefile(file) for file in files):
             raise TensorbitError(f"{output} is one of the inputs. Choose another output.")
 
 
 def require_replaceable(output: Path, model: Store, force: bool) -> None:
-    """A file may be replaced by the same model, so that a command can be repeated."""
+    """Refuse to replace a file unless it holds the same model, as it does when a command is repeated."""
     if force or not output.is_file() or not output.stat().st_size:
         return
     with suppress(TensorbitError):
-        if all(found.same for found in compare(open_store(output), model, 0)):
+        if all(difference.same for difference in compare(open_store(output), model, 0)):
             return
     raise occupied(output)
 

@@ -7,15 +7,17 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from tensorbit.encodings import Encoded, Entry, encode
 from tensorbit.errors import TensorbitError
 
-MAX_INDEX = 256 << 20
+MAX_INDEX = 256 << 20  # bytes
 MAX_RANK = 8
+MAX_JSON_DEPTH = 32
+MAX_NAMES_SHOWN = 12
 NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE: a file may exceed memory
 
 
@@ -33,22 +35,22 @@ class Store:
 
     @property
     def source_name(self) -> str:
-        """Of the model that it was made from. Empty if that is unknown."""
+        """The name of the model that this one was made from, or an empty string if that is unknown."""
         match self.provenance:
             case {"source": {"name": str(name)}}:
                 return name
         return ""
 
     def read(self, name: str) -> np.ndarray:
-        """The whole tensor, in its source's shape and dtype."""
+        """Read the whole tensor, in its source's shape and dtype."""
         raise NotImplementedError
 
     def rows(self, name: str, start: int, stop: int) -> np.ndarray:
-        """A range along the first dimension."""
+        """Read a range along the first dimension."""
         return self.read(name)[start:stop]
 
     def encoded(self, name: str) -> Encoded:
-        """The tensor as a packed container holds it."""
+        """Give the tensor as a packed container holds it."""
         return encode(self.entries[name], self.read(name))
 
     def stored_bytes(self, name: str) -> int:
@@ -61,12 +63,21 @@ class Store:
         """Share one mapping between all reads, for a caller that holds every tensor at once."""
 
     def json(self, name: str) -> dict[str, Any]:
-        """One of the model's JSON files; empty when it has none."""
-        return parse_object(self.files[name](), f"{name} in {self.path}") if name in self.files else {}
+        """Parse one of the model's JSON files. One that it lacks is taken as empty."""
+        if name not in self.files:
+            return {}
+        return parse_object(self.files[name](), f"{name} in {self.path}")
+
+    def add_file(self, name: str, data: bytes) -> None:
+        """Attach a file that is held in memory."""
+        self.files[name] = lambda: data
+
+    def damaged(self, cause: str) -> TensorbitError:
+        return TensorbitError(f"{self.path} is damaged: {cause}. Copy or build it again.")
 
 
 def map_bytes(path: Path, offset: int, length: int) -> np.ndarray:
-    """Part of a file, without a copy. Its pages leave this process's memory with the array."""
+    """Map part of a file, without a copy. Its pages leave this process's memory with the array."""
     if length == 0:
         return np.empty(0, np.uint8)
     start = offset - offset % mmap.ALLOCATIONGRANULARITY
@@ -77,70 +88,74 @@ def map_bytes(path: Path, offset: int, length: int) -> np.ndarray:
 
 
 class Mapper:
-    """Maps each read apart, so that streaming holds one tensor at a time, or each file once."""
+    """Maps each read separately, so that streaming holds one tensor at a time, until it is told to keep whole files."""
 
     def __init__(self) -> None:
-        self.whole: dict[Path, np.ndarray] | None = None
+        self._whole_files: dict[Path, np.ndarray] | None = None
+
+    def keep_whole_files(self) -> None:
+        self._whole_files = {}
 
     def __call__(self, path: Path, offset: int, length: int) -> np.ndarray:
-        if self.whole is None:
+        if self._whole_files is None:
             return map_bytes(path, offset, length)
-        if path not in self.whole:
-            self.whole[path] = map_bytes(path, 0, path.stat().st_size)
-        return self.whole[path][offset : offset + length]
+        if path not in self._whole_files:
+            self._whole_files[path] = map_bytes(path, 0, path.stat().st_size)
+        return self._whole_files[path][offset : offset + length]
 
 
 def parse_object(data: bytes, what: str) -> dict[str, Any]:
+    """Parse a JSON object from a file that may be damaged or hostile. An error calls it `what`."""
     try:
         value = json.loads(data)
     except (ValueError, RecursionError):
         value = None
-    if not isinstance(value, dict) or _too_deep(value):
+    if not isinstance(value, dict) or _is_too_deep(value):
         raise TensorbitError(f"{what} is damaged: it is not a JSON object of sane depth. Fetch it again.")
     return value
 
 
-def _too_deep(value: Any, limit: int = 32) -> bool:
+def _is_too_deep(value: dict | list) -> bool:
     level = [value]
-    for _ in range(limit):
-        level = [
-            child
-            for item in level
-            for child in (item.values() if isinstance(item, dict) else item)
-            if isinstance(child, dict | list)
-        ]
+    for _ in range(MAX_JSON_DEPTH):
+        next_level: list[dict | list] = []
+        for parent in level:
+            children = parent.values() if isinstance(parent, dict) else parent
+            next_level.extend(child for child in children if isinstance(child, dict | list))
+        level = next_level
     return bool(level)
 
 
-def is_count(value: Any) -> bool:
+def is_count(value: object) -> TypeGuard[int]:
     return type(value) is int and 0 <= value < 1 << 62
 
 
-def is_shape(value: Any) -> bool:
+def is_shape(value: object) -> TypeGuard[list[int]]:
     if not (isinstance(value, list) and len(value) <= MAX_RANK and all(map(is_count, value))):
         return False
     return math.prod(max(extent, 1) for extent in value) < 1 << 56
 
 
-def is_name(value: Any) -> bool:
+def is_name(value: object) -> TypeGuard[str]:
     return isinstance(value, str) and 0 < len(value) <= 1024 and value.isprintable()
 
 
-def is_file_name(value: Any) -> bool:
-    """A name that stays inside any folder that it is joined to."""
+def is_file_name(value: object) -> bool:
+    """Whether a name stays inside any folder that it is joined to."""
     return is_name(value) and value not in (".", "..") and not set(value) & set("/\\")
 
 
 def require_tensors(missing: list[str], label: object) -> None:
-    if missing:
-        more = f" and {len(missing) - 12} more" if len(missing) > 12 else ""
-        raise TensorbitError(
-            f"{label} is incomplete: it lacks {', '.join(missing[:12])}{more}. Fetch or merge all of its parts."
-        )
+    if not missing:
+        return
+    names = ", ".join(missing[:MAX_NAMES_SHOWN])
+    if len(missing) > MAX_NAMES_SHOWN:
+        names += f" and {len(missing) - MAX_NAMES_SHOWN} more"
+    raise TensorbitError(f"{label} is incomplete: it lacks {names}. Fetch or merge all of its parts.")
 
 
 def require_blocks(names: Iterable[str], prefix: str, count: int, label: object) -> None:
-    """A config with too few blocks would run, and leave the others out."""
+    """Refuse a config with too few blocks, which would run and leave the others out."""
     for name in names:
         index = name.removeprefix(f"{prefix}.").partition(".")[0]
         if index.isdigit() and int(index) >= count:

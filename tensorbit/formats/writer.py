@@ -13,21 +13,26 @@ import numpy as np
 from tensorbit.artifacts import atomic
 from tensorbit.dtypes import to_numpy
 from tensorbit.encodings import Encoded, Entry, encoding_of
-from tensorbit.formats.container import ALIGNMENT, FIELDS, HEADER_BYTES, MAGIC, VERSION, Blob, Container
+from tensorbit.formats.container import ALIGNMENT, FIELDS, HEADER_BYTES, MAGIC, VERSION, Blob, Container, Index
 from tensorbit.formats.store import Store
 from tensorbit.pattern import Array
 
 
 class Writer:
+    """Appends blobs to an open container, and hashes each on another thread meanwhile. See `write_container`."""
+
     def __init__(self, file: IO[bytes], pool: ThreadPoolExecutor, provenance: dict[str, Any]) -> None:
-        self._file, self._pool, self.provenance = file, pool, provenance
-        self._tensors: dict[str, dict[str, Any]] = {}
+        self._file = file
+        self._pool = pool
+        self.provenance = provenance
+        self._tensors: dict[str, dict[str, object]] = {}
         self._files: dict[str, Blob] = {}
-        file.write(bytes(HEADER_BYTES))
+        file.write(bytes(HEADER_BYTES))  # filled in last
 
     def _write(self, array: Array) -> Blob:
         data = np.ascontiguousarray(to_numpy(array)).reshape(-1).view(np.uint8).data
-        offset, padding = self._file.tell(), bytes(-len(data) % ALIGNMENT)
+        offset = self._file.tell()
+        padding = bytes(-len(data) % ALIGNMENT)
         hashing = self._pool.submit(hashlib.sha256, data)
         self._file.write(data)
         self._file.write(padding)
@@ -35,32 +40,31 @@ class Writer:
         checksum.update(padding)
         return Blob(offset, len(data), checksum.hexdigest())
 
-    def _list(self, name: str, entry: Entry, blobs: dict[str, Blob]) -> None:
+    def _add_to_index(self, name: str, entry: Entry, blobs: dict[str, Blob]) -> None:
         encoding = encoding_of(entry)
         spec = {"encoding": encoding.name, "dtype": entry.dtype, "shape": entry.shape}
         self._tensors[name] = {**spec, **encoding.fields(entry), **blobs}
 
     def add(self, name: str, tensor: Encoded) -> None:
-        self._list(name, tensor.entry, {part: self._write(blob) for part, blob in tensor.blobs.items()})
+        self._add_to_index(name, tensor.entry, {part: self._write(blob) for part, blob in tensor.blobs.items()})
 
     def add_file(self, name: str, data: bytes) -> None:
         self._files[name] = self._write(np.frombuffer(data, np.uint8))
 
     def copy(self, store: Store, name: str) -> None:
         """Take a tensor from another store. One from a container is checked on the way."""
-        entry = store.entries[name]
-        if isinstance(store, Container):
-            blobs = {}
-            for part, blob in store.blobs[name].items():
-                blobs[part] = blob._replace(offset=self._file.tell())
-                for chunk in store.chunks(name, blob):
-                    self._file.write(chunk.data)
-            self._list(name, entry, blobs)
-        else:
+        if not isinstance(store, Container):
             self.add(name, store.encoded(name))
+            return
+        blobs = {}
+        for part, blob in store.blobs[name].items():
+            blobs[part] = blob._replace(offset=self._file.tell())
+            for chunk in store.chunks(name, blob):
+                self._file.write(chunk.data)
+        self._add_to_index(name, store.entries[name], blobs)
 
     def _finish(self) -> None:
-        index = {"tensors": self._tensors, "files": self._files, "provenance": self.provenance}
+        index = Index(tensors=self._tensors, files=self._files, provenance=self.provenance)
         text = json.dumps(index, sort_keys=True, separators=(",", ":")).encode()
         fields = FIELDS.pack(MAGIC, VERSION, self._file.tell(), len(text))
         self._file.write(text)
