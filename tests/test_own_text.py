@@ -1,6 +1,5 @@
 """Text that a model samples for itself."""
 
-import itertools
 import shutil
 
 import pytest
@@ -27,30 +26,37 @@ def texts(source, count, length):
 @pytest.mark.parametrize("draw", [SampleToken(1.0), SampleToken(0.3), SampleToken(0.5, 5)])
 @torch.no_grad()
 def test_draws_follow_the_model_s_probabilities(llama, draw):
-    network, drawn = Network(Checkpoint(llama)), []
+    network = Network(Checkpoint(llama))
+    drawn = []
     residency.load_whole(network)
 
-    def script():
+    def row():
         drawn.append((yield draw))
 
-    generate_batch(network, [256, 7], [script() for _ in range(20_000)], 2)
+    generate_batch(network, [256, 7], [row() for _ in range(20_000)], 2)
     logits = tiny.reference(llama)(torch.tensor([[256, 7]])).logits[0, -1] / draw.temperature
     logits[logits < logits.topk(draw.top_k or 258).values[-1]] = -torch.inf
-    wanted, found = 20_000 * logits.softmax(-1), torch.tensor(drawn).bincount(minlength=258)
-    assert ((found - wanted).abs() <= 5 * wanted.sqrt() + 2 * (wanted > 0)).all()
+    expected = 20_000 * logits.softmax(-1)
+    counts = torch.tensor(drawn).bincount(minlength=258)
+    # Five standard deviations, and two draws more for a rare token. One outside the top k is never drawn.
+    allowed = torch.where(expected > 0, 5 * expected.sqrt() + 2, 0)
+    assert ((counts - expected).abs() <= allowed).all()
 
 
+# As a share of the logits' range: fp32 differs in the order of its sums, and bf16 rounds each value by up to 0.4%.
 @pytest.mark.parametrize("precision, bound", [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
 @torch.no_grad()
 def test_the_batched_attention_kernel_equals_plain_transformers(tmp_path, precision, bound):
     source = tiny.make_model(tmp_path, head_dim=64)
     tokens = torch.randint(256, (3, 40), generator=torch.Generator().manual_seed(0))
-    residency.load_whole(network := Network(Checkpoint(source), precision=precision))
-    (decoder := Decoder(network))(tokens[:, :2])
+    network = Network(Checkpoint(source), precision=precision)
+    residency.load_whole(network)
+    decoder = Decoder(network)
+    decoder(tokens[:, :2])
     decoder.select([0, 1, 2], 40)
-    ours = torch.stack(list(map(decoder, tokens[:, 2:].split(1, 1))), 1)
-    theirs = tiny.reference(source)(tokens).logits[:, 2:]
-    assert (ours - theirs).abs().max() < bound * (theirs.max() - theirs.min())
+    logits = torch.stack(list(map(decoder, tokens[:, 2:].split(1, 1))), 1)
+    expected = tiny.reference(source)(tokens).logits[:, 2:]
+    assert (logits - expected).abs().max() < bound * (expected.max() - expected.min())
 
 
 def test_a_chat_model_writes_chats_and_prose_and_a_base_model_prose(llama, tmp_path):
@@ -58,14 +64,15 @@ def test_a_chat_model_writes_chats_and_prose_and_a_base_model_prose(llama, tmp_p
     assert sum(row.startswith("<user>") and "\n<assistant>" in row for row in rows) == 5
     assert sum(row.startswith("<s>") for row in rows) == 1
     template = shutil.copytree(llama, tmp_path / "base") / "chat_template.jinja"
-    for change in (lambda: template.write_text("{{ raise_exception('needs a system turn') }}"), template.unlink):
-        change()
-        assert all(row.startswith("<s>") for row in texts(template.parent, 6, 12))
+    template.write_text("{{ raise_exception('needs a system turn') }}")
+    assert all(row.startswith("<s>") for row in texts(template.parent, 6, 12))
+    template.unlink()
+    assert all(row.startswith("<s>") for row in texts(template.parent, 6, 12))
 
 
 def test_the_smoke_test_uses_the_template(finished):
-    said = tensorbit.load(finished.model).generate(tiny.QUICK["prompt"], 12, temperature=0, chat=True)
-    assert finished.record("smoke", "smoke.json")["text"] == said
+    answer = tensorbit.load(finished.model).generate(tiny.QUICK["prompt"], 12, temperature=0, chat=True)
+    assert finished.record("smoke", "smoke.json")["text"] == answer
 
 
 def test_a_probe_is_never_taken_for_calibration(llama, monkeypatch):
@@ -80,20 +87,25 @@ def test_a_probe_is_never_taken_for_calibration(llama, monkeypatch):
 def test_sampling_resumes_with_the_same_windows(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(residency, "MOST_ROWS", 2)
     monkeypatch.setattr("tensorbit.stages.windows.PAUSE", 0)
-    calls, real, dies_at = [], own_text.generate_batch, itertools.repeat(None)
+    batches = []
+    dies_after = None
 
     def counted(*arguments):
-        if len(calls) == next(dies_at):
+        if len(batches) == dies_after:
             raise TensorbitError("killed")
-        calls.append(real(*arguments))
+        batches.append(generate_batch(*arguments))
 
     def sample(name):
-        calls.clear()
+        batches.clear()
         run = tiny.run_jobs(llama, tmp_path / name, "calibrate", calibration_samples=36)
-        return run.record("windows", "windows.json")["record"]["windows_sha256"], len(calls)
+        return run.record("windows", "windows.json")["record"]["windows_sha256"]
 
     monkeypatch.setattr(own_text, "generate_batch", counted)
-    (unbroken, batches), dies_at = sample("unbroken"), itertools.chain([2] * 3, itertools.repeat(None))
+    unbroken = sample("unbroken")
+    assert len(batches) == 3
+    dies_after = 2
     with pytest.raises(TensorbitError, match="killed"):
         sample("broken")
-    assert batches == 3 and sample("broken") == (unbroken, 1)
+    dies_after = None
+    assert sample("broken") == unbroken
+    assert len(batches) == 1
