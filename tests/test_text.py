@@ -195,7 +195,7 @@ def test_a_large_file_is_never_held_whole(vocabulary, tmp_path, name, start, end
 
 @pytest.mark.parametrize("count", [3, 40, 100, 100_000])
 def test_a_large_file_s_windows_are_whole_and_never_overlap(vocabulary, tmp_path, monkeypatch, count):
-    monkeypatch.setattr(windows, "WHOLE", 1000)
+    monkeypatch.setattr(windows, "MAX_WHOLE_TEXT", 1000)
     (path := tmp_path / "a.txt").write_text(text := "".join(f"{i:05} " for i in range(3500)))  # 41 slots
     first = windows.text_windows(Corpus([path]), vocabulary, count, 32)
     held = windows.text_windows(Corpus([path]), vocabulary, 16, 32, avoid=count) if count < 1000 else []

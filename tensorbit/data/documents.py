@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tensorbit.data import records
 from tensorbit.data.decoding import open_text
-from tensorbit.data.shapes import Document, needed, understand
+from tensorbit.data.shapes import Document, needed_columns, read_documents
 from tensorbit.errors import TensorbitError
 from tensorbit.models.vocabulary import Vocabulary
 
@@ -18,64 +18,85 @@ SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])")
 
 @dataclass
 class Corpus:
+    """Text files, which are read anew on each pass and never held whole."""
+
     files: Sequence[Path]
-    column: str = ""
-    columns: dict[str, None] = field(default_factory=dict)  # those that were read, in order
+    column: str = ""  # the user's text_column
+    columns_read: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         return str(self.files[0] if len(self.files) == 1 else self.files[0].parent)
 
-    def _records(self, path: Path) -> Iterator[Document]:
-        for item in records.read_records(path, partial(needed, column=self.column)):
-            for document in understand(item, self.column, path):
-                self.columns |= dict.fromkeys(document.columns)
-                yield document
-
     def documents(self) -> Iterator[Document]:
-        """Those of a plain text are its sentences."""
+        """Yield the records of structured files, and the sentences of plain ones."""
         for path in self.files:
-            if records.suffix_of(path.name) in STRUCTURED:
+            if _is_structured(path):
                 yield from self._records(path)
-                continue
-            with open_text(path) as file:
-                for line in iter(partial(file.readline, records.PIECE), ""):
-                    yield from (Document((x.strip(),)) for x in SENTENCE_END.split(line) if x.strip())
+            else:
+                yield from _sentences(path)
 
     def text(self, vocabulary: Vocabulary) -> Iterator[str]:
-        """In pieces, with a blank line between documents."""
+        """Yield the whole text in pieces, with a blank line between documents."""
         separator = ""
         for path in self.files:
-            if records.suffix_of(path.name) not in STRUCTURED:
-                for index, piece in enumerate(_plain(path)):
-                    yield piece if index else separator + piece
-                    separator = "\n\n"
-                continue
-            for document in self._records(path):
-                if (text := render(document, vocabulary)).strip():
-                    yield separator + text.replace("\r\n", "\n").replace("\r", "\n").strip("\n")
+            if _is_structured(path):
+                for document in self._records(path):
+                    text = _render(document, vocabulary)
+                    if text.strip():
+                        yield separator + text.replace("\r\n", "\n").replace("\r", "\n").strip("\n")
+                        separator = "\n\n"
+            else:
+                pieces = _plain_pieces(path)
+                if first_piece := next(pieces, ""):
+                    yield separator + first_piece
+                    yield from pieces
                     separator = "\n\n"
 
+    def _records(self, path: Path) -> Iterator[Document]:
+        for record in records.read_records(path, partial(needed_columns, column=self.column)):
+            for document in read_documents(record, self.column, path):
+                for name in document.columns:
+                    if name not in self.columns_read:
+                        self.columns_read.append(name)
+                yield document
 
-def render(document: Document, vocabulary: Vocabulary) -> str:
-    """A request and its answer are a chat, for a model that has a template."""
+
+def _is_structured(path: Path) -> bool:
+    return records.suffix_of(path.name) in STRUCTURED
+
+
+def _render(document: Document, vocabulary: Vocabulary) -> str:
+    """Write a document as text. For a model that has a template, a request and its answer become a chat."""
     if document.tokens:
         raise TensorbitError("Some records hold token ids, and others text. Give one kind, or set text_column.")
-    turns = document.messages
+    messages = document.messages
     if len(document.texts) == 2 and vocabulary.turn:
-        parts = zip(("system", "user", "assistant"), (document.system, *document.texts), strict=True)
-        turns = [{"role": role, "content": text} for role, text in parts if text or role != "system"]
-    if turns:
-        return vocabulary.chat(turns, reply=False, tools=document.tools)
-    return "\n\n".join(filter(None, (document.system, *document.texts)))
+        request, answer = document.texts
+        messages = [{"role": "user", "content": request}, {"role": "assistant", "content": answer}]
+        if document.system:
+            messages.insert(0, {"role": "system", "content": document.system})
+    if messages:
+        return vocabulary.chat(messages, reply=False, tools=document.tools)
+    return "\n\n".join(text for text in (document.system, *document.texts) if text)
 
 
-def _plain(path: Path) -> Iterator[str]:
-    """Line ends at the start and the end of the file are dropped."""
+def _sentences(path: Path) -> Iterator[Document]:
     with open_text(path) as file:
-        held = None
+        while line := file.readline(records.PIECE):
+            for sentence in SENTENCE_END.split(line):
+                if sentence.strip():
+                    yield Document((sentence.strip(),))
+
+
+def _plain_pieces(path: Path) -> Iterator[str]:
+    """Yield a plain file in pieces, without the line ends at its start and its end."""
+    with open_text(path) as file:
+        at_start = True
+        line_ends = ""  # held back until more text follows them
         while piece := file.read(records.PIECE):
-            piece = piece.lstrip("\n") if held is None else held + piece
-            if body := piece.rstrip("\n"):
+            piece = piece.lstrip("\n") if at_start else line_ends + piece
+            body = piece.rstrip("\n")
+            if body:
                 yield body
-            if piece:
-                held = piece[len(body) :][: records.PIECE]
+                at_start = False
+            line_ends = piece[len(body) : len(body) + records.PIECE]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer
@@ -16,91 +15,118 @@ from tensorbit.models import tasks
 from tensorbit.models.vocabulary import Vocabulary
 
 UNLABELLED = -1
+QUERY_WORDS = 6  # of a query that is made up for a reranker
+
+EncoderInput = str | Sequence[str]  # a text, a pair of texts, or the words of a text
 
 
 class Encoder:
-    def __init__(self, store: Store) -> None:
-        self.vocabulary, self.config = Vocabulary(store), store.json("config.json")
-        self.task, own = tasks.task_of(self.config, store.files), store.json("sentence_bert_config.json")
-        self.lower = bool(own.get("do_lower_case"))
-        positions = self.config.get("max_position_embeddings") or 1 << 20
-        # Models such as RoBERTa count positions from after their padding token, and have that many more.
-        offset = (self.config.get("pad_token_id") or 0) + 1
-        positions -= offset if positions % 2 ** offset.bit_length() == offset else 0
-        stated = own.get("max_seq_length") or self.vocabulary.settings.get("model_max_length") or positions
-        self.longest, self._cutting = int(min(positions, stated)), dict[int, Tokenizer]()
+    """Tokenizes text, and reads labels, for a model that classifies, embeds or reranks."""
 
-    def encode(self, texts: Sequence[Any], length: int | None = None, split: bool = False) -> list[Encoding]:
-        """Each is a string or a pair, or with `split` a list of words. They are cut short at `length`."""
+    def __init__(self, store: Store) -> None:
+        self.vocabulary = Vocabulary(store)
+        self.config = store.json("config.json")
+        self.task = tasks.task_of(self.config, store.files)
+        sentence_config = store.json("sentence_bert_config.json")
+        self.lower = bool(sentence_config.get("do_lower_case"))
+        positions = self._usable_positions()
+        stated = sentence_config.get("max_seq_length") or self.vocabulary.settings.get("model_max_length")
+        self.longest = int(min(positions, stated or positions))  # tokens
+        self._tokenizer_by_length: dict[int, Tokenizer] = {}
+
+    def _usable_positions(self) -> int:
+        """Models such as RoBERTa count from after their padding token, and have that many more, as 514 for 512."""
+        positions = self.config.get("max_position_embeddings") or 1 << 20
+        offset = (self.config.get("pad_token_id") or 0) + 1
+        has_offset = positions % 2 ** offset.bit_length() == offset
+        return positions - offset if has_offset else positions
+
+    def encode(self, texts: Sequence[EncoderInput], length: int | None = None, split: bool = False) -> list[Encoding]:
+        """Tokenize texts or pairs, or with `split` lists of words. They are cut short at `length`."""
         tokenizer = self._truncating(min(length, self.longest)) if length else self.vocabulary.tokenizer
         if self.lower:
-            texts = [text.lower() if isinstance(text, str) else type(text)(map(str.lower, text)) for text in texts]
+            texts = [_lower_case(text) for text in texts]
         try:
             return tokenizer.encode_batch(texts, is_pretokenized=split)
         except TypeError as error:
             raise TensorbitError("The text is not valid Unicode. Give it as UTF-8.") from error
 
     def _truncating(self, length: int) -> Tokenizer:
-        """A copy, since threads share the tokenizer."""
-        if length not in self._cutting:
+        """Give a tokenizer that truncates. It is a copy, since threads share the vocabulary's."""
+        if length not in self._tokenizer_by_length:
             tokenizer = Tokenizer.from_str(self.vocabulary.tokenizer.to_str())
             tokenizer.enable_truncation(length)
-            self._cutting[length] = tokenizer
-        return self._cutting[length]
+            self._tokenizer_by_length[length] = tokenizer
+        return self._tokenizer_by_length[length]
 
     @cached_property
-    def _labels(self) -> dict[str, int]:
+    def _label_ids(self) -> dict[str, int]:
         names = self.config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}
         return {str(key).lower(): int(number) for number, name in names.items() for key in (number, name)}
 
-    def label(self, given: Any) -> int:
-        """By its name, or by its number in the model's config."""
-        return self._labels.get(str(given).strip().lower().removesuffix(".0"), UNLABELLED)
+    def label_id(self, label: object) -> int:
+        """Look a label up by its name, or by its number in the model's config."""
+        return self._label_ids.get(str(label).strip().lower().removesuffix(".0"), UNLABELLED)
+
+
+def _lower_case(text: EncoderInput) -> EncoderInput:
+    if isinstance(text, str):
+        return text.lower()
+    return tuple(part.lower() for part in text)
 
 
 def padded(rows: Sequence[tuple[Sequence[int], Sequence[int]]]) -> np.ndarray:
-    """From each one's ids and types."""
-    samples = np.full((len(rows), max(len(ids) for ids, _ in rows), 2), tasks.PADDING, np.int32)
-    for sample, row in zip(samples, rows, strict=True):
-        sample[: len(row[0])] = np.transpose(row)
+    """Stack each row's token ids and token types as [rows, tokens, 2], padded to the longest."""
+    longest = max(len(ids) for ids, _ in rows)
+    samples = np.full((len(rows), longest, 2), tasks.PADDING, np.int32)
+    for sample, (ids, types) in zip(samples, rows, strict=True):
+        sample[: len(ids), 0] = ids
+        sample[: len(ids), 1] = types
     return samples
 
 
 def document_samples(corpus: Corpus, store: Store, count: int, length: int, avoid: int) -> tuple[np.ndarray, list[int]]:
-    """The samples, longest first, and a label for each row of the model's output."""
-    encoder, chosen = Encoder(store), spread_stream(corpus.documents, count, avoid)
-    if not chosen:
+    """Give up to `count` padded documents, longest first, and a label for each row of the model's output."""
+    encoder = Encoder(store)
+    documents = spread_stream(corpus.documents, count, avoid)
+    if not documents:
         raise TensorbitError(f"{corpus} holds no text.")
-    if chosen[0].tokens:
-        ids = [document.tokens[: min(length, encoder.longest)] for document in chosen if document.tokens]
-        return padded([(row, [0] * len(row)) for row in sorted(ids, key=len, reverse=True)]), []
-    if encoder.task == tasks.TOKENS and all(document.words for document in chosen):
-        found = encoder.encode([document.words for document in chosen], length, split=True)
-        labels = list(map(_word_labels, chosen, found))
+    if documents[0].tokens:
+        rows = [document.tokens[: min(length, encoder.longest)] for document in documents if document.tokens]
+        return padded([(ids, [0] * len(ids)) for ids in sorted(rows, key=len, reverse=True)]), []
+    if encoder.task == tasks.TOKENS and all(document.words for document in documents):
+        encodings = encoder.encode([document.words for document in documents], length, split=True)
+        labels = list(map(_token_labels, documents, encodings))
     else:
-        found = encoder.encode([_texts(chosen, index, encoder.task) for index in range(len(chosen))], length)
-        labels = [[document.label] * (encoder.task == tasks.SEQUENCES) for document in chosen]
-    order = sorted(range(len(found)), key=lambda index: -len(found[index]))
-    samples = padded([(found[index].ids, found[index].type_ids) for index in order])
-    return samples, [encoder.label(given) for index in order for given in labels[index]]
+        inputs = [_encoder_input(documents, index, encoder.task) for index in range(len(documents))]
+        encodings = encoder.encode(inputs, length)
+        labels = [[document.label] if encoder.task == tasks.SEQUENCES else [] for document in documents]
+    order = sorted(range(len(encodings)), key=lambda index: -len(encodings[index]))
+    samples = padded([(encodings[index].ids, encodings[index].type_ids) for index in order])
+    return samples, [encoder.label_id(label) for index in order for label in labels[index]]
 
 
-def _texts(documents: list[Document], index: int, task: str) -> Any:
-    """A reranker needs pairs. A lone text gets some of its own words as a query, or some of its neighbour's."""
-
-    def plain(document: Document) -> tuple[str, ...]:
-        return document.texts or ("\n".join(turn["content"] for turn in document.messages),)
-
-    texts = plain(documents[index])
+def _encoder_input(documents: list[Document], index: int, task: str) -> EncoderInput:
+    """Make one document into a text or a pair, whichever the task takes."""
+    texts = _plain_texts(documents[index])
     if len(texts) == 2:
-        return texts if task in (tasks.SEQUENCES, tasks.SCORES) else texts[index % 2]
+        takes_pairs = task in (tasks.SEQUENCES, tasks.SCORES)
+        return texts if takes_pairs else texts[index % 2]
     if task != tasks.SCORES:
         return texts[0]
-    words = plain(documents[index - index % 2])[0].split()
-    return " ".join(words[len(words) // 4 :][:6]), texts[0]
+    # A reranker needs a query. Every second text gets one from its own words, and the next gets the same one.
+    words = _plain_texts(documents[index - index % 2])[0].split()
+    start = len(words) // 4
+    return " ".join(words[start : start + QUERY_WORDS]), texts[0]
 
 
-def _word_labels(document: Document, encoding: Encoding) -> list[Any]:
-    """A word's label goes with its first token."""
-    given: dict[int | None, Any] = dict(enumerate(document.label)) if isinstance(document.label, list) else {}
-    return [given.pop(word, None) for word in encoding.word_ids]
+def _plain_texts(document: Document) -> tuple[str, ...]:
+    return document.texts or ("\n".join(message["content"] for message in document.messages),)
+
+
+def _token_labels(document: Document, encoding: Encoding) -> list[object]:
+    """Give each word's label to its first token, and None to every other token."""
+    word_labels: dict[int | None, object] = {}
+    if isinstance(document.label, list):
+        word_labels = dict(enumerate(document.label))
+    return [word_labels.pop(word, None) for word in encoding.word_ids]

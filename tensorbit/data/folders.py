@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tensorbit.artifacts import read_record
 from tensorbit.data.documents import STRUCTURED
-from tensorbit.data.images import SUFFIXES
+from tensorbit.data.images import IMAGE_SUFFIXES
 from tensorbit.data.records import suffix_of
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.checkpoint import SIDE_FILES
@@ -13,20 +13,26 @@ TEXT_SUFFIXES = *STRUCTURED, ".txt", ".md", ".rst", ".raw", ".text"
 
 
 def list_folder(folder: Path) -> tuple[str, list[Path]]:
-    """Its kind, `images` or `text`, and its files."""
+    """Give the folder's kind, `images` or `text`, and its files of that kind."""
+    # The `datasets` library's save_to_disk lists its splits, and each split its files, beside which caches may lie.
     if splits := read_record(folder / "dataset_dict.json").get("splits"):
         if "train" not in splits and len(splits) > 1:
             raise TensorbitError(f"{folder} has the splits {', '.join(splits)}. Give the folder of one of them.")
         folder /= "train" if "train" in splits else splits[0]
-    if saved := read_record(folder / "state.json").get("_data_files"):  # by save_to_disk, beside its caches
+    if saved := read_record(folder / "state.json").get("_data_files"):
         return "text", [folder / Path(file["filename"]).name for file in saved]
-    visible = (x for x in folder.rglob("*") if not any(part[0] == "." for part in x.relative_to(folder).parts))
-    files = sorted(path for path in visible if path.is_file())
-    if images := [path for path in files if path.suffix.lower() in SUFFIXES]:
+
+    files = sorted(path for path in folder.rglob("*") if not _is_hidden(path.relative_to(folder)) and path.is_file())
+    if images := [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]:
         return "images", images
     texts = [path for path in files if suffix_of(path.name) in TEXT_SUFFIXES and path.name not in SIDE_FILES]
-    if not (texts := [path for path in texts if path.stem.lower() != "readme"] or texts):
+    if not texts:
         raise TensorbitError(
-            f"{folder} holds no images ({', '.join(SUFFIXES)}) and no text ({', '.join(TEXT_SUFFIXES)})."
+            f"{folder} holds no images ({', '.join(IMAGE_SUFFIXES)}) and no text ({', '.join(TEXT_SUFFIXES)})."
         )
-    return "text", texts
+    without_readmes = [path for path in texts if path.stem.lower() != "readme"]
+    return "text", without_readmes or texts
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)

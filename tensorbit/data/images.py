@@ -3,26 +3,31 @@
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tensorbit.errors import TensorbitError, first_line
 from tensorbit.formats.store import Store
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import Tensor
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 
 
-def load_images(store: Store, paths: Sequence[Path]) -> Any:
-    """A torch tensor of [images, channels, height, width]."""
+def load_images(store: Store, paths: Sequence[Path]) -> "Tensor":
+    """Read image files as a tensor of [images, channels, height, width]."""
     return _prepare(store, map(_open, paths))
 
 
-def blank_images(store: Store) -> Any:
+def blank_images(store: Store) -> "Tensor":
+    """Prepare a black and a white image, for trying a model out."""
     from PIL import Image
 
     return _prepare(store, [Image.new("RGB", (256, 256), colour) for colour in ("black", "white")])
 
 
-def _open(path: Path) -> Any:
+def _open(path: Path) -> "Image":
     from PIL import Image, ImageOps
 
     try:
@@ -32,7 +37,7 @@ def _open(path: Path) -> Any:
         raise TensorbitError(f"{path} is no readable image ({first_line(error)}). Remove or replace it.") from error
 
 
-def _prepare(store: Store, images: Iterable[Any]) -> Any:
+def _prepare(store: Store, images: Iterable["Image"]) -> "Tensor":
     import torch
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 

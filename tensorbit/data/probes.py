@@ -8,15 +8,19 @@ import unicodedata
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorbit.data.decoding import open_text
 from tensorbit.errors import TensorbitError, first_line
 from tensorbit.storage import local_path
 
-SHIPPED, NONE = "shipped", "none"
-MOST_CHARACTERS, MOST_PROBES = 4_000_000, 10_000
-PROMPT_KEYS, ANSWER_KEYS = ("prompt", "question", "instruction"), ("answers", "answer")
+SHIPPED = "shipped"
+NONE = "none"
+MAX_CHARACTERS = 4_000_000
+MAX_PROBES = 10_000
+PROMPT_KEYS = "prompt", "question", "instruction"
+ANSWER_KEYS = "answers", "answer"
+QUOTED_CELL = re.compile(r'(^|\t)"[^\t]*"(\t|$)', re.MULTILINE)
 
 
 class Probe(NamedTuple):
@@ -25,7 +29,7 @@ class Probe(NamedTuple):
 
 
 def words(text: str) -> str:
-    """Text as it is compared: without case, punctuation or spacing. A number stays whole."""
+    """Give text as it is compared: without case, punctuation or spacing. A number stays whole."""
     return " ".join(re.findall(r"\d+(?:[.,]\d+)+|\w+", unicodedata.normalize("NFKC", text).casefold()))
 
 
@@ -39,23 +43,24 @@ def _shipped_words() -> set[str]:
 
 
 def load_probes(name: str) -> list[Probe]:
-    """`name` is a file, `shipped` or `none`."""
+    """Read the probes that `name` stands for: a file, `shipped` or `none`."""
     if name.lower() == NONE:
         return []
     path = Path(__file__).with_name("probes.tsv") if name.lower() == SHIPPED else local_path(name)
     if not path.is_file():
         raise TensorbitError(f"probes: there is no file {path}. Give a file, `{SHIPPED}` or `{NONE}`.")
     with open_text(path) as file:
-        text = file.read(MOST_CHARACTERS + 1)
-    if len(text) > MOST_CHARACTERS:
-        raise TensorbitError(f"{path} has over {MOST_CHARACTERS:,} characters. Give fewer probes.")
+        text = file.read(MAX_CHARACTERS + 1)
+    if len(text) > MAX_CHARACTERS:
+        raise TensorbitError(f"{path} has over {MAX_CHARACTERS:,} characters. Give fewer probes.")
     probes = [_probe(record, f"{path}, probe {number}") for number, record in enumerate(_records(text, path), 1)]
-    if not 0 < len(probes) <= MOST_PROBES:
-        raise TensorbitError(f"{path} holds {len(probes)} probes. Give from 1 to {MOST_PROBES:,}.")
+    if not 0 < len(probes) <= MAX_PROBES:
+        raise TensorbitError(f"{path} holds {len(probes)} probes. Give from 1 to {MAX_PROBES:,}.")
     return probes
 
 
-def _records(text: str, path: Path) -> Iterator[Any]:
+def _records(text: str, path: Path) -> Iterator[object]:
+    """Parse a JSON list, JSON Lines or a table, whichever the text is."""
     lines = [line for line in text.split("\n") if line.strip()]
     try:
         if text.lstrip().startswith("["):
@@ -63,31 +68,46 @@ def _records(text: str, path: Path) -> Iterator[Any]:
         elif text.lstrip().startswith("{"):
             yield from map(json.loads, lines)
         elif lines:
-            delimiter = max("\t,;", key=lines[0].count)
-            if delimiter == "\t" and not re.search(r'(^|\t)"[^\t]*"(\t|$)', text, re.MULTILINE):
-                text = "\n".join("\t".join(map(_quoted, line.split("\t"))) for line in lines)  # a stray quote is text
-            rows = csv.DictReader(io.StringIO(text.strip()), delimiter=delimiter, skipinitialspace=True, strict=True)
-            yield from (row for row in rows if any(row.values()))
+            yield from _table_rows(text, lines)
     except (ValueError, RecursionError, csv.Error) as error:
         raise TensorbitError(f"{path} is not valid JSON, CSV or TSV ({first_line(error)}). Mend it.") from error
 
 
+def _table_rows(text: str, lines: list[str]) -> Iterator[object]:
+    delimiter = max("\t,;", key=lines[0].count)
+    if delimiter == "\t" and not QUOTED_CELL.search(text):  # then a stray quote is text
+        text = "\n".join("\t".join(map(_quoted, line.split("\t"))) for line in lines)
+    rows = csv.DictReader(io.StringIO(text.strip()), delimiter=delimiter, skipinitialspace=True, strict=True)
+    return (row for row in rows if any(row.values()))
+
+
 def _quoted(cell: str) -> str:
-    return '"{}"'.format(cell.replace('"', '""'))
+    return '"' + cell.replace('"', '""') + '"'
 
 
-def _probe(record: Any, where: str) -> Probe:
+def _probe(record: object, where: str) -> Probe:
     if not isinstance(record, dict):
         raise TensorbitError(f"{where} is no record. Give each probe a `prompt`, and `answers` if it has any.")
-    if any(record.get(None, ())):
+    if any(record.get(None, ())):  # where csv.DictReader puts the cells beyond the header
         raise TensorbitError(f"{where} has more cells than the header. Put text that holds the delimiter in quotes.")
     cells = {key.strip().lower(): value for key, value in record.items() if key is not None}
-    prompt, answers = (next((cells[key] for key in keys if key in cells), None) for keys in (PROMPT_KEYS, ANSWER_KEYS))
+    prompt = next((cells[key] for key in PROMPT_KEYS if key in cells), None)
     if not isinstance(prompt, str) or not prompt.strip() or re.search("[\ud800-\udfff]", prompt):
         raise TensorbitError(f"{where} has no valid `prompt`. A table needs the header `prompt` and `answers`.")
-    if answers is None and not cells.keys() & ANSWER_KEYS and (others := cells.keys() - {*PROMPT_KEYS, "id", ""}):
-        raise TensorbitError(f"{where} has {str(sorted(others))[1:-1][:99]} but no `answers`. Rename or add that key.")
-    listed = answers if isinstance(answers, list) else str("" if answers is None else answers).split("|")
-    if isinstance(answers, dict) or any(isinstance(answer, dict | list) for answer in listed):
+    for key in ANSWER_KEYS:
+        if key in cells:
+            return Probe(prompt.strip(), _answers(cells[key], where))
+    if unknown_keys := cells.keys() - {*PROMPT_KEYS, "id", ""}:
+        names = ", ".join(map(repr, sorted(unknown_keys)))[:99]
+        raise TensorbitError(f"{where} has {names} but no `answers`. Rename or add that key.")
+    return Probe(prompt.strip(), [])
+
+
+def _answers(cell: object, where: str) -> list[str]:
+    """Read a list of answers, or one text with `|` between them."""
+    if cell is None:
+        return []
+    answers = cell if isinstance(cell, list) else str(cell).split("|")
+    if isinstance(cell, dict) or any(isinstance(answer, dict | list) for answer in answers):
         raise TensorbitError(f"{where} has answers that are not text. Give a list of strings.")
-    return Probe(prompt.strip(), [str(answer).strip() for answer in listed if str(answer).strip()])
+    return [str(answer).strip() for answer in answers if str(answer).strip()]

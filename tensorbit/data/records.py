@@ -5,8 +5,9 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, NamedTuple
 
 import ijson
 
@@ -14,104 +15,163 @@ from tensorbit.data.decoding import open_bytes, open_text
 from tensorbit.errors import TensorbitError, first_line
 
 PIECE = 1 << 20  # characters read at once
-JSON, TABLES, COLUMNAR = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
-Wanted = Callable[[Sequence[str]], list[str]]  # of some columns, those that are needed; none if they hold no text
+JSON = ".json", ".jsonl", ".ndjson"
+TABLES = ".csv", ".tsv"
+COLUMNAR = ".parquet", ".arrow"
+DELIMITERS = ",;\t|"
+HEADER_LINES = 20  # a table's header must be among its first so many lines
+
+PickColumns = Callable[[Sequence[str]], list[str]]  # of some columns, those that are needed; none if they hold no text
+
+
+class Header(NamedTuple):
+    """A line of a table, read as its header."""
+
+    delimiter: str
+    line: int  # from 0
+    cells: list[str]
+
+    @property
+    def filled_cells(self) -> int:
+        return sum(1 for cell in self.cells if cell)
 
 
 def suffix_of(name: str) -> str:
+    """Give the suffix of a file's format in lower case, as .csv for data.CSV.gz."""
     return Path(re.sub(r"\.(gz|zstd?)$", "", name.lower())).suffix
 
 
-def read_records(path: Path, wanted: Wanted) -> Iterator[Any]:
-    if (suffix := suffix_of(path.name)) in JSON:
-        with open_text(path) as file:
-            yield from _json_items(file, path)
-    elif suffix in TABLES:
-        yield from _table_rows(path, wanted, "\t" if suffix == ".tsv" else ",")
-    else:
-        yield from _columnar_rows(path, wanted, suffix[1:].capitalize())
+def read_records(path: Path, pick_columns: PickColumns) -> Iterator[object]:
+    """Yield a file's JSON values, or its rows as dicts."""
+    suffix = suffix_of(path.name)
+    if suffix in JSON:
+        return _json_values(path)
+    if suffix in TABLES:
+        return _table_rows(path, pick_columns, default_delimiter="\t" if suffix == ".tsv" else ",")
+    return _columnar_rows(path, pick_columns, kind="Parquet" if suffix == ".parquet" else "Arrow")
 
 
-def _json_items(file: IO[str], path: Path) -> Iterator[Any]:
-    """The values of JSON Lines, or the items of one large array, holding one at a time."""
-    start = file.read(PIECE).lstrip()
-    file.seek(0)
-    by_line = start[:1] == '"' or bool(re.match(r"\{.*\}[ \t,]*(\n|$)", start))
-    by_line |= bool(re.match(r"\[.*\][ \t]*\n\s*\S", start))  # a list on each line
-    items = ijson.sendable_list()
-    parser = ijson.items_coro(items, "item" if start[:1] == "[" else "", multiple_values=True, use_float=True)
+def _json_values(path: Path) -> Iterator[object]:
+    with open_text(path) as file:
+        start = file.read(PIECE).lstrip()
+        file.seek(0)
+        if _is_json_lines(start):
+            yield from _json_lines(file, path)
+        elif start:
+            yield from _json_stream(file, path, is_array=start.startswith("["))
+
+
+def _is_json_lines(start: str) -> bool:
+    """Tell from a file's start, and not from its suffix, whether each line is a whole value."""
+    object_on_first_line = re.match(r"\{.*\}[ \t,]*(\n|$)", start)
+    list_on_first_line_then_more = re.match(r"\[.*\][ \t]*\n\s*\S", start)
+    return start.startswith('"') or bool(object_on_first_line or list_on_first_line_then_more)
+
+
+def _json_lines(file: IO[str], path: Path) -> Iterator[object]:
+    for number, line in enumerate(file, 1):
+        if text := line.strip(" \t\n,\ufeff"):
+            try:
+                yield json.loads(text, strict=False)  # unlike ijson, this takes NaN, and tabs in a string
+            except (json.JSONDecodeError, RecursionError) as error:
+                raise _invalid_json(path, number, error) from error
+
+
+def _json_stream(file: IO[str], path: Path, is_array: bool) -> Iterator[object]:
+    """Yield the items of one large array, or values that span lines, holding one at a time."""
+    parsed = ijson.sendable_list()
+    parser = ijson.items_coro(parsed, "item" if is_array else "", multiple_values=True, use_float=True)
     line = 1
     try:
-        while start and (piece := file.readline(-1 if by_line else PIECE)):
-            if not by_line:
-                parser.send(piece.encode())
-            elif record := piece.strip(" \t\n,\ufeff"):  # Python's parser also takes NaN, and tabs in a string
-                items.append(json.loads(record, strict=False))
-            yield from items
-            items.clear()
-            line += piece.endswith("\n")
-        if start and not by_line:
-            parser.close()
-            yield from items
-    except (ijson.JSONError, json.JSONDecodeError, RecursionError) as error:
-        cause = getattr(error, "msg", first_line(error))
-        raise TensorbitError(f"{path}, line {line}: not valid JSON ({cause}). Mend that line.") from error
+        while piece := file.readline(PIECE):
+            parser.send(piece.encode())
+            yield from parsed
+            parsed.clear()
+            line += piece.count("\n")
+        parser.close()
+        yield from parsed
+    except (ijson.JSONError, RecursionError) as error:
+        raise _invalid_json(path, line, error) from error
 
 
-def _table_rows(path: Path, wanted: Wanted, default: str) -> Iterator[dict[str, str]]:
+def _invalid_json(path: Path, line: int, error: Exception) -> TensorbitError:
+    cause = error.msg if isinstance(error, json.JSONDecodeError) else first_line(error)
+    return TensorbitError(f"{path}, line {line}: not valid JSON ({cause}). Mend that line.")
+
+
+def _table_rows(path: Path, pick_columns: PickColumns, default_delimiter: str) -> Iterator[dict[str, str]]:
     csv.field_size_limit(2**31 - 1)
     with open_text(path) as file:
-        head = list(itertools.islice(file, 20))
-        if not any(line.strip() for line in head):
+        first_lines = list(itertools.islice(file, HEADER_LINES))
+        if not any(line.strip() for line in first_lines):
             return
-        delimiter, skip, header = _find_header(head, wanted, default)
+        header = _find_header(first_lines, pick_columns, default_delimiter)
+        width = len(header.cells)
 
-        def reader(quoting: Any = csv.QUOTE_MINIMAL) -> Any:
+        def body() -> Iterator[str]:
             file.seek(0)
-            spaced, lines = f"{delimiter} " in head[skip], itertools.islice(file, skip + 1, None)
-            return csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True, quoting=quoting)
+            return itertools.islice(file, header.line + 1, None)
 
-        rows = reader(csv.QUOTE_NONE) if delimiter == "\t" and not _is_quoted(reader(), len(header)) else reader()
+        spaced = f"{header.delimiter} " in first_lines[header.line]
+        reader = partial(csv.reader, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
+        unquoted = header.delimiter == "\t" and not _is_quoted(reader(body()), width)
+        rows = reader(body(), quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL)
         try:
             for row in rows:
-                if any(cell.strip() for cell in row[len(header) :]):
-                    raise csv.Error(f"more cells than the header's {len(header)}")
-                if row != header and any(map(str.strip, row)):
-                    yield dict(itertools.zip_longest(header, row[: len(header)], fillvalue=""))
+                if any(cell.strip() for cell in row[width:]):
+                    raise csv.Error(f"more cells than the header's {width}")
+                if row != header.cells and any(cell.strip() for cell in row):
+                    yield dict(itertools.zip_longest(header.cells, row[:width], fillvalue=""))
         except csv.Error as error:
+            line = header.line + 1 + rows.line_num
             raise TensorbitError(
-                f"{path}, line {skip + 1 + rows.line_num}: {error}. Put text that holds {delimiter!r} in quotes."
+                f"{path}, line {line}: {error}. Put text that holds {header.delimiter!r} in quotes."
             ) from error
 
 
 def _is_quoted(rows: Iterator[list[str]], width: int) -> bool:
-    """Tab-separated files are often written without quoting. Then a stray quote breaks a row, or swallows some."""
+    """Whether a tab-separated file uses quoting. Many do not, and then a stray quote breaks a row or swallows some."""
     try:
-        lines = (line for row in rows for cell in row for line in cell.split("\n")[1:])
-        return not any(line.count("\t") == width - 1 > 0 for line in lines)
+        for cell in itertools.chain.from_iterable(rows):
+            later_lines = cell.split("\n")[1:]
+            if width > 1 and any(line.count("\t") == width - 1 for line in later_lines):  # a swallowed row
+                return False
     except csv.Error:
         return False
+    return True
 
 
-def _find_header(head: list[str], wanted: Wanted, default: str) -> tuple[str, int, list[str]]:
-    """The delimiter, line and cells. The header may follow a title, whose lines have fewer cells than it."""
-    stated = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE)
-    options = [
-        (delimiter, number, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-        for number, line in enumerate(head)
-        if line.strip(',;\t|\n "') and not (stated and number == 0)
-        for delimiter in (stated[1] if stated else default + ",;\t|")
-    ] or [(default, 0, [""])]
+def _find_header(lines: list[str], pick_columns: PickColumns, default_delimiter: str) -> Header:
+    """Take the first line that names a text column, or else the first line, split into as many cells as it can be."""
+    candidates = _header_candidates(lines, default_delimiter)
+    if not candidates:
+        return Header(default_delimiter, 0, [""])
 
-    def heads(delimiter: str, number: int, cells: list[str]) -> bool:
-        above = [sum(map(bool, other[2])) for other in options if other[0] == delimiter and other[1] < number]
-        return bool(wanted(cells)) and all(count < sum(map(bool, cells)) for count in above)
+    def follows_only_a_title(header: Header) -> bool:
+        above = [other for other in candidates if other.delimiter == header.delimiter and other.line < header.line]
+        return all(other.filled_cells < header.filled_cells for other in above)
 
-    named = [option for option in options if heads(*option)] or options
-    return max((option for option in named if option[1] == named[0][1]), key=lambda option: len(option[2]))
+    plausible = [header for header in candidates if pick_columns(header.cells) and follows_only_a_title(header)]
+    plausible = plausible or candidates
+    on_first_line = [header for header in plausible if header.line == plausible[0].line]
+    return max(on_first_line, key=lambda header: len(header.cells))
 
 
-def _columnar_rows(path: Path, wanted: Wanted, kind: str) -> Iterator[dict[str, Any]]:
+def _header_candidates(lines: list[str], default_delimiter: str) -> list[Header]:
+    """Split each line that is not empty by each delimiter, or by the one that Excel's `sep=` line states."""
+    stated = re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE)
+    delimiters = stated[1] if stated else default_delimiter + DELIMITERS
+    candidates = []
+    for number, line in enumerate(lines):
+        if (stated and number == 0) or not line.strip(DELIMITERS + '\n "'):
+            continue
+        for delimiter in delimiters:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            candidates.append(Header(delimiter, number, cells))
+    return candidates
+
+
+def _columnar_rows(path: Path, pick_columns: PickColumns, kind: str) -> Iterator[object]:
     import pyarrow
     from pyarrow import ipc, parquet
 
@@ -120,7 +180,7 @@ def _columnar_rows(path: Path, wanted: Wanted, kind: str) -> Iterator[dict[str, 
             if kind == "Parquet":
                 table = parquet.ParquetFile(file, buffer_size=PIECE, pre_buffer=False)
                 names = [name for name in table.schema_arrow.names if not name.startswith("__index")]
-                batches = table.iter_batches(256, columns=wanted(names) or names)
+                batches = table.iter_batches(256, columns=pick_columns(names) or names)
             else:
                 batches = ipc.open_stream(file)
             for batch in batches:

@@ -16,7 +16,7 @@ from tensorbit.models import tasks
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.progress import printable
 
-SHOWN = 24  # tokens
+TOKENS_SHOWN = 24
 
 
 class Samples(NamedTuple):
@@ -28,22 +28,37 @@ class Samples(NamedTuple):
 def read_samples(
     store: Store, files: Sequence[Path], kind: str, column: str, count: int, length: int, avoid: int
 ) -> Samples:
-    config, corpus = store.json("config.json"), Corpus(files, column)
+    """Read images, or up to `count` samples of text. Those that a choice of `avoid` samples takes are held out."""
     if kind == "images":
-        known = {name: int(number) for number, name in config.get("id2label", {}).items()}
-        labels = [known.get(file.parent.name, UNLABELLED) for file in files]
-        return Samples(np.ascontiguousarray(load_images(store, files).numpy()), labels)
+        return _image_samples(store, files)
+    return _text_samples(store, Corpus(files, column), count, length, avoid)
+
+
+def _image_samples(store: Store, files: Sequence[Path]) -> Samples:
+    """An image's label is the name of its folder."""
+    label_ids = {name: int(number) for number, name in store.json("config.json").get("id2label", {}).items()}
+    labels = [label_ids.get(file.parent.name, UNLABELLED) for file in files]
+    return Samples(np.ascontiguousarray(load_images(store, files).numpy()), labels)
+
+
+def _text_samples(store: Store, corpus: Corpus, count: int, length: int, avoid: int) -> Samples:
+    config = store.json("config.json")
     vocabulary = Vocabulary(store)
     if tasks.task_of(config, store.files) in tasks.ENCODERS:
         rows, labels = document_samples(corpus, store, count, length, avoid)
-        first = rows[0, :, 0][rows[0, :, 0] != tasks.PADDING]
+        padded_ids = rows[0, :, 0]
+        first_ids = padded_ids[padded_ids != tasks.PADDING]
     else:
-        rows, labels = text_windows(corpus, vocabulary, count, length, avoid), []
-        first = rows[0]
-    if rows.max() >= (config | (config.get("text_config") or {})).get("vocab_size", np.inf):
+        rows = text_windows(corpus, vocabulary, count, length, avoid)
+        labels = []
+        first_ids = rows[0]
+    text_config = config | (config.get("text_config") or {})
+    if rows.max() >= text_config.get("vocab_size", np.inf):
         raise TensorbitError(
             f"{corpus} gives token {rows.max()}, which the model lacks. Use the model's own tokenizer."
         )
-    start = vocabulary.tokenizer.decode(first[:SHOWN].tolist(), skip_special_tokens=False)
-    columns = f"uses the columns {', '.join(corpus.columns)}, and " if corpus.columns else ""
-    return Samples(rows, labels, printable(f"{columns}starts {start!r}"))
+    start = vocabulary.tokenizer.decode(first_ids[:TOKENS_SHOWN].tolist(), skip_special_tokens=False)
+    reading = f"starts {start!r}"
+    if corpus.columns_read:
+        reading = f"uses the columns {', '.join(corpus.columns_read)}, and {reading}"
+    return Samples(rows, labels, printable(reading))

@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 def spread(items: Sequence[T], count: int, avoid: int = 0) -> list[T]:
-    """`count` items, evenly spaced. Those that a choice of `avoid` takes are left out, if others remain."""
+    """Choose `count` items, evenly spaced. Those that a choice of `avoid` takes are left out, if others remain."""
     if 0 < avoid < len(items):
         taken = set(spread(range(len(items)), avoid))
         items = [item for index, item in enumerate(items) if index not in taken]
@@ -16,6 +16,7 @@ def spread(items: Sequence[T], count: int, avoid: int = 0) -> list[T]:
 
 
 def spread_stream(items: Callable[[], Iterable[T]], count: int, avoid: int = 0) -> list[T]:
-    """Likewise, of items that are read twice and never held."""
-    chosen = set(spread(range(sum(1 for _ in items())), count, avoid))
+    """Choose as `spread` does from a stream, which is read twice and never held."""
+    total = sum(1 for _ in items())
+    chosen = set(spread(range(total), count, avoid))
     return [item for index, item in enumerate(items()) if index in chosen]

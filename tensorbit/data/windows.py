@@ -1,93 +1,128 @@
 """Cut windows of tokens that are spread evenly over a text."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import dropwhile, islice
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorbit.data.documents import Corpus
-from tensorbit.data.shapes import Document
 from tensorbit.data.spread import spread, spread_stream
 from tensorbit.errors import TensorbitError
 from tensorbit.models.vocabulary import Vocabulary
 
-WHOLE = 2_000_000  # characters; a longer text is tokenized only where the windows fall
+MAX_WHOLE_TEXT = 2_000_000  # characters; a longer text is tokenized only where the windows fall
 CHARACTERS_PER_TOKEN = 16  # more than any ordinary text has
 
 
 def text_windows(corpus: Corpus, vocabulary: Vocabulary, count: int, length: int, avoid: int = 0) -> np.ndarray:
-    """Up to `count` windows of `length` tokens. Each opens with the start token, if the tokenizer adds one."""
-    pieces = partial(corpus.text, vocabulary)
-    start = [token for token in vocabulary.encode("")[:1] if token == vocabulary.start]
-    width = length - len(start)
-    rows: Sequence[Any]
-    if next(corpus.documents(), Document()).tokens:
-        rows = spread_stream(lambda: _cut(_given_tokens(corpus), width, start), count, avoid)
-    elif (total := sum(map(len, pieces()))) <= WHOLE:
-        rows = spread(list(_cut(vocabulary.encode("".join(pieces()), special=False), width, start)), count, avoid)
+    """Cut up to `count` windows of `length` tokens. Each opens with the start token, if the tokenizer adds one.
+
+    The windows that a choice of `avoid` takes are left out, if others remain.
+    """
+    added = vocabulary.encode("")
+    prefix = [vocabulary.start] if added and added[0] == vocabulary.start else []
+    width = length - len(prefix)
+    if _holds_token_ids(corpus):
+        rows = spread_stream(lambda: _cut(_token_ids(corpus), width, prefix), count, avoid)
     else:
-        slots = max(1, total // (width * CHARACTERS_PER_TOKEN))
-        excerpts = _Excerpts(pieces, vocabulary, start, width, slots, total)
-        chosen = excerpts.choose(count, excerpts.choose(avoid, ()).keys() if avoid else ())
-        rows = list((chosen or excerpts.choose(count, ())).values())
+        characters = sum(len(piece) for piece in corpus.text(vocabulary))
+        if characters <= MAX_WHOLE_TEXT:
+            tokens = vocabulary.encode("".join(corpus.text(vocabulary)), special=False)
+            rows = spread(list(_cut(tokens, width, prefix)), count, avoid)
+        else:
+            rows = _LongText(corpus, vocabulary, prefix, width, characters).windows(count, avoid)
     if not rows:
         raise TensorbitError(
             f"{corpus} has less than one window of {length} tokens. Give more text, or lower sequence_length."
         )
-    return np.array([[*start, *row] for row in rows], np.int64)
+    return np.array([[*prefix, *row] for row in rows], np.int64)
 
 
-def _given_tokens(corpus: Corpus) -> Iterator[int]:
+def _holds_token_ids(corpus: Corpus) -> bool:
+    first = next(corpus.documents(), None)
+    return first is not None and bool(first.tokens)
+
+
+def _token_ids(corpus: Corpus) -> Iterator[int]:
     for document in corpus.documents():
         if not document.tokens or not 0 <= min(document.tokens) <= max(document.tokens) < 1 << 31:
             raise TensorbitError(f"{corpus} holds token ids, and a record that is no list of such ids. Mend that one.")
         yield from document.tokens
 
 
-def _cut(tokens: Iterable[int], width: int, start: list[int]) -> Iterator[np.ndarray]:
-    """A template writes the start token too, and no window may open with two."""
-    left = iter(tokens)
-    while len(row := list(islice(dropwhile(start.__contains__, left), width))) == width:
+def _cut(tokens: Iterable[int], width: int, prefix: list[int]) -> Iterator[np.ndarray]:
+    """Yield whole windows of `width` tokens, each of which is to follow `prefix`."""
+    remaining = iter(tokens)
+    while True:
+        # A template writes the start token too, and no window may open with two.
+        row = list(islice(dropwhile(lambda token: token in prefix, remaining), width))
+        if len(row) < width:
+            return
         yield np.array(row)
 
 
+class _Position(NamedTuple):
+    """Where a window lies in a long text."""
+
+    slot: int
+    rank: int  # among the windows of its slot
+
+
 @dataclass
-class _Excerpts:
-    """A long text, in slots that each hold a few windows. A window is known by its slot and its place there."""
+class _LongText:
+    """A text that is too long to tokenize whole. It is divided into equal slots, which each hold a few windows."""
 
-    pieces: Callable[[], Iterator[str]]
+    corpus: Corpus
     vocabulary: Vocabulary
-    start: list[int]
+    prefix: list[int]
     width: int
-    slots: int
-    total: int  # characters
+    characters: int
 
-    def choose(self, count: int, taken: Collection[tuple[int, int]]) -> dict[tuple[int, int], np.ndarray]:
-        """One from each of some unused slots if there are enough, and otherwise from all that is left."""
-        used = {slot for slot, _ in taken}
-        free = [slot for slot in range(self.slots) if slot not in used] if used else range(self.slots)
-        if count <= len(free):
-            return {key: window for key, window in self._cut(spread(free, count)) if key[1] == 0}
-        return dict(spread([(key, window) for key, window in self._cut(range(self.slots)) if key not in taken], count))
+    @property
+    def slots(self) -> int:
+        return max(1, self.characters // (self.width * CHARACTERS_PER_TOKEN))
 
-    def _cut(self, slots: Sequence[int]) -> Iterator[tuple[tuple[int, int], np.ndarray]]:
-        span = self.total // self.slots
-        for slot, text in zip(slots, _excerpts(self.pieces, [slot * span for slot in slots], span), strict=True):
+    def windows(self, count: int, avoid: int) -> list[np.ndarray]:
+        avoided = self._choose(avoid, taken=()) if avoid else {}
+        chosen = self._choose(count, taken=avoided) or self._choose(count, taken=())
+        return list(chosen.values())
+
+    def _choose(self, count: int, taken: Collection[_Position]) -> dict[_Position, np.ndarray]:
+        """Take the first window of some unused slots if there are enough, and otherwise any windows that are left."""
+        free_slots: Sequence[int] = range(self.slots)
+        if used_slots := {position.slot for position in taken}:
+            free_slots = [slot for slot in free_slots if slot not in used_slots]
+        if count <= len(free_slots):
+            windows = self._windows_in(spread(free_slots, count))
+            return {position: window for position, window in windows if position.rank == 0}
+        left = [(position, window) for position, window in self._windows_in(range(self.slots)) if position not in taken]
+        return dict(spread(left, count))
+
+    def _windows_in(self, slots: Sequence[int]) -> Iterator[tuple[_Position, np.ndarray]]:
+        slot_size = self.characters // self.slots
+        excerpts = _excerpts(self.corpus.text(self.vocabulary), [slot * slot_size for slot in slots], slot_size)
+        for slot, text in zip(slots, excerpts, strict=True):
             tokens = self.vocabulary.encode(text, special=False)[1:]  # the first may be part of a word
-            for place, window in enumerate(_cut(tokens, self.width, self.start)):
-                yield (slot, place), window
+            for rank, window in enumerate(_cut(tokens, self.width, self.prefix)):
+                yield _Position(slot, rank), window
 
 
-def _excerpts(pieces: Callable[[], Iterator[str]], starts: list[int], span: int) -> Iterator[str]:
-    at, index, parts = 0, 0, []
-    for piece in pieces():
-        while index < len(starts) and starts[index] < at + len(piece):
-            parts.append(piece[max(0, starts[index] - at) : starts[index] + span - at])
-            if starts[index] + span > at + len(piece):
+def _excerpts(pieces: Iterable[str], starts: list[int], size: int) -> Iterator[str]:
+    """Yield the `size` characters at each of `starts`, which ascend, from a text that comes in pieces."""
+    pending = deque(starts)
+    parts = []  # of the excerpt at pending[0]
+    piece_start = 0
+    for piece in pieces:
+        piece_end = piece_start + len(piece)
+        while pending and pending[0] < piece_end:
+            start = pending[0] - piece_start  # negative if the excerpt began in an earlier piece
+            parts.append(piece[max(0, start) : start + size])
+            if start + size > len(piece):
                 break
             yield "".join(parts)
-            index, parts = index + 1, []
-        at += len(piece)
+            parts = []
+            pending.popleft()
+        piece_start = piece_end
