@@ -19,14 +19,20 @@ from tensorbit.formats.container import Container
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"abcdefghijklmnopqrstuvwxyz"]
 TEXTS = ["a b c d e f g", "h i", "j k l m"]
-SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-SIZES |= {
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "hidden_dim": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
     "vocab_size": 64,
     "max_position_embeddings": 64,
     "pad_token_id": 0,
     "initializer_range": 0.15,
-    "hidden_dim": 64,
 }
+# Two runtimes with the same fp32 weights differ only in the order of their sums.
+SAME_EMBEDDING = 1e-5  # of a vector of length 1
+SAME_OUTPUT = 1e-4  # of logits, which are larger, or after ONNX Runtime has fused operations
 KINDS = {
     "bert": ("AutoModel", {}),
     "roberta": ("AutoModelForSequenceClassification", {"num_labels": 1, "type_vocab_size": 1}),
@@ -43,10 +49,8 @@ def make_encoder(folder, kind, pooling="mean_tokens"):
         transformers.AutoConfig.for_model(kind, **SIZES, **ends, **settings)
     ).save_pretrained(folder)
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "[UNK]"))
-    tokenizer.pre_tokenizer, tokenizer.post_processor = (
-        pre_tokenizers.Whitespace(),
-        processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2)),
-    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     names = ["input_ids", "attention_mask"]
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, pad_token="[PAD]", model_input_names=names
@@ -81,32 +85,36 @@ def run(source, data, *arguments, **settings):
     "kind, settings",
     [
         ("bert", {"strategy": "BlockOBS", "keep_dense": 0.2}),
-        ("roberta", {"strategy": "BlockOBS"}),
-        ("distilbert", {"strategy": "OneShot"}),
-        ("modernbert", {"strategy": "BlockOBS", "distill_tokens": "2k"}),
+        pytest.param("roberta", {"strategy": "BlockOBS"}, marks=pytest.mark.slow),
+        pytest.param("distilbert", {"strategy": "OneShot"}, marks=pytest.mark.slow),
+        pytest.param("modernbert", {"strategy": "BlockOBS", "distill_tokens": "2k"}, marks=pytest.mark.slow),
     ],
 )
 @torch.no_grad()
 def test_folder_to_predictions(kind, settings, data, cli, tmp_path):
+    source = make_encoder(tmp_path / "source", kind)
     with torch.enable_grad():
-        done = run(source := make_encoder(tmp_path / "source", kind), data, **settings)
-    cli("export", done.model, "--output", out := tmp_path / "hf")
-    model, tokenizer = tensorbit.load(done.model), transformers.AutoTokenizer.from_pretrained(out)
-    theirs, quality = (
-        getattr(transformers, KINDS[kind][0]).from_pretrained(out),
-        done.record("evaluate", "quality.json"),
-    )
-    printed = cli("tb-run", "--model", done.model, "--prompt", TEXTS[0], *["--passage", "a"] * (kind == "roberta")).out
+        done = run(source, data, **settings)
+    out = tmp_path / "hf"
+    cli("export", done.model, "--output", out)
+    model = tensorbit.load(done.model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    reference = getattr(transformers, KINDS[kind][0]).from_pretrained(out)
+    quality = done.record("evaluate", "quality.json")
+    passage = ["--passage", "a"] if kind == "roberta" else []
+    printed = cli("tb-run", "--model", done.model, "--prompt", TEXTS[0], *passage).out
     if kind == "bert":
         wanted = SentenceTransformer(str(out)).encode(TEXTS)
-        np.testing.assert_allclose([json.loads(printed), *model.embed(TEXTS)[1:]], wanted, atol=1e-5)
+        np.testing.assert_allclose([json.loads(printed), *model.embed(TEXTS)[1:]], wanted, atol=SAME_EMBEDDING)
         assert 0.7 < quality["cosine"] < 1 and "cosine" in (done.folder("report") / "summary.txt").read_text()
     elif kind == "roberta":
-        wanted = theirs(**tokenizer([TEXTS[0]] * 4, ["a", *TEXTS], padding=True, return_tensors="pt")).logits[:, 0]
-        np.testing.assert_allclose([float(printed), *model.rerank(TEXTS[0], TEXTS)], wanted, atol=1e-4)
+        wanted = reference(**tokenizer([TEXTS[0]] * 4, ["a", *TEXTS], padding=True, return_tensors="pt")).logits[:, 0]
+        np.testing.assert_allclose([float(printed), *model.rerank(TEXTS[0], TEXTS)], wanted, atol=SAME_OUTPUT)
         assert quality["rank_correlation"] > 0
     elif kind == "distilbert":
-        wanted = [f"LABEL_{x}" for x in theirs(**tokenizer(TEXTS, padding=True, return_tensors="pt")).logits.argmax(1)]
+        wanted = [
+            f"LABEL_{x}" for x in reference(**tokenizer(TEXTS, padding=True, return_tensors="pt")).logits.argmax(1)
+        ]
         assert model.classify(TEXTS) == wanted and printed == f"{wanted[0]}\n"
         (few := tmp_path / "few.jsonl").write_text(
             "\n".join(json.dumps({"text": x, "label": y}) for x, y in zip(TEXTS, wanted, strict=True))
@@ -117,7 +125,7 @@ def test_folder_to_predictions(kind, settings, data, cli, tmp_path):
         )
         assert "dense_accuracy" in quality
     else:
-        wanted = theirs(**tokenizer(TEXTS[2], return_tensors="pt")).logits[0, 1:-1].argmax(1)
+        wanted = reference(**tokenizer(TEXTS[2], return_tensors="pt")).logits[0, 1:-1].argmax(1)
         assert model.classify(TEXTS)[2] == [(x, f"LABEL_{y}") for x, y in zip("jklm", wanted, strict=True)]
         assert printed.startswith("a\tLABEL_")
     with pytest.raises(tensorbit.TensorbitError, match="or call"):
@@ -125,7 +133,8 @@ def test_folder_to_predictions(kind, settings, data, cli, tmp_path):
 
 
 def test_padding_stays_out_of_the_statistics(data, tmp_path, monkeypatch):
-    counted, gram = [], passes.Moments.gram
+    counted = []
+    gram = passes.Moments.gram
     monkeypatch.setattr(passes.Moments, "gram", lambda self: counted.append(self.tokens) or gram(self))
     data.write_text("\n".join(json.dumps({"text": text}) for text in TEXTS))
     run(make_encoder(tmp_path / "source", "bert"), data, "prune")
@@ -139,34 +148,40 @@ def test_padding_stays_out_of_the_statistics(data, tmp_path, monkeypatch):
 )
 def test_every_pooling(pooling, tmp_path):
     model = tensorbit.load(source := make_encoder(tmp_path, "bert", pooling))
-    long, theirs = [*TEXTS, "a " * 99], SentenceTransformer(str(source))
-    np.testing.assert_allclose(model.embed(long, truncate=True), theirs.encode(long), atol=1e-5)
+    long = [*TEXTS, "a " * 99]
+    reference = SentenceTransformer(str(source))
+    np.testing.assert_allclose(model.embed(long, truncate=True), reference.encode(long), atol=SAME_EMBEDDING)
     with pytest.raises(tensorbit.TensorbitError, match="101 tokens, and the model takes 64"):
         model.embed(long)
 
 
+@pytest.mark.slow
 def test_bits_distillation_onnx_and_the_server(data, cli, tmp_path):
     done = run(make_encoder(tmp_path / "source", "bert"), data, bits=4, distill_tokens="12k", distill_rate=0.01)
     curve = Container(done.model).provenance["distillation"]["curve"]
     assert curve[-1][1] < 0.9 * curve[0][1]
     for kind in ("hf", "onnx"):
         cli("export", done.model, "--format", kind, "--output", tmp_path / kind)
-    theirs, file = SentenceTransformer(str(tmp_path / "hf")), tmp_path / "onnx/model.onnx"
-    given = dict(theirs.tokenizer(TEXTS, padding=True, return_token_type_ids=True, return_tensors="np"))
-    np.testing.assert_allclose(onnxruntime.InferenceSession(file).run(None, given)[0], theirs.encode(TEXTS), atol=1e-4)
+    reference = SentenceTransformer(str(tmp_path / "hf"))
+    file = tmp_path / "onnx/model.onnx"
+    inputs = dict(reference.tokenizer(TEXTS, padding=True, return_token_type_ids=True, return_tensors="np"))
+    np.testing.assert_allclose(
+        onnxruntime.InferenceSession(file).run(None, inputs)[0], reference.encode(TEXTS), atol=SAME_OUTPUT
+    )
     wide = [x for x in map(onnx.numpy_helper.to_array, onnx.load(file).graph.initializer) if x.shape == (32, 64)]
-    assert [(x.T.reshape(-1, 4) != 0).sum(1).max() for x in wide] == [
-        2,
-        2,
-    ] and b"site-packages" not in file.read_bytes()
+    assert [(x.T.reshape(-1, 4) != 0).sum(1).max() for x in wide] == [2, 2]
+    assert b"site-packages" not in file.read_bytes()
 
     with serving(done.model, tmp_path) as client:
         reply = client.embeddings.create(model="m", input=TEXTS)
-        np.testing.assert_allclose([x.embedding for x in reply.data], theirs.encode(TEXTS), atol=0.02)
+        # The integer kernels round their inputs to 8 bits, and the export does not.
+        np.testing.assert_allclose([x.embedding for x in reply.data], reference.encode(TEXTS), atol=0.02)
         (one,) = client.embeddings.create(
-            model="m", input=theirs.tokenizer.encode(TEXTS[0]), encoding_format="float"
+            model="m", input=reference.tokenizer.encode(TEXTS[0]), encoding_format="float"
         ).data
-        assert one.embedding == pytest.approx(reply.data[0].embedding, abs=0.01) and reply.usage.total_tokens == 19
+        # Alone and in a batch, a value may round to neighbouring levels.
+        assert one.embedding == pytest.approx(reply.data[0].embedding, abs=0.01)
+        assert reply.usage.total_tokens == 19
         for route, body in (
             ("embeddings", {"input": "a " * 99}),
             ("embeddings", {"input": "a", "dimensions": 3}),
@@ -175,6 +190,7 @@ def test_bits_distillation_onnx_and_the_server(data, cli, tmp_path):
             assert client.raw.post(f"/v1/{route}", json=body).status_code == 400
 
 
+@pytest.mark.slow
 def test_a_vision_transformer_with_bits_distillation_labels_and_onnx(cli, tmp_path):
     (tmp_path / "images").mkdir()
     tiny.make_images(tmp_path / "images/LABEL_1", 30)
@@ -186,9 +202,8 @@ def test_a_vision_transformer_with_bits_distillation_labels_and_onnx(cli, tmp_pa
         bits=8,
         distill_tokens="2k",
     )
-    assert (
-        "dense_accuracy" in done.record("evaluate", "quality.json") and Container(done.model).provenance["distillation"]
-    )
+    assert "dense_accuracy" in done.record("evaluate", "quality.json")
+    assert Container(done.model).provenance["distillation"]
     cli("export", done.model, "--format=onnx", "--output", tmp_path / "onnx")
     (logits,) = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx").run(
         None, {"pixel_values": np.zeros((1, 3, 32, 32), "f")}
