@@ -84,6 +84,7 @@ def test_a_probe_is_never_taken_for_calibration(llama, monkeypatch):
     assert "Why so?" in whole and "Italy" not in whole
 
 
+@pytest.mark.slow
 def test_sampling_resumes_with_the_same_windows(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(residency, "MOST_ROWS", 2)
     monkeypatch.setattr("tensorbit.stages.windows.PAUSE", 0)
