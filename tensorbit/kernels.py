@@ -138,7 +138,7 @@ def expand(matrix: Operand, first: int, count: int) -> Array:
     """`count` rows of a matrix of integers, in fp32."""
     out = _empty(matrix.values, (count, matrix.columns), "float32")
     positions = _empty(matrix.values, (0, 0, 0, 0, 0), "uint8") if matrix.positions is None else matrix.positions
-    _run("expand", matrix.values, positions, matrix.scales, matrix.factors, matrix.bits, first, out)
+    _run("expand", matrix.values, positions, matrix.scales, matrix.factors, matrix.packing, first, out)
     return out
 
 

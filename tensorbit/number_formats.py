@@ -3,18 +3,24 @@
     weight[row, column] = level[row, column] * scale[row, span] * factor[column]
 
 The solver, the container, the kernels and distillation all take what they need to know from the row.
+A file names its rows, so a released row never changes its bits, levels or span.
 """
 
 from dataclasses import dataclass
 
 SOURCE_BITS = 16  # what the settings and the tables call a tensor that keeps its source's type
+WIDTHS = (2, 3, 4, 5, 6, 8)  # those that one or two bit planes make
+MOST_TABLE_BITS = 5  # a byte shuffle looks up 16 levels, and the kernels spend at most two on a weight
+SPANS = (32, 64)
 
 
 @dataclass(frozen=True)
 class NumberFormat:
     name: str
     bits: int
-    levels: tuple[int, ...]  # the values that a weight can take, rising. They fit in int8, and 0 is among them.
+    # The values that a weight can take, rising: all the integers of its bits, or any table of int8 values.
+    # A table without 0 can hold only a dense or a 2:4 matrix, since other patterns store zeros.
+    levels: tuple[int, ...]
     # The solver tries a scale for each of these. It puts a span's largest weight that far beyond the lowest level,
     # so above 0 the weight is clipped.
     scale_trials: tuple[float, ...]
@@ -24,10 +30,27 @@ class NumberFormat:
     level_pace: float = 1.0  # how much faster than distillation's rate the levels must move, to cross to the next
     span: int = 64  # columns of a row that share a scale
 
+    def __post_init__(self) -> None:
+        if self.bits not in WIDTHS or self.span not in SPANS:
+            raise ValueError(f"{self.name} must have bits among {WIDTHS}, and a span among {SPANS}")
+        if list(self.levels) != sorted(set(self.levels) & set(range(-128, 128))):
+            raise ValueError(f"the levels of {self.name} must rise, and fit in int8")
+        if not 2 <= len(self.levels) <= 2**self.bits:
+            raise ValueError(f"{self.name} must have from 2 to {2**self.bits} levels")
+        if not self.even and self.bits > MOST_TABLE_BITS:
+            raise ValueError(f"{self.name} has over {MOST_TABLE_BITS} bits, so its levels must be even")
+
     @property
     def even(self) -> bool:
         """Whether the levels are all the integers of its bits."""
         return self.levels == even_levels(self.bits)
+
+    @property
+    def table(self) -> tuple[int, ...]:
+        """The level of each stored code, and 0 for a spare code. Empty if even, where a code is its level."""
+        if self.even:
+            return ()
+        return self.levels + (0,) * (2**self.bits - len(self.levels))
 
 
 def even_levels(bits: int) -> tuple[int, ...]:

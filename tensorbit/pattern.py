@@ -8,7 +8,9 @@ from tensorbit.errors import TensorbitError
 
 TILE = 16  # rows stored side by side: one cache line of 16-bit pairs
 MAX_M = 32
-SPAN = 64  # columns of integers that share a scale
+STRIP = 64  # columns of integers that are packed together, and whose inputs are rounded together
+SPAN = STRIP
+STEP = 4  # neighbouring stored integers of a row, which one instruction multiplies and adds up
 
 Array = Any  # a numpy array or a torch tensor
 
@@ -58,6 +60,53 @@ def parse_sparsity(value: object) -> Pattern | None:
     return None if str(value).strip().lower() in ("none", "dense") else Pattern.parse(value)
 
 
+class Plane(NamedTuple):
+    """Some of the bits of every code in a strip. A byte holds those of several steps, the earliest highest."""
+
+    width: int  # bits of each code
+    low_bit: int  # of the code
+    first_vector: int
+
+    def locate(self, step: int) -> tuple[int, int]:
+        """The vector that holds a step's bits, and how far they are shifted left in its bytes."""
+        vector, bits_before = divmod(step * self.width, 8)
+        return self.first_vector + vector, 8 - bits_before - self.width
+
+
+class Packing(NamedTuple):
+    """How a strip of integers is stored. The kernels are specialised by this alone.
+
+    A vector is 64 bytes, STEP for each row of a tile.
+    """
+
+    bits: int
+    table: tuple[int, ...]  # the level of each code. Empty if a code is its level, in two's complement.
+    span: int  # columns that share a scale
+    sparse: bool  # whether it stores two of each four columns, and their positions
+
+    @property
+    def steps(self) -> int:
+        stored = STRIP // 2 if self.sparse else STRIP
+        return stored // STEP
+
+    @property
+    def vectors(self) -> int:
+        return self.steps * self.bits // 8
+
+    @property
+    def spans(self) -> int:
+        return STRIP // self.span
+
+    @property
+    def planes(self) -> tuple[Plane, ...]:
+        """The code's lowest 8, 4 or 2 bits, and then any that are left."""
+        width = max(width for width in (2, 4, 8) if width <= self.bits)
+        low = Plane(width, low_bit=0, first_vector=0)
+        if width == self.bits:
+            return (low,)
+        return low, Plane(self.bits - width, low_bit=width, first_vector=self.steps * width // 8)
+
+
 class Operand(NamedTuple):
     """A stored matrix, as the compiled products take it."""
 
@@ -69,6 +118,12 @@ class Operand(NamedTuple):
     bits: int = 0  # of each value, if they are integers; these then have the scales below
     scales: Array | None = None
     factors: Array | None = None
+    table: tuple[int, ...] = ()
+    span: int = STRIP
+
+    @property
+    def packing(self) -> Packing:
+        return Packing(self.bits, self.table, self.span, sparse=self.pattern is not None)
 
 
 @dataclass(frozen=True)

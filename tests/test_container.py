@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import math
 import random
 import struct
 import tracemalloc
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,11 +18,12 @@ import twins
 import tensorbit
 from tensorbit import TensorbitError, kernels
 from tensorbit.dtypes import bits, to_numpy
-from tensorbit.encodings import Dense, Entry, Sparse
+from tensorbit.encodings import Dense, Entry, Integer, Sparse
 from tensorbit.formats.container import Container
 from tensorbit.formats.opening import open_store
 from tensorbit.formats.verify import verify_store
 from tensorbit.formats.writer import write_container
+from tensorbit.number_formats import FORMATS, INT4
 from tensorbit.pattern import Pattern
 
 DATA = tiny.ROOT / "tests/data"
@@ -66,6 +69,8 @@ def test_round_trip(tmp_path, seed):
         writer.add_file("config.json", b"{}" * seed)
     verify_store(store := Container(tmp_path / "a.tbm"))
     assert np.array_equal(bits(store.read("w")), source) and np.array_equal(bits(store.rows("w", 1, 19)), source[1:19])
+    assert store.encoded("w").mask().sum() == matrix.numel() // m * pattern.n
+    assert store.encoded("w").mask()[matrix != 0].all()
     assert np.array_equal(read_by_the_spec(store.path.read_bytes(), "w"), source)
     assert all(np.array_equal(store.read(name), array) for name, array in dense.items())
     assert (store.provenance, store.files["config.json"]()) == ({"note": "é"}, b"{}" * seed)
@@ -73,6 +78,101 @@ def test_round_trip(tmp_path, seed):
         store.encoded("w").blobs["values"].ctypes.data % 64 == 0
         and not store.encoded("w").blobs["values"].flags.owndata
     )
+
+
+def read_integers_by_the_spec(data, row):
+    spec = split(data)[1]["tensors"]["w"]
+    rows, columns = spec["shape"]
+    tiles, strips = math.ceil(rows / 16), math.ceil(columns / 64)
+
+    def blob(key, dtype):
+        offset, length, _ = spec[key]
+        return np.frombuffer(data[offset : offset + length], dtype)
+
+    def bf16(key):
+        return (blob(key, "<u2").astype(np.uint32) << 16).view(np.float32)
+
+    steps = 8 if "positions" in spec else 16
+    values = blob("values", "u1").reshape(tiles, strips, steps * row.bits // 8, 16, 4)
+    scales = bf16("scales").reshape(tiles, strips * 64 // row.span, 16)
+    factors = bf16("factors")
+    widths = {2: [2], 3: [2, 1], 4: [4], 5: [4, 1], 6: [4, 2], 8: [8]}[row.bits]
+    out = np.zeros((rows, strips * 64), np.float32)
+    for index, strip, step, byte in np.ndindex(rows, strips, steps, 4):
+        tile, lane = divmod(index, 16)
+        digits = "".join(f"{value:08b}" for value in values[tile, strip, :, lane, byte])
+        code = ""
+        for width in widths:
+            code = digits[step * width : (step + 1) * width] + code
+            digits = digits[steps * width :]
+        level = int(code, 2) - int(code[0]) * 2**row.bits if row.even else row.levels[int(code, 2)]
+        column = 4 * step + byte
+        if "positions" in spec:
+            four = blob("positions", "u1").reshape(tiles, strips, 2, 16, 4)[tile, strip, step // 4, lane, byte]
+            column = column // 2 * 4 + int(four) // 4 ** (step % 4) % 4
+        column += 64 * strip
+        out[index, column] = level * scales[tile, column // row.span, lane] * factors[column]
+    return out[:, :columns]
+
+
+def write_integers(path, encoded):
+    with write_container(path, {}) as writer:
+        writer.add("w", encoded)
+    return path
+
+
+@pytest.mark.parametrize("pattern", [None, Pattern(2, 4), Pattern(1, 4), Pattern(3, 4)], ids=str)
+@pytest.mark.parametrize("name", twins.NUMBER_FORMATS)
+def test_integers_are_stored_as_documented(name, pattern, tmp_path, monkeypatch):
+    row = twins.NUMBER_FORMATS[name]
+    monkeypatch.setitem(FORMATS, name, row)
+    if 0 not in row.levels and pattern not in (None, Pattern(2, 4)):
+        with pytest.raises(ValueError, match="0 is not a level"):
+            twins.integers(16, 64, row, pattern)
+        return
+    chance = random.Random(f"{name} {pattern}")
+    encoded, weights = twins.integers(chance.randint(1, 40), 4 * chance.randint(1, 40), row, pattern)
+    store = Container(write_integers(tmp_path / "a.tbm", encoded))
+    assert store.entries["w"] == encoded.entry
+    assert store.stored_bytes("w") == Integer.stored_bytes(encoded.entry)
+    assert np.array_equal(read_integers_by_the_spec(store.path.read_bytes(), row), weights)
+    # Earlier releases must refuse what they would misread.
+    spec = split(store.path.read_bytes())[1]["tensors"]["w"]
+    assert spec["encoding"] == ("integer" if name in ("int4", "int8") else "named-integer")
+
+
+@pytest.mark.parametrize("name", twins.NUMBER_FORMATS)
+def test_integers_take_their_bits_and_scales_and_no_more(name):
+    row = twins.NUMBER_FORMATS[name]
+    for pattern, bits_each in ((None, row.bits), (Pattern(2, 4), row.bits / 2 + 1)):
+        size = Integer.stored_bytes(Entry((32, 192), "bf16", pattern, number_format=row))
+        assert 8 * size == 32 * 192 * (bits_each + 16 / row.span) + 16 * 192
+
+
+@pytest.mark.parametrize("name", ["int4", "test-table4-span32"])
+def test_integers_give_back_their_parts_and_mask(name):
+    row = twins.NUMBER_FORMATS[name]
+    levels, scales, factors, kept = twins.random_parts(21, 84, row, Pattern(2, 4))
+    encoded, _ = twins.integers(21, 84, row, Pattern(2, 4))
+    for actual, expected in zip(encoded.parts(), (levels, scales, factors), strict=True):
+        assert np.array_equal(actual, to_numpy(expected))
+    assert np.array_equal(encoded.mask(), kept)  # also where a kept level is 0
+
+
+def test_an_unknown_number_format_is_refused_by_name(tmp_path):
+    encoded, _ = twins.integers(16, 64, twins.NUMBER_FORMATS["test-even6"], None)
+    with pytest.raises(TensorbitError, match=r"'test-even6'\. Upgrade Tensorbit"):
+        Container(write_integers(tmp_path / "a.tbm", encoded))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"bits": 7}, {"span": 16}, {"bits": 3}, {"bits": 6}, {"levels": (1, 0)}, {"levels": (0, 0)}, {"levels": (0, 128)}],
+    ids=str,
+)
+def test_a_row_that_no_kernel_takes_is_refused(changes):
+    with pytest.raises(ValueError, match="int4"):
+        replace(INT4, **changes)
 
 
 @pytest.mark.parametrize("file", ["packed-v1.tbm", "tb01-v1.tbm"])
@@ -93,7 +193,12 @@ def test_released_integers_open_whole():
     verify_store(store := open_store(DATA / "packed-v1-integer.tbm"))
     values = b"".join(store.read(name).tobytes() for name in sorted(store.entries))
     assert hashlib.sha256(values).hexdigest() == "ef3e85c2acf8ae4a0ed07346ea9117fc43520e1e58905f9ccb69f9bb2a16ea12"
-    assert tensorbit.load(store.path).generate("abc", 8, temperature=0, ignore_eos=True)
+    assert tensorbit.load(store.path).generate("abc", 8, temperature=0, ignore_eos=True) == "gggggggg"
+    for name, entry in store.entries.items():
+        if entry.bits:
+            released = store.encoded(name)
+            repacked = Integer.of(entry, *released.parts(), released.mask())
+            assert all(np.array_equal(repacked.blobs[key], blob) for key, blob in released.blobs.items())
 
 
 def test_every_byte_is_under_a_checksum(tmp_path):

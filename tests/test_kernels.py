@@ -12,6 +12,8 @@ import twins
 from tensorbit import kernels
 from tensorbit.cpu import program
 from tensorbit.dtypes import bits, to_numpy
+from tensorbit.encodings import Entry, Integer
+from tensorbit.number_formats import INT8
 from tensorbit.pattern import Operand, Pattern
 
 PATTERNS = [Pattern(*p) for p in [(2, 4), (1, 2), (1, 4), (3, 4), (2, 3), (4, 8), (3, 7), (8, 16), (16, 32), (31, 32)]]
@@ -52,7 +54,7 @@ def test_project_and_sweep(pattern):
     factor = twins.upper_factor(target.shape[1])
     expected = twins.sweep(target, factor, *pattern)
     errors = kernels.sweep(target, factor, pattern)
-    torch.testing.assert_close((target, errors), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close((target, errors), expected, atol=1e-4, rtol=1e-4)  # the kernel fuses its products
 
 
 @pytest.mark.parametrize("dtype", twins.DTYPES)
@@ -64,33 +66,73 @@ def test_products(pattern, dtype):
         expected, dense = inputs.double() @ weights.double().T, np.empty((len(inputs), rows), np.float32)
         packed = kernels.multiply(inputs, kernels.pack(weights, pattern, dtype), threads=1 + seed % 3)
         program.multiply(inputs.numpy(), Operand(weights.shape[1], dtype, to_numpy(weights)), dense, threads=2)
-        for ours in (packed, torch.from_numpy(dense)):
-            torch.testing.assert_close(ours.double(), expected, atol=1e-4, rtol=1e-5)
+        for actual in (packed, torch.from_numpy(dense)):
+            torch.testing.assert_close(actual.double(), expected, atol=1e-4, rtol=1e-5)  # sums in fp32, against fp64
 
 
-@pytest.mark.parametrize("width", [4, 8])
-@pytest.mark.parametrize("pattern", [None, Pattern(2, 4), Pattern(1, 3), Pattern(6, 8)], ids=str)
-def test_products_of_integers(pattern, width):
+def check_integer_products(row, pattern):
     for seed, (rows, columns) in enumerate(shapes(pattern or Pattern(1, 5))):
-        encoded, weights = twins.integers(rows, columns, width, pattern, seed)
+        encoded, weights = twins.integers(rows, columns, row, pattern, seed)
         assert encoded.fault() is None and np.array_equal(encoded.decode().view(np.float32), weights)
-        inputs, first = twins.off_the_ties(1 + seed * 3, encoded, seed), rows // 2
+        inputs = twins.off_the_ties(1 + seed * 3, encoded, seed)
+        first = rows // 2
         expected = twins.integer_product(inputs, weights, encoded)[:, first:]
-        ours = encoded.product(first, rows, 1 + seed % 3)(inputs)
-        assert (ours - expected).abs().max() <= 1e-5 * expected.abs().max()
-        assert torch.equal(ours[-1:], encoded.product(first, rows, 1)(inputs[-1:]))  # whatever its batch
+        actual = encoded.product(first, rows, 1 + seed % 3)(inputs)
+        assert (actual - expected).abs().max() <= 1e-5 * expected.abs().max()  # the spans are added up in fp32
+        assert torch.equal(actual[-1:], encoded.product(first, rows, 1)(inputs[-1:]))  # whatever its batch
         inputs[0, -1] = torch.nan
         assert encoded.product(0, rows, 1)(inputs)[0].isnan().all()
+
+
+@pytest.mark.parametrize("name", ["int4", "int8"])
+@pytest.mark.parametrize("pattern", [None, Pattern(2, 4), Pattern(1, 3), Pattern(6, 8)], ids=str)
+def test_products_of_integers(pattern, name):
+    check_integer_products(twins.NUMBER_FORMATS[name], pattern)
+
+
+@pytest.mark.slow  # each compiles kernels of its own
+@pytest.mark.parametrize("name", sorted(twins.NUMBER_FORMATS.keys() - {"int4", "int8"}))
+@pytest.mark.parametrize("pattern", [None, Pattern(2, 4)], ids=str)
+def test_every_kind_of_number_format(pattern, name):
+    check_integer_products(twins.NUMBER_FORMATS[name], pattern)
+
+
+@pytest.mark.parametrize(
+    "name, pattern", [("test-table5", None), ("test-table4-span32", Pattern(2, 4)), ("test-even6", None)], ids=str
+)
+def test_products_of_tables_and_bit_planes(name, pattern):
+    check_integer_products(twins.NUMBER_FORMATS[name], pattern)
+
+
+def test_products_of_the_largest_integers_do_not_saturate():
+    levels = np.repeat(np.array([[-128], [127]], np.int8), 64, axis=1)
+    ones = to_numpy(torch.ones(2, 64, dtype=torch.bfloat16))
+    matrix = Integer.of(Entry((2, 64), "fp32", number_format=INT8), levels, ones[:, :1], ones[0])
+    inputs = torch.tensor([[127.0], [-127.0]]).repeat(1, 64)
+    torch.testing.assert_close(matrix.product(0, 2, 1)(inputs), inputs @ torch.from_numpy(levels).float().T)
+
+
+@pytest.mark.slow
+def test_a_second_process_compiles_no_product(tmp_path):
+    script = (
+        "from tensorbit.cpu.integers import compiled_product; from tensorbit.pattern import Packing\n"
+        "print(*(compiled_product(Packing(2, table, 64, False)).cache_hits for table in [(), (-9, 0, 5, 7)]))"
+    )
+    for hits in ("0 0", "1 1"):
+        assert (
+            tiny.call([sys.executable, "-c", script], tiny.ROOT, NUMBA_CACHE_DIR=str(tmp_path)).stdout.strip() == hits
+        )
 
 
 def test_products_keep_every_fp16_value():
     finite = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
     weights = torch.zeros(63488, 4, dtype=torch.float16)
     weights[:, 2] = finite[finite.isfinite()]
-    ours = kernels.multiply(torch.ones(1, 4), kernels.pack(weights, Pattern(2, 4), "fp16"))
-    assert torch.equal(ours[0], weights[:, 2].float())
+    actual = kernels.multiply(torch.ones(1, 4), kernels.pack(weights, Pattern(2, 4), "fp16"))
+    assert torch.equal(actual[0], weights[:, 2].float())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cpu, features", [("generic", ""), ("haswell", "+avx,+avx2,+fma,+f16c")], ids=["portable", "avx2"]
 )
@@ -98,4 +140,17 @@ def test_other_processors(cpu, features):
     if features and not torch.cpu.get_capabilities().get("avx2"):
         pytest.skip("this processor has no AVX2")
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", __file__, "-k", "test_products"]
-    assert "39 passed" in tiny.call(command, tiny.ROOT, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features).stdout
+    tiny.call(command, tiny.ROOT, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)  # pytest fails if it runs nothing
+
+
+@pytest.mark.slow
+def test_the_avx512_form_compiles(tmp_path):
+    """On any x86 processor, since it is never run."""
+    script = (
+        "from tensorbit.cpu.integers import compiled_product; from tensorbit.pattern import Packing\n"
+        "for packing in Packing(5, tuple(range(32)), 64, False), Packing(6, (), 32, True):\n"
+        "    assembly = compiled_product(packing)._library.get_asm_str()\n"
+        "    assert 'vpdpbusd' in assembly and 'vpshufb' in assembly and 'zmm' in assembly"
+    )
+    target = {"NUMBA_CPU_NAME": "cascadelake", "NUMBA_CPU_FEATURES": "+avx2,+avx512f,+avx512bw,+avx512vnni"}
+    tiny.call([sys.executable, "-c", script], tiny.ROOT, NUMBA_CACHE_DIR=str(tmp_path), **target)

@@ -4,9 +4,30 @@ import torch
 
 from tensorbit.dtypes import to_numpy, to_torch
 from tensorbit.encodings import Entry, Integer
-from tensorbit.number_formats import BY_BITS
+from tensorbit.number_formats import BY_BITS, FORMATS, NumberFormat, even_levels
+from tensorbit.pattern import ceil_div
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # ggml's, which has no 0
+
+
+def _row(name, bits, levels=None, span=64):
+    return NumberFormat(name, bits, levels or even_levels(bits), (0.0,), (0.5, 0.5), span=span)
+
+
+# The released rows, and one of each kind that a release could add.
+NUMBER_FORMATS = FORMATS | {
+    row.name: row
+    for row in (
+        *(_row(f"test-even{bits}", bits) for bits in (2, 3, 5, 6)),
+        _row("test-even5-span32", 5, span=32),
+        _row("test-even8-span32", 8, span=32),
+        _row("test-ternary", 2, (-90, 0, 90)),
+        _row("test-table3", 3, (-128, -70, -31, -9, 0, 22, 61, 127)),
+        _row("test-table4-span32", 4, IQ4_NL, span=32),
+        _row("test-table5", 5, (*(-(i * i + 1) // 2 for i in range(15, 0, -1)), *(i * i // 3 + i for i in range(17)))),
+    )
+}
 
 
 def awkward(rows, columns, dtype, seed=0):
@@ -54,22 +75,28 @@ def upper_factor(width, seed=0):
     return torch.linalg.cholesky(torch.linalg.inv(x.T @ x / width), upper=True).contiguous()
 
 
-def integers(rows, columns, bits, pattern, seed=0, dtype="fp32"):
-    """A random matrix of integers that uses every level, and the weights that it stands for."""
+def random_parts(rows, columns, row, pattern, seed=0):
+    """Levels, scales, factors and mask of a random matrix that draws on every level."""
     random = torch.Generator().manual_seed(seed)
-    levels = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, columns), generator=random)
+    levels = torch.tensor(row.levels)[torch.randint(len(row.levels), (rows, columns), generator=random)]
     kept = mask(torch.rand(rows, columns, generator=random), *pattern) if pattern else torch.ones_like(levels).bool()
-    levels *= kept
-    scales = torch.randn(rows, (columns + 63) // 64, generator=random).bfloat16()
+    scales = torch.randn(rows, ceil_div(columns, row.span), generator=random).bfloat16()
     factors = (0.5 + torch.rand(columns, generator=random)).bfloat16()
-    weights = levels * scales.float().repeat_interleave(64, 1)[:, :columns] * factors.float()
-    entry = Entry((rows, columns), dtype, pattern, number_format=BY_BITS[bits])
-    return Integer.of(entry, levels.to(torch.int8).numpy(), to_numpy(scales), to_numpy(factors), kept.numpy()), weights
+    return (levels * kept).to(torch.int8), scales, factors, kept
+
+
+def integers(rows, columns, row, pattern, seed=0, dtype="fp32"):
+    """A random matrix in a number format, given as a row or by its bits, and the weights that it stands for."""
+    row = BY_BITS[row] if isinstance(row, int) else row
+    levels, scales, factors, kept = random_parts(rows, columns, row, pattern, seed)
+    weights = levels * scales.float().repeat_interleave(row.span, 1)[:, :columns] * factors.float()
+    entry = Entry((rows, columns), dtype, pattern, number_format=row)
+    return Integer.of(entry, levels.numpy(), to_numpy(scales), to_numpy(factors), kept.numpy()), weights
 
 
 def integer_product(inputs, weights, encoded):
     factors = to_torch(encoded.blobs["factors"], "bf16")[: inputs.shape[1]].float()
-    peaks = [span.abs().amax(1, keepdim=True).expand_as(span) for span in (inputs * factors).split(64, 1)]
+    peaks = [strip.abs().amax(1, keepdim=True).expand_as(strip) for strip in (inputs * factors).split(64, 1)]
     gain = torch.tensor(127.0) / torch.cat(peaks, 1).clamp(min=2.0**-100)
     return ((inputs * factors * gain).round().double() / gain / factors) @ weights.double().T
 

@@ -1,16 +1,18 @@
-"""Products of 8-bit integers, written in LLVM's own terms so that Python can unroll them.
+"""Products of 8-bit integers, written in LLVM's own terms so that Python can unroll them for each `Packing`.
 
-A step is 64 bytes: four values for each of a tile's 16 rows. There are three forms of the same arithmetic:
+A step is 64 bytes: four levels for each of a tile's 16 rows. Every number format is first unpacked into steps.
+Then there are three forms of the same arithmetic:
 
 - AVX-512 VNNI multiplies unsigned bytes by signed ones. Inputs get an offset of 128, which is taken off again.
 - AVX2 does too, but its sums of two saturate. So the weights' signs move onto the inputs.
 - The portable form widens to 32 bits, and leaves the rest to LLVM.
 
-Rounded inputs lie in records. One holds a span of each of GROUP tokens, and then their scales.
+Rounded inputs lie in records. One holds a strip of each of GROUP tokens, and then their scales.
 """
 
+from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -32,171 +34,278 @@ from tensorbit.cpu.simd import (
     emit_splat,
     operation,
 )
-from tensorbit.pattern import SPAN
+from tensorbit.pattern import STEP, STRIP, TILE, Packing, Plane
 
 GROUP = 8  # tokens that share one unpacking of the weights
-RECORD = (GROUP + 1) * SPAN
+RECORD = (GROUP + 1) * STRIP
 AHEAD = 4096  # bytes of values to prefetch ahead: the hardware's prefetcher stops at each page
-BYTES, WORDS = ir.VectorType(I8, 64), ir.VectorType(I16, 32)
+VECTOR_BYTES = TILE * STEP
+POSITION_BYTES = 2 * VECTOR_BYTES  # of a tile's strip
+SCALE_BYTES = 2 * TILE  # of a tile's span
+BYTES = ir.VectorType(I8, VECTOR_BYTES)
+WORDS = ir.VectorType(I16, VECTOR_BYTES // 2)
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
-LEAST = 27 << 23  # the bits of 2^-100, the smallest peak that a span is given
-HALVES = range(32), range(32, 64)
+LEAST_PEAK = 27 << 23  # the bits of 2^-100, the smallest peak that a strip of inputs is given
 
 
-def _has_vnni(builder: Any) -> bool:
+class Span(NamedTuple):
+    """A tile's unpacked weights that share a scale, as LLVM values."""
+
+    steps: dict[int, ir.Value]  # the levels of each, by its number in the strip
+    scales: ir.Value
+    excess: ir.Value  # what the inputs' offset adds to each row's sum
+
+
+def _has_vnni(builder: ir.IRBuilder) -> bool:
     return {"+avx512vnni", "+avx512bw"} <= builder.features
 
 
-def _constant(kind: Any, *values: float) -> Any:
+def _has_avx2(builder: ir.IRBuilder) -> bool:
+    return "+avx2" in builder.features
+
+
+def _constant(kind: ir.VectorType, *values: float) -> ir.Value:
+    """A vector that repeats the values."""
     return ir.Constant(kind, list(values) * (kind.count // len(values)))
 
 
-def _at(builder: Any, base: Any, offset: int) -> Any:
+def _at(builder: ir.IRBuilder, base: ir.Value, offset: int) -> ir.Value:
     return builder.add(base, I64(offset))
 
 
-def _write(builder: Any, at: Any, value: Any) -> None:
+def _write(builder: ir.IRBuilder, at: ir.Value, value: ir.Value) -> None:
     builder.store(value, builder.inttoptr(at, value.type.as_pointer()), align=1)
 
 
-def _bf16s(builder: Any, at: Any) -> Any:
+def _read_bf16s(builder: ir.IRBuilder, at: ir.Value) -> ir.Value:
     wide = builder.zext(emit_read(builder, at, ir.VectorType(I16, LANES)), INTS)
     return builder.bitcast(builder.shl(wide, _constant(INTS, 16)), FLOATS)
 
 
-def _shifted(builder: Any, value: Any, left: int, mask: int) -> Any:
-    """Shift bytes as 16-bit words, which x86 can, and clear what crossed over."""
-    words, count = builder.bitcast(value, WORDS), _constant(WORDS, abs(left))
+def _shifted(builder: ir.IRBuilder, value: ir.Value, left: int) -> ir.Value:
+    """Shift bytes as 16-bit words, which x86 can. So bits cross over from a neighbour."""
+    words = builder.bitcast(value, WORDS)
+    count = _constant(WORDS, abs(left))
     moved = builder.shl(words, count) if left > 0 else builder.lshr(words, count)
-    return builder.and_(builder.bitcast(moved, BYTES), _constant(BYTES, mask))
+    return builder.bitcast(moved, BYTES)
 
 
-def _by_halves(builder: Any, emit: Any, *values: Any) -> Any:
-    low, high = (emit(*(emit_shuffle(builder, value, half) for value in values)) for half in HALVES)
+def _masked(builder: ir.IRBuilder, value: ir.Value, mask: int) -> ir.Value:
+    return builder.and_(value, _constant(BYTES, mask))
+
+
+def _by_halves(builder: ir.IRBuilder, emit: Callable[..., ir.Value], *values: ir.Value) -> ir.Value:
+    """Apply an AVX2 instruction to each half of 64-byte vectors."""
+    low = emit(*(emit_shuffle(builder, value, range(32)) for value in values))
+    high = emit(*(emit_shuffle(builder, value, range(32, 64)) for value in values))
     return emit_shuffle(builder, low, range(2 * low.type.count), high)
 
 
-def _dot(builder: Any, sums: Any, inputs: Any, weights: Any) -> Any:
+def _signed_bytes(builder: ir.IRBuilder, value: ir.Value, byte: int) -> ir.Value:
+    """One byte of each 32-bit lane, widened."""
+    on_top = builder.shl(builder.bitcast(value, INTS), _constant(INTS, 24 - 8 * byte))
+    return builder.ashr(on_top, _constant(INTS, 24))
+
+
+def _dot(builder: ir.IRBuilder, sums: ir.Value, inputs: ir.Value, weights: ir.Value) -> ir.Value:
     """Each lane of `sums`, plus four products."""
     if _has_vnni(builder):
-        operands = (builder.bitcast(value, INTS) for value in (inputs, weights))
+        operands = builder.bitcast(inputs, INTS), builder.bitcast(weights, INTS)
         return emit_call(builder, "llvm.x86.avx512.vpdpbusd.512", INTS, sums, *operands)
-    if "+avx2" in builder.features:
+    if _has_avx2(builder):
 
-        def half(x: Any, w: Any) -> Any:
-            size, signed = (emit_call(builder, "llvm.x86.avx2.psign.b", w.type, value, w) for value in (w, x))
-            pairs = emit_call(builder, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), size, signed)
+        def half(inputs: ir.Value, weights: ir.Value) -> ir.Value:
+            # A pair is at most 2 * 128 * 127, so it does not saturate.
+            magnitudes = emit_call(builder, "llvm.x86.avx2.psign.b", weights.type, weights, weights)
+            signed = emit_call(builder, "llvm.x86.avx2.psign.b", weights.type, inputs, weights)
+            pairs = emit_call(builder, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), magnitudes, signed)
             return emit_call(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), pairs, _constant(pairs.type, 1))
 
         return builder.add(sums, _by_halves(builder, half, inputs, weights))
-    for byte in range(4):
-        x, w = (
-            builder.ashr(builder.shl(builder.bitcast(value, INTS), _constant(INTS, 24 - 8 * byte)), _constant(INTS, 24))
-            for value in (inputs, weights)
-        )
-        sums = builder.add(sums, builder.mul(x, w))
+    for byte in range(STEP):
+        products = builder.mul(_signed_bytes(builder, inputs, byte), _signed_bytes(builder, weights, byte))
+        sums = builder.add(sums, products)
     return sums
 
 
-def _gathered(builder: Any, at: Any, places: Any) -> Any:
-    """For each byte, the one of eight inputs at `at` that `places` names."""
+def _shuffle_bytes(builder: ir.IRBuilder, table: ir.Value, indices: ir.Value) -> ir.Value:
+    """x86's byte shuffle: table[index], where the table repeats every 16 bytes and each index is under 16."""
+    if _has_vnni(builder):
+        return emit_call(builder, "llvm.x86.avx512.pshuf.b.512", BYTES, table, indices)
+
+    def half(table: ir.Value, indices: ir.Value) -> ir.Value:
+        return emit_call(builder, "llvm.x86.avx2.pshuf.b", table.type, table, indices)
+
+    return _by_halves(builder, half, table, indices)
+
+
+def _gathered(builder: ir.IRBuilder, at: ir.Value, positions: ir.Value) -> ir.Value:
+    """For each byte, the one of eight inputs at `at` that `positions` names."""
     eight = emit_read(builder, at, ir.VectorType(I64, 1))
     table = builder.bitcast(emit_shuffle(builder, eight, [0] * 8), BYTES)
-    if _has_vnni(builder):
-        return emit_call(builder, "llvm.x86.avx512.pshuf.b.512", BYTES, table, places)
-    if "+avx2" in builder.features:
-        return _by_halves(
-            builder, lambda a, b: emit_call(builder, "llvm.x86.avx2.pshuf.b", a.type, a, b), table, places
-        )
-    choices = [emit_shuffle(builder, table, [place, place, place + 4, place + 4] * LANES) for place in range(4)]
-    odd, upper = (
-        builder.icmp_unsigned("!=", builder.and_(places, _constant(BYTES, bit)), _constant(BYTES, 0)) for bit in (1, 2)
-    )
-    low, high = (builder.select(odd, choices[pair + 1], choices[pair]) for pair in (0, 2))
+    if _has_vnni(builder) or _has_avx2(builder):
+        return _shuffle_bytes(builder, table, positions)
+    choices = [emit_shuffle(builder, table, [column, column, column + 4, column + 4] * LANES) for column in range(4)]
+    odd = builder.icmp_unsigned("!=", _masked(builder, positions, 1), _constant(BYTES, 0))
+    upper = builder.icmp_unsigned("!=", _masked(builder, positions, 2), _constant(BYTES, 0))
+    low = builder.select(odd, choices[1], choices[0])
+    high = builder.select(odd, choices[3], choices[2])
     return builder.select(upper, high, low)
 
 
-def _prefetch(builder: Any, at: Any) -> None:
+def _look_up_portably(builder: ir.IRBuilder, table: tuple[int, ...], codes: ir.Value) -> ir.Value:
+    """table[code], a byte at a time."""
+    entries = cgutils.alloca_once_value(builder, ir.Constant(ir.ArrayType(I8, len(table)), table))
+    result = cgutils.alloca_once_value(builder, codes)
+    with cgutils.for_range(builder, I64(VECTOR_BYTES)) as loop:
+        byte = builder.gep(builder.bitcast(result, I8.as_pointer()), [loop.index])
+        code = builder.zext(builder.load(byte), I64)
+        builder.store(builder.load(builder.gep(entries, [I64(0), code])), byte)
+    return builder.load(result)
+
+
+def _levels(builder: ir.IRBuilder, vectors: list[ir.Value], packing: Packing, step: int) -> ir.Value:
+    """Unpack one step into signed bytes, each `_gain` times its level."""
+
+    def moved(plane: Plane, to_bit: int) -> ir.Value:
+        vector, shift = plane.locate(step)
+        return _shifted(builder, vectors[vector], to_bit - shift)
+
+    def field(plane: Plane, to_bit: int) -> ir.Value:
+        return _masked(builder, moved(plane, to_bit), (2**plane.width - 1) << to_bit)
+
+    def codes(to_bit: int) -> ir.Value:
+        return reduce(builder.or_, [field(plane, to_bit + plane.low_bit) for plane in packing.planes])
+
+    table = packing.table
+    if not table:
+        return codes(8 - packing.bits)
+    if not (_has_vnni(builder) or _has_avx2(builder)):
+        return _look_up_portably(builder, table, codes(0))
+    if len(table) <= 16:
+        return _shuffle_bytes(builder, _constant(BYTES, *table), codes(0))
+    # Four bits look up a level in each half of the table. The fifth, as a sign, chooses between them.
+    low_plane, high_plane = packing.planes
+    indices = field(low_plane, 0)
+    lower = _shuffle_bytes(builder, _constant(BYTES, *table[:16]), indices)
+    upper = _shuffle_bytes(builder, _constant(BYTES, *table[16:]), indices)
+    is_upper = builder.icmp_signed("<", moved(high_plane, 7), _constant(BYTES, 0))
+    return builder.select(is_upper, upper, lower)
+
+
+def _gain(packing: Packing) -> int:
+    """Even levels are unpacked into the top of their bytes, which keeps their signs."""
+    return 1 if packing.table else 2 ** (8 - packing.bits)
+
+
+def _prefetch(builder: ir.IRBuilder, at: ir.Value) -> None:
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.inttoptr(at, I8.as_pointer()), I32(0), I32(3), I32(1))
 
 
-def _stream(builder: Any, base: Any, span: Any, size: int, ahead: int) -> Any:
-    """The address of a span's `size` bytes. Those of `ahead` spans later are asked for."""
-    at = builder.add(base, builder.mul(span, I64(size)))
-    for line in range(0, size, 64):
+def _stream(builder: ir.IRBuilder, base: ir.Value, strip: ir.Value, size: int, ahead: int) -> ir.Value:
+    """The address of a strip's `size` bytes. Those of `ahead` strips later are prefetched."""
+    at = builder.add(base, builder.mul(strip, I64(size)))
+    for line in range(0, size, VECTOR_BYTES):
         _prefetch(builder, _at(builder, at, ahead * size + line))
     return at
 
 
-def _weights(builder: Any, at: Any, bits: int, steps: int) -> list[Any]:
-    """4-bit values come as 16 times themselves, which keeps their sign."""
-    stored = [emit_read(builder, _at(builder, at, 64 * index), BYTES) for index in range(steps * bits // 8)]
-    return stored if bits == 8 else [_shifted(builder, both, left, -16) for both in stored for left in (0, 4)]
+def _read_vectors(builder: ir.IRBuilder, at: ir.Value, count: int) -> list[ir.Value]:
+    return [emit_read(builder, _at(builder, at, VECTOR_BYTES * index), BYTES) for index in range(count)]
 
 
-def _places(builder: Any, at: Any) -> list[Any]:
-    stored = [emit_read(builder, _at(builder, at, offset), BYTES) for offset in (0, 64)]
-    fields = [_shifted(builder, four, -right, 3) for four in stored for right in range(0, 8, 2)]
-    return [builder.or_(field, _constant(BYTES, 0, 0, 4, 4)) for field in fields]
+def _positions(builder: ir.IRBuilder, at: ir.Value) -> list[ir.Value]:
+    """For each step of a 2:4 strip, which of its eight columns each level belongs to."""
+    second_group = _constant(BYTES, 0, 0, 4, 4)
+    return [
+        builder.or_(_masked(builder, _shifted(builder, vector, -shift), 3), second_group)
+        for vector in _read_vectors(builder, at, 2)
+        for shift in (0, 2, 4, 6)
+    ]
 
 
-def tile_product(bits: int, sparse: bool, tokens: int) -> Any:
-    """A function of ((values, positions, scales), records, spans, out), which leaves 16 sums for each token."""
-    steps = 8 if sparse else 16
-    size = 8 * steps * bits
+def _spans(builder: ir.IRBuilder, packing: Packing, values: ir.Value, scales: ir.Value) -> list[Span]:
+    """Unpack a strip, from the addresses of its values and scales."""
+    vectors = _read_vectors(builder, values, packing.vectors)
+    length = packing.steps // packing.spans
+    spans = []
+    for index in range(packing.spans):
+        steps = {step: _levels(builder, vectors, packing, step) for step in range(index * length, (index + 1) * length)}
+        excess = _constant(INTS, 0)
+        if _has_vnni(builder):
+            for levels in steps.values():
+                excess = _dot(builder, excess, _constant(BYTES, 128), levels)
+        spans.append(Span(steps, _read_bf16s(builder, _at(builder, scales, index * SCALE_BYTES)), excess))
+    return spans
+
+
+def _span_sums(builder: ir.IRBuilder, inputs: ir.Value, span: Span, positions: list[ir.Value], alone: bool) -> ir.Value:
+    """One token's sum for each row. A token that is `alone` would wait for the excess, so it takes that off last."""
+    sums = _constant(INTS, 0) if alone else builder.neg(span.excess)
+    for step, levels in span.steps.items():
+        if positions:
+            step_inputs = _gathered(builder, _at(builder, inputs, 2 * STEP * step), positions[step])
+        else:
+            four = emit_read(builder, _at(builder, inputs, STEP * step), I32)
+            step_inputs = builder.bitcast(emit_splat(builder, four), BYTES)
+        sums = _dot(builder, sums, step_inputs, levels)
+    return builder.sub(sums, span.excess) if alone else sums
+
+
+def tile_product(packing: Packing, tokens: int) -> Any:
+    """A function of ((values, positions, scales), records, strips, out), which leaves 16 sums for each token."""
+    value_bytes = packing.vectors * VECTOR_BYTES
+    ahead = AHEAD // value_bytes
 
     @operation(types.void, types.UniTuple(address, 3), address, types.int64, address)
-    def product(builder: Any, tile: Any, records: Any, spans: Any, out: Any) -> None:
-        values, positions, scales = cgutils.unpack_tuple(builder, tile)
+    def product(builder: ir.IRBuilder, tile: ir.Value, records: ir.Value, strips: ir.Value, out: ir.Value) -> None:
+        tile_values, tile_positions, tile_scales = cgutils.unpack_tuple(builder, tile)
         totals = [cgutils.alloca_once_value(builder, _constant(FLOATS, 0)) for _ in range(tokens)]
-        with cgutils.for_range(builder, spans) as loop:
-            weights = _weights(builder, _stream(builder, values, loop.index, size, AHEAD // size), bits, steps)
-            places = _places(builder, _stream(builder, positions, loop.index, 128, AHEAD // size)) if sparse else []
-            scale = _bf16s(builder, _stream(builder, scales, loop.index, 32, AHEAD // size))
-            record, offset = builder.add(records, builder.mul(loop.index, I64(RECORD))), _constant(INTS, 0)
-            for step in weights if _has_vnni(builder) else ():
-                offset = _dot(builder, offset, _constant(BYTES, -128), step)
+        with cgutils.for_range(builder, strips) as loop:
+            values = _stream(builder, tile_values, loop.index, value_bytes, ahead)
+            scales = _stream(builder, tile_scales, loop.index, packing.spans * SCALE_BYTES, ahead)
+            spans = _spans(builder, packing, values, scales)
+            positions = []
+            if packing.sparse:
+                positions = _positions(builder, _stream(builder, tile_positions, loop.index, POSITION_BYTES, ahead))
+            record = builder.add(records, builder.mul(loop.index, I64(RECORD)))
             for token, total in enumerate(totals):
-                sums = _span_sums(builder, _at(builder, record, token * SPAN), weights, places, offset, tokens == 1)
-                unit = emit_splat(builder, emit_read(builder, _at(builder, record, GROUP * SPAN + 4 * token), F32))
-                terms = builder.sitofp(sums, FLOATS), builder.fmul(scale, unit), builder.load(total)
-                builder.store(emit_call(builder, "llvm.fmuladd.v16f32", FLOATS, *terms), total)
+                for span in spans:
+                    sums = _span_sums(builder, _at(builder, record, token * STRIP), span, positions, tokens == 1)
+                    input_scale = emit_read(builder, _at(builder, record, GROUP * STRIP + 4 * token), F32)
+                    scale = builder.fmul(span.scales, emit_splat(builder, input_scale))
+                    terms = builder.sitofp(sums, FLOATS), scale, builder.load(total)
+                    builder.store(emit_call(builder, "llvm.fmuladd.v16f32", FLOATS, *terms), total)
         for token, total in enumerate(totals):
-            result = builder.fmul(builder.load(total), _constant(FLOATS, 2.0 ** (bits - 8)))
-            _write(builder, _at(builder, out, 64 * token), result)
+            result = builder.fmul(builder.load(total), _constant(FLOATS, 1 / _gain(packing)))
+            _write(builder, _at(builder, out, 4 * TILE * token), result)
 
     return product
 
 
-def _span_sums(builder: Any, inputs: Any, weights: list[Any], places: list[Any], offset: Any, alone: bool) -> Any:
-    """A token that is `alone` would wait for the offset, so it takes that off last."""
-    sums = _constant(INTS, 0) if alone else builder.neg(offset)
-    for step, weight in enumerate(weights):
-        if places:
-            x = _gathered(builder, _at(builder, inputs, 8 * step), places[step])
-        else:
-            x = builder.bitcast(emit_splat(builder, emit_read(builder, _at(builder, inputs, 4 * step), I32)), BYTES)
-        sums = _dot(builder, sums, x, weight)
-    return builder.sub(sums, offset) if alone else sums
+def _peak(builder: ir.IRBuilder, vectors: list[ir.Value]) -> ir.Value:
+    """The largest magnitude. Without their signs, the bits of floats order as they do, so NaN comes out on top."""
+    top = _constant(INTS, LEAST_PEAK)
+    for floats in vectors:
+        magnitudes = builder.and_(builder.bitcast(floats, INTS), _constant(INTS, 0x7FFFFFFF))
+        top = emit_call(builder, "llvm.smax.v16i32", INTS, top, magnitudes)
+    return builder.bitcast(emit_call(builder, "llvm.vector.reduce.smax.v16i32", I32, top), F32)
 
 
 @operation(types.void, address, address, address, types.int64)
-def round_span(builder: Any, source: Any, factors: Any, record: Any, token: Any) -> None:
-    """Multiply a span of floats by its bf16 factors, and round it into a token's place in a record."""
-    parts = [
-        builder.fmul(
-            emit_read(builder, _at(builder, source, 4 * at), FLOATS), _bf16s(builder, _at(builder, factors, 2 * at))
-        )
-        for at in range(0, SPAN, LANES)
-    ]
-    # Without their signs, the bits of floats order as they do, with NaN on top. So NaN reaches the scale.
-    sizes = [builder.and_(builder.bitcast(part, INTS), _constant(INTS, 0x7FFFFFFF)) for part in parts]
-    top = reduce(lambda a, b: emit_call(builder, "llvm.smax.v16i32", INTS, a, b), sizes, _constant(INTS, LEAST))
-    peak = builder.bitcast(emit_call(builder, "llvm.vector.reduce.smax.v16i32", I32, top), F32)
-    gain, slot = emit_splat(builder, builder.fdiv(F32(127), peak)), builder.add(record, builder.mul(token, I64(SPAN)))
-    rounder = _constant(FLOATS, ROUNDER + 128 * _has_vnni(builder))
-    for index, part in enumerate(parts):
-        rounded = builder.bitcast(builder.fadd(builder.fmul(part, gain), rounder), INTS)
-        _write(builder, _at(builder, slot, LANES * index), builder.trunc(rounded, ir.VectorType(I8, LANES)))
-    unit = builder.add(_at(builder, record, GROUP * SPAN), builder.mul(token, I64(4)))
-    _write(builder, unit, builder.fmul(peak, F32(1 / 127)))
+def round_strip(builder: ir.IRBuilder, source: ir.Value, factors: ir.Value, record: ir.Value, token: ir.Value) -> None:
+    """Multiply a strip of floats by its bf16 factors, and round it into a token's slot in a record."""
+    vectors = []
+    for column in range(0, STRIP, LANES):
+        inputs = emit_read(builder, _at(builder, source, 4 * column), FLOATS)
+        vectors.append(builder.fmul(inputs, _read_bf16s(builder, _at(builder, factors, 2 * column))))
+    peak = _peak(builder, vectors)
+    gain = emit_splat(builder, builder.fdiv(F32(127), peak))
+    offset = 128 if _has_vnni(builder) else 0
+    slot = builder.add(record, builder.mul(token, I64(STRIP)))
+    for index, floats in enumerate(vectors):
+        rounded = builder.fadd(builder.fmul(floats, gain), _constant(FLOATS, ROUNDER + offset))
+        low_bytes = builder.trunc(builder.bitcast(rounded, INTS), ir.VectorType(I8, LANES))
+        _write(builder, _at(builder, slot, LANES * index), low_bytes)
+    scale_slot = builder.add(_at(builder, record, GROUP * STRIP), builder.mul(token, I64(4)))
+    _write(builder, scale_slot, builder.fmul(peak, F32(1 / 127)))

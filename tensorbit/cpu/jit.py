@@ -10,15 +10,19 @@ from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 
 from tensorbit.artifacts import user_cache
+
+Function = Callable[..., Any]
+REORDER_SUMS = {"contract", "reassoc", "nsz", "arcp"}
 
 
 @cache
 def _cache_folder() -> str:
     """numba notices edits only in a kernel's own file, and races on NFS: key by all sources and by host."""
     here = Path(__file__).parent
-    sources = [*sorted(here.glob("*.py")), here.parent / "pattern.py"]
+    sources = [*sorted(here.glob("*.py")), here.parent / "pattern.py", here.parent / "number_formats.py"]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
     root = numba.config.CACHE_DIR or user_cache()
     return str(Path(root, "tensorbit", f"{platform.node()}-{digest}"))
@@ -40,29 +44,61 @@ class _Cache(FunctionCache):
             super().save_overload(*entry)
 
 
-def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Compile on first use, release the GIL, and keep the machine code on disk."""
+class _VariantCache(_Cache):
+    """A variant's name says all that its closure holds. numba would pickle that, with other bytes in each process."""
 
-    def decorate(function: Callable[..., Any]) -> Any:
+    def _index_key(self, signature: Any, codegen: Any) -> tuple[Any, ...]:
+        return signature, codegen.magic_tuple()
+
+
+def _keep_on_disk(compiled: Any, function: Function, cache_type: type[_Cache]) -> None:
+    previous = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = _cache_folder()
+    try:
+        with suppress(RuntimeError):  # numba finds no folder that it can write
+            disk_cache = cache_type(function)
+            if disk_cache.cache_path.startswith(_cache_folder()):  # its others would miss an edit in another file
+                compiled._cache = disk_cache
+    finally:
+        numba.config.CACHE_DIR = previous
+
+
+def _name_variant(function: Function, variant: object) -> None:
+    """Files and symbols take a function's name. Two processes that shared one could swap their machine code."""
+    function.__qualname__ += "_" + hashlib.sha256(repr(variant).encode()).hexdigest()[:16]
+
+
+def kernel(variant: object = None, **options: Any) -> Callable[[Function], Any]:
+    """Compile on first use, release the GIL, and keep the machine code on disk.
+
+    A closure gives what it was made from as its `variant`.
+    """
+
+    def decorate(function: Function) -> Any:
+        if variant is not None:
+            _name_variant(function, variant)
         dispatcher = numba.njit(nogil=True, error_model="numpy", **options)(function)
-        previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_folder()
-        try:
-            with suppress(RuntimeError):  # numba finds no folder that it can write
-                # Its other folders would not notice an edit in another file.
-                if (kept := _Cache(function)).cache_path.startswith(_cache_folder()):
-                    dispatcher._cache = kept
-        finally:
-            numba.config.CACHE_DIR = previous
+        _keep_on_disk(dispatcher, function, _Cache if variant is None else _VariantCache)
         return dispatcher
 
     return decorate
 
 
-def helper(function: Callable[..., Any]) -> Any:
+def helper(function: Function) -> Any:
     """A small function for kernels to call, which LLVM inlines."""
     return numba.njit(forceinline=True, error_model="numpy", fastmath={"contract"})(function)
 
 
-def routine(function: Callable[..., Any]) -> Any:
+def routine(function: Function) -> Any:
     """A larger function for kernels to call, whose sums may be reordered into vectors."""
-    return numba.njit(error_model="numpy", fastmath={"contract", "reassoc", "nsz", "arcp"})(function)
+    return numba.njit(error_model="numpy", fastmath=REORDER_SUMS)(function)
+
+
+def callback(function: Function, parameters: tuple[Any, ...], variant: object) -> CFunc:
+    """Compile a routine now, apart from the kernels, which call it by its `address`. It is kept on disk too."""
+    _name_variant(function, variant)
+    options = {"error_model": "numpy", "fastmath": REORDER_SUMS}
+    compiled = CFunc(function, (parameters, numba.types.void), locals={}, options=options)
+    _keep_on_disk(compiled, function, _VariantCache)
+    compiled.compile()
+    return compiled

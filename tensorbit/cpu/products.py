@@ -64,7 +64,7 @@ def _pair(kind: int, at: int) -> tuple[Vector, Vector]:
 
 
 @helper
-def emit(at: int, sums: Vector, rows: int, onto: int) -> None:
+def write_tile(at: int, sums: Vector, rows: int, onto: int) -> None:
     if rows >= TILE:
         simd.store(at, add(sums, load(at)) if onto else sums)
     else:
@@ -130,10 +130,10 @@ def _two_of_four(kind: int, op: Fields, tokens: int) -> None:
         for token in range(0, tokens - 3, 4):
             sums = _tile_four_tokens(kind, tile, codes, groups, x + 4 * token * columns)
             for i in range(4):
-                emit(at + 4 * (token + i) * stride, sums[i], last - row, onto)
+                write_tile(at + 4 * (token + i) * stride, sums[i], last - row, onto)
         for token in range(tokens - tokens % 4, tokens):
             single = _tile_one_token(kind, tile, codes, groups, x + 4 * token * columns)
-            emit(at + 4 * token * stride, single, last - row, onto)
+            write_tile(at + 4 * token * stride, single, last - row, onto)
 
 
 @helper

@@ -15,7 +15,7 @@ from tensorbit.cpu import integers, products, simd, transformer
 from tensorbit.cpu import kv_cache as kv
 from tensorbit.cpu.jit import kernel
 from tensorbit.dtypes import PACKABLE
-from tensorbit.pattern import SPAN, TILE, Array, Operand, ceil_div
+from tensorbit.pattern import STRIP, TILE, Array, Operand, ceil_div
 
 PRODUCT, NORM, BIAS, GATE, REMEMBER, ATTEND, ROUND, INTEGER_PRODUCT = range(8)
 OP_WIDTH = 1 + kv.FIELDS
@@ -113,9 +113,19 @@ def product_op(
     if matrix.columns != x.shape[1] or rows[1] > out.shape[1]:
         raise ValueError(f"cannot multiply {x.shape} by {matrix.columns} columns into {out.shape}")
     if matrix.bits:
-        blobs = address(matrix.values), address(matrix.positions), address(matrix.scales)
-        places = ceil_div(matrix.columns, SPAN), address(records), address(out), out.shape[1], onto
-        return INTEGER_PRODUCT, *integers.Product(*rows, matrix.bits, *blobs, *places)
+        return INTEGER_PRODUCT, *integers.Product(
+            first=rows[0],
+            last=rows[1],
+            function=integers.compiled_product(matrix.packing).address,
+            values=address(matrix.values),
+            positions=address(matrix.positions),
+            scales=address(matrix.scales),
+            strips=ceil_div(matrix.columns, STRIP),
+            records=address(records),
+            out=address(out),
+            stride=out.shape[1],
+            onto=onto,
+        )
     n, m = matrix.pattern or (0, 0)
     return PRODUCT, *products.Fields(
         first=rows[0],

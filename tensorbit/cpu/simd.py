@@ -208,6 +208,11 @@ def floats(builder: Any, at: Any) -> Any:
     return builder.inttoptr(at, F32.as_pointer())
 
 
+@operation(types.CPointer(types.int64), address)
+def int64s(builder: Any, at: Any) -> Any:
+    return builder.inttoptr(at, I64.as_pointer())
+
+
 @operation(types.uint32, address)
 def read_word(builder: Any, at: Any) -> Any:
     return emit_read(builder, at, I32)
@@ -249,6 +254,13 @@ def claim(builder: Any, at: Any, expected: Any) -> Any:
     pointer = builder.inttoptr(at, I64.as_pointer())
     outcome = builder.cmpxchg(pointer, expected, builder.add(expected, I64(1)), "acq_rel", "acquire")
     return builder.extract_value(outcome, 1)
+
+
+@operation(types.void, address, types.int64, types.int64, types.int64)
+def call(builder: Any, function: Any, first: Any, second: Any, third: Any) -> None:
+    """Call the C function at an address."""
+    kind = ir.FunctionType(ir.VoidType(), [I64, I64, I64])
+    builder.call(builder.inttoptr(function, kind.as_pointer()), [first, second, third])
 
 
 @operation(types.void)

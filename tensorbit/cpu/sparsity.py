@@ -4,11 +4,14 @@ Magnitudes are compared as integers: with the sign bit cleared, the bits of a fl
 2:4 has branch-free loops of its own, which LLVM vectorises.
 """
 
+from functools import cache
+from typing import Any
+
 import numpy as np
 from numba import prange
 
 from tensorbit.cpu.jit import helper, kernel
-from tensorbit.pattern import SPAN, TILE, Array
+from tensorbit.pattern import STEP, STRIP, TILE, Array, Packing
 
 
 @helper
@@ -201,22 +204,49 @@ def _bf16(stored: int) -> float:
     return np.int32(np.int32(stored) << 16).view(np.float32)
 
 
-@kernel()
-def expand(values: Array, positions: Array, scales: Array, factors: Array, bits: int, first: int, out: Array) -> None:
-    sparse, padded = len(positions) > 0, np.empty(len(factors), np.float32)
-    for row in range(len(out)):
-        tile, lane = (first + row) // TILE, (first + row) % TILE
-        padded[:] = 0
-        for span in range(scales.shape[1]):
-            scale = _bf16(scales[tile, span, lane])
-            for step in range(SPAN // (8 if sparse else 4)):
-                for i in range(4):
-                    level = np.int32(values[tile, span, step if bits == 8 else step // 2, lane, i])
-                    if bits == 4:
-                        level = (level & 15 ^ 8) - 8 if step % 2 else level >> 4
-                    column = 4 * step + i
-                    if sparse:
-                        column = column // 2 * 4 + (positions[tile, span, step // 4, lane, i] >> step % 4 * 2 & 3)
-                    padded[span * SPAN + column] += np.float32(level) * scale
-        for column in range(out.shape[1]):
-            out[row, column] = padded[column] * _bf16(factors[column]) + np.float32(0)  # never -0
+@helper
+def _field(strip: Array, width: int, first_vector: int, step: int, lane: int, i: int) -> int:
+    """One code's bits in one plane, where `Plane.locate` has them."""
+    bits_before = step * width
+    byte = strip[first_vector + (bits_before >> 3), lane, i]
+    return (byte >> (8 - width - (bits_before & 7))) & ((1 << width) - 1)
+
+
+@cache
+def _expander(packing: Packing) -> Any:
+    bits, table, _, sparse = packing
+    steps, spans = packing.steps, packing.spans
+    low_width = packing.planes[0].width
+    high_vector = packing.planes[-1].first_vector
+    half = 2 ** (bits - 1)
+    level_of = np.array(table or [*range(half), *range(-half, 0)], np.float32)
+
+    @kernel(variant=packing)
+    def expand_rows(values: Array, positions: Array, scales: Array, factors: Array, first: int, out: Array) -> None:
+        padded = np.empty(len(factors), np.float32)
+        for row in range(len(out)):
+            tile, lane = divmod(first + row, TILE)
+            padded[:] = 0
+            for strip in range(values.shape[1]):
+                stored = values[tile, strip]
+                for step in range(steps):
+                    scale = _bf16(scales[tile, strip * spans + step * spans // steps, lane])
+                    for i in range(STEP):
+                        code = _field(stored, low_width, 0, step, lane, i)
+                        if bits > low_width:
+                            code |= _field(stored, bits - low_width, high_vector, step, lane, i) << low_width
+                        column = STEP * step + i
+                        if sparse:
+                            position = (positions[tile, strip, step // 4, lane, i] >> (2 * (step % 4))) & 3
+                            column = column // 2 * 4 + position
+                        padded[strip * STRIP + column] += level_of[code] * scale
+            for column in range(out.shape[1]):
+                out[row, column] = padded[column] * _bf16(factors[column]) + np.float32(0)  # never -0
+
+    return expand_rows
+
+
+def expand(
+    values: Array, positions: Array, scales: Array, factors: Array, packing: Packing, first: int, out: Array
+) -> None:
+    _expander(packing)(values, positions, scales, factors, first, out)

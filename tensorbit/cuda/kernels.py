@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from tensorbit.pattern import SPAN as COLUMNS
-from tensorbit.pattern import TILE, Array
+from tensorbit.pattern import STEP, STRIP, TILE, Array, Packing
 
 THREADS = 256
-SPAN = THREADS // TILE  # groups, or words, that a thread block takes across a tile at once
+ROW_THREADS = THREADS // TILE  # that share one row of a tile
 SWEEP_THREADS = 128  # at least the columns of a sweep's block
 BF16, FP16, FP32 = range(3)
+EACH_BYTE = 0x01010101
 
 device = cuda.jit(device=True)
 
@@ -110,13 +110,13 @@ def pack(n: int, m: int) -> Any:
 
 @cache
 def unpack(n: int, m: int) -> Any:
-    per_word, pitch = 32 // m, SPAN * m + 1
+    per_word, pitch = 32 // m, ROW_THREADS * m + 1
     size = TILE * pitch
 
     @cuda.jit
     def kernel(values: Array, positions: Array, rows: int, groups: int, out: Array) -> None:
         dense = cuda.shared.array(size, np.int32)
-        tile, first = np.int64(cuda.blockIdx.x), np.int64(cuda.blockIdx.y) * SPAN
+        tile, first = np.int64(cuda.blockIdx.x), np.int64(cuda.blockIdx.y) * ROW_THREADS
         lane, g = cuda.threadIdx.x % TILE, first + cuda.threadIdx.x // TILE
         if g < groups:
             word = positions[(tile * ((groups + per_word - 1) // per_word) + g // per_word) * TILE + lane]
@@ -129,10 +129,10 @@ def unpack(n: int, m: int) -> Any:
                 )
                 slot += 1 if used else 0
         cuda.syncthreads()
-        for item in range(cuda.threadIdx.x, TILE * SPAN * m, THREADS):
-            row, column = tile * TILE + item // (SPAN * m), first * m + item % (SPAN * m)
+        for item in range(cuda.threadIdx.x, TILE * ROW_THREADS * m, THREADS):
+            row, column = tile * TILE + item // (ROW_THREADS * m), first * m + item % (ROW_THREADS * m)
             if row < rows and column < groups * m:
-                out[row * groups * m + column] = dense[item // (SPAN * m) * pitch + item % (SPAN * m)]
+                out[row * groups * m + column] = dense[item // (ROW_THREADS * m) * pitch + item % (ROW_THREADS * m)]
 
     return kernel
 
@@ -227,7 +227,7 @@ def _write_tile(total: float, rows: int, out: Array) -> None:
     sums[cuda.threadIdx.x] = total
     cuda.syncthreads()
     if cuda.threadIdx.x < TILE and row < rows:
-        for other in range(1, SPAN):
+        for other in range(1, ROW_THREADS):
             total += sums[other * TILE + cuda.threadIdx.x]
         out[np.int64(cuda.blockIdx.y) * rows + row] = total
 
@@ -239,10 +239,10 @@ def multiply(n: int, m: int, kind: int) -> Any:
 
     @cuda.jit
     def kernel(x: Array, values: Array, positions: Array, rows: int, groups: int, out: Array) -> None:
-        """A block of threads takes one tile for one token; a thread takes every SPAN-th word of a row."""
+        """A block of threads takes one tile for one token; a thread takes every ROW_THREADS-th word of a row."""
         tile, token, lane = np.int64(cuda.blockIdx.x), np.int64(cuda.blockIdx.y), cuda.threadIdx.x % TILE
         words, total = (groups + per_word - 1) // per_word, np.float32(0)
-        for word in range(cuda.threadIdx.x // TILE, words, SPAN):
+        for word in range(cuda.threadIdx.x // TILE, words, ROW_THREADS):
             codes = np.int64(positions[(tile * words + word) * TILE + lane])
             for step in range(per_word):
                 g = word * per_word + step
@@ -263,47 +263,89 @@ def multiply(n: int, m: int, kind: int) -> Any:
     return kernel
 
 
+@device
+def _fields(values: Array, vector: int, width: int, step: int, lane: int) -> int:
+    """One plane's bits of a step's four codes, at the bottom of four bytes. The plane starts at `vector`."""
+    bits_before = step * width
+    word = np.int64(values[(vector + (bits_before >> 3)) * TILE + lane])
+    return (word >> (8 - width - (bits_before & 7))) & (((1 << width) - 1) * EACH_BYTE)
+
+
+@device
+def _byte(word: int, index: int) -> int:
+    return (word >> (8 * index)) & 0xFF
+
+
 @cache
-def _integer_reader(bits: int, sparse: bool) -> Any:
-    steps = 8 if sparse else 16
+def _step_reader(packing: Packing) -> Any:
+    sparse, vectors = packing.sparse, packing.vectors
+    low_width = packing.planes[0].width
+    high_width = packing.bits - low_width
+    high_vector = packing.planes[-1].first_vector
 
     @device
-    def read(values: Array, positions: Array, span: int, lane: int, step: int) -> tuple[int, int]:
-        """One row's step of a span: four levels in bytes, times 16 if of 4 bits, and their places likewise."""
-        word = np.int64(values[((span * steps + step) * bits // 8) * TILE + lane])
-        if bits == 4:
-            word = word << step % 2 * 4 & 0xF0F0F0F0
+    def read(values: Array, positions: Array, strip: int, lane: int, step: int) -> tuple[int, int]:
+        """One row's step of a strip: four codes in the bytes of a word, and their columns in the strip likewise."""
+        codes = _fields(values, strip * vectors, low_width, step, lane)
+        if high_width:
+            codes |= _fields(values, strip * vectors + high_vector, high_width, step, lane) << low_width
         if not sparse:
-            return word, 0x03020100 + 0x04040404 * step
-        fields = np.int64(positions[(span * 2 + step // 4) * TILE + lane]) >> step % 4 * 2 & 0x03030303
-        return word, fields + 0x04040000 + 0x08080808 * step
+            return codes, 0x03020100 + 4 * step * EACH_BYTE
+        word = np.int64(positions[(strip * 2 + step // 4) * TILE + lane])
+        in_group = (word >> (2 * (step % 4))) & (3 * EACH_BYTE)
+        return codes, in_group + 0x04040000 + 8 * step * EACH_BYTE
 
     return read
 
 
-@device
-def _signed_byte(word: int, index: int) -> int:
-    return (word >> 8 * index & 0xFF ^ 0x80) - 0x80
+@cache
+def _level_decoder(packing: Packing) -> Any:
+    even = not packing.table
+    sign_bit = 2 ** (packing.bits - 1)
+    # A table lies in four words. In constant memory, threads that want different entries would take turns.
+    padded = np.zeros(32, np.int8)
+    padded[: len(packing.table)] = packing.table
+    from_0, from_8, from_16, from_24 = padded.view(np.int64).tolist()
+    wide = len(packing.table) > 16
+
+    @device
+    def level_of(code: int) -> int:
+        if even:
+            return (code ^ sign_bit) - sign_bit
+        word = from_8 if code & 8 else from_0
+        if wide and code & 16:
+            word = from_24 if code & 8 else from_16
+        return (_byte(np.int64(word), code & 7) ^ 0x80) - 0x80
+
+    return level_of
 
 
 @cache
-def expand(bits: int, sparse: bool) -> Any:
+def expand(packing: Packing) -> Any:
     """`values` and `positions` come as int32. `out` holds zeros."""
-    read, decode, steps = _integer_reader(bits, sparse), _decoder(BF16), 8 if sparse else 16
+    read = _step_reader(packing)
+    level_of = _level_decoder(packing)
+    decode = _decoder(BF16)
+    steps, spans = packing.steps, packing.spans
 
     @cuda.jit
     def kernel(
         values: Array, positions: Array, scales: Array, factors: Array, first: int, columns: int, out: Array
     ) -> None:
         """A thread takes one step of one row."""
-        spans = len(factors) // COLUMNS
-        row, span, step = _thread() // (spans * steps), _thread() // steps % spans, _thread() % steps
+        strips = len(factors) // STRIP
+        row = _thread() // (strips * steps)
+        strip = _thread() // steps % strips
+        step = _thread() % steps
         if row * columns < len(out):
-            place, lane = (first + row) // TILE * spans + span, (first + row) % TILE
-            scale = decode(np.int64(scales[place * TILE + lane]))
-            levels, places = read(values, positions, place, lane, step)
-            for i in range(4):
-                column, level = span * COLUMNS + (places >> 8 * i & 0xFF), _signed_byte(levels, i) >> 8 - bits
+            stored_strip = (first + row) // TILE * strips + strip
+            lane = (first + row) % TILE
+            span = stored_strip * spans + step * spans // steps
+            scale = decode(np.int64(scales[span * TILE + lane]))
+            codes, in_strip = read(values, positions, stored_strip, lane, step)
+            for i in range(STEP):
+                column = strip * STRIP + _byte(in_strip, i)
+                level = level_of(_byte(codes, i))
                 if column < columns and level:
                     out[row * columns + column] = np.float32(level) * scale * decode(np.int64(factors[column]))
 
@@ -315,43 +357,56 @@ def round_inputs() -> Any:
     decode = _decoder(BF16)
 
     @cuda.jit
-    def kernel(x: Array, factors: Array, columns: int, rounded: Array, units: Array) -> None:
-        """A thread takes one span of one token."""
-        if _thread() < len(units):
-            spans = len(factors) // COLUMNS
-            token, start, peak = _thread() // spans, _thread() % spans * COLUMNS, np.float32(2.0**-100)
-            for column in range(start, min(start + COLUMNS, columns)):
+    def kernel(x: Array, factors: Array, columns: int, rounded: Array, input_scales: Array) -> None:
+        """A thread takes one strip of one token."""
+        if _thread() < len(input_scales):
+            strips = len(factors) // STRIP
+            token = _thread() // strips
+            start = _thread() % strips * STRIP
+            peak = np.float32(2.0**-100)
+            for column in range(start, min(start + STRIP, columns)):
                 size = abs(x[token * columns + column] * decode(np.int64(factors[column])))
-                peak = size if size > peak or size != size else peak
-            gain, units[_thread()] = np.float32(127) / peak, peak * np.float32(1 / 127)
-            for i in range(COLUMNS):
+                if size > peak or size != size:  # NaN reaches the scale
+                    peak = size
+            gain = np.float32(127) / peak
+            input_scales[_thread()] = peak * np.float32(1 / 127)
+            for i in range(STRIP):
                 value = np.float32(0)
                 if start + i < columns and peak < np.inf:
                     value = x[token * columns + start + i] * decode(np.int64(factors[start + i])) * gain
-                rounded[_thread() * COLUMNS + i] = round(value)
+                rounded[_thread() * STRIP + i] = round(value)
 
     return kernel
 
 
 @cache
-def multiply_integers(bits: int, sparse: bool) -> Any:
-    read, decode, steps = _integer_reader(bits, sparse), _decoder(BF16), 8 if sparse else 16
+def multiply_integers(packing: Packing) -> Any:
+    read = _step_reader(packing)
+    level_of = _level_decoder(packing)
+    decode = _decoder(BF16)
+    spans = packing.spans
+    span_steps = packing.steps // spans
 
     @cuda.jit
     def kernel(
-        x: Array, units: Array, values: Array, positions: Array, scales: Array, rows: int, spans: int, out: Array
+        x: Array, x_scales: Array, values: Array, positions: Array, scales: Array, rows: int, strips: int, out: Array
     ) -> None:
-        """A block of threads takes one tile for one token; a thread takes every SPAN-th span of a row."""
-        tile, token, lane = np.int64(cuda.blockIdx.x), np.int64(cuda.blockIdx.y), cuda.threadIdx.x % TILE
+        """A block of threads takes one tile for one token. The threads of a row take its strips in turn."""
+        tile = np.int64(cuda.blockIdx.x)
+        token = np.int64(cuda.blockIdx.y)
+        lane = cuda.threadIdx.x % TILE
         total = np.float32(0)
-        for span in range(cuda.threadIdx.x // TILE, spans, SPAN):
-            place, start, dot = tile * spans + span, (token * spans + span) * COLUMNS, np.int64(0)
-            for step in range(steps):
-                levels, places = read(values, positions, place, lane, step)
-                for i in range(4):
-                    dot += _signed_byte(levels, i) * np.int64(x[start + (places >> 8 * i & 0xFF)])
-            scale = decode(np.int64(scales[place * TILE + lane])) * units[token * spans + span]
-            total += np.float32(dot >> 8 - bits) * scale
+        for strip in range(cuda.threadIdx.x // TILE, strips, ROW_THREADS):
+            stored_strip = tile * strips + strip
+            input_strip = token * strips + strip
+            for span in range(spans):
+                dot = np.int64(0)
+                for step in range(span_steps):
+                    codes, in_strip = read(values, positions, stored_strip, lane, span * span_steps + step)
+                    for i in range(STEP):
+                        dot += level_of(_byte(codes, i)) * np.int64(x[input_strip * STRIP + _byte(in_strip, i)])
+                scale = decode(np.int64(scales[(stored_strip * spans + span) * TILE + lane])) * x_scales[input_strip]
+                total += np.float32(dot) * scale
         _write_tile(total, rows, out)
 
     return kernel

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from tensorbit.cuda import kernels
 from tensorbit.cuda.dispatch import launch as _launch
-from tensorbit.cuda.kernels import SPAN, SWEEP_THREADS, THREADS
+from tensorbit.cuda.kernels import ROW_THREADS, SWEEP_THREADS, THREADS
 from tensorbit.dtypes import PACKABLE
-from tensorbit.pattern import Operand, Packed, ceil_div
+from tensorbit.pattern import STRIP, Operand, Packed, Packing, ceil_div
 
 MAX_GRID_Y = 65535
 
@@ -31,7 +31,7 @@ def pack(weights: Tensor, unsigned: int, n: int, m: int, values: Tensor, positio
 
 def unpack(values: Tensor, positions: Tensor, n: int, m: int, out: Tensor) -> None:
     tiles, groups = values.shape[:2]
-    _launch(kernels.unpack(n, m), (tiles, -(-groups // SPAN)), THREADS, values, positions, len(out), groups, out)
+    _launch(kernels.unpack(n, m), (tiles, -(-groups // ROW_THREADS)), THREADS, values, positions, len(out), groups, out)
 
 
 def check(weights: Tensor, unsigned: int, infinity: int, n: int, m: int, counts: Tensor) -> None:
@@ -66,26 +66,29 @@ def multiply(inputs: Tensor, packed: Packed, out: Tensor) -> None:
 
 
 def _words(values: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
-    """A dense matrix has no positions, and a kernel takes no empty array."""
-    sparse = positions is not None and len(positions)
-    return values.view(torch.int32), (positions if sparse else values).view(torch.int32)  # type: ignore[union-attr]
+    """View both as int32. A kernel takes no empty array, so a dense matrix gives its values twice."""
+    if positions is None or not len(positions):
+        positions = values
+    return values.view(torch.int32), positions.view(torch.int32)
 
 
 def expand(
-    values: Tensor, positions: Tensor, scales: Tensor, factors: Tensor, bits: int, first: int, out: Tensor
+    values: Tensor, positions: Tensor, scales: Tensor, factors: Tensor, packing: Packing, first: int, out: Tensor
 ) -> None:
-    sparse = len(positions) > 0
-    grid = (ceil_div(len(out) * len(factors) // (8 if sparse else 4), THREADS),)
+    steps = len(out) * len(factors) // STRIP * packing.steps
     arguments = *_words(values, positions), scales, factors, first, out.shape[1], out.zero_()
-    _launch(kernels.expand(bits, sparse), grid, THREADS, *arguments)
+    _launch(kernels.expand(packing), (ceil_div(steps, THREADS),), THREADS, *arguments)
 
 
 def multiply_integers(inputs: Tensor, matrix: Operand, out: Tensor) -> None:
     assert matrix.scales is not None and matrix.factors is not None
-    kernel, (tiles, spans) = kernels.multiply_integers(matrix.bits, bool(matrix.pattern)), matrix.values.shape[:2]
+    kernel = kernels.multiply_integers(matrix.packing)
+    tiles, strips = matrix.values.shape[:2]
     weights = *_words(matrix.values, matrix.positions), matrix.scales
     for x, y in _in_grids(inputs, out):
-        rounded, units = x.new_empty(x.shape[0], len(matrix.factors), dtype=torch.int8), x.new_empty(x.shape[0], spans)
-        grid = (ceil_div(units.numel(), THREADS),)
-        _launch(kernels.round_inputs(), grid, THREADS, x, matrix.factors, matrix.columns, rounded, units)
-        _launch(kernel, (tiles, x.shape[0]), THREADS, rounded, units, *weights, out.shape[1], spans, y)
+        tokens = x.shape[0]
+        rounded = x.new_empty(tokens, strips * STRIP, dtype=torch.int8)
+        input_scales = x.new_empty(tokens, strips)
+        grid = (ceil_div(tokens * strips, THREADS),)
+        _launch(kernels.round_inputs(), grid, THREADS, x, matrix.factors, matrix.columns, rounded, input_scales)
+        _launch(kernel, (tiles, tokens), THREADS, rounded, input_scales, *weights, out.shape[1], strips, y)

@@ -1,23 +1,30 @@
-"""The ways in which a container stores a tensor. Each knows its blobs, and how to pack, unpack, check and multiply."""
+"""The ways in which a container stores a tensor. Each knows its blobs, and how to pack, unpack, check and multiply.
+
+Start with `Entry` in entry.py and `Encoded` in base.py. docs/format.md gives the bytes.
+"""
 
 from dataclasses import replace
 
 from tensorbit.encodings.base import Encoded
 from tensorbit.encodings.dense import Dense
 from tensorbit.encodings.entry import Entry
-from tensorbit.encodings.integer import Integer
+from tensorbit.encodings.integer import KNOWN_BY_BITS, Integer, NamedInteger
 from tensorbit.encodings.nm import Sparse
 from tensorbit.pattern import Array
 
 __all__ = ["ENCODINGS", "Dense", "Encoded", "Entry", "Integer", "Sparse", "encode", "encoding_of"]
 
-ENCODINGS: dict[str, type[Encoded]] = {encoding.name: encoding for encoding in (Dense, Sparse, Integer)}
+ENCODINGS: dict[str, type[Encoded]] = {encoding.name: encoding for encoding in (Dense, Sparse, Integer, NamedInteger)}
 
 
 def encoding_of(entry: Entry) -> type[Encoded]:
-    return Integer if entry.bits else Sparse if entry.packable else Dense
+    if entry.number_format is None:
+        return Sparse if entry.packable else Dense
+    plain_names = [row.name for row in KNOWN_BY_BITS.values()]
+    return Integer if entry.number_format.name in plain_names else NamedInteger
 
 
 def encode(entry: Entry, array: Array) -> Encoded:
-    """From values in the source's shape, without loss."""
-    return (Sparse if entry.packable else Dense).encode(replace(entry, number_format=None), array)
+    """Store values that have the source's shape, without loss."""
+    encoding = Sparse if entry.packable else Dense
+    return encoding.encode(replace(entry, number_format=None), array)

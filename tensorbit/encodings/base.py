@@ -1,7 +1,8 @@
 """What every encoding offers."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from tensorbit.encodings.entry import Entry
 from tensorbit.pattern import Array, Operand
+
+Product = Callable[[Array], Array]
 
 
 class Layout(NamedTuple):
@@ -28,18 +31,23 @@ class Encoded(ABC):
 
     @staticmethod
     @abstractmethod
-    def parse(plain: Entry, fields: dict[str, Any]) -> Entry | None:
+    def parse(plain: Entry, fields: Mapping[str, object]) -> Entry | None:
         """Complete an entry from an index's fields. None if they are malformed."""
 
     @staticmethod
     @abstractmethod
-    def fields(entry: Entry) -> dict[str, Any]:
+    def fields(entry: Entry) -> dict[str, int | str]:
         """What `parse` reads."""
 
     @staticmethod
     @abstractmethod
     def layout(entry: Entry) -> dict[str, Layout]:
         """Each blob, in the order in which they are stored."""
+
+    @classmethod
+    def stored_bytes(cls, entry: Entry) -> int:
+        """The size of the blobs, without a container's padding."""
+        return sum(math.prod(blob.shape) * np.dtype(blob.dtype).itemsize for blob in cls.layout(entry).values())
 
     @abstractmethod
     def decode(self) -> Array:
@@ -62,7 +70,7 @@ class Encoded(ABC):
         """The matrix, as the compiled products take it."""
 
     @abstractmethod
-    def product(self, first: int, last: int, threads: int) -> Callable[[Array], Array]:
+    def product(self, first: int, last: int, threads: int) -> Product:
         """fp32 tensors [tokens, columns] times the transpose of some rows of the matrix, which is never expanded."""
 
     def to(self, device: Any) -> Self:

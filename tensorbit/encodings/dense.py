@@ -1,14 +1,14 @@
 """Every value, as the source has it."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from tensorbit import kernels
 from tensorbit.dtypes import DTYPES, PACKABLE, to_numpy, to_torch
-from tensorbit.encodings.base import Encoded, Layout
+from tensorbit.encodings.base import Encoded, Layout, Product
 from tensorbit.encodings.entry import Entry
 from tensorbit.pattern import Array, Operand
 
@@ -26,11 +26,11 @@ class Dense(Encoded):
     name = "dense"
 
     @staticmethod
-    def parse(plain: Entry, fields: dict[str, Any]) -> Entry:
+    def parse(plain: Entry, fields: Mapping[str, object]) -> Entry:
         return plain
 
     @staticmethod
-    def fields(entry: Entry) -> dict[str, Any]:
+    def fields(entry: Entry) -> dict[str, int | str]:
         return {}
 
     @staticmethod
@@ -53,7 +53,7 @@ class Dense(Encoded):
     def operand(self) -> Operand:
         return Operand(self.entry.matrix[1], self.entry.dtype, self.blobs["values"])
 
-    def product(self, first: int, last: int, threads: int) -> Callable[[Array], Array]:
+    def product(self, first: int, last: int, threads: int) -> Product:
         weight = to_torch(self.blobs["values"], self.entry.dtype).reshape(self.entry.matrix)[first:last]
         return partial(_multiply, weight, self.entry.dtype, threads)
 

@@ -1,37 +1,90 @@
-"""Integers of 4 or 8 bits, times a scale for each span of a row and a factor for each column."""
+"""Integers of a few bits, times a scale for each span of a row and a factor for each column."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from tensorbit import kernels
 from tensorbit.dtypes import PACKABLE, narrow
-from tensorbit.encodings.base import Encoded, Layout
+from tensorbit.encodings.base import Encoded, Layout, Product
 from tensorbit.encodings.dense import NOT_FINITE, is_finite
 from tensorbit.encodings.entry import Entry
 from tensorbit.encodings.nm import Sparse
-from tensorbit.number_formats import BY_BITS
-from tensorbit.pattern import SPAN, TILE, Array, Operand, Pattern, ceil_div
+from tensorbit.errors import TensorbitError
+from tensorbit.number_formats import FORMATS, INT4, INT8, NumberFormat
+from tensorbit.pattern import STEP, STRIP, TILE, Array, Operand, Packing, Pattern, ceil_div
 
 TWO_OF_FOUR = Pattern(2, 4)
-ONE = 0x3F80  # in bf16
+BF16_ONE = 0x3F80
 CHUNK = 1 << 22  # values expanded at once
+KNOWN_BY_BITS = {4: INT4, 8: INT8}  # what the `integer` encoding means by its `bits`, in every release
 
 
-def _has_positions(entry: Entry) -> bool:
-    """Other patterns store their zeros: at 4 bits a mask would save little, and its products would be slower."""
-    return entry.pattern is not None and entry.pattern.within_two_of_four
+def _packing(entry: Entry) -> Packing:
+    """Only 2:4 stores positions. For other patterns they would save little, and make products slower."""
+    row = entry.number_format
+    assert row is not None
+    sparse = entry.pattern is not None and entry.pattern.within_two_of_four
+    return Packing(row.bits, row.table, row.span, sparse)
 
 
-def _tiled(matrix: np.ndarray, spans: int) -> np.ndarray:
-    """[rows, values] as [tiles, spans, steps, TILE, 4]."""
-    return matrix.reshape(len(matrix) // TILE, TILE, spans, -1, 4).transpose(0, 2, 3, 1, 4)
+def _padded(matrix: np.ndarray, column_unit: int = STRIP) -> np.ndarray:
+    """Fill a matrix up with zeros, to whole tiles and strips."""
+    rows, columns = matrix.shape
+    return np.pad(matrix, ((0, -rows % TILE), (0, -columns % column_unit)))
+
+
+def _tiled(matrix: np.ndarray, strips: int) -> np.ndarray:
+    """View [rows, stored values] as [tiles, strips, steps, TILE, STEP]."""
+    return matrix.reshape(len(matrix) // TILE, TILE, strips, -1, STEP).transpose(0, 2, 3, 1, 4)
+
+
+def _codes(levels: np.ndarray, row: NumberFormat, stored: np.ndarray | bool) -> np.ndarray:
+    """The code of each level, as uint8. Wherever `stored` is true, the level must be one of the row's."""
+    if row.even:
+        codes = levels.view(np.uint8) & (2**row.bits - 1)
+        unknown = (levels < row.levels[0]) | (levels > row.levels[-1])
+    else:
+        code_of = np.zeros(256, np.uint8)  # a negative level counts from the end
+        code_of[list(row.levels)] = range(len(row.levels))
+        codes = code_of[levels]
+        unknown = np.array(row.table, np.int8)[codes] != levels
+    unknown &= stored
+    if unknown.any():
+        raise ValueError(f"{levels[unknown][0]} is not a level of {row.name}")
+    return codes
+
+
+def _pack_codes(codes: np.ndarray, packing: Packing) -> np.ndarray:
+    """Spread [tiles, strips, steps, TILE, STEP] over the bit planes."""
+    values = np.zeros((*codes.shape[:2], packing.vectors, TILE, STEP), np.uint8)
+    for plane in packing.planes:
+        for step in range(packing.steps):
+            vector, shift = plane.locate(step)
+            field = (codes[:, :, step] >> plane.low_bit) & (2**plane.width - 1)
+            values[:, :, vector] |= field << shift
+    return values.view(np.int8)
+
+
+def _pack_positions(kept: np.ndarray, strips: int) -> np.ndarray:
+    """From a padded 2:4 mask. A byte holds the positions of four steps, lowest bits first."""
+    in_group = np.tile(np.arange(4, dtype=np.uint8), kept.shape[1] // 4)
+    positions = np.broadcast_to(in_group, kept.shape)[kept]
+    steps = _tiled(positions.reshape(len(kept), -1), strips)
+    return steps[:, :, 0::4] | steps[:, :, 1::4] << 2 | steps[:, :, 2::4] << 4 | steps[:, :, 3::4] << 6
+
+
+def _unpack_positions(packed: np.ndarray) -> np.ndarray:
+    """The two kept columns of each group, as [padded rows, groups, 2]."""
+    steps = np.stack([(packed >> shift) & 3 for shift in (0, 2, 4, 6)], axis=3)  # [tiles, strips, 2, 4, TILE, STEP]
+    return np.moveaxis(steps, 4, 1).reshape(len(packed) * TILE, -1, 2)
 
 
 class Integer(Encoded):
+    """A matrix in any number format. Under this name, the index gives only the bits: see `NamedInteger`."""
+
     name = "integer"
 
     @staticmethod
@@ -39,115 +92,183 @@ class Integer(Encoded):
         return entry.dtype in PACKABLE and entry.count > 0 and len(entry.shape) >= 2
 
     @staticmethod
-    def parse(plain: Entry, fields: dict[str, Any]) -> Entry | None:
-        match fields:
-            case {"bits": bits, "transposed": bool(flipped)} if type(bits) is int and bits in BY_BITS:
-                entry = (
-                    Sparse.parse(plain, fields) if {"n", "m"} & fields.keys() else replace(plain, transposed=flipped)
-                )
-                return replace(entry, number_format=BY_BITS[bits]) if entry and Integer.suits(entry) else None
-        return None
+    def parse(plain: Entry, fields: Mapping[str, object]) -> Entry | None:
+        bits = fields.get("bits")
+        if type(bits) is not int or bits not in KNOWN_BY_BITS:
+            return None
+        return _parse_matrix(plain, fields, KNOWN_BY_BITS[bits])
 
     @staticmethod
-    def fields(entry: Entry) -> dict[str, Any]:
-        return {"bits": entry.bits, "transposed": entry.transposed, **(Sparse.fields(entry) if entry.pattern else {})}
+    def fields(entry: Entry) -> dict[str, int | str]:
+        assert entry.bits is not None
+        return {"bits": entry.bits, **_matrix_fields(entry)}
 
     @staticmethod
     def layout(entry: Entry) -> dict[str, Layout]:
-        assert entry.bits is not None
-        tiles, spans, sparse = ceil_div(entry.matrix[0], TILE), ceil_div(entry.matrix[1], SPAN), _has_positions(entry)
-        return {
-            "values": Layout("i1", (tiles, spans, entry.bits * (1 if sparse else 2), TILE, 4)),
-            **({"positions": Layout("u1", (tiles, spans, 2, TILE, 4))} if sparse else {}),
-            "scales": Layout("<i2", (tiles, spans, TILE)),
-            "factors": Layout("<i2", (spans * SPAN,)),
-        }
+        packing = _packing(entry)
+        rows, columns = entry.matrix
+        tiles = ceil_div(rows, TILE)
+        strips = ceil_div(columns, STRIP)
+        layout = {"values": Layout("i1", (tiles, strips, packing.vectors, TILE, STEP))}
+        if packing.sparse:
+            layout["positions"] = Layout("u1", (tiles, strips, 2, TILE, STEP))
+        layout["scales"] = Layout("<i2", (tiles, strips * packing.spans, TILE))
+        layout["factors"] = Layout("<i2", (strips * STRIP,))
+        return layout
 
     @classmethod
     def of(
         cls, entry: Entry, levels: np.ndarray, scales: np.ndarray, factors: np.ndarray, mask: np.ndarray | None = None
     ) -> Self:
-        """From int8 [rows, columns], and the bits of bf16 [rows, spans] and [columns].
+        """Pack int8 levels [rows, columns], and the bits of bf16 scales [rows, spans] and factors [columns].
 
         A pruned matrix needs its `mask`, which is True where a weight is kept.
         """
-        (rows, columns), spans = levels.shape, scales.shape[1]
-        levels, blobs = np.pad(levels, ((0, -rows % TILE), (0, -columns % SPAN))), {}
-        if _has_positions(entry):
+        assert entry.number_format is not None
+        packing = _packing(entry)
+        columns = levels.shape[1]
+        strips = ceil_div(columns, STRIP)
+        if scales.shape != (len(levels), ceil_div(columns, packing.span)):
+            raise ValueError(f"{scales.shape} scales do not fit {levels.shape} levels in spans of {packing.span}")
+        stored = mask if mask is not None and entry.pattern == TWO_OF_FOUR else True
+        codes = _padded(_codes(levels, entry.number_format, stored))
+        if packing.sparse:
             assert mask is not None
-            # A sparser pattern, and the padding, are filled up to two places in each four.
-            kept = kernels.choose_mask(np.pad(mask, ((0, -rows % TILE), (0, -columns % SPAN))), TWO_OF_FOUR)
-            places = np.broadcast_to(np.arange(spans * SPAN).astype(np.uint8) & 3, kept.shape)[kept]
-            levels, places = levels[kept].reshape(len(kept), -1), _tiled(places.reshape(len(kept), -1), spans)
-            blobs["positions"] = sum(places[:, :, step::4] << 2 * step for step in range(4))
-        values = _tiled(levels, spans)
-        values = values[:, :, ::2] << 4 | values[:, :, 1::2] & 15 if entry.bits == 4 else values
-        scales = np.pad(scales, ((0, -rows % TILE), (0, 0))).reshape(-1, TILE, spans).transpose(0, 2, 1)
-        blobs = {"values": values, **blobs, "scales": scales, "factors": np.pad(factors, (0, -columns % SPAN))}
+            # A sparser pattern, and the padding, are filled up to two columns of each four.
+            kept = kernels.choose_mask(_padded(mask), TWO_OF_FOUR)
+            blobs = {
+                "values": _pack_codes(_tiled(codes[kept].reshape(len(kept), -1), strips), packing),
+                "positions": _pack_positions(kept, strips),
+            }
+        else:
+            blobs = {"values": _pack_codes(_tiled(codes, strips), packing)}
+        blobs["scales"] = _padded(scales, packing.spans).reshape(-1, TILE, strips * packing.spans).transpose(0, 2, 1)
+        blobs["factors"] = np.pad(factors, (0, -columns % STRIP))
         return cls(entry, {key: np.ascontiguousarray(blob) for key, blob in blobs.items()})
 
     def parts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """What `of` takes."""
-        (rows, columns), scales, factors = self.entry.matrix, self.blobs["scales"], self.blobs["factors"]
-        ones = {"scales": np.full_like(scales, ONE), "factors": np.full_like(factors, ONE)}
-        levels = replace(self, blobs=self.blobs | ones).exact(0, rows).astype(np.int8)
-        return levels, scales.transpose(0, 2, 1).reshape(-1, scales.shape[1])[:rows], factors[:columns]
+        """The levels, scales and factors, as `of` takes them."""
+        rows, columns = self.entry.matrix
+        scales, factors = self.blobs["scales"], self.blobs["factors"]
+        unscaled = self.operand()._replace(
+            scales=np.full_like(scales, BF16_ONE), factors=np.full_like(factors, BF16_ONE)
+        )
+        levels = kernels.expand(unscaled, 0, rows).astype(np.int8)
+        by_row = scales.transpose(0, 2, 1).reshape(-1, scales.shape[1])
+        return levels, by_row[:rows, : ceil_div(columns, unscaled.span)], factors[:columns]
 
     def mask(self) -> np.ndarray | None:
-        pattern, rows = self.entry.pattern, self.entry.matrix[0]
+        pattern = self.entry.pattern
+        rows, columns = self.entry.matrix
         if pattern is None:
             return None
         if pattern != TWO_OF_FOUR:  # its positions are not stored, or are filled up
             return kernels.choose_mask(self.exact(0, rows), pattern)
-        filled = {key: np.full_like(self.blobs[key], ONE) for key in ("scales", "factors")}
-        filled["values"] = np.full_like(self.blobs["values"], -1)
-        return replace(self, blobs=self.blobs | filled).exact(0, rows) != 0
+        pairs = _unpack_positions(self.blobs["positions"])[:rows, : columns // 4]
+        in_group = np.arange(4, dtype=np.uint8)
+        kept = (pairs[..., :1] == in_group) | (pairs[..., 1:] == in_group)
+        return kept.reshape(rows, columns)
 
     def operand(self, first: int = 0, last: int | None = None) -> Operand:
-        """From the start of `first`'s tile up to the row `last`."""
-        assert self.entry.bits is not None
+        """The rows from the start of `first`'s tile up to `last`."""
+        packing = _packing(self.entry)
         tiles = slice(first // TILE, None if last is None else ceil_div(last, TILE))
-        values, scales, factors = self.blobs["values"][tiles], self.blobs["scales"][tiles], self.blobs["factors"]
-        pattern, positions = (
-            (TWO_OF_FOUR, self.blobs["positions"][tiles]) if _has_positions(self.entry) else (None, None)
-        )
         return Operand(
-            self.entry.matrix[1], self.entry.dtype, values, pattern, positions, self.entry.bits, scales, factors
+            columns=self.entry.matrix[1],
+            dtype=self.entry.dtype,
+            values=self.blobs["values"][tiles],
+            pattern=TWO_OF_FOUR if packing.sparse else None,
+            positions=self.blobs["positions"][tiles] if packing.sparse else None,
+            bits=packing.bits,
+            scales=self.blobs["scales"][tiles],
+            factors=self.blobs["factors"],
+            table=packing.table,
+            span=packing.span,
         )
 
     def exact(self, first: int, last: int) -> Array:
-        """Rows of the matrix in fp32, which holds each product of integer, scale and factor exactly."""
+        """Rows of the matrix in fp32, which holds each product of level, scale and factor exactly."""
         return kernels.expand(self.operand(first, last), first % TILE, last - first)
 
+    def _chunks(self, first: int, last: int) -> list[tuple[int, int]]:
+        """Cut a range of rows into some that are small enough to expand."""
+        rows = ceil_div(CHUNK, self.entry.matrix[1])
+        return [(start, min(start + rows, last)) for start in range(first, last, rows)]
+
     def _narrowed(self, first: int, last: int) -> Array:
-        step = ceil_div(CHUNK, self.entry.matrix[1])
-        starts = range(first, last, step) or [first]
-        parts = [narrow(self.exact(at, min(at + step, last)), self.entry.dtype) for at in starts]
-        return kernels.concatenate(parts)
+        """Rows of the matrix in the source's type."""
+        chunks = self._chunks(first, last) or [(first, last)]  # no rows still have a shape
+        return kernels.concatenate([narrow(self.exact(*chunk), self.entry.dtype) for chunk in chunks])
 
     def decode(self) -> Array:
         return self.entry.from_matrix(self._narrowed(0, self.entry.matrix[0]))
 
     def rows(self, start: int, stop: int) -> Array:
         rows = self.entry.matrix_rows(start, stop)
-        return self.entry.from_matrix(self._narrowed(*rows)) if rows else self.decode()[start:stop]
+        if rows is None:
+            return self.decode()[start:stop]
+        return self.entry.from_matrix(self._narrowed(*rows))
+
+    def _positions_rise(self) -> bool:
+        packed = self.blobs["positions"]
+        fields = (packed & (3 << shift) for shift in (0, 2, 4, 6))
+        return all((field[..., 0::2] < field[..., 1::2]).all() for field in fields)
 
     def fault(self) -> str | None:
-        entry, (rows, columns) = self.entry, self.entry.matrix
         if not all(is_finite(self.blobs[key], "bf16") for key in ("scales", "factors")):
             return NOT_FINITE
-        broken, step = f"breaks its {entry.pattern} pattern. Prune it again.", ceil_div(CHUNK, columns)
-        if (places := self.blobs.get("positions")) is not None:
-            fields = (places & 3 << shift for shift in range(0, 8, 2))
-            if not all((field[..., ::2] < field[..., 1::2]).all() for field in fields):
+        broken = f"breaks its {self.entry.pattern} pattern. Prune it again."
+        if "positions" in self.blobs and not self._positions_rise():
+            return broken
+        for chunk in self._chunks(0, self.entry.matrix[0]):
+            crowded, infinite = kernels.check(self.exact(*chunk), self.entry.pattern, "fp32")
+            if crowded:
                 return broken
-        for first in range(0, rows, step):
-            crowded, infinite = kernels.check(self.exact(first, min(first + step, rows)), entry.pattern, "fp32")
-            if crowded or infinite:
-                return broken if crowded else NOT_FINITE
+            if infinite:
+                return NOT_FINITE
         return None
 
-    def product(self, first: int, last: int, threads: int) -> Callable[[Array], Array]:
-        tiles, skipped = self.operand(first, last), first % TILE  # the first tile may begin with another expert
-        multiply = partial(kernels.multiply_integers, matrix=tiles, rows=last - first + skipped, threads=threads)
-        return lambda inputs: multiply(inputs)[:, skipped:].contiguous()
+    def product(self, first: int, last: int, threads: int) -> Product:
+        tiles = self.operand(first, last)
+        skipped = first % TILE  # the first tile may begin with rows of another expert
+
+        def multiply(inputs: Array) -> Array:
+            out = kernels.multiply_integers(inputs, tiles, skipped + last - first, threads)
+            return out[:, skipped:].contiguous()
+
+        return multiply
+
+
+class NamedInteger(Integer):
+    """The same blobs, under an index entry that names their number format."""
+
+    name = "named-integer"
+
+    @staticmethod
+    def parse(plain: Entry, fields: Mapping[str, object]) -> Entry | None:
+        name = fields.get("format")
+        if not isinstance(name, str):
+            return None
+        if name not in FORMATS:
+            raise TensorbitError(f"This model has weights in the number format {name!r}. Upgrade Tensorbit.")
+        return _parse_matrix(plain, fields, FORMATS[name])
+
+    @staticmethod
+    def fields(entry: Entry) -> dict[str, int | str]:
+        assert entry.number_format is not None
+        return {"format": entry.number_format.name, **_matrix_fields(entry)}
+
+
+def _matrix_fields(entry: Entry) -> dict[str, int | str]:
+    return Sparse.fields(entry) if entry.pattern else {"transposed": entry.transposed}
+
+
+def _parse_matrix(plain: Entry, fields: Mapping[str, object], row: NumberFormat) -> Entry | None:
+    transposed = fields.get("transposed")
+    if not isinstance(transposed, bool):
+        return None
+    is_pruned = "n" in fields or "m" in fields
+    entry = Sparse.parse(plain, fields) if is_pruned else replace(plain, transposed=transposed)
+    if entry is None or not Integer.suits(entry):
+        return None
+    return replace(entry, number_format=row)

@@ -1,14 +1,14 @@
 """The kept values of an N:M matrix, in their source's type, and their positions."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from tensorbit import kernels
 from tensorbit.dtypes import itemsize
-from tensorbit.encodings.base import Encoded, Layout
+from tensorbit.encodings.base import Encoded, Layout, Product
 from tensorbit.encodings.dense import NOT_FINITE, is_finite
 from tensorbit.encodings.entry import Entry
 from tensorbit.pattern import MAX_M, TILE, Array, Operand, Packed, Pattern
@@ -29,7 +29,7 @@ class Sparse(Encoded):
     name = "nm"
 
     @staticmethod
-    def parse(plain: Entry, fields: dict[str, Any]) -> Entry | None:
+    def parse(plain: Entry, fields: Mapping[str, object]) -> Entry | None:
         match fields:
             case {"n": n, "m": m, "transposed": bool(flipped)} if type(n) is type(m) is int and 0 < n < m <= MAX_M:
                 entry = replace(plain, pattern=Pattern(n, m), transposed=flipped)
@@ -37,7 +37,7 @@ class Sparse(Encoded):
         return None
 
     @staticmethod
-    def fields(entry: Entry) -> dict[str, Any]:
+    def fields(entry: Entry) -> dict[str, int | str]:
         assert entry.pattern is not None
         return {"n": entry.pattern.n, "m": entry.pattern.m, "transposed": entry.transposed}
 
@@ -86,7 +86,7 @@ class Sparse(Encoded):
     def operand(self) -> Operand:
         return self.packed.operand()
 
-    def product(self, first: int, last: int, threads: int) -> Callable[[Array], Array]:
+    def product(self, first: int, last: int, threads: int) -> Product:
         multiply, skipped = kernels.product(self.packed.tiles(first, last), threads), first % TILE
         # The first tile may begin with rows of another expert.
         return (lambda inputs: multiply(inputs)[:, skipped:].contiguous()) if skipped else multiply

@@ -13,6 +13,15 @@ from types import SimpleNamespace
 from numba import cuda, float32, int8, int16, int32, int64
 
 from tensorbit.cuda import kernels
+from tensorbit.pattern import Packing
+
+PATTERNS = [(2, 4), (8, 16), (31, 32)]
+PACKINGS = [
+    *(Packing(bits, (), 64, sparse) for bits, sparse in product((4, 8), (True, False))),
+    Packing(6, (), 64, sparse=False),
+    Packing(3, tuple(range(-100, 100, 25)), 64, sparse=True),
+    Packing(5, tuple(range(-128, 128, 8)), 32, sparse=False),
+]
 
 
 def signatures(n, m):
@@ -29,21 +38,21 @@ def signatures(n, m):
         yield "multiply", kernels.multiply(n, m, kind), (floats, stored, words, int64, int64, floats)
 
 
-def integer_signatures(bits, sparse):
+def integer_signatures(packing):
     floats, words, halves = float32[::1], int32[::1], int16[::1]
-    yield "expand", kernels.expand(bits, sparse), (words, words, halves, halves, int64, int64, floats)
+    yield "expand", kernels.expand(packing), (words, words, halves, halves, int64, int64, floats)
     arguments = int8[::1], floats, words, words, halves, int64, int64, floats
-    yield "multiply_integers", kernels.multiply_integers(bits, sparse), arguments
+    yield "multiply_integers", kernels.multiply_integers(packing), arguments
 
 
 def every_kernel():
     yield "round_inputs", kernels.round_inputs(), (float32[::1], int16[::1], int64, int8[::1], float32[::1])
-    for family, cases in (
-        (signatures, ((2, 4), (8, 16), (31, 32))),
-        (integer_signatures, product((4, 8), (True, False))),
-    ):
-        for case in cases:
-            yield from ((f"{name} {case}", *rest) for name, *rest in family(*case))
+    for pattern in PATTERNS:
+        for name, kernel, signature in signatures(*pattern):
+            yield f"{name} {pattern}", kernel, signature
+    for packing in PACKINGS:
+        for name, kernel, signature in integer_signatures(packing):
+            yield f"{name} {packing}", kernel, signature
 
 
 def assemble(ptx, architecture):

@@ -23,8 +23,8 @@ CASES += [] if SIMULATED else [(Pattern(2, 4), 4099, 1027), (Pattern(8, 16), 300
 cases = pytest.mark.parametrize("pattern, rows, groups", CASES, ids=str)
 
 
-def same(ours, theirs):
-    return ours.device.type == DEVICE.type and (to_numpy(ours) == bits(theirs)).all()
+def same(on_cuda, on_cpu):
+    return on_cuda.device.type == DEVICE.type and (to_numpy(on_cuda) == bits(on_cpu)).all()
 
 
 @cases
@@ -32,48 +32,49 @@ def same(ours, theirs):
 def test_moving_values(pattern, rows, groups, dtype):
     """numpy arrays always go to the CPU kernels, and torch tensors here to the CUDA ones."""
     weights = twins.awkward(rows, groups * pattern.m, dtype)
-    host, there = to_numpy(weights), weights.to(DEVICE)
-    ours, theirs = kernels.pack(there, pattern, dtype), kernels.pack(host, pattern, dtype)
-    assert same(ours.values, theirs.values) and same(ours.positions, theirs.positions)
-    assert same(kernels.select(there, pattern), kernels.select(host, pattern))
-    assert same(kernels.unpack(ours), kernels.unpack(theirs))
+    host, moved = to_numpy(weights), weights.to(DEVICE)
+    on_cuda, on_cpu = kernels.pack(moved, pattern, dtype), kernels.pack(host, pattern, dtype)
+    assert same(on_cuda.values, on_cpu.values) and same(on_cuda.positions, on_cpu.positions)
+    assert same(kernels.select(moved, pattern), kernels.select(host, pattern))
+    assert same(kernels.unpack(on_cuda), kernels.unpack(on_cpu))
     inputs = twins.awkward(2, groups * pattern.m, "fp32")
-    expected = torch.from_numpy(kernels.multiply(inputs.numpy(), theirs))
-    torch.testing.assert_close(kernels.multiply(inputs.to(DEVICE), ours).cpu(), expected, atol=1e-3, rtol=1e-4)
+    expected = torch.from_numpy(kernels.multiply(inputs.numpy(), on_cpu))
+    # Here and below, the back ends add up in different orders, in fp32.
+    torch.testing.assert_close(kernels.multiply(inputs.to(DEVICE), on_cuda).cpu(), expected, atol=1e-3, rtol=1e-4)
     weights[0, 0], weights[-1, -1] = torch.inf, torch.nan
     assert kernels.check(weights.to(DEVICE), pattern, dtype) == kernels.check(to_numpy(weights), pattern, dtype)
 
 
 @pytest.mark.parametrize("pattern", [Pattern(2, 4), None], ids=str)
-@pytest.mark.parametrize("width", [4, 8])
-def test_integers(width, pattern):
+@pytest.mark.parametrize("name", twins.NUMBER_FORMATS)
+def test_integers(name, pattern):
     rows, columns = (19, 72) if SIMULATED else (1027, 4100)
-    host, weights = twins.integers(rows, columns, width, pattern)
-    there, inputs = host.to(DEVICE), twins.off_the_ties(1 if SIMULATED else 9, host)
-    assert torch.equal(there.exact(3, rows).cpu(), weights[3:])
+    host, weights = twins.integers(rows, columns, twins.NUMBER_FORMATS[name], pattern)
+    moved, inputs = host.to(DEVICE), twins.off_the_ties(1 if SIMULATED else 9, host)
+    assert torch.equal(moved.exact(3, rows).cpu(), weights[3:])
     expected = twins.integer_product(inputs, weights, host)
-    ours = there.product(0, rows, 1)(inputs.to(DEVICE)).cpu()
-    assert (ours - expected).abs().max() < 1e-4 * expected.abs().max()
+    on_cuda = moved.product(0, rows, 1)(inputs.to(DEVICE)).cpu()
+    assert (on_cuda - expected).abs().max() < 1e-4 * expected.abs().max()
 
 
 @cases
 def test_project(pattern, rows, groups):
     host = [twins.awkward(rows, groups * pattern.m, "fp32", seed) for seed in range(4)]
-    there = [array.to(DEVICE, copy=True) for array in host]
-    for step, target, sparse, dual in (there, [array.numpy() for array in host]):
+    moved = [array.to(DEVICE, copy=True) for array in host]
+    for step, target, sparse, dual in (moved, [array.numpy() for array in host]):
         kernels.project(step, target, 0.75, pattern, sparse, dual)
-    assert torch.equal(there[2].cpu(), host[2])
-    torch.testing.assert_close([array.cpu() for array in there], host)
+    assert torch.equal(moved[2].cpu(), host[2])
+    torch.testing.assert_close([array.cpu() for array in moved], host)
 
 
 @cases
 def test_sweep(pattern, rows, groups):
     width = min(groups, 128 // pattern.m) * pattern.m
     host, factor = twins.awkward(min(rows, 2 if SIMULATED else 64), width, "fp32"), twins.upper_factor(width)
-    there = host.to(DEVICE, copy=True)
-    ours = kernels.sweep(there, factor.to(DEVICE), pattern)
-    theirs = torch.from_numpy(kernels.sweep(host.numpy(), factor.numpy(), pattern))
-    torch.testing.assert_close((there.cpu(), ours.cpu()), (host, theirs), atol=1e-4, rtol=1e-4)
+    moved = host.to(DEVICE, copy=True)
+    on_cuda = kernels.sweep(moved, factor.to(DEVICE), pattern)
+    on_cpu = torch.from_numpy(kernels.sweep(host.numpy(), factor.numpy(), pattern))
+    torch.testing.assert_close((moved.cpu(), on_cuda.cpu()), (host, on_cpu), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("strategy, solver", [("Iterative", "project"), ("OneShot", "sweep")])
@@ -85,14 +86,20 @@ def test_prune_stage(tmp_path, monkeypatch, strategy, solver):
     settings = {"until": "merge", "strategy": strategy, "shards": 1, "calibration": tiny.make_text(tmp_path / "text")}
     settings["evaluation"] = tiny.make_text(tmp_path / "other", 1)
     monkeypatch.setattr(solvers, "STEPS_PER_PENALTY", 1)
-    used, start = set(), launch._launch
-    monkeypatch.setattr(launch, "_launch", lambda kernel, *rest: used.add(kernel) or start(kernel, *rest))
-    ours = tiny.run_jobs(source, tmp_path / "cuda", device="cuda", **settings)
+    used = set()
+    real_launch = launch._launch
+
+    def recording_launch(kernel, *arguments):
+        used.add(kernel)
+        real_launch(kernel, *arguments)
+
+    monkeypatch.setattr(launch, "_launch", recording_launch)
+    on_cuda = tiny.run_jobs(source, tmp_path / "cuda", device="cuda", **settings)
     assert {getattr(launch.kernels, name)(2, 4) for name in (solver, "pack", "check")} <= used
     used.clear()
     monkeypatch.setitem(os.environ, "NUMBA_ENABLE_CUDASIM", "0")
-    theirs = tiny.run_jobs(source, tmp_path / "cpu", device="cpu", **settings)
+    on_cpu = tiny.run_jobs(source, tmp_path / "cpu", device="cpu", **settings)
     assert not used
-    for difference in compare(Container(ours.model), Container(theirs.model), 2e-3):
+    for difference in compare(Container(on_cuda.model), Container(on_cpu.model), 2e-3):
         # A real GPU rounds its products otherwise, which may tip a near tie.
         assert difference.same if SIMULATED else difference.mask_agreement > 0.85

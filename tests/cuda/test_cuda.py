@@ -16,8 +16,10 @@ from tensorbit.errors import TensorbitError
 
 HERE = Path(__file__).parent
 ON_DEVICE = [sys.executable, "-m", "pytest", "-q", HERE / "on_device.py"]
+FACTORIES = [name for name, value in vars(kernels).items() if hasattr(value, "cache_info") and name[0] != "_"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("selection", ["prune_stage", "not prune_stage"])
 def test_cuda_kernels_in_the_simulator(selection):
     assert " passed" in tiny.call([*ON_DEVICE, "-k", selection], tiny.ROOT, NUMBA_ENABLE_CUDASIM="1").stdout
@@ -28,9 +30,10 @@ def test_cuda_kernels_on_the_gpu():
     assert " passed" in tiny.call(ON_DEVICE, tiny.ROOT).stdout
 
 
+@pytest.mark.slow
 def test_cuda_kernels_compile_without_spills():
     reports = json.loads(tiny.call([sys.executable, HERE / "compile_all.py"], tiny.ROOT).stdout)
-    assert len(reports) == 96
+    assert {report["kernel"].split()[0] for report in reports} == set(FACTORIES)
     assert [report for report in reports if not report["spills"] or any(report["spills"])] == []
 
 
@@ -42,6 +45,7 @@ def test_cuda_is_refused_without_a_gpu_and_auto_says_why(llama, tmp_path):
     assert choose_device("auto").name == "cpu" and "CUDA" in choose_device("auto").reason
 
 
+@pytest.mark.slow
 def test_cuda_out_of_memory_names_the_setting_and_keeps_blocks(llama, tmp_path, monkeypatch):
     run = BlockPruner.run
 
@@ -56,17 +60,19 @@ def test_cuda_out_of_memory_names_the_setting_and_keeps_blocks(llama, tmp_path, 
     assert sorted(path.name for path in tmp_path.rglob("block-*")) == ["block-0.part", "block-1.part"]
 
 
+@pytest.mark.slow
 def test_cuda_path_leaves_no_tensor_on_the_wrong_device():
     """In a process of its own, since it registers a device with torch."""
-    assert "4 passed" in tiny.call([sys.executable, "-m", "pytest", "-q", HERE / "placement.py"], tiny.ROOT).stdout
+    assert " passed" in tiny.call([sys.executable, "-m", "pytest", "-q", HERE / "placement.py"], tiny.ROOT).stdout
 
 
+@pytest.mark.slow
 def test_cuda_kernels_launch_through_numba_on_a_stand_in_driver(tmp_path):
     printed = tiny.call([sys.executable, HERE / "on_driver.py"], tiny.ROOT, **stand_in.build(tmp_path)).stdout
-    factories = [name for name, value in vars(kernels).items() if hasattr(value, "cache_info") and name[0] != "_"]
-    assert printed.split() == sorted(factories)
+    assert printed.split() == sorted(FACTORIES)
 
 
+@pytest.mark.slow
 def test_cuda_driver_that_is_too_old_is_named(tmp_path):
     script = "import torch, tensorbit.cli.main as c; torch.version.cuda = '13.0'; raise SystemExit(c.main(['doctor']))"
     printed = tiny.call([sys.executable, "-c", script], tmp_path, STAND_IN_CUDA="12040", **stand_in.build(tmp_path))
