@@ -76,15 +76,16 @@ def test_answers_equal_plain_transformers(tmp_path, monkeypatch, family, chat):
     source = tiny.make_model(tmp_path / "source", family, chat=chat, eos_token_id=list(range(250, 258)))
     monkeypatch.setattr(residency, "MOST_ROWS", 8)
     probes = load_probes("shipped")[5::20]
-    found = ask(Network(Checkpoint(source)), probes, "test")["answers"]
+    found = ask(Network(Checkpoint(source)), probes, "test").answers
     tokenizer, model = transformers.AutoTokenizer.from_pretrained(source), tiny.reference(source)
     for probe, answer in zip(probes, found, strict=True):
         prompt = f"<user>{probe.prompt}\n<assistant>" if chat else f"Question: {probe.prompt}\nAnswer:"
         ids = tokenizer(prompt, return_tensors="pt")
         new = model.generate(**ids, do_sample=False, max_new_tokens=20 if probe.answers else 150)[0, len(ids[0]) :]
         ended = new[-1] >= 250
-        assert (answer["text"], answer["ended"]) == (tokenizer.decode(new[new < 250]).strip(), ended)
-    assert (family, chat) != ("llama", True) or len({answer["ended"] for answer in found}) == 2
+        assert (answer.text, answer.ended) == (tokenizer.decode(new[new < 250]).strip(), ended)
+    if (family, chat) == ("llama", True):  # at least one case must cover both ways in which an answer stops
+        assert {answer.ended for answer in found} == {True, False}
 
 
 def test_a_model_beyond_memory_skips_them_and_says_so(llama, results, monkeypatch, capsys):

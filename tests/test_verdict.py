@@ -1,6 +1,7 @@
 """The verdict, the gates, and `tensorbit eval`."""
 
 import json
+import math
 import re
 import shutil
 
@@ -11,18 +12,24 @@ from test_report import Page
 
 from tensorbit import TensorbitError
 from tensorbit.data.probes import load_probes
+from tensorbit.evaluate.advice import advice
 from tensorbit.evaluate.answers import ask
+from tensorbit.evaluate.results import Answer, Answers, Quality
 from tensorbit.evaluate.verdict import Assessment
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.models.network import Network
+from tensorbit.provenance import Compression
+from tensorbit.report.summary import assessment_lines
+
+MAGNITUDE = Compression(sparsity="2:4", ignore=[], keep_dense=0, method="magnitude")
 
 
 def answers(right=range(20), ended=20, looping=0):
-    questions = [{"prompt": "?", "answers": ["yes"], "text": "yes" * (i in right), "ended": True} for i in range(40)]
+    questions = [Answer(prompt="?", answers=["yes"], text="yes" if i in right else "", ended=True) for i in range(40)]
     turns = [
-        {"prompt": "!", "answers": [], "text": "so on " * 9 * (i < looping), "ended": i < ended} for i in range(20)
+        Answer(prompt="!", answers=[], text="so on " * 9 if i < looping else "", ended=i < ended) for i in range(20)
     ]
-    return {"answers": questions + turns, "chat": True}
+    return Answers(answers=questions + turns, chat=True)
 
 
 @pytest.mark.parametrize(
@@ -33,25 +40,37 @@ def answers(right=range(20), ended=20, looping=0):
         (0.1, answers(range(2)), "damaged", "keeps 10%"),
         (0.1, answers(ended=4), "damaged", "ends 4 turns"),
         (0.1, answers(looping=13), "damaged", "loops on 13 of 20"),
-        (0.7, {"skipped": "too large"}, "degraded", "KL divergence of 0.700"),
+        (0.7, Answers(skipped="too large"), "degraded", "KL divergence of 0.700"),
         (float("nan"), answers(), "damaged", "KL divergence of nan"),
     ],
 )
 def test_the_worst_sign_decides(kl, compressed, verdict, reason):
-    found = Assessment({"kl_divergence": kl, "top1_agreement": 1}, answers(), compressed, {"method": "magnitude"})
-    assert re.match(f"verdict +{verdict}: .*{reason}", found.summary()[0])
-    assert found.advice()[:1] == ["method=ehap"] * (verdict != "close") and found.passes == (verdict != "damaged")
+    quality = Quality(kl_divergence=kl, top1_agreement=1)
+    assessment = Assessment(quality, answers(), compressed, MAGNITUDE)
+    assert re.match(f"verdict +{verdict}: .*{reason}", next(assessment_lines(assessment)))
+    assert assessment.passes == (verdict != "damaged")
+    if verdict == "close":
+        assert advice(assessment) == []
+    else:
+        assert advice(assessment)[0] == "method=ehap"
+
+
+def test_a_divergence_that_is_not_finite_survives_its_file(tmp_path):
+    Quality(kl_divergence=math.nan, top1_agreement=0).write(tmp_path / "quality.json")
+    assert json.loads((tmp_path / "quality.json").read_text()).keys() == {"kl_divergence", "top1_agreement"}
+    assert math.isnan(Quality.read(tmp_path / "quality.json").kl_divergence)
 
 
 @pytest.fixture
 def probes(llama, tmp_path):
     """Questions whose right answer is whatever the dense model says."""
-    said = ask(Network(Checkpoint(llama)), load_probes("shipped")[:200:10], "test")["answers"]
-    rows = [{"prompt": row["prompt"], "answers": [row["text"]]} for row in said] + [{"prompt": "=<script>"}]
+    dense = ask(Network(Checkpoint(llama)), load_probes("shipped")[:200:10], "test").answers
+    rows = [{"prompt": answer.prompt, "answers": [answer.text]} for answer in dense] + [{"prompt": "=<script>"}]
     (tmp_path / "probes.json").write_text(json.dumps(rows))
     return tmp_path / "probes.json"
 
 
+@pytest.mark.slow
 def test_a_run_and_eval_agree_and_gates_rerun_only_the_report(llama, results, probes, cli, tmp_path, capsys):
     run = tiny.run_jobs(llama, results, probes=probes)
     printed = capsys.readouterr().out.strip()
@@ -81,6 +100,7 @@ def test_a_run_and_eval_agree_and_gates_rerun_only_the_report(llama, results, pr
     assert tiny.run_jobs(llama, results, probes=probes, max_kl=9).ran == ["report"]
 
 
+@pytest.mark.slow
 def test_a_sweep_marks_the_smallest_model_that_passes(llama, results):
     def table(**gate):
         run = tiny.run_jobs(llama, results, sparsity=["6:8", "2:4", "1:4"], **gate)

@@ -1,22 +1,34 @@
-"""`tensorbit eval`."""
+"""`tensorbit eval` says whether a compressed model still works.
+
+The modules that load torch are imported inside functions, after `prepare_process` has set the threads.
+"""
 
 import argparse
 import json
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tensorbit import hub
 from tensorbit.artifacts import holding, user_cache, wait_for_lock
 from tensorbit.cli.common import Parser, add_supplies, json_on_failure, path
 from tensorbit.data.probes import load_probes
 from tensorbit.errors import TensorbitError
+from tensorbit.evaluate.verdict import Assessment
 from tensorbit.machine import available_cores, prepare_process
 from tensorbit.progress import printable
 from tensorbit.recipe import Recipe, parse_recipes
+from tensorbit.report.evidence import assessment_json
+from tensorbit.report.summary import assessment_lines, summary_line
 
-# flag: the workflow's setting, and help
+if TYPE_CHECKING:
+    from tensorbit.evaluate.harness import TaskMetrics
+    from tensorbit.formats.store import Store
+
+# Each flag has the workflow's setting that it stands for, and its help.
 SETTINGS = {
     "text": ("evaluation", "a held-out text file, or a folder of images (default: the source's own text)"),
     "text-column": ("text_column", "the column or key that holds the text"),
@@ -31,12 +43,38 @@ SETTINGS = {
 }
 
 
+@dataclass
+class Outcome:
+    assessment: Assessment | None = None  # with --against
+    tasks: dict[str, "TaskMetrics"] = field(default_factory=dict)  # with --tasks: of "compressed", and of any "dense"
+
+    def as_json(self) -> object:
+        fields: dict[str, object] = {"ok": True}
+        if self.assessment:
+            fields |= assessment_json(self.assessment)
+        if self.tasks:
+            fields["tasks"] = self.tasks
+        return _finite(fields)
+
+    def lines(self) -> Iterator[str]:
+        if self.assessment:
+            yield from assessment_lines(self.assessment)
+        for task, metrics in self.tasks.get("compressed", {}).items():
+            for metric, value in metrics.items():
+                if "_stderr" in metric:
+                    continue
+                text = f"{task} {metric.removesuffix(',none')} {value:.4f}"
+                if "dense" in self.tasks:
+                    text += f" (dense {self.tasks['dense'][task][metric]:.4f})"
+                yield summary_line("task", text)
+
+
 def _parser() -> Parser:
     parser = Parser(prog="tensorbit eval", description="Say whether a compressed model still works.")
     parser.add_argument("file", type=path, help="a container, or a transformers folder")
     parser.add_argument("--against", metavar="SOURCE", help="the dense model: a folder, a container or a Hub id")
-    for flag, (key, text) in SETTINGS.items():
-        parser.add_argument(f"--{flag}", dest=key, help=text)
+    for flag, (setting, help_text) in SETTINGS.items():
+        parser.add_argument(f"--{flag}", dest=setting, help=help_text)
     parser.add_argument("--tasks", nargs="+", default=[], help="lm-evaluation-harness's tasks (the `eval` extra)")
     parser.add_argument("--include-path", type=path, help="a folder with tasks of your own")
     parser.add_argument("--limit", type=int, help="the most examples of each task")
@@ -49,20 +87,25 @@ def eval(arguments: list[str]) -> None:
     parser = _parser()
     options = parser.parse(arguments)
     options.tasks = [name for word in options.tasks for name in word.split(",") if name]
-    if not options.against and (not options.tasks or options.max_kl or options.min_kept):
+    needs_dense_model = not options.tasks or options.max_kl or options.min_kept
+    if needs_dense_model and not options.against:
         parser.error("name the dense model with --against")
     if options.limit is not None and options.limit < 1:
         parser.error("--limit must be 1 or more")
     with json_on_failure(options.json):
-        found, lines = _measure(options)
-    print(json.dumps({"ok": True, **_finite(found)}) if options.json else printable("\n".join(lines)), flush=True)
-    if missed := found.get("missed_gates"):
-        raise TensorbitError(f"The model misses a gate: {'; '.join(missed)}.")
+        outcome = _measure(options)
+    if options.json:
+        print(json.dumps(outcome.as_json()), flush=True)
+    else:
+        print(printable("\n".join(outcome.lines())), flush=True)
+    if outcome.assessment and outcome.assessment.missed_gates:
+        raise TensorbitError(f"The model misses a gate: {'; '.join(outcome.assessment.missed_gates)}.")
 
 
-def _measure(options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
-    (recipe,) = parse_recipes({key: getattr(options, key) for key, _ in SETTINGS.values()})
-    probes, threads = load_probes(recipe.probes), recipe.threads or available_cores()
+def _measure(options: argparse.Namespace) -> Outcome:
+    (recipe,) = parse_recipes({setting: getattr(options, setting) for setting, _ in SETTINGS.values()})
+    probes = load_probes(recipe.probes)
+    threads = recipe.threads or available_cores()
     if options.tasks and not find_spec("lm_eval"):
         raise TensorbitError("--tasks needs the `eval` extra. Install tensorbit[eval].")
     prepare_process(threads)
@@ -71,50 +114,44 @@ def _measure(options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     from tensorbit.runtime.runner import Runner
     from tensorbit.stages.assess import assess
 
-    stores = {"compressed": ensure_tokenizer(open_runnable(options.file, options.config, options.tokenizer))}
-    if options.tasks:
+    compressed = ensure_tokenizer(open_runnable(options.file, options.config, options.tokenizer))
+    if options.tasks:  # a wrong name is refused before the costly work
         from tensorbit.evaluate import harness
 
         manager = harness.find_tasks(options.tasks, options.include_path)
-    found: dict[str, Any] = {}
-    lines: list[str] = []
+
+    outcome = Outcome()
+    stores = {"compressed": compressed}
     if options.against:
-        source = _source(options.against, stores["compressed"].provenance)
-        stores["dense"] = ensure_tokenizer(open_runnable(source))
-        assessment = assess(stores["dense"], stores["compressed"], recipe, probes, bool(options.sequence_length))
-        found, lines = assessment.as_json(), assessment.summary()
+        dense = ensure_tokenizer(open_runnable(_find_source(options.against, compressed)))
+        stores["dense"] = dense
+        outcome.assessment = assess(dense, compressed, recipe, probes, exact_length=bool(options.sequence_length))
     if options.tasks:
-        found["tasks"] = {
-            side: harness.run_tasks(Runner(store, recipe.device, threads), options.tasks, manager, options.limit)
-            for side, store in stores.items()
-        }
-        lines += _task_lines(**found["tasks"])
-    return found, lines
+        for side, store in stores.items():
+            outcome.tasks[side] = harness.run_tasks(
+                Runner(store, recipe.device, threads), options.tasks, manager, options.limit
+            )
+    return outcome
 
 
-def _task_lines(compressed: dict[str, Any], dense: dict[str, Any] | None = None) -> list[str]:
-    return [
-        f"task        {task} {name.removesuffix(',none')} {value:.4f}"
-        + (f" (dense {dense[task][name]:.4f})" if dense else "")
-        for task, metrics in compressed.items()
-        for name, value in metrics.items()
-        if "_stderr" not in name
-    ]
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+def _finite(value: object) -> object:
+    """Replace NaN and infinity, which JSON lacks, by null."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
-def _source(name: str, provenance: dict[str, Any]) -> Path:
-    """A Hub id is fetched into the user's cache, at the commit that the model was made from."""
-    if path(name).exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(".tbm"):
+def _find_source(name: str, compressed: "Store") -> Path:
+    """A Hub id is fetched into the user's cache, at the commit that the compressed model was made from."""
+    looks_like_path = name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(".tbm")
+    if looks_like_path or path(name).exists():
         return path(name)
-    made_from = provenance.get("source", {})
-    pinned = hub.pin_model(name, (made_from.get("name") == name and made_from.get("revision")) or Recipe.revision, {})
+    revision = Recipe.revision
+    if compressed.source_name == name:
+        revision = compressed.provenance["source"].get("revision") or revision
+    pinned = hub.pin_model(name, revision, {})
     folder = user_cache() / "tensorbit/models" / str(pinned["revision"])
     with holding(wait_for_lock(folder / ".lock")):
         hub.Repository(name, pinned["revision"]).fetch_all(pinned["files"], folder)

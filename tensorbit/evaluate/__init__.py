@@ -1,1 +1,4 @@
-"""What a compressed model lost, and the report that says so."""
+"""Measure what a compressed model lost against its dense source, and judge whether it still works.
+
+Start at `verdict.Assessment`. It reads the records of `results.py`, which `divergence.py` and `answers.py` produce.
+"""

@@ -1,84 +1,123 @@
-"""Put the probes to a model, greedily, and note what it says."""
+"""Put the probes to a model, with greedy decoding, and record its answers."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from tensorbit.data.probes import Probe
+from tensorbit.evaluate.results import Answer, Answers
 from tensorbit.models import residency
 from tensorbit.models.batch_generation import BatchRow, SampleToken, generate_batch
 from tensorbit.models.network import Network
 from tensorbit.models.vocabulary import Vocabulary, shared_prefix
 from tensorbit.progress import Progress, size
 
-QUESTION_TOKENS, INSTRUCTION_TOKENS = 20, 150
-COMPLETION = "Question: ", "\nAnswer:"  # around a probe, for a model that cannot chat
-NEXT_QUESTION = "\nQuestion"
+QUESTION_TOKENS = 20
+INSTRUCTION_TOKENS = 150
+COMPLETION = "Question: ", "\nAnswer:"  # goes around a probe, for a model that cannot chat
+NEXT_QUESTION = "\nQuestion"  # ends the answer of such a model
+NEXT_QUESTION_TOKENS = 12  # enough to spell it
 
 
 @dataclass
 class _Reply:
+    """An answer while it is generated."""
+
+    probe: Probe
     prompt: list[int]
-    limit: int
+    max_tokens: int
     tokens: list[int] = field(default_factory=list)
     ended: bool = False
 
+    @property
+    def positions(self) -> int:
+        return len(self.prompt) + self.max_tokens
 
-def ask(network: Network, probes: list[Probe], label: str) -> dict[str, Any]:
-    """Either `answers`, one for each probe, or why they were `skipped`."""
-    if not probes or not network.modality.causal:
-        return {"skipped": f"the model {network.modality.purpose}" if probes else "`probes` is none"}
-    rough, network.precision = network.precision, torch.float32
-    if not (network.device.type == "cpu" and residency.fits(network)):  # fp32 gives what tb-run would
-        network.precision = rough
+
+def ask(network: Network, probes: list[Probe], label: str) -> Answers:
+    """Answer each probe, or say why they are skipped. `label` names the progress bar."""
+    if not probes:
+        return Answers(skipped="`probes` is none")
+    if not network.modality.causal:
+        return Answers(skipped=f"the model {network.modality.purpose}")
+    _prefer_fp32(network)
     if not residency.fits(network):
-        return {"skipped": f"the model's {size(residency.weight_bytes(network))} do not fit in memory"}
+        return Answers(skipped=f"the model's {size(residency.weight_bytes(network))} do not fit in memory")
+
     vocabulary = Vocabulary(network.store)
-    replies = [_prepare(probe, vocabulary, network.context) for probe in probes]
-    if max(max(reply.prompt) for reply in replies) >= network.model.config.get_text_config().vocab_size:
-        return {"skipped": "the tokenizer gives tokens that the model lacks"}
-    if crowded := sum(reply.limit < 1 for reply in replies):
-        return {"skipped": f"{crowded} of them are longer than the model's {network.context} positions"}
+    replies = [_start_reply(probe, vocabulary, network.context) for probe in probes]
+    largest_token = max(max(reply.prompt) for reply in replies)
+    if largest_token >= network.model.config.get_text_config().vocab_size:
+        return Answers(skipped="the tokenizer gives tokens that the model lacks")
+    too_long = [reply for reply in replies if reply.max_tokens < 1]
+    if too_long:
+        return Answers(skipped=f"{len(too_long)} of them are longer than the model's {network.context} positions")
+
     residency.load_whole(network)
-    _generate(network, vocabulary, sorted(replies, key=lambda reply: -len(reply.prompt) - reply.limit), label)
-    answers = []
-    for probe, reply in zip(probes, replies, strict=True):
-        text = vocabulary.tokenizer.decode(reply.tokens)
-        text = text if vocabulary.turn else text.partition(NEXT_QUESTION)[0]
-        answers.append({**probe._asdict(), "text": text.strip(), "ended": reply.ended})
-    return {"answers": answers, "chat": bool(vocabulary.turn)}
+    _generate(network, vocabulary, replies, label)
+    return Answers(answers=[_as_answer(reply, vocabulary) for reply in replies], chat=bool(vocabulary.turn))
 
 
-def _prepare(probe: Probe, vocabulary: Vocabulary, context: int) -> _Reply:
-    prompt = vocabulary.encode(probe.prompt.join(vocabulary.turn or COMPLETION), special=not vocabulary.turn)
-    return _Reply(prompt, min(QUESTION_TOKENS if probe.answers else INSTRUCTION_TOKENS, context - len(prompt)))
+def _prefer_fp32(network: Network) -> None:
+    """On the CPU, fp32 gives the answers that tb-run would. It is used if the model then still fits."""
+    if network.device.type != "cpu":
+        return
+    previous = network.precision
+    network.precision = torch.float32
+    if not residency.fits(network):
+        network.precision = previous
+
+
+def _start_reply(probe: Probe, vocabulary: Vocabulary, context: int) -> _Reply:
+    before, after = vocabulary.turn or COMPLETION
+    prompt = vocabulary.encode(before + probe.prompt + after, special=not vocabulary.turn)
+    max_tokens = QUESTION_TOKENS if probe.answers else INSTRUCTION_TOKENS
+    return _Reply(probe, prompt, min(max_tokens, context - len(prompt)))
+
+
+def _as_answer(reply: _Reply, vocabulary: Vocabulary) -> Answer:
+    text = vocabulary.tokenizer.decode(reply.tokens)
+    if not vocabulary.turn:
+        text = text.partition(NEXT_QUESTION)[0]
+    return Answer(prompt=reply.probe.prompt, answers=reply.probe.answers, text=text.strip(), ended=reply.ended)
 
 
 def _generate(network: Network, vocabulary: Vocabulary, replies: list[_Reply], label: str) -> None:
-    """`replies` come longest first."""
+    batches = _batches(network, replies)
+    progress = Progress(label, sum(batch[0].positions for batch in batches))
+    for batch in batches:
+        for group in _groups_with_a_prefix(batch):
+            prefix = shared_prefix([reply.prompt for reply in group])
+            rows = [_decode(reply, len(prefix), vocabulary) for reply in group]
+            generate_batch(network, prefix, rows, batch[0].positions, on_step=progress.advance)
+
+
+def _batches(network: Network, replies: list[_Reply]) -> list[list[_Reply]]:
+    """Split the replies into batches that fit in memory. The first reply of each is its longest."""
+    waiting = sorted(replies, key=lambda reply: reply.positions, reverse=True)
     batches = []
-    while replies:
-        longest = len(replies[0].prompt) + replies[0].limit
-        rows = residency.batch_rows(network, longest)
-        batches.append((replies[:rows], longest))
-        replies = replies[rows:]
-    progress = Progress(label, sum(longest for _, longest in batches))
-    for batch, longest in batches:
-        prefix = shared_prefix([reply.prompt for reply in batch])
-        for alike in [batch] if prefix else ([reply] for reply in batch):  # a template may open with the user's words
-            prefix = shared_prefix([reply.prompt for reply in alike])
-            scripts = [_answer(reply, len(prefix), vocabulary) for reply in alike]
-            generate_batch(network, prefix, scripts, longest, on_step=progress.advance)
+    while waiting:
+        rows = residency.batch_rows(network, waiting[0].positions)
+        batches.append(waiting[:rows])
+        waiting = waiting[rows:]
+    return batches
 
 
-def _answer(reply: _Reply, fed: int, vocabulary: Vocabulary) -> BatchRow:
-    yield from reply.prompt[fed:]
-    while len(reply.tokens) < reply.limit and not reply.ended:
+def _groups_with_a_prefix(batch: list[_Reply]) -> list[list[_Reply]]:
+    """A batch needs a shared prefix. It has none if the template opens with the user's words."""
+    if shared_prefix([reply.prompt for reply in batch]):
+        return [batch]
+    return [[reply] for reply in batch]
+
+
+def _decode(reply: _Reply, prefix_length: int, vocabulary: Vocabulary) -> BatchRow:
+    yield from reply.prompt[prefix_length:]
+    while len(reply.tokens) < reply.max_tokens and not reply.ended:
         token = yield SampleToken(0)
         if token in vocabulary.turn_ends:
             reply.ended = True
             return
         reply.tokens.append(token)
-        reply.ended = not vocabulary.turn and NEXT_QUESTION in vocabulary.tokenizer.decode(reply.tokens[-12:])
+        if not vocabulary.turn:
+            reply.ended = NEXT_QUESTION in vocabulary.tokenizer.decode(reply.tokens[-NEXT_QUESTION_TOKENS:])
         yield token

@@ -1,46 +1,70 @@
-"""How far a model's predictions are from the dense model's, on held-out samples."""
+"""Measure how far a model's predictions are from the dense model's, on held-out samples."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tensorbit.evaluate.agreement import MEASURES
+from tensorbit.evaluate.agreement import agreement
+from tensorbit.evaluate.results import Quality
 from tensorbit.models.network import OUTSIDE
 from tensorbit.models.streaming import Streamer
 
-ROWS = 256  # of logits at a time
+CHUNK_ROWS = 256  # of logits at a time
+MAX_LOSS = 700  # its exponential still fits in a float
 
 
-def divergence(
-    dense: Streamer, dense_final: Tensor, compressed: Streamer, labels: Sequence[int] = ()
-) -> dict[str, float]:
-    """`dense_final` is the output of the dense model's last block."""
-    final, modality = compressed.through("evaluate"), dense.network.modality
+@dataclass
+class _Sums:
+    """Running sums over the predicted tokens."""
+
+    tokens: int = 0
+    kl_divergence: float = 0.0
+    top1_matches: float = 0.0
+    dense_loss: float = 0.0
+    compressed_loss: float = 0.0
+
+    def add(self, dense_logits: Tensor, compressed_logits: Tensor, targets: Tensor) -> None:
+        dense = dense_logits.log_softmax(-1)
+        compressed = compressed_logits.log_softmax(-1)
+        targets = targets.to(dense.device)[:, None]
+        self.tokens += len(targets)
+        self.kl_divergence += (dense.exp() * (dense - compressed)).sum().item()
+        self.top1_matches += (dense.argmax(-1) == compressed.argmax(-1)).sum().item()
+        self.dense_loss -= dense.gather(1, targets).sum().item()
+        self.compressed_loss -= compressed.gather(1, targets).sum().item()
+
+
+def divergence(dense: Streamer, dense_final: Tensor, compressed: Streamer, labels: Sequence[int] = ()) -> Quality:
+    """Run the compressed model and compare it. `dense_final` is the output of the dense model's last block."""
+    compressed_final = compressed.through("evaluate")
+    modality = dense.network.modality
+    samples = range(len(compressed_final))
     with dense.network.loaded(OUTSIDE), compressed.network.loaded(OUTSIDE):
-        pairs = ((dense.logits(i, dense_final[i]), compressed.logits(i, final[i])) for i in range(len(final)))
-        if not modality.causal:
-            theirs, ours = (torch.cat(rows).cpu() for rows in zip(*pairs, strict=True))
-            return MEASURES[modality.task](theirs, ours, torch.tensor(labels))
-        sums: Counter[str] = Counter()
-        for window, (theirs, ours) in zip(dense.inputs, pairs, strict=True):
-            for rows in zip(theirs[:-1].split(ROWS), ours[:-1].split(ROWS), window[1:].split(ROWS), strict=True):
-                sums.update(_compare(*rows))
-    found = {name: sums[name] / sums["count"] for name in ("kl_divergence", "top1_agreement")}
-    return found | {
-        f"{side}_perplexity": math.exp(min(sums[side] / sums["count"], 700)) for side in ("dense", "pruned")
-    }
+        # Generators, since the logits of all windows would not fit in memory.
+        dense_logits = (dense.logits(index, dense_final[index]) for index in samples)
+        compressed_logits = (compressed.logits(index, compressed_final[index]) for index in samples)
+        if modality.causal:
+            return _compare_next_tokens(dense.inputs, dense_logits, compressed_logits)
+        dense_rows = torch.cat(list(dense_logits)).cpu()
+        compressed_rows = torch.cat(list(compressed_logits)).cpu()
+        return agreement(modality.task, dense_rows, compressed_rows, torch.tensor(labels))
 
 
-def _compare(dense: Tensor, pruned: Tensor, labels: Tensor) -> dict[str, float]:
-    dense, pruned = dense.log_softmax(-1), pruned.log_softmax(-1)
-    sums = {
-        "count": float(len(dense)),
-        "kl_divergence": (dense.exp() * (dense - pruned)).sum().item(),
-        "top1_agreement": (dense.argmax(-1) == pruned.argmax(-1)).sum().item(),
-    }
-    for side, values in (("dense", dense), ("pruned", pruned)):
-        sums[side] = -values.gather(1, labels.to(values.device)[:, None]).sum().item()
-    return sums
+def _compare_next_tokens(
+    windows: Tensor, dense_logits: Iterable[Tensor], compressed_logits: Iterable[Tensor]
+) -> Quality:
+    sums = _Sums()
+    for window, dense, compressed in zip(windows, dense_logits, compressed_logits, strict=True):
+        targets = window[1:]
+        for start in range(0, len(targets), CHUNK_ROWS):
+            rows = slice(start, min(start + CHUNK_ROWS, len(targets)))
+            sums.add(dense[rows], compressed[rows], targets[rows])
+    return Quality(
+        kl_divergence=sums.kl_divergence / sums.tokens,
+        top1_agreement=sums.top1_matches / sums.tokens,
+        dense_perplexity=math.exp(min(sums.dense_loss / sums.tokens, MAX_LOSS)),
+        pruned_perplexity=math.exp(min(sums.compressed_loss / sums.tokens, MAX_LOSS)),
+    )

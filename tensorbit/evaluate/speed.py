@@ -1,4 +1,4 @@
-"""A quick reading of decoding speed. The models take turns, so whatever else the machine does slows them alike."""
+"""Take a quick reading of decoding speed. The models take turns, so a busy machine slows them alike."""
 
 import statistics
 import time
@@ -7,20 +7,24 @@ from collections.abc import Sequence
 from tensorbit.runtime.generation import Generation
 from tensorbit.runtime.runner import Runner
 
-ROUNDS, TOKENS = 5, 8
-SECONDS = 6.0  # after which a slow model's round, and the rounds, are cut short
+ROUNDS = 5
+ROUND_TOKENS = 8
+BUDGET_SECONDS = 6.0  # for all rounds; a slow model's round is cut short at half of it
 
 
 def decoding_speeds(models: Sequence[Runner]) -> list[float]:
-    """Each one's median tokens a second."""
-    rounds, began = [[_round(model) for model in models]], time.monotonic()
-    while len(rounds) < ROUNDS and min(rounds[-1]) > TOKENS / SECONDS and time.monotonic() - began < SECONDS:
-        rounds.append([_round(model) for model in models])
+    """Return each model's median tokens per second."""
+    rounds = [[_time_round(model) for model in models]]
+    deadline = time.monotonic() + BUDGET_SECONDS  # the first round, which may compile, does not count
+    while len(rounds) < ROUNDS and time.monotonic() < deadline:
+        if min(rounds[-1]) <= ROUND_TOKENS / BUDGET_SECONDS:  # another round would take the whole budget
+            break
+        rounds.append([_time_round(model) for model in models])
     return [statistics.median(speeds) for speeds in zip(*rounds, strict=True)]
 
 
-def _round(model: Runner) -> float:
-    for _ in model.run(Generation([0], TOKENS + 1, model.engine.context)):
-        if model.statistics.step_seconds > SECONDS / 2:
+def _time_round(model: Runner) -> float:
+    for _ in model.run(Generation([0], ROUND_TOKENS + 1, model.engine.context)):
+        if model.statistics.step_seconds > BUDGET_SECONDS / 2:
             break
     return model.statistics.tokens_per_second

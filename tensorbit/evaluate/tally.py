@@ -1,74 +1,120 @@
 """Mark the answers to the probes, and count them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Self
 
 from tensorbit.data.probes import words
+from tensorbit.evaluate.results import Answer, Answers
 
-RUN, REPEATED = 4, 0.4  # a loop is an answer in which over this share of the runs of four words repeat
+NGRAM = 4  # words
+LOOP_SHARE = 0.4  # an answer loops if over this share of its n-grams are repeats
+UNSPACED_SCRIPTS = "\u0e00"  # Thai, the first script in Unicode that has no spaces between words
 
 
 def is_right(text: str, answers: list[str]) -> bool:
-    """Whether one of the answers appears as whole words. Scripts without spaces, and signs, match anywhere."""
-    for answer in answers:
-        spaced = words(answer) and max(words(answer)) < "\u0e00"
-        if f" {words(answer)} " in f" {words(text)} " if spaced else answer in text:
-            return True
-    return False
+    return any(_contains(text, answer) for answer in answers)
+
+
+def _contains(text: str, answer: str) -> bool:
+    """An answer must appear as whole words. Symbols, and scripts without spaces, match anywhere."""
+    answer_words = words(answer)
+    if not answer_words or max(answer_words) >= UNSPACED_SCRIPTS:
+        return answer in text
+    return f" {answer_words} " in f" {words(text)} "
 
 
 def loops(text: str) -> bool:
     parts = text.split()
-    runs = [tuple(parts[start : start + RUN]) for start in range(len(parts) - RUN + 1)]
-    return len(runs) - len(set(runs)) > REPEATED * len(runs)
+    ngrams = [tuple(parts[start : start + NGRAM]) for start in range(len(parts) - NGRAM + 1)]
+    repeats = len(ngrams) - len(set(ngrams))
+    return repeats > LOOP_SHARE * len(ngrams)
 
 
 @dataclass(frozen=True)
-class Marked:
+class MarkedAnswer:
     text: str
-    right: bool
-    ended: bool
-    loops: bool
+    right: bool = False
+    ended: bool = False
+    loops: bool = False
 
     @classmethod
-    def of(cls, answer: dict[str, Any]) -> "Marked":
-        text, question = answer["text"], bool(answer["answers"])  # a question's answer is cut too short to judge more
+    def of(cls, answer: Answer) -> Self:
+        if answer.answers:  # a question's answer is cut too short to tell whether it ends or loops
+            return cls(answer.text, right=is_right(answer.text, answer.answers))
+        return cls(answer.text, ended=answer.ended, loops=loops(answer.text))
+
+
+@dataclass(frozen=True)
+class AnswerPair:
+    """Both models' answers to one probe."""
+
+    prompt: str
+    expected: list[str]  # an instruction has none
+    dense: MarkedAnswer
+    compressed: MarkedAnswer
+
+    @property
+    def change(self) -> str:
+        """Say in a word or two what compression did to the answer."""
+        if self.dense.right:
+            return "kept" if self.compressed.right else "lost"
+        if self.compressed.right:
+            return "gained"
+        if self.expected:
+            return "both wrong"
+        if self.compressed.loops:
+            return "loops"
+        return "ends" if self.compressed.ended else "runs on"
+
+
+@dataclass(frozen=True)
+class ModelCounts:
+    """How many of one model's answers are right, end, and loop."""
+
+    right: int
+    ended: int
+    loops: int
+
+    @classmethod
+    def of(cls, answers: list[MarkedAnswer]) -> Self:
         return cls(
-            text, is_right(text, answer["answers"]), not question and answer["ended"], not question and loops(text)
+            right=sum(answer.right for answer in answers),
+            ended=sum(answer.ended for answer in answers),
+            loops=sum(answer.loops for answer in answers),
         )
 
 
 @dataclass(frozen=True)
-class Pair:
-    prompt: str
-    answers: list[str]
-    dense: Marked
-    compressed: Marked
+class Counts:
+    """The tally of both models. `tensorbit eval --json` prints it under these names."""
 
-    @property
-    def change(self) -> str:
-        dense, ours = self.dense, self.compressed
-        if dense.right or ours.right:
-            return "kept" if dense.right == ours.right else "lost" if dense.right else "gained"
-        if self.answers:
-            return "both wrong"
-        return "loops" if ours.loops else "ends" if ours.ended else "runs on"
+    questions: int
+    instructions: int
+    dense: ModelCounts
+    compressed: ModelCounts
+    kept_count: int  # of the dense model's right answers, those that are still right
+    kept: float | None  # the same as a share; None if the dense model has none right
+
+    @classmethod
+    def of(cls, pairs: list[AnswerPair]) -> Self:
+        questions = sum(1 for pair in pairs if pair.expected)
+        dense = ModelCounts.of([pair.dense for pair in pairs])
+        kept_count = sum(pair.change == "kept" for pair in pairs)
+        return cls(
+            questions=questions,
+            instructions=len(pairs) - questions,
+            dense=dense,
+            compressed=ModelCounts.of([pair.compressed for pair in pairs]),
+            kept_count=kept_count,
+            kept=kept_count / dense.right if dense.right else None,
+        )
 
 
-def pair_up(dense: dict[str, Any], compressed: dict[str, Any]) -> list[Pair]:
-    """Empty if either model skipped the probes."""
-    if "skipped" in dense | compressed:
+def pair_up(dense: Answers, compressed: Answers) -> list[AnswerPair]:
+    """There are no pairs if either model skipped the probes."""
+    if dense.skipped or compressed.skipped:
         return []
-    both = zip(dense["answers"], compressed["answers"], strict=True)
-    return [Pair(a["prompt"], a["answers"], Marked.of(a), Marked.of(b)) for a, b in both]
-
-
-def count(pairs: list[Pair]) -> dict[str, Any]:
-    """`kept` is the share of the dense model's right answers that are still right, or None if it has none."""
-    questions = sum(bool(pair.answers) for pair in pairs)
-    found: dict[str, Any] = {"questions": questions, "instructions": len(pairs) - questions}
-    for side in ("dense", "compressed"):
-        marks = [getattr(pair, side) for pair in pairs]
-        found[side] = {key: sum(getattr(mark, key) for mark in marks) for key in ("right", "ended", "loops")}
-    kept, right = sum(pair.change == "kept" for pair in pairs), found["dense"]["right"]
-    return found | {"kept_count": kept, "kept": kept / right if right else None}
+    return [
+        AnswerPair(before.prompt, before.answers, MarkedAnswer.of(before), MarkedAnswer.of(after))
+        for before, after in zip(dense.answers, compressed.answers, strict=True)
+    ]

@@ -1,95 +1,134 @@
-"""The model card: where a model comes from, how it was made, and what it lost."""
+"""Write the model card: where a model comes from, how it was made, and what it lost."""
 
 import csv
 import re
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import yaml
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from pydantic import ValidationError
 
-from tensorbit.artifacts import file_digest, read_json, read_record, read_sealed
+from tensorbit.artifacts import file_digest, read_json, read_sealed
 from tensorbit.errors import TensorbitError, warn
+from tensorbit.evaluate.results import Headline
 from tensorbit.evaluate.verdict import MEANINGS
 from tensorbit.export.staging import SOURCE_CARD
 from tensorbit.formats.checkpoint import CARD, LICENCES
 from tensorbit.formats.store import Store
-from tensorbit.report.findings import recipe_rows
+from tensorbit.provenance import Provenance
+from tensorbit.report.evidence import RIGHT_ANSWERS, Measure
+from tensorbit.report.findings import recipe_settings
 
-INHERITED = "license", "license_name", "license_link", "language", "pipeline_tag"
+INHERITED_KEYS = "license", "license_name", "license_link", "language", "pipeline_tag"
 
 
-class Measured(NamedTuple):
+class Evaluation(NamedTuple):
     verdict: str
-    rows: list[tuple[str, float, float]]
+    meaning: str
+    measures: list[Measure]
+
+    @property
+    def has_questions(self) -> bool:
+        return any(RIGHT_ANSWERS in str(measure.name) for measure in self.measures)
 
 
-def model_card(store: Store, evaluation: Path | None, repository: str | None = None) -> str:
-    """`evaluation` holds what `tensorbit eval --json` printed. With a `repository`, the card is a container's."""
-    measured = _evaluated(evaluation) if evaluation else _reported(store.path)
-    if not measured:
+def model_card(store: Store, evaluation_file: Path | None, repository: str | None = None) -> str:
+    """`evaluation_file` holds what `tensorbit eval --json` printed. With a `repository`, the card is a container's."""
+    evaluation = _read_evaluation(evaluation_file) if evaluation_file else _find_report(store.path)
+    if not evaluation:
         warn("The card gives no quality, since no run's report lies beside the model. Give --evaluation.")
-    data, recipe = _inherited(store), []
-    with suppress(LookupError, TypeError, ValueError, AttributeError):  # another tool's file has none
-        recipe = recipe_rows(store.provenance)
-        data |= {"base_model": store.source_name} if store.provenance["source"]["revision"] else {}
-    data |= {"library_name": "tensorbit" if repository else "transformers", "tags": ["tensorbit"]}
-    entries = store.entries.values()
+    provenance = _provenance(store)
+
+    metadata = _inherited_metadata(store)
+    if provenance and provenance.source.revision:  # the source is on the Hub
+        metadata["base_model"] = provenance.source.name
+    metadata["library_name"] = "tensorbit" if repository else "transformers"
+    metadata["tags"] = ["tensorbit"]
+
     environment = Environment(
         loader=PackageLoader("tensorbit.export", "."), undefined=StrictUndefined, trim_blocks=True
     )
-    environment.filters["text"] = _as_text
+    environment.filters["code"] = _code_span
+    entries = store.entries.values()
     body = environment.get_template("card.md").render(
         source=store.source_name,
         patterns=sorted({str(entry.pattern) for entry in entries if entry.pattern}),
         bits=sorted({entry.bits for entry in entries if entry.bits}),
-        licence=data.get("license_name") or data.get("license"),
-        licences=[name for name in store.files if re.fullmatch(LICENCES, name)],
+        licence=metadata.get("license_name") or metadata.get("license"),
+        licence_files=[name for name in store.files if re.fullmatch(LICENCES, name)],
         source_card=SOURCE_CARD if CARD in store.files else None,
-        recipe=recipe,
-        measured=measured,
-        meanings=MEANINGS,
+        settings=recipe_settings(provenance) if provenance else [],
+        evaluation=evaluation,
         repository=repository,
     )
-    return f"---\n{yaml.safe_dump(data)}---\n\n{body}"
+    return f"---\n{yaml.safe_dump(metadata)}---\n\n{body}"
 
 
-def _as_text(value: Any) -> str:
-    """A code span, in which neither Markdown nor HTML has any effect."""
-    text = " ".join(str(value).split()).replace("|", "\\|").replace("<", "\u2039")
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
-
-
-def _inherited(store: Store) -> dict[str, Any]:
-    with suppress(KeyError, UnicodeError, yaml.YAMLError, TypeError, AttributeError):
-        header: Any = REGEX_YAML_BLOCK.search(store.files[CARD]().decode("utf-8-sig"))
-        return {key: value for key, value in yaml.safe_load(header[2]).items() if key in INHERITED and value}
-    return {}
-
-
-def _evaluated(file: Path) -> Measured:
+def _provenance(store: Store) -> Provenance | None:
+    """Another tool's file has none, and a lone file that tb-prune pruned has only a part."""
     try:
-        found = read_json(file)
-        MEANINGS[found["verdict"]]
-        return Measured(found["verdict"], [(name, float(a), float(b)) for name, a, b in found["measures"]])
+        return Provenance.model_validate(store.provenance)
+    except ValidationError:
+        return None
+
+
+def _code_span(value: object) -> str:
+    """Quote a value so that neither Markdown nor HTML in it has any effect."""
+    text = " ".join(str(value).split()).replace("|", "\\|").replace("<", "\u2039")
+    backtick_runs = re.findall("`+", text)
+    if not backtick_runs:
+        return f"`{text}`"
+    fence = max(backtick_runs, key=len) + "`"
+    return f"{fence} {text} {fence}"
+
+
+def _inherited_metadata(store: Store) -> dict[str, object]:
+    """Take the licence and the like from the YAML header of the source's card, if it has a sound one."""
+    if CARD not in store.files:
+        return {}
+    try:
+        header = REGEX_YAML_BLOCK.search(store.files[CARD]().decode("utf-8-sig"))
+        metadata = yaml.safe_load(header[2]) if header else None
+    except (UnicodeError, yaml.YAMLError, KeyError, TypeError, AttributeError):  # PyYAML raises these for bad tags
+        return {}
+    if not isinstance(metadata, dict):
+        return {}
+    return {key: value for key, value in metadata.items() if key in INHERITED_KEYS and value}
+
+
+def _read_evaluation(file: Path) -> Evaluation:
+    try:
+        printed = read_json(file)
+        measures = [Measure(name, float(dense), float(pruned)) for name, dense, pruned in printed["measures"]]
+        return Evaluation(printed["verdict"], MEANINGS[printed["verdict"]], measures)
     except (ValueError, LookupError, TypeError) as error:
         raise TensorbitError(f"{file} holds no verdict. Save the output of `tensorbit eval --json` there.") from error
 
 
-def _reported(file: Path) -> Measured | None:
-    """From the newest report of a run that made exactly this file."""
-    folder = file.resolve().parent
-    made = read_sealed(folder / "receipt.json")
-    models = [sha256 for name, sha256 in made.get("files", {}).items() if name.endswith("/model.tbm")]
-    if not (models and file.is_file() and file_digest(file) in models):
+def _find_report(model: Path) -> Evaluation | None:
+    """Read the newest report of a run that made exactly this file."""
+    folder = model.resolve().parent
+    receipt = read_sealed(folder / "receipt.json")
+    model_digests = [sha256 for name, sha256 in receipt.get("files", {}).items() if name.endswith("/model.tbm")]
+    if not model_digests or not model.is_file() or file_digest(model) not in model_digests:
         return None
-    reports = (folder.parent if made["stage"] == "distill" else folder).glob("report-*/quality.tsv")
-    for table in sorted(reports, key=lambda path: -path.stat().st_mtime):
-        verdict = read_record(table.with_name("headline.json")).get("verdict")
-        if verdict and read_sealed(table.with_name("receipt.json")).get("inputs", {}).get("model") == made["digest"]:
+    recipe_folder = folder.parent if receipt["stage"] == "distill" else folder
+    tables = recipe_folder.glob("report-*/quality.tsv")
+    for table in sorted(tables, key=lambda path: path.stat().st_mtime, reverse=True):
+        report_inputs = read_sealed(table.with_name("receipt.json")).get("inputs", {})
+        verdict = _verdict(table.with_name("headline.json"))
+        if verdict in MEANINGS and report_inputs.get("model") == receipt["digest"]:
             _, *rows = csv.reader(table.read_text("utf-8").splitlines(), delimiter="\t")
-            return Measured(verdict, [(name, float(dense), float(ours)) for name, dense, ours in rows])
+            measures = [Measure(name, float(dense), float(pruned)) for name, dense, pruned in rows]
+            return Evaluation(verdict, MEANINGS[verdict], measures)
     return None
+
+
+def _verdict(headline: Path) -> str:
+    """It is empty if the file is missing or damaged, or gives no verdict."""
+    try:
+        return Headline.read(headline).verdict or ""
+    except (OSError, ValueError):
+        return ""

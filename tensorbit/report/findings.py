@@ -1,134 +1,107 @@
-"""What a run found, as tables and as a few lines of text."""
+"""Everything that a run found about one recipe."""
 
 import json
-import re
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-import pandas as pd
-
+from tensorbit.evaluate.results import Headline, SmokeResult
 from tensorbit.evaluate.verdict import Assessment
-from tensorbit.progress import printable, size
+from tensorbit.provenance import LayerResult, Provenance, WindowsResult
+from tensorbit.report.evidence import Measure, quality_measures
 
-ANSWER_COLUMNS = ["prompt", "expected", "change", "dense", "compressed"]
+MB = 1e6
 
 
-def recipe_rows(provenance: dict[str, Any]) -> list[tuple[str, str]]:
-    source, recipe = provenance["source"], dict(provenance["recipe"])
-    settings = {"model": source["name"], "revision": source["revision"] or "a local folder"}
-    if windows := recipe.pop("calibration", None):
-        settings |= {"calibration": windows["text"].get("address") or windows["text"].get("name", "self")}
-        settings |= {"calibration_samples": windows["count"], "sequence_length": windows["length"]}
-        settings |= {"text_column": windows["column"]} if windows.get("column") else {}
-    if trained := recipe.pop("distill", None):
-        settings |= {f"distill_{key}": trained[key] for key in ("tokens", "rate", "devices")}
-        settings["distill_text"] = provenance["distillation"]["text"]["name"]
-    settings |= {**recipe, "tensorbit": provenance["tensorbit"]}
-    return [(key, value if isinstance(value, str) else json.dumps(value)) for key, value in settings.items()]
+class JobCost(NamedTuple):
+    name: str
+    seconds: float
+    peak_bytes: int
+
+
+class Setting(NamedTuple):
+    name: str
+    value: str
 
 
 @dataclass(frozen=True)
 class Findings:
-    provenance: dict[str, Any]
-    size: int
+    provenance: Provenance
+    file_bytes: int  # of model.tbm
     assessment: Assessment
-    smoke: dict[str, Any]
-    layers: list[dict[str, Any]]
-    texts: dict[str, dict[str, Any]]
-    receipts: dict[str, dict[str, Any]]
+    smoke: SmokeResult
+    layers: list[LayerResult]
+    texts: dict[str, WindowsResult]  # by their use: "calibration" or "evaluation"
+    jobs: list[JobCost]
 
     @property
-    def quality(self) -> dict[str, Any]:
-        return self.assessment.quality
+    def size_ratio(self) -> float:
+        return self.file_bytes / self.provenance.source.weight_bytes
 
     @property
-    def source_size(self) -> int:
-        return sum(
-            file["size"] for name, file in self.provenance["source"]["files"].items() if name.endswith(".safetensors")
+    def pruned_share(self) -> float:
+        """This share of the blocks' weights lies in pruned layers."""
+        pruned = sum(layer.weights for layer in self.layers if layer.pruned)
+        return pruned / sum(layer.weights for layer in self.layers)
+
+    def headline(self) -> Headline:
+        recipe = self.provenance.recipe
+        quality = self.assessment.quality
+        return Headline(
+            sparsity=recipe.sparsity,
+            bits=recipe.bits,
+            keep_dense=recipe.keep_dense,
+            strategy=recipe.strategy or recipe.method,
+            size_ratio=self.size_ratio,
+            perplexity=quality.pruned_perplexity,
+            dense_perplexity=quality.dense_perplexity,
+            kl_divergence=quality.kl_divergence,
+            top1_agreement=quality.top1_agreement,
+            tokens_per_second=quality.tokens_per_second,
+            kept=self.assessment.counts.kept,
+            verdict=self.assessment.verdict,
+            passes=self.assessment.passes,
+            missed=self.assessment.missed_gates,
         )
 
-    @property
-    def distillation(self) -> dict[str, Any]:
-        return self.provenance.get("distillation", {})
-
-    def headline(self) -> dict[str, Any]:
-        recipe = self.provenance["recipe"]
-        return {
-            "sparsity": recipe["sparsity"],
-            "bits": recipe.get("bits", 16),
-            "keep_dense": recipe["keep_dense"],
-            "strategy": recipe.get("strategy", recipe["method"]),
-            "size_ratio": self.size / self.source_size,
-            "perplexity": self.quality.get("pruned_perplexity"),
-            **{key: self.quality.get(key) for key in ("dense_perplexity", "kl_divergence", "top1_agreement")},
-            "tokens_per_second": self.quality.get("tokens_per_second"),
-            "kept": self.assessment.counts["kept"],
-            "verdict": self.assessment.verdict,
-            "passes": self.assessment.passes,
-            "missed": self.assessment.missed(),
-        }
-
-    def measures(self) -> list[tuple[str, float, float]]:
-        """Each with its dense and its pruned value."""
-        quality = self.quality
-        rows = [
-            *self.assessment.measures(),
-            ("Size (MB)", self.source_size / 1e6, self.size / 1e6),
-            ("CPU decoding (tokens/s)", quality.get("dense_tokens_per_second"), quality.get("tokens_per_second")),
-        ]
-        return [(name, dense, pruned) for name, dense, pruned in rows if dense is not None and pruned is not None]
-
-    def recipe(self) -> list[tuple[str, str]]:
-        return recipe_rows(self.provenance)
-
-    def stages(self) -> list[tuple[str, float, float]]:
-        """Seconds and peak megabytes of each job."""
-        names = {folder: folder.rpartition("/")[2].rpartition("-")[0] for folder in self.receipts}
-        return [
-            ("merge" if receipt["stage"] == "merge" else names[folder], receipt["seconds"], receipt["peak_bytes"] / 1e6)
-            for folder, receipt in self.receipts.items()
-            if receipt
-        ]
-
-    def tables(self) -> dict[str, pd.DataFrame]:
-        return {
-            "quality": pd.DataFrame(self.measures(), columns=["measure", "dense", "pruned"]),
-            "answers": pd.DataFrame(self.assessment.answer_rows(), columns=ANSWER_COLUMNS),
-            "layers": pd.DataFrame(self.layers).drop(columns="tensors"),
-            "stages": pd.DataFrame(self.stages(), columns=["job", "seconds", "peak_mb"]),
-            "texts": pd.DataFrame([{"use": role, **text["record"]} for role, text in self.texts.items()]),
-            "generated": pd.DataFrame([{key: self.smoke[key] for key in ("prompt", "text")}]),
-            "recipe": pd.DataFrame(self.recipe(), columns=["setting", "value"]),
-        }
+    def measures(self) -> list[Measure]:
+        """List the measures of quality, and then size and speed."""
+        measures = list(quality_measures(self.assessment))
+        measures.append(Measure("Size (MB)", self.provenance.source.weight_bytes / MB, self.file_bytes / MB))
+        quality = self.assessment.quality
+        if quality.dense_tokens_per_second is not None and quality.tokens_per_second is not None:
+            speed = Measure("CPU decoding (tokens/s)", quality.dense_tokens_per_second, quality.tokens_per_second)
+            measures.append(speed)
+        return measures
 
     def warnings(self) -> list[str]:
-        return [warning for text in (*self.texts.values(), self.distillation) for warning in text.get("warnings", ())]
-
-    @property
-    def loss_name(self) -> str:
-        return "KL" if "dense_perplexity" in self.quality else "loss"
+        warnings = [warning for text in self.texts.values() for warning in text.warnings]
+        if self.provenance.distillation:
+            warnings += self.provenance.distillation.warnings
+        return warnings
 
     def towers(self) -> list[str]:
-        return [f"{name}, with {count:,} weights" for name, count in self.provenance.get("towers", {}).items()]
+        """Describe each part of the model that text does not pass through."""
+        return [f"{name}, with {count:,} weights" for name, count in self.provenance.towers.items()]
 
-    def _distilled(self) -> list[str]:
-        if not self.distillation.get("applied"):
-            return []
-        (_, before), *_, (tokens, after) = self.distillation["curve"]
-        return [f"distilled   on {tokens:,} tokens: held-out {self.loss_name} from {before:.3f} to {after:.3f}"]
 
-    def summary(self) -> str:
-        prompt, text = self.smoke["prompt"], self.smoke["text"]
-        lines = [
-            *self.assessment.summary(),
-            *self._distilled(),
-            *(f"left dense  {tower}" for tower in self.towers()),
-            f"size        {size(self.size)}, {self.size / self.source_size:.3f} of the source",
-            *(f"warning     {warning}" for warning in self.warnings()),
-            *(
-                [f"prompt      {prompt}", f"text        {text}"]
-                if self.smoke.get("chat")
-                else [f"text        {prompt}{text}"]
-            ),
-        ]
-        return "\n".join(printable(re.sub(r"\s*\n\s*", " ", line).rstrip()) for line in lines)
+def recipe_settings(provenance: Provenance) -> list[Setting]:
+    """List the settings that made a model, under the names that a user gives them."""
+    source = provenance.source
+    recipe = provenance.recipe
+    settings: dict[str, object] = {"model": source.name, "revision": source.revision or "a local folder"}
+    if windows := recipe.calibration:
+        settings["calibration"] = windows.text.address or windows.text.name or "self"
+        settings["calibration_samples"] = windows.count
+        settings["sequence_length"] = windows.length
+        if windows.column:
+            settings["text_column"] = windows.column
+    if recipe.distill:
+        settings["distill_tokens"] = recipe.distill.tokens
+        settings["distill_rate"] = recipe.distill.rate
+        settings["distill_devices"] = recipe.distill.devices
+    if provenance.distillation:
+        settings["distill_text"] = provenance.distillation.text.name
+    for name in sorted(recipe.model_fields_set - {"calibration", "distill"}):
+        settings[name] = getattr(recipe, name)
+    settings["tensorbit"] = provenance.tensorbit
+    return [Setting(name, value if isinstance(value, str) else json.dumps(value)) for name, value in settings.items()]

@@ -1,63 +1,154 @@
-"""Render the report, and a sweep's: each one page, with no script and nothing to fetch."""
+"""Render a run's report as one HTML page, with no script and nothing to fetch."""
 
 from collections import defaultdict
-from typing import Any
+from typing import NamedTuple
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
-
+from tensorbit.evaluate.advice import advice
 from tensorbit.evaluate.verdict import MEANINGS
-from tensorbit.progress import duration, size
-from tensorbit.report.findings import Findings
+from tensorbit.number_formats import SOURCE_BITS
+from tensorbit.provenance import Compression, LayerResult
+from tensorbit.report.evidence import AnswerRow, Measure, answer_rows
+from tensorbit.report.findings import Findings, JobCost, recipe_settings
+from tensorbit.report.rendering import Axes, Point, axis_top, render_template
+
+SAMPLE_ANSWERS = 6  # shown before the reader unfolds the rest
+CURVE_HEIGHT = 160
 
 
-def _heat_map(layers: list[dict[str, Any]]) -> dict[str, dict[int, float | None]]:
-    """Error by layer and block; None where a layer is dense. A block's experts show their worst."""
-    grid: dict[str, dict[int, float | None]] = defaultdict(dict)
-    for layer in layers:
-        row = grid[".".join("*" if word.isdigit() else word for word in layer["layer"].split("."))]
-        errors = [error for error in (row.get(layer["block"]), layer["error"]) if error is not None]
-        row[layer["block"]] = max(errors, default=None)
-    return grid
+class MeasureBars(NamedTuple):
+    measure: Measure
+    dense_width: float  # in percent
+    pruned_width: float
 
 
-def _exceptions(layers: list[dict[str, Any]]) -> dict[str, dict[str, list[int]]]:
-    """For each reason, the blocks of each layer that it applies to."""
-    found: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for layer in layers:
-        if layer["note"]:
-            found[layer["note"]][layer["layer"]].append(layer["block"])
-    return found
+class JobBar(NamedTuple):
+    job: JobCost
+    width: float  # in percent
 
 
-def _template(name: str) -> Template:
-    environment = Environment(loader=PackageLoader("tensorbit.report", "."), autoescape=True, undefined=StrictUndefined)
-    environment.filters.update(duration=duration, size=size)
-    return environment.get_template(name)
+class LossCurve(NamedTuple):
+    loss_name: str
+    text_name: str
+    axes: Axes
+    points: list[Point]
 
 
-def render_sweep(rows: list[dict[str, Any]]) -> str:
-    measures = {
-        "kept": "Share of the dense model's right answers kept",
-        "kl_divergence": "KL divergence (lower is better)",
-    }
-    plots = [
-        (key, title, 1.0 if key == "kept" else 1.1 * max(row[key] for row in rows) or 1.0)
-        for key, title in measures.items()
-        if key in rows[0]
-    ]
-    return _template("sweep.html").render(rows=rows, plots=plots, widest=max(1.0, *(row["size_ratio"] for row in rows)))
+class HeatCell(NamedTuple):
+    error: float | None  # None if the layer is unchanged
+    heat: float  # its share of the worst error
+
+    @property
+    def background(self) -> str:
+        return f"hsl(14 80% {round(98 - 60 * self.heat, 0)}%)"
+
+    @property
+    def color(self) -> str:
+        return "#fff" if self.heat > 0.8 else "#000"
 
 
-def render(findings: Findings) -> str:
-    layers = findings.layers
-    return _template("report.html").render(
-        found=findings,
-        assessment=findings.assessment,
-        meaning=MEANINGS[findings.assessment.verdict],
-        headline=findings.headline(),
-        grid=_heat_map(layers),
-        blocks=sorted({layer["block"] for layer in layers}),
-        worst=max(layer["error"] or 0 for layer in layers) or 1,
-        exceptions=_exceptions(layers),
-        pruned_share=sum(x["weights"] for x in layers if x["pruned"]) / sum(x["weights"] for x in layers),
+class HeatMap(NamedTuple):
+    blocks: list[int]
+    rows: dict[str, list[HeatCell | None]]  # by layer; None where a block has no such layer
+
+
+class LayerNote(NamedTuple):
+    layer: str
+    blocks: list[int]
+    note: str
+
+
+def render_page(findings: Findings) -> str:
+    provenance = findings.provenance
+    assessment = findings.assessment
+    answers = answer_rows(assessment)
+    return render_template(
+        "report.html",
+        title=f"{provenance.source.name} at {_describe_compression(provenance.recipe)}",
+        findings=findings,
+        assessment=assessment,
+        strategy=findings.headline().strategy,
+        meaning=MEANINGS[assessment.verdict],
+        advice=advice(assessment),
+        measures=[_measure_bars(measure) for measure in findings.measures()],
+        answers=answers,
+        sample_answers=_evenly_spaced(answers),
+        curve=_loss_curve(findings),
+        heat_map=_heat_map(findings.layers),
+        notes=_layer_notes(findings.layers),
+        jobs=_job_bars(findings.jobs),
+        settings=recipe_settings(provenance),
     )
+
+
+def _describe_compression(recipe: Compression) -> str:
+    if recipe.sparsity == "none":
+        return f"{recipe.bits} bits"
+    if recipe.bits == SOURCE_BITS:
+        return recipe.sparsity
+    return f"{recipe.sparsity} and {recipe.bits} bits"
+
+
+def _bar_width(value: float, longest: float) -> float:
+    return round(100 * value / longest, 1)
+
+
+def _measure_bars(measure: Measure) -> MeasureBars:
+    longest = max(measure.dense, measure.pruned, 1e-9)  # both may be 0
+    return MeasureBars(measure, _bar_width(measure.dense, longest), _bar_width(measure.pruned, longest))
+
+
+def _job_bars(jobs: list[JobCost]) -> list[JobBar]:
+    longest = max((job.seconds for job in jobs), default=0)
+    return [JobBar(job, _bar_width(job.seconds, longest)) for job in jobs]
+
+
+def _evenly_spaced(answers: list[AnswerRow]) -> list[AnswerRow]:
+    stride = max(1, len(answers) // SAMPLE_ANSWERS)
+    return answers[::stride][:SAMPLE_ANSWERS]
+
+
+def _loss_curve(findings: Findings) -> LossCurve | None:
+    distillation = findings.provenance.distillation
+    if not distillation:
+        return None
+    finite = [(tokens, loss) for tokens, loss in distillation.curve if loss is not None]
+    total_tokens, _ = distillation.curve[-1]
+    axes = Axes(CURVE_HEIGHT, x_max=total_tokens, y_max=axis_top([loss for _, loss in finite]))
+    return LossCurve(
+        loss_name="KL" if findings.assessment.quality.is_language_model else "Loss",
+        text_name=distillation.text.name,
+        axes=axes,
+        points=[axes.point(tokens, loss) for tokens, loss in finite],
+    )
+
+
+def _heat_map(layers: list[LayerResult]) -> HeatMap:
+    """The experts of a block share one cell, which shows their worst error."""
+    grouped: dict[str, dict[int, list[LayerResult]]] = defaultdict(lambda: defaultdict(list))
+    for layer in layers:
+        name = ".".join("*" if part.isdigit() else part for part in layer.layer.split("."))
+        grouped[name][layer.block].append(layer)
+    blocks = sorted({layer.block for layer in layers})
+    worst = _worst_error(layers) or 1
+    rows = {name: [_heat_cell(by_block[block], worst) for block in blocks] for name, by_block in grouped.items()}
+    return HeatMap(blocks, rows)
+
+
+def _heat_cell(layers: list[LayerResult], worst: float) -> HeatCell | None:
+    if not layers:
+        return None
+    error = _worst_error(layers)
+    return HeatCell(error, heat=(error or 0) / worst)
+
+
+def _worst_error(layers: list[LayerResult]) -> float | None:
+    return max((layer.error for layer in layers if layer.error is not None), default=None)
+
+
+def _layer_notes(layers: list[LayerResult]) -> list[LayerNote]:
+    """Gather the blocks in which a layer has the same note."""
+    grouped: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for layer in layers:
+        if layer.note:
+            grouped[layer.note][layer.layer].append(layer.block)
+    return [LayerNote(name, blocks, note) for note, by_layer in grouped.items() for name, blocks in by_layer.items()]

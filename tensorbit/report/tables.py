@@ -1,18 +1,38 @@
-"""Tables on disk."""
+"""Lay a run's findings out as tables, and write them as TSV files."""
 
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from tensorbit.artifacts import write_bytes
+from tensorbit.report.evidence import AnswerRow, answer_rows
+from tensorbit.report.findings import MB, Findings, recipe_settings
+
+FORMULA_STARTS = "=", "+", "-", "@"
 
 
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula; an apostrophe keeps it text."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+def run_tables(findings: Findings) -> dict[str, pd.DataFrame]:
+    """Return each table under the name of its file."""
+    layers = pd.DataFrame([layer.as_json() for layer in findings.layers])
+    jobs = [(job.name, job.seconds, job.peak_bytes / MB) for job in findings.jobs]
+    return {
+        "quality": pd.DataFrame(findings.measures(), columns=["measure", "dense", "pruned"]),
+        "answers": pd.DataFrame(answer_rows(findings.assessment), columns=AnswerRow._fields),
+        "layers": layers.drop(columns="tensors").sort_index(axis="columns"),
+        "stages": pd.DataFrame(jobs, columns=["job", "seconds", "peak_mb"]),
+        "texts": pd.DataFrame([{"use": use, **text.record.as_json()} for use, text in findings.texts.items()]),
+        "generated": pd.DataFrame([{"prompt": findings.smoke.prompt, "text": findings.smoke.text}]),
+        "recipe": pd.DataFrame(recipe_settings(findings.provenance), columns=["setting", "value"]),
+    }
 
 
-def write_table(path: Path, table: pd.DataFrame) -> Path:
-    write_bytes(path, table.map(_as_text).to_csv(sep="\t", index=False, lineterminator="\r\n").encode())
-    return path
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    text = table.map(_escape_formula).to_csv(sep="\t", index=False, lineterminator="\r\n")
+    write_bytes(path, text.encode())
+
+
+def _escape_formula(cell: object) -> object:
+    """A spreadsheet runs a cell that starts like a formula. An apostrophe keeps it text."""
+    if isinstance(cell, str) and cell.lstrip().startswith(FORMULA_STARTS):
+        return f"'{cell}"
+    return cell

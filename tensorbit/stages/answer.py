@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tensorbit.artifacts import digest, write_json
+from tensorbit.artifacts import digest
 from tensorbit.data.probes import load_probes
 from tensorbit.errors import TensorbitError, say
 from tensorbit.evaluate.answers import ask
@@ -15,10 +15,14 @@ def answer(
     answers: Path, probes: str, sha256: str, device: str, model: Path | None = None, container: Path | None = None
 ) -> None:
     """`probes` names a file, whose probes had this `sha256` when the run began."""
-    if digest(asked := load_probes(probes)) != sha256:
+    loaded_probes = load_probes(probes)
+    if digest(loaded_probes) != sha256:
         raise TensorbitError(f"{probes} changed during the run. Run the same command again.")
-    store = Container(container) if container else open_source(Path(str(model)))
-    found = ask(open_network(store, device), asked, "probes" if container else "dense probes")
-    if "skipped" in found:
-        say(f"The probes are skipped: {found['skipped']}.")
-    write_json(answers, found)
+    if container:
+        result = ask(open_network(Container(container), device), loaded_probes, "probes")
+    else:
+        assert model is not None
+        result = ask(open_network(open_source(model), device), loaded_probes, "dense probes")
+    if result.skipped:
+        say(f"The probes are skipped: {result.skipped}.")
+    result.write(answers)

@@ -1,6 +1,7 @@
-"""The workflow's evaluation in one call, for any two models. Nothing is written."""
+"""Run the workflow's evaluation in one call, for any two models. Nothing is written."""
 
 import torch
+from pydantic import ValidationError
 
 from tensorbit.data.folders import list_folder
 from tensorbit.data.own_text import sample_windows
@@ -16,6 +17,7 @@ from tensorbit.models.network import Network
 from tensorbit.models.streaming import Streamer
 from tensorbit.models.tasks import IMAGES
 from tensorbit.models.vocabulary import Vocabulary
+from tensorbit.provenance import Compression
 from tensorbit.recipe import SELF, Recipe
 from tensorbit.stages.check import require_suited
 from tensorbit.stages.loading import open_network
@@ -24,47 +26,63 @@ from tensorbit.storage import local_path
 
 
 def assess(source: Store, model: Store, recipe: Recipe, probes: list[Probe], exact_length: bool) -> Assessment:
-    """Without `exact_length`, windows shrink to a short context."""
-    dense, compressed = (open_network(store, recipe.device, exact=True) for store in (source, model))
-    _require_alike(dense, compressed)
-    if exact_length and dense.modality.causal and recipe.sequence_length > dense.context:
-        raise TensorbitError(f"Lower --sequence-length to this model's {dense.context} positions.")
-    count = recipe.samples("evaluation", dense.modality.task)
-    held_out = _held_out(dense, recipe, count, min(recipe.sequence_length, dense.context))
-    if len(samples := torch.from_numpy(held_out.values)) < count:
-        warn(f"{recipe.evaluation} gives only {len(samples)} of the {count} samples.")
-    reference = Streamer(dense, samples)
-    quality = divergence(
-        reference, reference.through("dense evaluation"), Streamer(compressed, samples), held_out.labels
-    )
-    theirs = ask(open_network(source, recipe.device), probes, "dense probes")
-    ours = theirs if "skipped" in theirs else ask(open_network(model, recipe.device), probes, "probes")
-    return Assessment(quality, theirs, ours, model.provenance.get("recipe", {}), recipe.max_kl, recipe.min_kept)
-
-
-def _require_alike(dense: Network, compressed: Network) -> None:
-    def outputs(network: Network) -> object:
-        config = network.model.config
-        if network.modality.task == IMAGES:
-            return config.id2label
-        labels = None if network.modality.causal else (network.modality.task, config.id2label)
-        return labels, config.get_text_config().vocab_size, Vocabulary(network.store).tokenizer.get_vocab()
-
-    if outputs(dense) != outputs(compressed):
+    """Without `exact_length`, the windows shrink to fit a short context."""
+    dense = open_network(source, recipe.device, exact=True)
+    compressed = open_network(model, recipe.device, exact=True)
+    if _output_meaning(dense) != _output_meaning(compressed):
         raise TensorbitError(
             f"{compressed.label} and {dense.label} have different tokens or labels. Give the model's own source."
         )
+    if exact_length and dense.modality.causal and recipe.sequence_length > dense.context:
+        raise TensorbitError(f"Lower --sequence-length to this model's {dense.context} positions.")
+
+    count = recipe.samples("evaluation", dense.modality.task)
+    held_out = _held_out_samples(dense, recipe, count, min(recipe.sequence_length, dense.context))
+    samples = torch.from_numpy(held_out.values)
+    if len(samples) < count:
+        warn(f"{recipe.evaluation} gives only {len(samples)} of the {count} samples.")
+    dense_streamer = Streamer(dense, samples)
+    dense_final = dense_streamer.through("dense evaluation")
+    quality = divergence(dense_streamer, dense_final, Streamer(compressed, samples), held_out.labels)
+
+    dense_answers = ask(open_network(source, recipe.device), probes, "dense probes")
+    if dense_answers.skipped:
+        compressed_answers = dense_answers
+    else:
+        compressed_answers = ask(open_network(model, recipe.device), probes, "probes")
+    return Assessment(quality, dense_answers, compressed_answers, _compression(model), recipe.max_kl, recipe.min_kept)
 
 
-def _held_out(dense: Network, recipe: Recipe, count: int, length: int) -> Samples:
-    path = local_path(recipe.evaluation)
+def _compression(model: Store) -> Compression | None:
+    """Another tool's file does not say how it was compressed."""
+    try:
+        return Compression.model_validate(model.provenance.get("recipe"))
+    except ValidationError:
+        return None
+
+
+def _output_meaning(network: Network) -> tuple[object, ...]:
+    """Return the labels and tokens that two models must share for their outputs to be compared."""
+    config = network.model.config
+    if network.modality.task == IMAGES:
+        return (config.id2label,)
+    tokens = config.get_text_config().vocab_size, Vocabulary(network.store).tokenizer.get_vocab()
+    if network.modality.causal:
+        return tokens
+    return network.modality.task, config.id2label, *tokens
+
+
+def _held_out_samples(dense: Network, recipe: Recipe, count: int, length: int) -> Samples:
     if recipe.evaluation.lower() == SELF:
         require_suited(dense, SELF, "--text")
-        network, seed = open_network(dense.store, recipe.device), text_seed(recipe.seed, "evaluation")
+        network = open_network(dense.store, recipe.device)
+        seed = text_seed(recipe.seed, "evaluation")
         return Samples(sample_windows(network, count, length, seed, "evaluation").numpy())
+    path = local_path(recipe.evaluation)
     if not path.exists():
         raise TensorbitError(f"There is no file {path}. Check --text.")
     kind, files = list_folder(path) if path.is_dir() else ("text", [path])
     require_suited(dense, kind, "--text")
-    files = spread(files, count) if kind == "images" else files
+    if kind == "images":
+        files = spread(files, count)
     return read_samples(dense.store, files, kind, recipe.text_column, count, length, 0)

@@ -1,4 +1,4 @@
-"""The dense model's last hidden states on the held-out windows, once for all recipes."""
+"""Save the dense model's last hidden states on the held-out windows, once for all recipes."""
 
 from pathlib import Path
 
@@ -12,4 +12,5 @@ from tensorbit.stages.loading import load_tensor, open_network
 @tf32()
 def baseline(model: Path, windows: Path, final: Path, device: str) -> None:
     network = open_network(open_source(model), device, exact=True)
-    save_array(final, Streamer(network, load_tensor(windows)).through("dense evaluation"))
+    streamer = Streamer(network, load_tensor(windows))
+    save_array(final, streamer.through("dense evaluation"))

@@ -1,22 +1,19 @@
-"""One table and one plot for all the recipes of a sweep."""
+"""Compare all the recipes of a sweep, in one table and one page."""
 
 from pathlib import Path
 
-import pandas as pd
-
-from tensorbit.artifacts import read_json, write_bytes
-from tensorbit.report.page import render_sweep
+from tensorbit.artifacts import write_bytes
+from tensorbit.evaluate.results import Headline
+from tensorbit.report.sweep import SweepRow, render_sweep, sweep_summary, sweep_table, with_pick
 from tensorbit.report.tables import write_table
-
-PICK = "smallest that passes"
 
 
 def compare(headlines: list[Path], comparison: Path, page: Path, summary: Path) -> None:
-    rows = [{**read_json(path), "pick": "", "folder": path.parent.parent.name} for path in headlines]
-    if passing := [row for row in rows if row["passes"]]:
-        min(passing, key=lambda row: (round(row["size_ratio"], 3), row["kl_divergence"]))["pick"] = PICK
-    table = pd.DataFrame(rows).drop(columns="missed").dropna(axis="columns", how="all")
-    shown = table.drop(columns=["dense_perplexity", "top1_agreement"], errors="ignore")
-    write_bytes(summary, shown.to_string(index=False, float_format="{:.3f}".format).encode())
-    write_table(comparison, table)
-    write_bytes(page, render_sweep(table.to_dict("records")).encode())
+    rows = []
+    for number, path in enumerate(headlines, 1):
+        recipe_folder = path.parent.parent
+        rows.append(SweepRow(number, Headline.read(path), recipe_folder.name))
+    rows = with_pick(rows)
+    write_bytes(summary, sweep_summary(rows).encode())
+    write_table(comparison, sweep_table(rows))
+    write_bytes(page, render_sweep(rows).encode())

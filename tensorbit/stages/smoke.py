@@ -1,17 +1,18 @@
 """Run model.tbm as a user would, and hold its logits against transformers' on the same weights."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from transformers import PreTrainedModel
 
-from tensorbit.artifacts import write_json
 from tensorbit.cpu.dots import GROUP
 from tensorbit.devices import choose_device
 from tensorbit.dtypes import to_torch
 from tensorbit.encodings import Integer
 from tensorbit.errors import TensorbitError, say
+from tensorbit.evaluate.results import SmokeResult
 from tensorbit.formats.container import Container
 from tensorbit.formats.opening import open_runnable
 from tensorbit.formats.store import Store
@@ -23,18 +24,25 @@ from tensorbit.models.skeleton import plain_model
 from tensorbit.pattern import SPAN
 from tensorbit.runtime.engine import replay
 from tensorbit.runtime.generation import Generation
+from tensorbit.runtime.generic import GenericEngine
 from tensorbit.runtime.runner import Runner
 from tensorbit.runtime.text import Text
 from tensorbit.stages.loading import load_tensor, open_network
 
-TOLERANCE = 1e-3  # of the logits' range
-GPU_TOLERANCE = 0.03  # likewise, with sparse tensor cores, whose inputs have 16 bits
-ROUNDED_TOLERANCE = 0.1  # likewise, with 8-bit inputs and a 16-bit cache. `_check_products` is the strict test.
-PRODUCT_TOLERANCE = 1e-4
-CHECKED_ROWS = 4096
+# These three are shares of the logits' range.
+TOLERANCE = 1e-3
+GPU_TOLERANCE = 0.03  # the inputs of sparse tensor cores have 16 bits
+ROUNDED_TOLERANCE = 0.1  # the inputs have 8 bits and the cache 16, so `_check_products` is the strict test
+
+PRODUCT_TOLERANCE = 1e-4  # of a row's largest output
+CHECKED_ROWS = 4096  # of a matrix at a time
+LARGEST_INPUT = 127  # the runtime rounds each span of inputs to int8
+COMPARED_TOKENS = 16  # of those that are generated
+BYTES_PER_WEIGHT = 10  # with plain transformers: as stored, in fp32, and the runtime's own
+GPU_HEADROOM = 1.3  # times the file's size
+SHOWN_CHARACTERS = 200  # of an encoder's text
+SHOWN_VALUES = 6  # of an embedding
 ADVICE = "Do not run this file with tb-run; `tensorbit export` still gives its weights."
-PLAIN_BYTES = 10  # for each weight: as stored, in fp32, and the runtime's own
-COMPARED = 16  # generated positions
 
 
 @torch.no_grad()
@@ -42,99 +50,129 @@ def smoke(
     container: Path, record: Path, prompt: str, max_tokens: int, device: str, threads: int, windows: Path | None = None
 ) -> None:
     """`windows` holds the samples of a model that writes no text."""
-    network, results = open_network(Container(container), "cpu", exact=True), []
-    plain = PLAIN_BYTES * sum(entry.count for entry in network.store.entries.values()) < free_memory()
-    if not plain:
+    network = open_network(Container(container), "cpu", exact=True)
+    weights = sum(entry.count for entry in network.store.entries.values())
+    fits_memory = BYTES_PER_WEIGHT * weights < free_memory()
+    if fits_memory:
+        reference = plain_model(network.store)
+    else:
         say("The model is too large for plain transformers, so the smoke test streams its reference.")
         network.load_on_demand()
-    reference = plain_model(network.store) if plain else network.model
-    for place in _devices(device, container):
-        model = Runner(open_runnable(container), place, threads)
-        _check_products(model.store, choose_device(place).torch(), threads)
-        results.append(
-            _predict(load_tensor(windows)[[0, -1]], model, network.modality, reference)
-            if windows
-            else _generate(prompt, max_tokens, model, reference)
-        )
-        if (error := results[-1]["logit_error"]) > _tolerance(model.store, place):
+        reference = network.model
+
+    results = {}
+    for device_name in _devices(device, container):
+        model = Runner(open_runnable(container), device_name, threads)
+        _check_products(model.store, choose_device(device_name).torch(), threads)
+        if windows:
+            first_and_last = load_tensor(windows)[[0, -1]]
+            result = _predict(first_and_last, model, network.modality, reference)
+        else:
+            result = _generate(prompt, max_tokens, model, reference)
+        if result.logit_error > _tolerance(model.store, device_name):
             raise TensorbitError(
-                f"The smoke test failed: the runtime's logits differ from transformers' by {error:.1e} of their "
-                f"range. {ADVICE}"
+                f"The smoke test failed: the runtime's logits differ from transformers' by {result.logit_error:.1e} "
+                f"of their range. {ADVICE}"
             )
-    write_json(record, results[0] | {"reference": "transformers" if plain else "streamed"})
+        results[device_name] = result
+    results["cpu"].replace(reference="transformers" if fits_memory else "streamed").write(record)
 
 
-def _devices(wanted: str, path: Path) -> list[str]:
-    """The CPU, which tb-run uses unless told otherwise; and the run's GPU, if the model fits it."""
-    device = choose_device(wanted).torch()
-    fits = device.type == "cuda" and 1.3 * path.stat().st_size < torch.cuda.mem_get_info(device)[0]
-    return ["cpu", "cuda"] if fits else ["cpu"]
-
-
-def _check_products(store: Store, device: torch.device, threads: int) -> None:
-    """Each matrix of integers, on inputs that its rounding leaves exact. One wrong scale or position shows."""
-    random = torch.Generator().manual_seed(0)
-    for name, entry in store.entries.items():
-        if isinstance(encoded := entry.bits and store.encoded(name).to(device), Integer):
-            rows, columns = entry.matrix
-            levels = torch.randint(-127, 128, (GROUP + 1, columns), generator=random)  # a batch, and a lone token
-            levels[:, ::SPAN] = 127
-            inputs = levels.to(device) / to_torch(encoded.blobs["factors"], "bf16")[:columns].float()
-            ours = encoded.product(0, rows, threads)(inputs)
-            for first in range(0, rows, CHECKED_ROWS):
-                theirs = linear(inputs, encoded.exact(first, min(first + CHECKED_ROWS, rows)))
-                wrong = (ours[:, first : first + CHECKED_ROWS] - theirs).abs().amax(0)
-                if not (wrong <= PRODUCT_TOLERANCE * theirs.abs().amax(0)).all():
-                    raise TensorbitError(f"The smoke test failed: the runtime multiplies {name} wrongly. {ADVICE}")
-
-
-def _generate(text: str, max_tokens: int, model: Runner, reference: Any) -> dict[str, Any]:
-    vocabulary = model.vocabulary
-    chat = bool(vocabulary.turn)
-    prompt = model.encode(text, chat)
-    generation = Generation(
-        prompt, max_tokens, model.engine.context, ends=model.ends(chat), text=Text(vocabulary, prompt)
-    )
-    following = model.complete(generation).tokens[len(prompt) :][:COMPARED]
-    ours = replay(model.engine, prompt, following)
-    theirs = _logits(reference, prompt + following, len(prompt) - 1)
-    return {
-        "prompt": text,
-        "chat": chat,
-        "text": "".join(piece.text for piece in generation.pieces),
-        "logit_error": _disagreement(ours, theirs),
-    }
-
-
-def _logits(reference: Any, tokens: list[int], first: int) -> np.ndarray:
-    """From position `first` on. LongRoPE gives a position other logits once the text is past its original context."""
-    rope = getattr(reference.config.get_text_config(), "rope_parameters", None) or {}
-    short = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else len(tokens)
-    logits = reference(torch.tensor([tokens]), use_cache=False).logits[0]
-    if first < short < len(tokens):
-        logits[:short] = reference(torch.tensor([tokens[:short]]), use_cache=False).logits[0]
-    return logits[first:].numpy()
-
-
-def _predict(samples: torch.Tensor, model: Any, modality: Modality, reference: Any) -> dict[str, Any]:
-    ours, theirs = model.engine.predict(samples), modality.rows(reference(**modality.arguments(samples)), samples)
-    labels, real = reference.config.id2label, modality.real(samples)
-    prompt, count = "The first evaluation image shows: ", 1
-    if real is not None:
-        prompt = f"{model.encoder.vocabulary.tokenizer.decode(samples[0, real[0], 0].tolist())[:200]!r} gives: "
-        count = int(real[0].sum()) if modality.task == tasks.TOKENS else 1
-    numbers = modality.task in (tasks.EMBEDDINGS, tasks.SCORES)
-    shown = [f"{x:.3f}" for x in ours[0, :6]] if numbers else [labels[int(x)] for x in ours[:count].argmax(1)]
-    return {"prompt": prompt, "text": " ".join(shown), "logit_error": _disagreement(ours, theirs.numpy())}
-
-
-def _disagreement(ours: np.ndarray, theirs: np.ndarray) -> float:
-    if not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
-        raise TensorbitError("The smoke test failed: the pruned model's logits are not finite. Raise `damping`.")
-    return float(np.abs(ours - theirs).max() / max(np.ptp(theirs), 1.0 if theirs.shape[1] <= 2 else 1e-30))
+def _devices(run_device: str, container: Path) -> list[str]:
+    """Test on the CPU, which tb-run uses unless told otherwise, and on the run's GPU if the model fits it."""
+    device = choose_device(run_device).torch()
+    if device.type == "cuda":
+        free_bytes, _ = torch.cuda.mem_get_info(device)
+        if GPU_HEADROOM * container.stat().st_size < free_bytes:
+            return ["cpu", "cuda"]
+    return ["cpu"]
 
 
 def _tolerance(store: Store, device: str) -> float:
     if any(entry.bits for entry in store.entries.values()):
         return ROUNDED_TOLERANCE
     return TOLERANCE if device == "cpu" else GPU_TOLERANCE
+
+
+def _check_products(store: Store, device: torch.device, threads: int) -> None:
+    """Multiply each matrix of integers by inputs that rounding leaves exact, so one wrong scale or position shows."""
+    generator = torch.Generator().manual_seed(0)
+    for name, entry in store.entries.items():
+        if not entry.bits:
+            continue
+        encoded = store.encoded(name).to(device)
+        if not isinstance(encoded, Integer):
+            continue
+        rows, columns = entry.matrix
+        tokens = GROUP + 1  # a batch, and a lone token
+        levels = torch.randint(-LARGEST_INPUT, LARGEST_INPUT + 1, (tokens, columns), generator=generator)
+        levels[:, ::SPAN] = LARGEST_INPUT  # so each span's scale is 1
+        factors = to_torch(encoded.blobs["factors"], "bf16")[:columns].float()
+        inputs = levels.to(device) / factors
+        actual = encoded.product(0, rows, threads)(inputs)
+        for start in range(0, rows, CHECKED_ROWS):
+            stop = min(start + CHECKED_ROWS, rows)
+            expected = linear(inputs, encoded.exact(start, stop))
+            errors = (actual[:, start:stop] - expected).abs().amax(0)
+            if not (errors <= PRODUCT_TOLERANCE * expected.abs().amax(0)).all():
+                raise TensorbitError(f"The smoke test failed: the runtime multiplies {name} wrongly. {ADVICE}")
+
+
+def _generate(prompt: str, max_tokens: int, model: Runner, reference: PreTrainedModel) -> SmokeResult:
+    chat = bool(model.vocabulary.turn)
+    prompt_tokens = model.encode(prompt, chat)
+    text = Text(model.vocabulary, prompt_tokens)
+    generation = Generation(prompt_tokens, max_tokens, model.engine.context, ends=model.ends(chat), text=text)
+    generated = model.complete(generation).tokens[len(prompt_tokens) :]
+    compared = generated[:COMPARED_TOKENS]
+    actual = replay(model.engine, prompt_tokens, compared)
+    expected = _reference_logits(reference, prompt_tokens + compared, start=len(prompt_tokens) - 1)
+    return SmokeResult(
+        prompt=prompt,
+        chat=chat,
+        text="".join(piece.text for piece in generation.pieces),
+        logit_error=_logit_error(actual, expected),
+    )
+
+
+def _reference_logits(reference: PreTrainedModel, tokens: list[int], start: int) -> np.ndarray:
+    """Return the logits from position `start` on, as they are when a text grows by a token at a time."""
+    logits = reference(torch.tensor([tokens]), use_cache=False).logits[0]
+    rope = getattr(reference.config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # LongRoPE gives a position other logits once the text is past its original context.
+        context = rope["original_max_position_embeddings"]
+        if start < context < len(tokens):
+            logits[:context] = reference(torch.tensor([tokens[:context]]), use_cache=False).logits[0]
+    return logits[start:].numpy()
+
+
+def _predict(samples: Tensor, model: Runner, modality: Modality, reference: PreTrainedModel) -> SmokeResult:
+    """Compare the outputs for all samples, and describe those for the first."""
+    assert isinstance(model.engine, GenericEngine)
+    actual = model.engine.predict(samples)
+    expected = modality.rows(reference(**modality.arguments(samples)), samples).numpy()
+
+    unpadded = modality.real(samples)
+    if unpadded is None:
+        token_ids = []
+        prompt = "The first evaluation image shows: "
+    else:
+        token_ids = samples[0, unpadded[0], 0].tolist()
+        document = model.encoder.vocabulary.tokenizer.decode(token_ids)
+        prompt = f"{document[:SHOWN_CHARACTERS]!r} gives: "
+
+    if modality.task in (tasks.EMBEDDINGS, tasks.SCORES):
+        shown = [f"{value:.3f}" for value in actual[0, :SHOWN_VALUES]]
+    else:
+        rows = len(token_ids) if modality.task == tasks.TOKENS else 1
+        shown = [reference.config.id2label[int(label)] for label in actual[:rows].argmax(1)]
+    return SmokeResult(prompt=prompt, text=" ".join(shown), logit_error=_logit_error(actual, expected))
+
+
+def _logit_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """Return the largest difference, as a share of the expected logits' range."""
+    if not (np.isfinite(actual).all() and np.isfinite(expected).all()):
+        raise TensorbitError("The smoke test failed: the pruned model's logits are not finite. Raise `damping`.")
+    least_range = 1.0 if expected.shape[1] <= 2 else 1e-30  # one or two logits may be nearly equal by chance
+    return float(np.abs(actual - expected).max() / max(np.ptp(expected), least_range))

@@ -1,0 +1,81 @@
+"""The records that the stages after `merge` write. They also read the files of earlier releases."""
+
+from tensorbit.number_formats import SOURCE_BITS
+from tensorbit.records import Record
+
+
+class Quality(Record):
+    """quality.json compares the compressed model with the dense one, on held-out samples."""
+
+    kl_divergence: float
+    top1_agreement: float
+    # Of a language model:
+    dense_perplexity: float | None = None
+    pruned_perplexity: float | None = None
+    dense_tokens_per_second: float | None = None
+    tokens_per_second: float | None = None
+    threads: int | None = None  # with which both were timed
+    # Of a classifier, if the samples have labels:
+    dense_accuracy: float | None = None
+    pruned_accuracy: float | None = None
+    # Of a token classifier: the agreement on tokens that either model puts outside the commonest label.
+    marked_agreement: float | None = None
+    # Of a reranker:
+    rank_correlation: float | None = None
+    # Of an embedding model:
+    cosine: float | None = None
+    neighbour_overlap: float | None = None
+
+    @property
+    def is_language_model(self) -> bool:
+        return self.dense_perplexity is not None
+
+    @property
+    def is_embedding_model(self) -> bool:
+        return self.cosine is not None
+
+
+class Answer(Record):
+    """A probe, and what a model said to it."""
+
+    prompt: str
+    answers: list[str]  # any one is right; an instruction has none
+    text: str
+    ended: bool  # False if the limit of tokens cut it off
+
+
+class Answers(Record):
+    """answers.json holds an answer to each probe, or the reason why the probes were skipped."""
+
+    answers: list[Answer] = []
+    chat: bool = False  # whether the probes went through a chat template
+    skipped: str = ""
+
+
+class SmokeResult(Record):
+    """smoke.json holds what the runtime gave for one prompt, and how far it was from transformers."""
+
+    prompt: str
+    chat: bool = False
+    text: str
+    logit_error: float  # as a share of the logits' range
+    reference: str = "transformers"  # or "streamed", for a model that is too large for it
+
+
+class Headline(Record):
+    """headline.json sums up one recipe. It is a row of a sweep's table."""
+
+    sparsity: str
+    bits: int = SOURCE_BITS
+    keep_dense: float = 0.0
+    strategy: str
+    size_ratio: float  # of model.tbm to the source's weights
+    perplexity: float | None = None
+    dense_perplexity: float | None = None
+    kl_divergence: float
+    top1_agreement: float
+    tokens_per_second: float | None = None
+    kept: float | None = None  # the share of the dense model's right answers
+    verdict: str | None = None
+    passes: bool = False
+    missed: list[str] = []  # a sentence for each gate that it misses
