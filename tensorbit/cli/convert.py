@@ -1,4 +1,4 @@
-"""`tensorbit merge` and `tensorbit export`."""
+"""`tensorbit merge` joins pruned parts, and `tensorbit export` writes a model in another tool's format."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -23,15 +23,17 @@ def merge(arguments: list[str]) -> None:
     add_supplies(parser)
     add_force(parser)
     options = parser.parse(arguments)
-    model = Joined([open_store(place) for place in options.input])
+    model = Joined([open_store(part) for part in options.input])
     if options.architecture and "config.json" not in model.files:
         model.provenance["original"] = {**model.provenance.get("original", {}), "architecture": options.architecture}
     supply(model, options.config, options.tokenizer)
-    for note in (note for part in model.parts for note in part.notes):
-        warn(note)
-    output = options.output / "model.tbm" if options.output.is_dir() else options.output
+    for part in model.parts:
+        for note in part.notes:
+            warn(note)
+    only_folder_named = options.output.is_dir()
+    output = options.output / "model.tbm" if only_folder_named else options.output
     require_apart(output, [*model.parts, options.config, options.tokenizer])
-    if output != options.output:  # the user named only its folder
+    if only_folder_named:
         require_replaceable(output, model, options.force)
     model.write(output)
     print(f"{output}: {len(model.entries)} tensors, {size(output.stat().st_size)}")
@@ -47,14 +49,14 @@ def export(arguments: list[str]) -> None:
     add_force(parser)
     options = parser.parse(arguments)
     store = open_runnable(options.file, options.config, options.tokenizer)
-    if options.format != "tb01":
-        from tensorbit.export.card import model_card
-
-        write = export_hf if options.format == "hf" else _onnx_writer()
-        write(store, options.output, model_card(store, options.evaluation))
-    else:
+    if options.format == "tb01":
         require_apart(options.output, [options.config, options.tokenizer])
         export_tb01(store, options.output, options.force)
+    else:
+        from tensorbit.export.card import model_card
+
+        write_folder = export_hf if options.format == "hf" else _onnx_writer()
+        write_folder(store, options.output, model_card(store, options.evaluation))
     print(options.output)
 
 

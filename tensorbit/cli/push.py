@@ -1,4 +1,4 @@
-"""`tensorbit push`."""
+"""`tensorbit push` uploads a container and its model card to the Hub."""
 
 from tensorbit.cli.common import Parser, add_evaluation, add_force, path
 from tensorbit.errors import TensorbitError
@@ -17,7 +17,8 @@ def push(arguments: list[str]) -> None:
     add_evaluation(parser)
     add_force(parser)
     options = parser.parse(arguments)
-    name, store = containers.repository(options.repo).name, open_runnable(options.file)
+    name = containers.repository(options.repo).name
+    store = open_runnable(options.file)
     if not isinstance(store, Container):
         raise TensorbitError(f"{options.file} is no packed container. Make one with `tensorbit merge`.")
     documents = card_and_licence_files(store, model_card(store, options.evaluation, name))

@@ -13,7 +13,7 @@ SHARD_BYTES = 2 << 30
 
 
 def export_hf(store: Store, folder: Path, card: str) -> None:
-    """A plain checkpoint, with zeros for the pruned weights."""
+    """Every weight is written, with zeros for the pruned ones."""
     with staged(folder, store, card) as staging:
         _write_weights(store, staging)
 

@@ -3,7 +3,6 @@
 import logging
 import warnings
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -16,43 +15,51 @@ from tensorbit.data.images import blank_images
 from tensorbit.errors import TensorbitError, first_line
 from tensorbit.export.staging import staged
 from tensorbit.formats.store import Store
+from tensorbit.models import tasks
 from tensorbit.models.modality import Embeddings, Modality, modality_of
 from tensorbit.models.skeleton import build_skeleton, plain_model
+from tensorbit.pattern import Pattern
 
-TOLERANCE = 1e-3  # of the outputs' size
-ONE_FILE = 1_900_000_000  # bytes of weights, under protobuf's limit
+TOLERANCE = 1e-3  # of the largest output
+MAX_INLINE_BYTES = 1_900_000_000  # of weights in the graph's own file, under protobuf's limit
+# The lengths of a batch's texts. The check has another shape than the trace, so a fixed axis shows.
+TRACED_LENGTHS = [7, 5]
+CHECKED_LENGTHS = [12, 3, 9]
 
 
 class _MatMul(nn.Module):
-    """TensorRT wants a constant [inputs, outputs] as the second operand, sparse along its inputs."""
+    """A linear layer as TensorRT wants it: the second operand is a constant [inputs, outputs]."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(linear.weight.T.contiguous(), False), linear.bias
+        self.weight = nn.Parameter(linear.weight.T.contiguous(), requires_grad=False)
+        self.bias = linear.bias
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return inputs @ self.weight if self.bias is None else inputs @ self.weight + self.bias
+        outputs = inputs @ self.weight
+        return outputs if self.bias is None else outputs + self.bias
 
 
 class _Graph(nn.Module):
-    def __init__(self, model: Any, modality: Modality, names: list[str]) -> None:
+    """A transformers model with positional inputs and plain outputs, which torch can export."""
+
+    def __init__(self, model: nn.Module, modality: Modality, input_names: list[str]) -> None:
         super().__init__()
-        self.model, self.modality, self.names = model, modality, names
+        self.model = model
+        self.modality = modality
+        self.input_names = input_names
+
+    @property
+    def output_names(self) -> list[str]:
+        return ["sentence_embedding", "last_hidden_state"] if isinstance(self.modality, Embeddings) else ["logits"]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        output = self.model(**dict(zip(self.names, inputs, strict=True)))
+        arguments = dict(zip(self.input_names, inputs, strict=True))
+        output = self.model(**arguments)
         if isinstance(self.modality, Embeddings):
-            return self.modality.pooling(output.last_hidden_state, inputs[1]), output.last_hidden_state
+            embedding = self.modality.pooling(output.last_hidden_state, arguments["attention_mask"])
+            return embedding, output.last_hidden_state
         return (output.logits,)
-
-
-def _samples(store: Store, modality: Modality, lengths: list[int]) -> dict[str, Tensor]:
-    random = np.random.default_rng(0)
-    if type(modality) is Modality:
-        shape = len(lengths), *blank_images(store).shape[1:]
-        return modality.arguments(torch.from_numpy(random.normal(size=shape)).float())
-    rows: Any = [(random.integers(5, 50, length), np.arange(length) > 2) for length in lengths]
-    return modality.arguments(torch.from_numpy(padded(rows)))
 
 
 def export_onnx(store: Store, folder: Path, card: str) -> None:
@@ -60,46 +67,85 @@ def export_onnx(store: Store, folder: Path, card: str) -> None:
     if modality.causal:
         raise TensorbitError(f"{store.path} is a language model, and ONNX is for encoders and ViT. Use --format hf.")
     with staged(folder, store, card) as staging:
-        traced, checked = _samples(store, modality, [7, 5]), _samples(store, modality, [12, 3, 9])
-        graph, file = _Graph(plain_model(store), modality, list(traced)).eval(), staging / "model.onnx"
-        wanted = graph(*checked.values())
+        traced_inputs = _random_inputs(store, modality, TRACED_LENGTHS)
+        checked_inputs = _random_inputs(store, modality, CHECKED_LENGTHS)
+        graph = _Graph(plain_model(store), modality, list(traced_inputs)).eval()
+        expected = graph(*checked_inputs.values())[0].numpy()
         for name, module in list(graph.named_modules()):
             if type(module) is nn.Linear:
                 graph.set_submodule(name, _MatMul(module))
-        _write(graph, traced, file, 4 * sum(entry.count for entry in store.entries.values()) > ONE_FILE)
-        _require_zeros(store, file)
-        session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-        found = session.run(None, {name: value.numpy() for name, value in checked.items()})
-        if not np.abs(found[0] - wanted[0].numpy()).max() <= TOLERANCE * max(1, wanted[0].abs().max()):
-            raise TensorbitError("ONNX Runtime's outputs differ from transformers', so nothing is written.")
+
+        file = staging / "model.onnx"
+        fp32_bytes = 4 * sum(entry.count for entry in store.entries.values())
+        _write(graph, traced_inputs, file, external_data=fp32_bytes > MAX_INLINE_BYTES)
+        _require_sparse_weights(store, file)
+        _require_same_outputs(file, checked_inputs, expected)
 
 
-def _write(graph: _Graph, samples: dict[str, Tensor], file: Path, large: bool) -> None:
-    axes = tuple({0: "batch"} if x.ndim == 4 else {0: "batch", 1: "length"} for x in samples.values())
-    outputs = ["sentence_embedding", "last_hidden_state"] if isinstance(graph.modality, Embeddings) else ["logits"]
-    options: Any = {"input_names": graph.names, "output_names": outputs, "external_data": large, "verbose": False}
+def _random_inputs(store: Store, modality: Modality, lengths: list[int]) -> dict[str, Tensor]:
+    """Make a batch with a text of each length, or with as many images."""
+    generator = np.random.default_rng(0)
+    if modality.task == tasks.IMAGES:
+        shape = len(lengths), *blank_images(store).shape[1:]
+        return modality.arguments(torch.from_numpy(generator.normal(size=shape)).float())
+    texts = []
+    for length in lengths:
+        token_ids = generator.integers(5, 50, length).tolist()  # in any vocabulary, past its first special tokens
+        token_types = [0, 0, 0] + [1] * (length - 3)
+        texts.append((token_ids, token_types))
+    return modality.arguments(torch.from_numpy(padded(texts)))
+
+
+def _write(graph: _Graph, inputs: dict[str, Tensor], file: Path, external_data: bool) -> None:
+    axes = {0: "batch"} if graph.modality.task == tasks.IMAGES else {0: "batch", 1: "length"}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
-            program: Any = torch.onnx.export(graph, tuple(samples.values()), dynamic_shapes=(axes,), **options)
+            program = torch.onnx.export(
+                graph,
+                tuple(inputs.values()),
+                dynamic_shapes=(tuple(dict(axes) for _ in inputs),),
+                input_names=graph.input_names,
+                output_names=graph.output_names,
+                external_data=external_data,
+                verbose=False,
+            )
     except torch.onnx.OnnxExporterError as error:
-        raise TensorbitError(
-            f"torch cannot export this architecture: {first_line(error.__cause__ or error)}"
-        ) from error
+        cause = first_line(error.__cause__ or error)
+        raise TensorbitError(f"torch cannot export this architecture: {cause}") from error
+    assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # which holds this machine's paths
-    program.save(file, external_data=large)
+    program.save(file, external_data=external_data)
 
 
-def _require_zeros(store: Store, file: Path) -> None:
+def _require_sparse_weights(store: Store, file: Path) -> None:
+    """The graph must multiply by as many sparse constants as the model has pruned matrices."""
     patterns = [entry.pattern for entry in store.entries.values() if entry.pattern]
-    graph, sparse = onnx.load(file).graph, 0
+    if not patterns:
+        return
+    graph = onnx.load(file).graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
-    for node in graph.node:
-        if patterns and node.op_type in ("MatMul", "Gemm") and node.input[1] in constants:
-            (n, m), weight = patterns[0], onnx.numpy_helper.to_array(constants[node.input[1]])
-            sparse += len(weight) % m == 0 and (weight.reshape(-1, m, weight.shape[-1]) != 0).sum(1).max() <= n
+    operands = [node.input[1] for node in graph.node if node.op_type in ("MatMul", "Gemm")]
+    weights = (onnx.numpy_helper.to_array(constants[name]) for name in operands if name in constants)
+    sparse = sum(_has_pattern(weight, patterns[0]) for weight in weights)
     if sparse < len(patterns):
         raise TensorbitError(
             f"Only {sparse} of {len(patterns)} pruned matrices are so in the graph. Nothing is written."
         )
+
+
+def _has_pattern(weight: np.ndarray, pattern: Pattern) -> bool:
+    """`weight` is [inputs, outputs]."""
+    if len(weight) % pattern.m:
+        return False
+    groups = weight.reshape(-1, pattern.m, weight.shape[-1])
+    return bool(np.count_nonzero(groups, axis=1).max() <= pattern.n)
+
+
+def _require_same_outputs(file: Path, inputs: dict[str, Tensor], expected: np.ndarray) -> None:
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    actual = session.run(None, {name: value.numpy() for name, value in inputs.items()})[0]
+    allowed = TOLERANCE * max(1, np.abs(expected).max())
+    if not np.abs(actual - expected).max() <= allowed:  # NaN fails it too
+        raise TensorbitError("ONNX Runtime's outputs differ from transformers', so nothing is written.")

@@ -12,34 +12,61 @@ from tensorbit.formats.store import Store
 
 SOURCE_CARD = "SOURCE_CARD.md"
 STAGING = ".unfinished"
+CONFIG = "config.json"
+NOT_HIDDEN = "[!.]*"  # leaves the lock out
 
 
 def card_and_licence_files(store: Store, card: str) -> dict[str, bytes]:
-    """Our card, and the source's own under another name, with its licence and processor files."""
-    kept = {SOURCE_CARD if name == CARD else name: store.files[name]() for name in licence_files(store.files)}
-    return kept | {CARD: card.encode()}
+    """Return our card, the source's own under another name, and the source's licence and processor files."""
+    files = {name: store.files[name]() for name in licence_files(store.files)}
+    if CARD in files:
+        files[SOURCE_CARD] = files.pop(CARD)
+    files[CARD] = card.encode()
+    return files
 
 
 @contextmanager
 def staged(folder: Path, store: Store, card: str) -> Iterator[Path]:
-    """A place for the weights. They move into `folder` with all other files, if the block ends without an error."""
-    if folder.exists() and (not folder.is_dir() or any(path.name != STAGING for path in folder.iterdir())):
+    """Yield a place for the weights. They move into `folder` with all other files, if no error is raised."""
+    if _in_use(folder):
         raise TensorbitError(f"{folder} is in use. Choose a new or an empty folder.")
-    staging = folder / STAGING  # what a killed export left there is overwritten
-    if (lock := try_lock(staging / ".lock")) is None:
+    staging = folder / STAGING
+    lock = try_lock(staging / ".lock")
+    if lock is None:
         raise TensorbitError(f"Another export is writing to {folder}. Wait for it, or choose another folder.")
     try:
-        for leftover in staging.glob("[!.]*"):
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        _remove_leftovers(staging)
         yield staging
-        sides = {name: store.files[name]() for name in SIDE_FILES if name in store.files}
-        for name, data in (sides | card_and_licence_files(store, card)).items():
+        side_files = {name: store.files[name]() for name in SIDE_FILES if name in store.files}
+        for name, data in (side_files | card_and_licence_files(store, card)).items():
             write_bytes(staging / name, data)
-        mode = (staging / "config.json").stat().st_mode
-        for file in sorted(staging.glob("[!.]*"), key=lambda file: file.name == "config.json"):
-            if file.is_file():
-                file.chmod(mode)
-            file.replace(folder / file.name)  # the config comes last: a folder that has it is whole
+        _publish(staging, folder)
     finally:
         lock.release()
         shutil.rmtree(staging)
+
+
+def _in_use(folder: Path) -> bool:
+    if folder.is_dir():
+        return any(path.name != STAGING for path in folder.iterdir())
+    return folder.exists()
+
+
+def _remove_leftovers(staging: Path) -> None:
+    """An export that was killed may have left some."""
+    for path in staging.glob(NOT_HIDDEN):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def _publish(staging: Path, folder: Path) -> None:
+    """The config moves last, so a folder that has it is whole."""
+    config = staging / CONFIG
+    usual_mode = config.stat().st_mode  # a library may have written its files for their owner alone
+    others = [path for path in staging.glob(NOT_HIDDEN) if path != config]
+    for path in [*others, config]:
+        if path.is_file():
+            path.chmod(usual_mode)
+        path.replace(folder / path.name)

@@ -17,18 +17,24 @@ ORIGINAL_TENSOR_LIMIT = 512
 
 
 def export_tb01(store: Store, path: Path, force: bool = False) -> None:
-    """The original container, in fp32, the only type that the original runner loads."""
-    path = path / "model.tbm" if path.is_dir() else path
+    if path.is_dir():
+        path = path / "model.tbm"
     require_apart(path, [store])
     require_replaceable(path, store, force)
     if len(store.entries) > ORIGINAL_TENSOR_LIMIT:
         warn(f"The original runner loads {ORIGINAL_TENSOR_LIMIT} tensors at most; this has {len(store.entries)}.")
-
-    def tensors() -> Iterator[tuple[str, Entry, np.ndarray]]:
-        for name, entry in store.entries.items():
-            plain = replace(entry, number_format=None, transposed=entry.transposed and bool(entry.pattern))
-            widened = replace(plain, dtype="fp32") if DTYPES[entry.dtype].infinity else plain
-            yield name, widened, decode(store.read(name), entry.dtype)
-
     files = {name: read() for name, read in store.files.items()}
-    write_tbm(path, tensors(), original_config(store.json("config.json")), files, store.provenance)
+    write_tbm(path, _fp32_tensors(store), original_config(store.json("config.json")), files, store.provenance)
+
+
+def _fp32_tensors(store: Store) -> Iterator[tuple[str, Entry, np.ndarray]]:
+    """The original runner loads no other type of float."""
+    for name, entry in store.entries.items():
+        is_float = bool(DTYPES[entry.dtype].infinity)
+        exported = replace(
+            entry,
+            dtype="fp32" if is_float else entry.dtype,
+            number_format=None,
+            transposed=entry.transposed and bool(entry.pattern),
+        )
+        yield name, exported, decode(store.read(name), entry.dtype)
