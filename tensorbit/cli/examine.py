@@ -1,8 +1,8 @@
-"""`tensorbit verify`, `inspect` and `diff`."""
+"""`tensorbit verify`, `inspect` and `diff` look into a model's files, without running it."""
 
 import json
 from dataclasses import asdict
-from typing import Any
+from typing import NamedTuple, Self
 
 from tensorbit.cli.common import Parser, json_on_failure, path
 from tensorbit.errors import warn
@@ -13,6 +13,68 @@ from tensorbit.formats.verify import verify_store
 from tensorbit.progress import printable, size
 
 
+class Overview(NamedTuple):
+    """A model's totals. `--json` prints them under these names."""
+
+    path: str
+    format: str
+    tensor_count: int
+    pruned_count: int
+    patterns: list[str]
+    quantized_count: int
+    bits: list[int]
+    weights: int
+    bytes: int
+    notes: list[str]
+
+    @classmethod
+    def of(cls, store: Store) -> Self:
+        entries = store.entries.values()
+        patterns = [str(entry.pattern) for entry in entries if entry.pattern]
+        widths = [entry.bits for entry in entries if entry.bits]
+        return cls(
+            path=str(store.path),
+            format=store.format,
+            tensor_count=len(entries),
+            pruned_count=len(patterns),
+            patterns=sorted(set(patterns)),
+            quantized_count=len(widths),
+            bits=sorted(set(widths)),
+            weights=sum(entry.count for entry in entries),
+            bytes=sum(map(store.stored_bytes, store.entries)),
+            notes=store.notes,
+        )
+
+    def line(self) -> str:
+        patterns = " or ".join(self.patterns) or "pruned"
+        parts = [f"{self.tensor_count} tensors", f"{self.pruned_count} of them {patterns}"]
+        if self.bits:
+            parts.append(f"{self.quantized_count} in {' or '.join(map(str, self.bits))} bits")
+        parts.append(size(self.bytes))
+        return f"{self.path} ({self.format}): {', '.join(parts)}"
+
+
+class TensorRow(NamedTuple):
+    """One tensor, as `inspect` lists it. `--json` prints it under these names."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    sparsity: str
+    bits: int | None
+    bytes: int
+
+    @classmethod
+    def of(cls, store: Store, name: str) -> Self:
+        entry = store.entries[name]
+        return cls(name, entry.shape, entry.dtype, str(entry.pattern or "dense"), entry.bits, store.stored_bytes(name))
+
+    def line(self, name_width: int) -> str:
+        shape = " x ".join(map(str, self.shape))
+        stored_as = f"int{self.bits}" if self.bits else self.dtype
+        return f"{self.name:{name_width}}  {shape:>16}  {stored_as:5}  {self.sparsity:>5}  {size(self.bytes):>9}"
+
+
 def _parser(name: str, description: str, *files: str) -> Parser:
     parser = Parser(prog=f"tensorbit {name}", description=description)
     for file in files:
@@ -21,30 +83,8 @@ def _parser(name: str, description: str, *files: str) -> Parser:
     return parser
 
 
-def _overview(store: Store) -> dict[str, Any]:
-    pruned = [entry for entry in store.entries.values() if entry.pattern]
-    for note in store.notes:
-        warn(note)
-    return {
-        "ok": True,
-        "path": str(store.path),
-        "format": store.format,
-        "tensor_count": len(store.entries),
-        "pruned_count": len(pruned),
-        "patterns": sorted({str(entry.pattern) for entry in pruned}),
-        "quantized_count": sum(bool(entry.bits) for entry in store.entries.values()),
-        "bits": sorted({entry.bits for entry in store.entries.values() if entry.bits}),
-        "weights": sum(entry.count for entry in store.entries.values()),
-        "bytes": sum(map(store.stored_bytes, store.entries)),
-        "notes": store.notes,
-    }
-
-
-def _headline(facts: dict[str, Any]) -> str:
-    pruned = f"{facts['pruned_count']} of them {' or '.join(facts['patterns']) or 'pruned'}"
-    if facts["bits"]:
-        pruned += f", {facts['quantized_count']} in {' or '.join(map(str, facts['bits']))} bits"
-    return f"{facts['path']} ({facts['format']}): {facts['tensor_count']} tensors, {pruned}, {size(facts['bytes'])}"
+def _print_json(**fields: object) -> None:
+    print(json.dumps({"ok": True, **fields}))
 
 
 def verify(arguments: list[str]) -> None:
@@ -52,29 +92,32 @@ def verify(arguments: list[str]) -> None:
     with json_on_failure(options.json):
         store = open_store(options.file)
         verify_store(store)
-    facts = _overview(store)
-    print(json.dumps(facts) if options.json else f"OK {_headline(facts)}")
+    for note in store.notes:
+        warn(note)
+    overview = Overview.of(store)
+    if options.json:
+        _print_json(**overview._asdict())
+    else:
+        print(f"OK {overview.line()}")
 
 
 def inspect(arguments: list[str]) -> None:
     options = _parser("inspect", "Show tensors, sparsity, sizes and provenance.", "file").parse(arguments)
     with json_on_failure(options.json):
         store = open_store(options.file)
-    tensors: list[dict[str, Any]] = [
-        {"name": name, "shape": list(entry.shape), "dtype": entry.dtype}
-        | {"sparsity": str(entry.pattern or "dense"), "bits": entry.bits, "bytes": store.stored_bytes(name)}
-        for name, entry in store.entries.items()
-    ]
-    facts = {**_overview(store), "tensors": tensors, "files": list(store.files), "provenance": store.provenance}
+    for note in store.notes:
+        warn(note)
+    overview = Overview.of(store)
+    rows = [TensorRow.of(store, name) for name in store.entries]
     if options.json:
-        print(json.dumps(facts))
+        tensors = [row._asdict() for row in rows]
+        _print_json(**overview._asdict(), tensors=tensors, files=list(store.files), provenance=store.provenance)
         return
-    width = max(map(len, store.entries), default=0)
-    for row in tensors:
-        shape = " x ".join(map(str, row["shape"]))
-        kind = f"int{row['bits']}" if row["bits"] else row["dtype"]
-        print(f"{row['name']:{width}}  {shape:>16}  {kind:5}  {row['sparsity']:>5}  {size(row['bytes']):>9}")
-    print(f"\n{_headline(facts)}\nfiles: {', '.join(store.files) or 'none'}")
+    name_width = max(map(len, store.entries), default=0)
+    for row in rows:
+        print(row.line(name_width))
+    print(f"\n{overview.line()}")
+    print(f"files: {', '.join(store.files) or 'none'}")
     print(f"provenance: {json.dumps(store.provenance, indent=2)}")
 
 
@@ -82,35 +125,37 @@ def diff(arguments: list[str]) -> int:
     parser = _parser("diff", "Exit 0 for the same values, 1 for different ones, 2 for trouble.", "a", "b")
     parser.add_argument("--atol", type=float, default=1e-4, help="the largest difference to pass (default: 1e-4)")
     options = parser.parse(arguments)
-    if not options.atol >= 0:
+    if not options.atol >= 0:  # NaN is refused too
         parser.error("--atol must be 0 or more")
-    results = []
+    differences = []
     with json_on_failure(options.json):
-        a, b = open_store(options.a), open_store(options.b)
-        for store in (a, b):
-            store.check_bytes()
-        for result in compare(a, b, options.atol):
-            results.append(result)
-            if not options.json and (line := _describe(result)):
-                print(printable(f"{result.name}: {line}"))
-    differing = sum(not result.same for result in results)
+        first = open_store(options.a)
+        second = open_store(options.b)
+        first.check_bytes()
+        second.check_bytes()
+        for difference in compare(first, second, options.atol):
+            differences.append(difference)
+            description = _describe(difference)
+            if description and not options.json:
+                print(printable(f"{difference.name}: {description}"))
+    differing = sum(not difference.same for difference in differences)
     if options.json:
-        print(
-            json.dumps({"ok": True, "same": not differing, "atol": options.atol, "tensors": list(map(asdict, results))})
-        )
+        _print_json(same=not differing, atol=options.atol, tensors=list(map(asdict, differences)))
     else:
-        print(f"{differing} of {len(results)} tensors differ by more than {options.atol:g}.")
-    return int(differing > 0)
+        print(f"{differing} of {len(differences)} tensors differ by more than {options.atol:g}.")
+    return 1 if differing else 0
 
 
-def _describe(result: Difference) -> str:
-    if result.missing_from:
-        return f"missing from {result.missing_from}"
-    parts = [
-        f"{kind} {a} against {b}" for kind, (a, b) in (("shape", result.shapes), ("dtype", result.dtypes)) if a != b
-    ]
-    if result.differing:
-        nan = f" ({result.not_a_number} NaN)" if result.not_a_number else ""
-        parts.append(f"{result.differing} values differ{nan}, first at {result.first_index}")
-        parts.append(f"largest error {result.largest_error:.3g}, masks agree on {result.mask_agreement:.2%}")
+def _describe(difference: Difference) -> str:
+    """It is empty for a tensor that is the same in both files."""
+    if difference.missing_from:
+        return f"missing from {difference.missing_from}"
+    parts = []
+    for label, (first, second) in (("shape", difference.shapes), ("dtype", difference.dtypes)):
+        if first != second:
+            parts.append(f"{label} {first} against {second}")
+    if difference.differing:
+        nan = f" ({difference.not_a_number} NaN)" if difference.not_a_number else ""
+        parts.append(f"{difference.differing} values differ{nan}, first at {difference.first_index}")
+        parts.append(f"largest error {difference.largest_error:.3g}, masks agree on {difference.mask_agreement:.2%}")
     return ", ".join(parts)
