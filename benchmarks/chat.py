@@ -1,32 +1,44 @@
-"""Whether a chat model still answers, by recipe. Tune on --probes benchmarks/tuning.tsv, never on the shipped ones."""
+"""Measure how well a chat model still answers, for each recipe.
+
+Tune on --probes benchmarks/tuning.tsv, never on the shipped probes.
+"""
 
 import argparse
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
 
 from benchmarks.common import WORK, machine, model_folder, planned, print_table, receipts, workflow
+from tensorbit.evaluate.results import Headline
 
 ROWS = ("sparsity=2:4", "sparsity=6:8", "method=magnitude")
-COUNTS = ("Right", "Turns", "Loops")
+COUNTED = r"(Right|Turns|Loops).*, of "  # the rows of quality.tsv that count answers
 
 
 def _rows(recipes: list[str], model: Path, probes: str, threads: int) -> Iterator[list[str]]:
     results = WORK / "chat"
     for recipe in recipes:
-        workflow(results, "report", threads, model=model, probes=probes, **dict(x.split("=") for x in recipe.split()))
+        settings = dict(setting.split("=") for setting in recipe.split())
+        workflow(results, "report", threads, model=model, probes=probes, **settings)
         (report,) = planned(results, "report")
-        found = json.loads((report / "headline.json").read_text())
-        table = pd.read_csv(report / "quality.tsv", sep="\t", index_col="measure")
-        counts = table[table.index.str.match(f"({'|'.join(COUNTS)}).*, of ")].astype(int)
+        headline = Headline.read(report / "headline.json")
+        quality = pd.read_csv(report / "quality.tsv", sep="\t", index_col="measure")
+        counts = quality[quality.index.str.match(COUNTED)].astype(int)
         if recipe == recipes[0]:
-            yield ["Dense", "", *counts["dense"], *[""] * 5]
+            yield ["Dense", "", *counts["dense"], "", "", "", "", ""]
         seconds = pd.read_csv(report / "stages.tsv", sep="\t")["seconds"].sum()
-        probing = sum(receipt["seconds"] for receipt in receipts(results, "answer"))
-        measured = f"{found['kl_divergence']:.2f}", found["verdict"], f"{found['size_ratio']:.2f}"
-        yield [f"`{recipe}`", f"{found['kept']:.0%}", *counts["pruned"], *measured, f"{seconds:.0f}", f"{probing:.0f}"]
+        probe_seconds = sum(receipt["seconds"] for receipt in receipts(results, "answer"))
+        yield [
+            f"`{recipe}`",
+            f"{headline.kept:.0%}",
+            *counts["pruned"],
+            f"{headline.kl_divergence:.2f}",
+            headline.verdict,
+            f"{headline.size_ratio:.2f}",
+            f"{seconds:.0f}",
+            f"{probe_seconds:.0f}",
+        ]
 
 
 def main() -> None:
