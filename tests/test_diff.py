@@ -1,3 +1,5 @@
+"""`tensorbit diff`."""
+
 import json
 
 import pytest
@@ -42,6 +44,7 @@ def test_tolerance(compare):
         assert rows["w"]["largest_error"] == pytest.approx(change)
 
 
+@pytest.mark.slow
 def test_all_formats_of_one_model_are_the_same(finished, llama, cli, tmp_path):
     cli("export", finished.model, "--output", tmp_path / "hf")
     cli("export", finished.model, "--format", "tb01", "--output", tmp_path / "old.tbm")

@@ -39,6 +39,7 @@ def tasks(finished, cli, tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_it_agrees_with_the_harness_s_own_back_end(finished, tasks, cli):
     import lm_eval
 
@@ -58,7 +59,10 @@ def test_it_agrees_with_the_harness_s_own_back_end(finished, tasks, cli):
     for name in names:
         for a, b in zip(ours["samples"][name], theirs["samples"][name], strict=True):
             for x, y in zip(a["filtered_resps"], b["filtered_resps"], strict=True):
-                assert x == y if name == "write" else np.allclose(x, y, rtol=1e-4)
+                if name == "write":
+                    assert x == y
+                else:
+                    assert np.allclose(x, y, rtol=1e-4)  # both are fp32, summed in another order
 
     printed = json.loads(cli("eval", finished.model, "--tasks", "choose,write", "--include-path", tasks, "--json").out)
     for name, metric in (("choose", "acc,none"), ("write", "exact_match,none")):

@@ -32,6 +32,7 @@ def test_the_figures_match_plain_transformers(finished, llama, cli, tmp_path):
     dense, pruned = (tiny.reference(folder)(windows, labels=windows) for folder in (llama, tmp_path))
     p, q = (torch.distributions.Categorical(logits=output.logits[:, :-1]) for output in (dense, pruned))
     table = pd.read_csv(finished.folder("report") / "quality.tsv", sep="\t", index_col="measure")
+    # Both sides are fp32, summed in another order. KL is a small difference of such sums, so it gets more room.
     assert table.loc["Perplexity"].tolist() == pytest.approx([x.loss.exp().item() for x in (dense, pruned)], rel=1e-4)
     assert table["pruned"]["KL divergence (nats)"] == pytest.approx(
         torch.distributions.kl_divergence(p, q).mean().item(), 1e-3

@@ -16,6 +16,7 @@ LICENCE_FILES = {
 }
 
 
+@pytest.mark.slow
 def test_an_export_has_a_card_and_keeps_the_source_s_licence(hub, cli, tmp_path):
     for name, text in LICENCE_FILES.items():
         (hub.folder / name).write_text(text)
