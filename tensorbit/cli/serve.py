@@ -1,5 +1,6 @@
-"""`tensorbit serve`."""
+"""`tensorbit serve`: check the flags, load the model, and listen."""
 
+import argparse
 import os
 import signal
 import socket
@@ -12,8 +13,8 @@ from tensorbit.models.tasks import EMBEDDINGS, LANGUAGE
 from tensorbit.progress import printable
 from tensorbit.serve.limits import Limits
 
-KEY = "TENSORBIT_API_KEY"
-MOST_PARALLEL = 48  # of the 64 tokens in a step. The rest are for prompts.
+KEY_VARIABLE = "TENSORBIT_API_KEY"
+MAX_PARALLEL = 48  # of the 64 tokens in a step. The rest are for prompts.
 
 
 def _parser() -> Parser:
@@ -22,9 +23,10 @@ def _parser() -> Parser:
     parser.add_argument("--name", help="its id in requests (default: its source's name)")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000, help="0 takes a free one")
-    parser.add_argument("--api-key", default=os.environ.get(KEY), help=f"prefer {KEY}, which other users cannot see")
+    key_help = f"prefer {KEY_VARIABLE}, which other users cannot see"
+    parser.add_argument("--api-key", default=os.environ.get(KEY_VARIABLE), help=key_help)
     for flag, default, text in (
-        ("--parallel", Limits.parallel, f"answers that run at once, up to {MOST_PARALLEL}"),
+        ("--parallel", Limits.parallel, f"answers that run at once, up to {MAX_PARALLEL}"),
         ("--max-queue", Limits.queue, "answers that wait; more get 429"),
         ("--max-body-bytes", Limits.body_bytes, "a larger request gets 413"),
         ("--max-cache-mb", Limits.cache_bytes >> 20, "for all KV caches; a request that needs more gets 413"),
@@ -36,12 +38,25 @@ def _parser() -> Parser:
     return parser
 
 
+def _limits(parser: Parser, options: argparse.Namespace) -> Limits:
+    limits = Limits(
+        parallel=options.parallel,
+        queue=options.max_queue,
+        body_bytes=options.max_body_bytes,
+        cache_bytes=options.max_cache_mb << 20,
+        max_tokens=options.max_tokens,
+    )
+    positive = min(limits.body_bytes, limits.cache_bytes, limits.max_tokens) > 0
+    if not (1 <= limits.parallel <= MAX_PARALLEL and limits.queue >= 0 and positive):
+        parser.error(f"--parallel must be from 1 to {MAX_PARALLEL}, --max-queue 0 or more, and other limits above 0")
+    return limits
+
+
 def serve(arguments: list[str]) -> None:
-    options = (parser := _parser()).parse(arguments)
-    sizes = options.max_body_bytes, options.max_cache_mb << 20, options.max_tokens
-    if not (1 <= options.parallel <= MOST_PARALLEL and options.max_queue >= 0 and min(sizes) > 0):
-        parser.error(f"--parallel must be from 1 to {MOST_PARALLEL}, --max-queue 0 or more, and other limits above 0")
-    if not 0 <= options.port < 1 << 16 or options.api_key == "":
+    parser = _parser()
+    options = parser.parse(arguments)
+    limits = _limits(parser, options)
+    if not 0 <= options.port <= 65535 or options.api_key == "":
         parser.error("--port must be from 0 to 65535, and an API key must not be empty")
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise TensorbitError("serve needs the `serve` extra. Install tensorbit[serve].")
@@ -52,28 +67,35 @@ def serve(arguments: list[str]) -> None:
     from tensorbit.runtime.runner import Runner
     from tensorbit.serve.app import make_app
 
+    # The port is taken before the model loads, which may take a minute.
     with _bind(options.host, options.port) as listener:
         store = open_runnable(locate(options.model), options.config, options.tokenizer)
-        model = Runner(store, options.device, options.threads)
-        if model.task not in (LANGUAGE, EMBEDDINGS):
+        runner = Runner(store, options.device, options.threads)
+        # A first call compiles the kernels, and shows any fault before a client does.
+        if runner.task == LANGUAGE:
+            Model(runner).generate("a", 1)
+        elif runner.task == EMBEDDINGS:
+            Model(runner).embed("a")
+        else:
             raise TensorbitError(f"OpenAI's API has no route for {store.path}. Use tb-run, or tensorbit.load.")
-        Model(model).generate("a", 1) if model.task == LANGUAGE else Model(model).embed("a")  # compiles, or fails now
         name = options.name or store.source_name or store.path.stem
-        store.path = Path(name)  # which messages to clients may hold
-        app = make_app(model, name, Limits(options.parallel, options.max_queue, *sizes), options.api_key)
+        store.path = Path(name)  # messages to clients may quote it
+        app = make_app(runner, name, limits, options.api_key)
+
         host, port = listener.getsockname()[:2]
-        if not (options.api_key or host.startswith("127.") or host == "::1"):
-            warn(f"Anyone who can reach this port can use the model. Set {KEY}.")
+        loopback = host.startswith("127.") or host == "::1"
+        if not (options.api_key or loopback):
+            warn(f"Anyone who can reach this port can use the model. Set {KEY_VARIABLE}.")
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False))
         # uvicorn raises the signal again once the answers have finished.
         signal.signal(signal.SIGTERM, server.handle_exit)
         listener.listen()
-        say(printable(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1"))
+        url_host = f"[{host}]" if ":" in host else host
+        say(printable(f"Serving {name} at http://{url_host}:{port}/v1"))
         server.run([listener])
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, which may take a minute."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:

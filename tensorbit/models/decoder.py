@@ -40,7 +40,7 @@ class _Reserved(DynamicLayer):
 class Decoder:
     def __init__(self, network: Network) -> None:
         self.network, self.accepted = network, inspect.signature(network.model.forward).parameters
-        self.key = next((key for key in CACHE_NAMES if key in self.accepted), "past_key_values")
+        self.cache_name = next((key for key in CACHE_NAMES if key in self.accepted), "past_key_values")
         self.rotary = "position_ids" in self.accepted and bool(getattr(network.model.config, "rope_parameters", None))
         self.cache: Any = None
         self.uncached: Tensor | None = None  # all tokens so far, for an architecture that keeps no cache
@@ -55,12 +55,12 @@ class Decoder:
         options = {"logits_to_keep": count} if "logits_to_keep" in self.accepted else {}
         tokens = tokens.to(self.network.device)
         tokens = tokens if self.uncached is None else torch.cat([self.uncached, tokens], 1)
-        cached = {"use_cache": True, self.key: self.cache} if self.key in self.accepted else {}
+        cached = {"use_cache": True, self.cache_name: self.cache} if self.cache_name in self.accepted else {}
         if self.cache is not None and self.rotary:  # Bamba would start again from 0
             places = self.cache.get_seq_length() + torch.arange(tokens.shape[1], device=tokens.device)
             cached["position_ids"] = places[None]
         output = self.network.model(tokens, **options, **cached)
-        self.cache = getattr(output, self.key, None)
+        self.cache = getattr(output, self.cache_name, None)
         self.uncached = tokens if self.cache is None else None
         return output.logits[:, -count:]
 

@@ -1,7 +1,6 @@
 """Labels, embeddings and scores for texts."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,35 +13,46 @@ from tensorbit.runtime.generic import GenericEngine
 BATCH = 16  # texts
 
 
-def strings(given: Any) -> list[str]:
-    texts = [given] if isinstance(given, str) else given
+def as_texts(value: object) -> list[str]:
+    """Check that a caller gave one string or several, and return them as a list."""
+    texts = [value] if isinstance(value, str) else value
     if not (isinstance(texts, Sequence) and texts and all(isinstance(text, str) for text in texts)):
         raise TensorbitError("Give a string, or a list of strings that is not empty.")
     return list(texts)
 
 
-def encode(encoder: Encoder, texts: Sequence[Any], truncate: bool) -> list[Encoding]:
-    found = encoder.encode(texts, encoder.longest if truncate else None)
-    require_fit(encoder, [encoding.ids for encoding in found])
-    return found
+def encode(encoder: Encoder, texts: Sequence[str | tuple[str, str]], truncate: bool) -> list[Encoding]:
+    encodings = encoder.encode(texts, encoder.longest if truncate else None)
+    require_fit(encoder, [encoding.ids for encoding in encodings])
+    return encodings
 
 
 def require_fit(encoder: Encoder, rows: Sequence[Sequence[int]]) -> None:
-    if (longest := max(map(len, rows))) > encoder.longest:
+    """Refuse rows of token ids that the model cannot take."""
+    longest = max(len(row) for row in rows)
+    if longest > encoder.longest:
         raise TooLong(f"A text has {longest} tokens, and the model takes {encoder.longest}. Shorten or truncate it.")
-    if not all(rows) or max(map(max, rows)) >= encoder.config["vocab_size"]:
+    if not all(rows) or max(max(row) for row in rows) >= encoder.config["vocab_size"]:
         raise TensorbitError("A text has no tokens, or one that the model lacks.")
 
 
 def predict(engine: GenericEngine, rows: Sequence[tuple[Sequence[int], Sequence[int]]]) -> np.ndarray:
-    """From each text's ids and types."""
+    """Run the model on each text's token ids and token types."""
     batches = (padded(rows[start : start + BATCH]) for start in range(0, len(rows), BATCH))
     return np.concatenate([engine.predict(torch.from_numpy(batch)) for batch in batches])
 
 
-def words(text: str, encoding: Any, labels: Iterator[str]) -> list[tuple[str, str]]:
-    """Each word, with the label of its first token. It takes one of `labels` for each token."""
-    firsts: dict[int | None, str] = {}
+def label_words(text: str, encoding: Encoding, labels: Iterator[str]) -> list[tuple[str, str]]:
+    """Pair each word with the label of its first token. This consumes one of `labels` for each token."""
+    word_labels: dict[int, str] = {}
     for word in encoding.word_ids:
-        firsts.setdefault(word, next(labels))
-    return [(text[slice(*encoding.word_to_chars(word))], label) for word, label in firsts.items() if word is not None]
+        label = next(labels)
+        if word is not None:
+            word_labels.setdefault(word, label)
+    pairs = []
+    for word, label in word_labels.items():
+        span = encoding.word_to_chars(word)
+        assert span is not None
+        start, stop = span
+        pairs.append((text[start:stop], label))
+    return pairs

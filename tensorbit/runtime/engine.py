@@ -6,41 +6,49 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 
-class Cache(Protocol):
+class KVCache(Protocol):
     """One sequence's keys and values."""
 
     tokens: list[int]  # that it holds
     size: int  # bytes, when it is full
 
     def lends(self, count: int) -> int:
-        """Of its first `count` tokens, how many a new cache can start from."""
+        """Return how many of its first `count` tokens a new cache can start from."""
 
 
 class Feed(NamedTuple):
-    cache: Any
+    """One sequence's share of a step."""
+
+    cache: Any  # the engine's own kind of KVCache
     tokens: list[int]
-    wanted: int = 1  # the last tokens, whose logits are returned
+    logits_to_keep: int = 1  # how many of the last tokens get logits
 
 
 class Engine(Protocol):
-    """It takes one call at a time."""
+    """A model's forward pass. It takes one call at a time."""
 
-    context: int
-    vocabulary: int
+    context: int  # the most tokens in a sequence
+    vocabulary: int  # the number of logits for a token
     batch: int  # the most tokens in a step
 
-    def cache_size(self, capacity: int) -> int: ...
+    def cache_size(self, capacity: int) -> int:
+        """Return the bytes that a cache for `capacity` tokens takes."""
 
-    def cache(self, capacity: int, donor: Any = None, count: int = 0) -> Cache:
-        """Room for `capacity` tokens. The first `count` are copied from `donor`."""
+    def cache(self, capacity: int, donor: Any = None, count: int = 0) -> KVCache:
+        """Make a cache for `capacity` tokens. The first `count` are copied from `donor`."""
 
     def step(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
-        """Append tokens to different caches. Returns [wanted, vocabulary] for each, valid until the next step."""
+        """Append tokens to different caches. Each gets [logits_to_keep, vocabulary], valid until the next step."""
 
 
 def replay(engine: Engine, prompt: list[int], following: list[int]) -> np.ndarray:
-    """The logits after `prompt` and after each of `following`, computed as a generation does."""
+    """Return the logits after `prompt` and after each of `following`, computed as a generation does."""
     cache = engine.cache(len(prompt) + len(following))
-    chunks = [prompt[start : start + engine.batch] for start in range(0, len(prompt), engine.batch)]
-    rows = [engine.step([Feed(cache, part)])[0][0].copy() for part in (*chunks, *([token] for token in following))]
-    return np.stack(rows[len(chunks) - 1 :])
+
+    def last_logits(tokens: list[int]) -> np.ndarray:
+        (logits,) = engine.step([Feed(cache, tokens)])
+        return logits[0].copy()
+
+    for start in range(0, len(prompt), engine.batch):
+        after_prompt = last_logits(prompt[start : start + engine.batch])
+    return np.stack([after_prompt, *(last_logits([token]) for token in following)])

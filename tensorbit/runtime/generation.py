@@ -3,21 +3,23 @@
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from tensorbit.errors import TensorbitError
-from tensorbit.runtime.engine import Cache, Engine, Feed
+from tensorbit.runtime.engine import Engine, Feed, KVCache
 from tensorbit.runtime.sampler import Sampling, require_finite
 from tensorbit.runtime.text import Text
 
-GREEDY = Sampling(0.0)
+GREEDY = Sampling(temperature=0.0)
+# At max_tokens, at an end token, at a stop string, or at the model's context limit.
+FinishReason = Literal["length", "end", "stop", "context"]
 
 
 @dataclass
 class Statistics:
-    """`stopped` is "length", "end", "stop" or "context"."""
+    """The counts and times of one generation."""
 
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of the prompt, which an earlier generation had computed
@@ -25,14 +27,14 @@ class Statistics:
     tokens: int = 0
     steps: int = 0  # passes after the prompt's
     step_seconds: float = 0.0
-    stopped: str = "length"
+    stopped: FinishReason = "length"
 
     @property
     def tokens_per_second(self) -> float:
         return self.steps / self.step_seconds if self.steps else 0.0
 
 
-class Chance(NamedTuple):
+class TokenLogprob(NamedTuple):
     """A token's log-probability, before penalties and temperature, and those of the likeliest tokens."""
 
     token: int
@@ -40,109 +42,134 @@ class Chance(NamedTuple):
     top: list[tuple[int, float]]
 
 
-class Piece(NamedTuple):
-    """What one step adds. Either part may be empty."""
+class TokenOutput(NamedTuple):
+    """What one step adds to an answer. Either part may be empty."""
 
     text: str
-    chance: Chance | None
+    logprob: TokenLogprob | None
 
 
-def _logprobs(logits: np.ndarray) -> np.ndarray:
-    require_finite(largest := logits.max())
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    largest = logits.max()
+    require_finite(largest)
     shifted = logits - largest
     return shifted - np.log(np.exp(shifted).sum())
 
 
-def _chance(logprobs: np.ndarray, token: int, count: int) -> Chance:
-    top = np.argpartition(logprobs, -min(count, len(logprobs)))[-count:].tolist() if count else []
-    ranked = sorted(top, key=lambda other: (-logprobs[other], other))
-    return Chance(token, float(logprobs[token]), [(other, float(logprobs[other])) for other in ranked])
+def _token_logprob(logprobs: np.ndarray, token: int, top_count: int) -> TokenLogprob:
+    likeliest = []
+    if top_count:
+        top_count = min(top_count, len(logprobs))
+        likeliest = np.argpartition(logprobs, -top_count)[-top_count:].tolist()
+        likeliest.sort(key=lambda other: (-logprobs[other], other))
+    return TokenLogprob(token, float(logprobs[token]), [(other, float(logprobs[other])) for other in likeliest])
 
 
 @dataclass(eq=False)
 class Generation:
+    """One sequence, from its prompt to its last token. `advance` takes it a step further."""
+
     prompt: Sequence[int]
-    count: int  # the most tokens to write
+    max_tokens: int
     context: int
     sampling: Sampling = GREEDY
     seed: int | None = None
-    ends: Collection[int] = ()
+    ends: Collection[int] = ()  # the tokens that end it
     text: Text | None = None
-    top: int | None = None  # how many other tokens each Chance lists; None makes no Chance
+    top: int | None = None  # how many of the likeliest tokens each TokenLogprob lists; None makes no TokenLogprob
     scored: int | None = None  # the first of the prompt's tokens that goes into `scores`, from 1
-    scores: list[Chance] = field(default_factory=list)
-    pieces: list[Piece] = field(default_factory=list)  # not yet taken
-    cache: Cache | None = None
+    scores: list[TokenLogprob] = field(default_factory=list)
+    pieces: list[TokenOutput] = field(default_factory=list)  # not yet taken
+    cache: KVCache | None = None
     error: TensorbitError | None = None
 
     def __post_init__(self) -> None:
-        self.tokens, self.statistics = list(self.prompt), Statistics(len(self.prompt))
-        self.room = max(0, min(self.count, self.context - len(self.prompt)))
-        self.capacity = len(self.prompt) + self.room
-        self.first_wanted = (self.scored or len(self.prompt)) - 1  # the first position whose logits are needed
-        self.done, self._random = self.first_wanted >= self.capacity - 1, np.random.default_rng(self.seed)
+        prompt_length = len(self.prompt)
+        self.tokens = list(self.prompt)
+        self.statistics = Statistics(prompt_tokens=prompt_length)
+        self.capacity = prompt_length + max(0, min(self.max_tokens, self.context - prompt_length))
+        self.first_logits = (self.scored or prompt_length) - 1  # the first position whose logits are needed
+        self.done = self.first_logits >= self.capacity - 1
+        self._random = np.random.default_rng(self.seed)
 
     @property
-    def reading(self) -> bool:
+    def prefilling(self) -> bool:
         """Whether it is still at its prompt."""
         return len(self.tokens) == len(self.prompt)
 
-    def feed(self, most: int) -> Feed:
+    def feed(self, budget: int) -> Feed:
+        """Return the next tokens for the engine, `budget` of them at most."""
         assert self.cache
-        held = len(self.cache.tokens)
-        tokens = self.tokens[held : min(held + most, self.capacity - 1)]  # nothing follows the very last
-        return Feed(self.cache, tokens, max(0, held + len(tokens) - max(held, self.first_wanted)))
+        start = len(self.cache.tokens)
+        tokens = self.tokens[start : min(start + budget, self.capacity - 1)]  # nothing follows the very last
+        logits_to_keep = start + len(tokens) - max(start, self.first_logits)
+        return Feed(self.cache, tokens, max(0, logits_to_keep))
 
     def accept(self, logits: np.ndarray) -> None:
-        """What the engine gave for the latest feed."""
+        """Take the logits that the engine gave for the latest feed."""
         assert self.cache
-        for position, row in enumerate(logits, len(self.cache.tokens) - len(logits) + 1):
+        first_predicted = len(self.cache.tokens) - len(logits) + 1
+        for position, row in enumerate(logits, first_predicted):
             if position < len(self.prompt):
-                self.scores.append(_chance(_logprobs(row), self.prompt[position], self.top or 0))
+                self.scores.append(_token_logprob(_log_softmax(row), self.prompt[position], self.top or 0))
                 self.done = position == self.capacity - 1
             else:
-                self._write(row)
+                self._sample(row)
 
-    def _write(self, logits: np.ndarray) -> None:
-        logprobs = None if self.top is None else _logprobs(logits)
-        token = self.sampling.choose(self.sampling.penalise(logits, self.tokens, len(self.prompt)), self._random)
+    def _sample(self, logits: np.ndarray) -> None:
+        logprobs = None if self.top is None else _log_softmax(logits)
+        self.sampling.penalise(logits, self.tokens, len(self.prompt))
+        token = self.sampling.choose(logits, self._random)
         if token in self.ends:
-            return self._finish("end")
+            self._finish("end")
+            return
         self.tokens.append(token)
         self.statistics.tokens += 1
-        chance = None if logprobs is None else _chance(logprobs, token, self.top or 0)
-        self.pieces.append(Piece(self.text.add(token) if self.text else "", chance))
+        text = self.text.add(token) if self.text else ""
+        logprob = None if logprobs is None else _token_logprob(logprobs, token, self.top or 0)
+        self.pieces.append(TokenOutput(text, logprob))
         if self.text and self.text.stopped:
             self._finish("stop")
         elif len(self.tokens) == self.capacity:
-            self._finish("context" if self.room < self.count else "length")
+            self._finish("context" if self.statistics.tokens < self.max_tokens else "length")
 
-    def _finish(self, reason: str) -> None:
-        self.statistics.stopped, self.done = reason, True
-        if self.text and self.text.rest():
-            self.pieces.append(Piece(self.text.rest(), None))
+    def _finish(self, reason: FinishReason) -> None:
+        self.statistics.stopped = reason
+        self.done = True
+        if self.text and self.text.held_back:
+            self.pieces.append(TokenOutput(self.text.held_back, None))
 
-    def take(self) -> list[Piece]:
-        taken, self.pieces = self.pieces, []
-        return taken
+    def fail(self, error: TensorbitError) -> None:
+        self.error = error
+        self.done = True
+
+    def take(self) -> list[TokenOutput]:
+        """Return the outputs since the last call."""
+        outputs = self.pieces
+        self.pieces = []
+        return outputs
 
 
 def advance(engine: Engine, generations: Sequence[Generation]) -> None:
-    """One step of each, as far as the engine's batch goes. One that fails is done, and holds its error."""
-    began, room, feeds = time.perf_counter(), engine.batch, {}
+    """Take one step of each generation, as far as the engine's batch goes. One that fails holds its error."""
+    began = time.perf_counter()
+    budget = engine.batch
+    feeds: dict[Generation, Feed] = {}
     for generation in generations:
-        if room:
-            feeds[generation] = generation.feed(room)
-            room -= len(feeds[generation].tokens)
-    reading = [generation.reading for generation in feeds]
+        if budget:
+            feeds[generation] = generation.feed(budget)
+            budget -= len(feeds[generation].tokens)
+    prefilling = {generation for generation in feeds if generation.prefilling}
+
     for generation, logits in zip(feeds, engine.step(list(feeds.values())), strict=True):
         try:
             generation.accept(logits)
         except TensorbitError as error:
-            generation.error, generation.done = error, True
+            generation.fail(error)
+
     seconds = time.perf_counter() - began
-    for generation, was_reading in zip(feeds, reading, strict=True):
-        if was_reading:
+    for generation in feeds:
+        if generation in prefilling:
             generation.statistics.prompt_seconds += seconds
         else:
             generation.statistics.steps += 1

@@ -1,4 +1,4 @@
-"""Any architecture, and any device: transformers' forward pass with products from packed weights."""
+"""The engine for any architecture and any device: transformers' forward pass with products from packed weights."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -17,61 +17,68 @@ from tensorbit.models.decoder import Decoder
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import OUTSIDE, Network, Product
 from tensorbit.models.residency import token_bytes
-from tensorbit.runtime.cuda_graph import TokenGraph, most_capacity
+from tensorbit.runtime.cuda_graph import TokenGraph, max_graph_tokens
 from tensorbit.runtime.engine import Feed
 
 GRAPH_TOKENS = 16  # fewer to come do not repay the recording
+ATTENTION_LAYERS = DynamicLayer, DynamicSlidingWindowLayer  # other layers of a cache hold a recurrent state
 
 
 @dataclass
-class Past:
-    """One sequence's cache, as transformers keeps it."""
+class GenericCache:
+    """One sequence's KV cache, as transformers keeps it."""
 
     decoder: Decoder
     size: int
     capacity: int
     tokens: list[int] = field(default_factory=list)
-    long: bool = False  # whether its keys have LongRoPE's second set of frequencies
+    long_rope: bool = False  # whether its keys have LongRoPE's second set of frequencies
     graph: TokenGraph | None = None  # which then holds the keys and values
 
     def lends(self, count: int) -> int:
-        """A sliding window or a recurrent state cannot go back."""
         if self.decoder.cache is None:
             return count if self.graph else 0
+        # A sliding window or a recurrent state cannot go back.
         return count if count == len(self.tokens) or self.holds_only(DynamicLayer) else 0
 
     def holds_only(self, *kinds: type) -> bool:
-        return all(type(layer) in kinds for layer in getattr(self.decoder.cache, "layers", [None]))
+        layers = getattr(self.decoder.cache, "layers", None)
+        return layers is not None and all(type(layer) in kinds for layer in layers)
 
 
 class GenericEngine:
-    """Sequences take turns."""
+    """Runs the sequences of a step one after another."""
 
     def __init__(self, store: Store, device: torch.device, threads: int) -> None:
         store.keep_mapped()
-        self.network, self.threads = Network(store, device), threads
+        self.network = Network(store, device)
+        self.threads = threads
         self.graphs = device.type == "cuda"
         self._encoded: dict[str, Encoded] = {}
         for part in range(OUTSIDE, len(self.network.blocks)):
-            self.network.load(part, self._product)
-        self.context = self.batch = self.network.context
+            self.network.load(part, self._layer_product)
+
         config = self.network.model.config.get_text_config()
+        self.context = self.network.context
+        self.batch = self.context
         self.vocabulary = getattr(config, "vocab_size", 0)
         rope = getattr(config, "rope_parameters", None) or {}
-        self._short = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else self.context
+        self._short_context = self.context
+        if rope.get("rope_type") == "longrope":
+            self._short_context = rope["original_max_position_embeddings"]
 
-    def _product(self, layer: Layer) -> Product:
-        pieces = [self._piece(name, layer) for name in layer.sources]
+    def _layer_product(self, layer: Layer) -> Product:
+        products = [self._tensor_product(name, layer) for name in layer.sources]
 
         def product(inputs: Tensor) -> Tensor:
-            outputs = [piece(inputs.contiguous()) for piece in pieces]
-            out = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
-            return out if layer.bias is None else out + layer.bias
+            outputs = [multiply(inputs.contiguous()) for multiply in products]
+            joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+            return joined if layer.bias is None else joined + layer.bias
 
         return product
 
-    def _piece(self, name: str, layer: Layer) -> Product:
-        """The product with the rows that one stored tensor gives a layer."""
+    def _tensor_product(self, name: str, layer: Layer) -> Product:
+        """Return the product with the rows that one stored tensor gives a layer."""
         store = self.network.store
         if layer.transposed and not store.entries[name].transposed:  # stored as its source has it: by columns
             entry = Entry(layer.shape, store.entries[name].dtype)
@@ -89,51 +96,63 @@ class GenericEngine:
     def cache_size(self, capacity: int) -> int:
         return capacity * self._token_bytes
 
-    def cache(self, capacity: int, donor: Past | None = None, count: int = 0) -> Past:
-        past = Past(Decoder(self.network), self.cache_size(capacity), capacity)
-        if donor and count and donor.graph:
-            past.decoder.cache, past.tokens = donor.graph.plain_cache(count), donor.tokens[:count]
-        elif donor and count:
-            past.decoder.cache, past.tokens, past.long = deepcopy(donor.decoder.cache), donor.tokens[:count], donor.long
+    def cache(self, capacity: int, donor: GenericCache | None = None, count: int = 0) -> GenericCache:
+        cache = GenericCache(Decoder(self.network), self.cache_size(capacity), capacity)
+        if not (donor and count):
+            return cache
+        cache.tokens = donor.tokens[:count]
+        if donor.graph:
+            cache.decoder.cache = donor.graph.dynamic_cache(count)
+        else:
+            cache.decoder.cache = deepcopy(donor.decoder.cache)
+            cache.long_rope = donor.long_rope
             if count < len(donor.tokens):
-                past.decoder.cache.crop(count - len(donor.tokens))
-        return past
+                cache.decoder.cache.crop(count - len(donor.tokens))
+        return cache
 
     def step(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
-        return [self._feed(*feed) for feed in feeds]
+        return [self._forward(feed.cache, feed.tokens, feed.logits_to_keep) for feed in feeds]
 
-    def _feed(self, past: Past, tokens: list[int], wanted: int) -> np.ndarray:
-        whole, past.tokens = past.tokens + tokens, []  # an error leaves nothing to lend
-        if past.graph:
-            logits = torch.cat([past.graph(token).cpu() for token in tokens])
-            past.tokens = whole
-            return logits[len(logits) - wanted :].numpy()
-        if (len(whole) > self._short) != past.long:  # every key changes
-            past.decoder, past.long, tokens = Decoder(self.network), not past.long, whole
+    def _forward(self, cache: GenericCache, tokens: list[int], logits_to_keep: int) -> np.ndarray:
+        sequence = cache.tokens + tokens
+        cache.tokens = []  # an error leaves nothing to lend
+        if cache.graph:
+            logits = torch.cat([cache.graph(token).cpu() for token in tokens])
+            cache.tokens = sequence
+            return logits[len(logits) - logits_to_keep :].numpy()
+
+        long_rope = len(sequence) > self._short_context
+        if long_rope != cache.long_rope:  # every key changes, so start again
+            cache.decoder = Decoder(self.network)
+            cache.long_rope = long_rope
+            tokens = sequence
         # Recurrent layers go on from a state only a token at a time.
-        singly = past.decoder.cache is not None and not past.holds_only(DynamicLayer, DynamicSlidingWindowLayer)
-        parts = torch.tensor([tokens]).split(1 if singly else len(tokens), 1)
-        logits = torch.cat([past.decoder.logits(part, max(wanted, 1))[0] for part in parts])
-        past.tokens = whole
-        if self.graphs and len(tokens) == 1 and past.capacity - len(whole) >= GRAPH_TOKENS:
-            self._record(past, logits)
-        return logits[len(logits) - wanted :].cpu().numpy()
+        recurrent = cache.decoder.cache is not None and not cache.holds_only(*ATTENTION_LAYERS)
+        chunks = torch.tensor([tokens]).split(1 if recurrent else len(tokens), 1)
+        logits = torch.cat([cache.decoder.logits(chunk, max(logits_to_keep, 1))[0] for chunk in chunks])
+        cache.tokens = sequence
+        if self.graphs and len(tokens) == 1 and cache.capacity - len(sequence) >= GRAPH_TOKENS:
+            self._record_graph(cache, logits)
+        return logits[len(logits) - logits_to_keep :].cpu().numpy()
 
     @cached_property
-    def _graph_capacity(self) -> float:
-        return most_capacity(self.network.model)
+    def _max_graph_tokens(self) -> float:
+        return max_graph_tokens(self.network.model)
 
-    def _record(self, past: Past, logits: Tensor) -> None:
-        if past.capacity <= self._graph_capacity and past.holds_only(DynamicLayer, DynamicSlidingWindowLayer):
-            try:
-                past.graph = TokenGraph(past.decoder, past.capacity, past.tokens[-1], logits)
-                past.decoder.cache = None
-            except Exception as error:
-                self.graphs = False
-                warn(f"The token step cannot be a CUDA graph, so it is slower: {first_line(error)}")
+    def _record_graph(self, cache: GenericCache, logits: Tensor) -> None:
+        if cache.capacity > self._max_graph_tokens or not cache.holds_only(*ATTENTION_LAYERS):
+            return
+        try:
+            cache.graph = TokenGraph(cache.decoder, cache.capacity, cache.tokens[-1], logits)
+            cache.decoder.cache = None
+        except Exception as error:
+            self.graphs = False
+            warn(f"The token step cannot be a CUDA graph, so it is slower: {first_line(error)}")
 
     @torch.no_grad()
     def predict(self, samples: Tensor) -> np.ndarray:
-        """The rows of output of a model that does not generate."""
-        modality, samples = self.network.modality, samples.to(self.network.device)
-        return modality.rows(self.network.model(**modality.arguments(samples)), samples).cpu().numpy()
+        """Return the rows of output of a model that does not generate."""
+        modality = self.network.modality
+        samples = samples.to(self.network.device)
+        output = self.network.model(**modality.arguments(samples))
+        return modality.rows(output, samples).cpu().numpy()

@@ -11,27 +11,34 @@ from tensorbit.formats.llama import Shape
 from tensorbit.pattern import ceil_div
 
 
-def cache_bytes(shape: Shape, number: int, capacity: int) -> int:
-    """`number` is the size of one."""
-    return number * shape.blocks * shape.kv_heads * cache_numbers(shape.width, ceil_div(capacity, PAIR) * PAIR)
+def round_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit
 
 
-class KeysAndValues:
-    """A mapping of its own takes memory only as it fills, and gives all of it back."""
+def cache_bytes(shape: Shape, itemsize: int, capacity: int) -> int:
+    return itemsize * shape.blocks * shape.kv_heads * cache_numbers(shape.width, round_up(capacity, PAIR))
 
-    def __init__(self, shape: Shape, number: int, capacity: int) -> None:
+
+class CompiledCache:
+    """A KV cache in a mapping of its own, which takes memory only as it fills and gives all of it back."""
+
+    def __init__(self, shape: Shape, itemsize: int, capacity: int) -> None:
         self.tokens: list[int] = []
-        self.capacity, self.size = ceil_div(capacity, PAIR) * PAIR, cache_bytes(shape, number, capacity)
-        room = np.frombuffer(mmap.mmap(-1, self.size, mmap.MAP_PRIVATE), np.uint8)
-        heads = room.reshape(shape.blocks * shape.kv_heads, -1)
-        self.address = address(room)
-        self._halves = np.split(heads, [number * shape.width * self.capacity], 1)  # keys, then values
+        self.capacity = round_up(capacity, PAIR)
+        self.size = cache_bytes(shape, itemsize, capacity)
+        memory = np.frombuffer(mmap.mmap(-1, self.size, mmap.MAP_PRIVATE), np.uint8)
+        self.address = address(memory)
+        heads = memory.reshape(shape.blocks * shape.kv_heads, -1)
+        key_bytes = itemsize * shape.width * self.capacity
+        self._keys = heads[:, :key_bytes]
+        self._values = heads[:, key_bytes:]
 
     def lends(self, count: int) -> int:
         return count
 
-    def copy(self, donor: "KeysAndValues", count: int) -> None:
-        for ours, theirs in zip(self._halves, donor._halves, strict=True):
-            used = ceil_div(count, LANES) * LANES * ours.shape[1] // self.capacity
-            ours[:, :used] = theirs[:, :used]
+    def copy_prefix(self, donor: "CompiledCache", count: int) -> None:
+        """Take the keys and values of the first `count` tokens of `donor`."""
+        for target, source in ((self._keys, donor._keys), (self._values, donor._values)):
+            used_bytes = round_up(count, LANES) * target.shape[1] // self.capacity
+            target[:, :used_bytes] = source[:, :used_bytes]
         self.tokens = donor.tokens[:count]

@@ -1,5 +1,10 @@
-"""The compiled token step of the Llama family. It needs neither torch nor transformers."""
+"""The compiled token step of the Llama family. It needs neither torch nor transformers.
 
+The forward pass is written out once, as a Program: phases that follow each other, each of tasks that run in parallel,
+each of ops that hold the addresses of the weights and of the activations.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
@@ -15,35 +20,70 @@ from tensorbit.dtypes import DTYPES, PACKABLE, decode
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape
 from tensorbit.formats.store import Store, require_blocks, require_tensors
-from tensorbit.pattern import SPAN, Operand, ceil_div
+from tensorbit.pattern import SPAN, Operand
 from tensorbit.runtime.engine import Feed
-from tensorbit.runtime.kv_cache import KeysAndValues, cache_bytes
+from tensorbit.runtime.kv_cache import CompiledCache, cache_bytes, round_up
 from tensorbit.runtime.rope import SCALINGS, frequencies, rope_settings
 
 BATCH = 64  # tokens per pass over the weights
-TASK_TOKENS = 16  # in one task of attention
-Phase = list[list[Op]]
+ATTENTION_TOKENS = 16  # in one task of attention
+NORM_TOKENS = 8  # the fewest in one task of norming or rounding
+Task = list[Op]
+Phase = list[Task]
 Range = tuple[int, int]
 
 
 def is_compiled(store: Store) -> bool:
+    """Return whether CompiledEngine can run a model."""
     config = store.json("config.json")
     if str(config.get("model_type")) not in DEFAULTS or config.get("hidden_act", "silu") != "silu":
         return False
     rope = rope_settings(config)
-    stored = all(entry.dtype in PACKABLE for entry in store.entries.values() if len(entry.shape) == 2)
-    named = any(name.startswith("model.") for name in store.entries)
-    return stored and named and rope["rope_type"] in SCALINGS and rope["partial_rotary_factor"] == 1
+    known_types = all(entry.dtype in PACKABLE for entry in store.entries.values() if len(entry.shape) == 2)
+    known_names = any(name.startswith("model.") for name in store.entries)
+    return known_types and known_names and rope["rope_type"] in SCALINGS and rope["partial_rotary_factor"] == 1
 
 
-def _windows(config: dict[str, Any], blocks: int) -> list[int]:
-    """Each block's sliding window, or 0."""
-    mistral, kinds = config["model_type"] == "mistral", config.get("layer_types")
-    if config["model_type"] == "llama" or not (mistral or config.get("use_sliding_window")):
+def _sliding_windows(config: dict[str, Any], blocks: int) -> list[int]:
+    """Return each block's sliding window, or 0 where it has none."""
+    if config["model_type"] == "mistral":
+        first_sliding = 0
+    elif config["model_type"] != "llama" and config.get("use_sliding_window"):
+        first_sliding = config["max_window_layers"]
+    else:
         return [0] * blocks
-    first = 0 if mistral else config["max_window_layers"]
-    sliding = [kinds[i] == "sliding_attention" if kinds else i >= first for i in range(blocks)]
-    return [int(config["sliding_window"] or 0) * slides for slides in sliding]
+    if layer_types := config.get("layer_types"):
+        sliding = [layer_types[block] == "sliding_attention" for block in range(blocks)]
+    else:
+        sliding = [block >= first_sliding for block in range(blocks)]
+    window = int(config["sliding_window"] or 0)
+    return [window if slides else 0 for slides in sliding]
+
+
+class Activation:
+    """An fp32 buffer of [BATCH, width] that all blocks reuse, and its rounded copies for matrices of integers."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self.values = np.zeros((BATCH, width), np.float32)
+        self.address = address(self.values)
+        self._copies: list[np.ndarray] = []
+        self._copy_of: dict[str, dict[bytes, int]] = defaultdict(dict)  # by module, then by factors
+
+    def rounded(self, layer: str, matrix: Operand) -> np.ndarray | None:
+        """Return the copy that a layer reads, or None if its matrix takes floats.
+
+        Inputs are scaled by a matrix's factors before they are rounded. So the layers of one module, such as q, k
+        and v, share a copy only where their factors are the same.
+        """
+        if not matrix.bits:
+            return None
+        module = layer.rpartition(".")[0]
+        by_factors = self._copy_of[module]
+        index = by_factors.setdefault(np.asarray(matrix.factors).tobytes(), len(by_factors))
+        if index == len(self._copies):
+            self._copies.append(empty_records(BATCH, self.width))
+        return self._copies[index]
 
 
 class CompiledEngine:
@@ -52,189 +92,244 @@ class CompiledEngine:
     batch = BATCH
 
     def __init__(self, store: Store, threads: int) -> None:
-        self.store, self.threads = store, threads
+        self.store = store
+        self.threads = threads
         config = store.json("config.json")
-        config = {**DEFAULTS[config["model_type"]], **config}
+        config = DEFAULTS[config["model_type"]] | config
         self._head_norms = config["model_type"] == "qwen3"
         try:
             self.shape = shape = Shape.of(config)
-            self.context, self.vocabulary = int(config["max_position_embeddings"]), shape.vocabulary
-            self._require_weights(config)
-            self._windows = _windows(config, shape.blocks)
-            self._frequencies, self._gain = frequencies(rope_settings(config), shape.width, self.context)
+            self.context = int(config["max_position_embeddings"])
+            self.vocabulary = shape.vocabulary
+            self._require_weights(tied=bool(config.get("tie_word_embeddings")))
+            self._windows = _sliding_windows(config, shape.blocks)
+            self._frequencies, self._rope_gain = frequencies(rope_settings(config), shape.width, self.context)
             epsilon = float(config.get("rms_norm_eps", 1e-6))
         except (LookupError, TypeError, ValueError, ArithmeticError) as error:
             raise TensorbitError(f"The config.json of {store.path} is not valid ({error!r}). Mend it.") from error
-        store.keep_mapped()
-        self._held: dict[str, Any] = {}  # the programs point into these
-        self._rounded: dict[int, list[np.ndarray]] = {}
-        self._factors: dict[tuple[int, str], dict[bytes, int]] = {}
-        self._size = 2 if any(entry.bits for entry in store.entries.values()) else 4  # of a number in the KV cache
-        self._table = store.encoded(EMBEDDING)
-        queries, keys = shape.heads * shape.width, shape.kv_heads * shape.width
-        self._x, self._normed, self._q, self._k, self._v, self._gates, self._ups, self._angles = (
-            np.zeros((BATCH, width), np.float32)
-            for width in (shape.hidden, shape.hidden, queries, keys, keys, shape.inner, shape.inner, shape.width)
-        )
-        self._logits, self._places = np.zeros((BATCH, shape.vocabulary), np.float32), np.zeros((BATCH, 3), np.int64)
-        self._step = Program([*self._blocks(1), *self._head(1)], threads, epsilon)
-        self._batch = Program(self._blocks(BATCH), threads, epsilon)
-        self._finish = Program(self._head(BATCH), threads, epsilon)
 
-    def _require_weights(self, config: dict[str, Any]) -> None:
-        """The kernels take addresses on trust, so every shape is checked here."""
-        entries, wanted = self.store.entries, self.shape.tensors(self._head_norms)
-        if HEAD in entries or not config.get("tie_word_embeddings"):
-            wanted[HEAD] = wanted[EMBEDDING]
-        require_tensors([name for name in wanted if name not in entries], self.store.path)
+        # The programs hold only addresses, so all that they point into is kept here.
+        store.keep_mapped()
+        self._vectors: dict[str, np.ndarray] = {}
+        self._matrices: dict[str, Operand] = {}
+        self._embedding = store.encoded(EMBEDDING)
+        self._residual = Activation(shape.hidden)
+        self._normed = Activation(shape.hidden)
+        self._q = Activation(shape.heads * shape.width)  # attention writes its output over the queries
+        self._k = Activation(shape.kv_heads * shape.width)
+        self._v = Activation(shape.kv_heads * shape.width)
+        self._gate = Activation(shape.inner)  # and then silu(gate) * up
+        self._up = Activation(shape.inner)
+        self._logits = Activation(shape.vocabulary)
+        self._cos_sin = np.zeros((BATCH, shape.width), np.float32)
+        self._slots = np.zeros((BATCH, 3), np.int64)  # each token's position, and its cache's address and capacity
+        quantized = any(entry.bits for entry in store.entries.values())
+        self._kv_itemsize = 2 if quantized else 4
+
+        self._single_token = Program([*self._blocks(1), *self._head(1)], threads, epsilon)
+        self._batch_blocks = Program(self._blocks(BATCH), threads, epsilon)
+        self._batch_head = Program(self._head(BATCH), threads, epsilon)
+
+    def _require_weights(self, tied: bool) -> None:
+        """Check every shape, since the kernels take addresses on trust."""
+        entries = self.store.entries
+        shapes = self.shape.tensors(self._head_norms)
+        if HEAD in entries or not tied:
+            shapes[HEAD] = shapes[EMBEDDING]
+        require_tensors([name for name in shapes if name not in entries], self.store.path)
         require_blocks(entries, "model.layers", self.shape.blocks, self.store.path)
-        wanted |= {bias: size[:1] for name, size in wanted.items() if (bias := f"{name[:-6]}bias") in entries}
-        for name, size in wanted.items():
-            if entries[name].shape != size or entries[name].transposed:
+        for name, shape in list(shapes.items()):
+            bias = name.removesuffix("weight") + "bias"
+            if bias in entries:
+                shapes[bias] = (shape[0],)
+        for name, shape in shapes.items():
+            if entries[name].shape != shape or entries[name].transposed:
                 raise TensorbitError(
                     f"{name} in {self.store.path} has shape {list(entries[name].shape)}, but the config "
-                    f"gives {list(size)}. Name the right one with --config."
+                    f"gives {list(shape)}. Name the right one with --config."
                 )
 
     def _vector(self, name: str) -> int:
-        if name not in self._held and name in self.store.entries:
+        """Return the address of a norm's weight or of a bias in fp32, or 0 if the model has none."""
+        if name not in self.store.entries:
+            return 0
+        if name not in self._vectors:
             values = decode(self.store.read(name), self.store.entries[name].dtype)
-            self._held[name] = np.array(values, np.float32)
-        return address(self._held.get(name))
+            self._vectors[name] = np.array(values, np.float32)
+        return address(self._vectors[name])
 
     def _matrix(self, name: str) -> Operand:
-        if name not in self._held:
-            self._held[name] = self.store.encoded(name).operand()
-        return self._held[name]
+        if name not in self._matrices:
+            self._matrices[name] = self.store.encoded(name).operand()
+        return self._matrices[name]
 
-    def _records(self, name: str, x: np.ndarray) -> np.ndarray | None:
-        """Where x lies rounded for a matrix of integers. Matrices with the same factors share the place."""
-        if not (matrix := self._matrix(f"{name}.weight")).bits:
-            return None
-        places = self._rounded.setdefault(id(x), [])
-        kinds = self._factors.setdefault((id(x), name.rpartition(".")[0]), {})
-        index = kinds.setdefault(np.asarray(matrix.factors).tobytes(), len(kinds))
-        places += [empty_records(*x.shape)] * (index == len(places))
-        return places[index]
-
-    def _rounding(self, names: list[str], x: np.ndarray, tokens: Range, columns: Range | None = None) -> list[Op]:
-        """What readies a part of x for these matrices."""
-        ops = {
-            address(records): round_op(self._matrix(f"{name}.weight"), tokens, columns or (0, x.shape[1]), x, records)
-            for name in names
-            if (records := self._records(name, x)) is not None
-        }
+    def _round(self, layers: list[str], inputs: Activation, tokens: Range, columns: Range | None = None) -> Task:
+        """Round a part of `inputs` for those of these layers that hold integers, once for each copy."""
+        columns = columns or (0, inputs.width)
+        ops = {}
+        for layer in layers:
+            matrix = self._matrix(f"{layer}.weight")
+            rounded = inputs.rounded(layer, matrix)
+            if rounded is not None:
+                ops[address(rounded)] = round_op(matrix, tokens, columns, inputs.values, rounded)
         return list(ops.values())
 
-    def _linear(self, name: str, rows: Range, x: np.ndarray, out: np.ndarray) -> list[Op]:
-        ops = [product_op(self._matrix(f"{name}.weight"), rows, x, out, out is self._x, self._records(name, x))]
-        if bias := self._vector(f"{name}.bias"):
-            ops.append((BIAS, *Elementwise(*rows, bias, address(out), out.shape[1])))
-        return ops
+    def _linear(self, layer: str, rows: Range, inputs: Activation, output: Activation) -> Task:
+        """Compute some of a layer's outputs. The residual stream is added to, and any other output is replaced."""
+        matrix = self._matrix(f"{layer}.weight")
+        add = output is self._residual
+        task = [product_op(matrix, rows, inputs.values, output.values, add, inputs.rounded(layer, matrix))]
+        if bias := self._vector(f"{layer}.bias"):
+            task.append((BIAS, *Elementwise(*rows, bias, output.address, output.width)))
+        return task
 
-    def _linears(self, x: np.ndarray, outputs: dict[str, np.ndarray]) -> Phase:
-        """Matrices with one input, cut into tasks as if they were stacked."""
-        padded = [ceil_div(out.shape[1], LANES) * LANES for out in outputs.values()]
+    def _linears(self, inputs: Activation, outputs: dict[str, Activation]) -> Phase:
+        """Cut layers that share an input into tasks, as if their matrices were stacked."""
+        heights = {layer: round_up(output.width, LANES) for layer, output in outputs.items()}
         phase = []
-        for first, last in spans(sum(padded), self.threads):
+        for first, last in spans(sum(heights.values()), self.threads):
             task = []
-            for (name, out), size in zip(outputs.items(), padded, strict=True):
-                if first < size and last > 0:
-                    task += self._linear(name, (max(first, 0), min(last, out.shape[1])), x, out)
-                first, last = first - size, last - size
+            offset = 0  # of this layer in the stack
+            for layer, output in outputs.items():
+                if first < offset + heights[layer] and last > offset:
+                    rows = max(first - offset, 0), min(last - offset, output.width)
+                    task += self._linear(layer, rows, inputs, output)
+                offset += heights[layer]
             phase.append(task)
         return phase
 
     def _norm(self, name: str, tokens: int, readers: list[str]) -> Phase:
-        operands = address(self._x), self._vector(f"{name}.weight"), address(self._normed), self.shape.hidden
-        return [
-            [(NORM, *Norm(*span, *operands)), *self._rounding(readers, self._normed, span)]
-            for span in spans(tokens, self.threads, 8)
-        ]
+        """Apply RMSNorm to the residual stream, and round the result for the layers that read it."""
+        weight = self._vector(f"{name}.weight")
+        phase = []
+        for span in spans(tokens, self.threads, NORM_TOKENS):
+            norm = Norm(*span, self._residual.address, weight, self._normed.address, self.shape.hidden)
+            phase.append([(NORM, *norm), *self._round(readers, self._normed, span)])
+        return phase
 
     def _blocks(self, tokens: int) -> Iterator[Phase]:
         for block in range(self.shape.blocks):
             yield from self._attention(block, tokens)
-            yield from self._mlp(f"model.layers.{block}", tokens)
+            yield from self._mlp(block, tokens)
 
     def _attention(self, block: int, tokens: int) -> Iterator[Phase]:
-        shape, name = self.shape, f"model.layers.{block}.self_attn"
+        name = f"model.layers.{block}.self_attn"
         projections = {f"{name}.q_proj": self._q, f"{name}.k_proj": self._k, f"{name}.v_proj": self._v}
+        o_proj = f"{name}.o_proj"
         yield self._norm(f"model.layers.{block}.input_layernorm", tokens, list(projections))
         yield self._linears(self._normed, projections)
-        buffers = [address(array) for array in (self._q, self._k, self._v, self._angles)]
-        buffers += [self._vector(f"{name}.{key}_norm.weight") if self._head_norms else 0 for key in "qk"]
-        sizes = shape.heads, shape.kv_heads, shape.width, block * shape.kv_heads, self._size, self._windows[block]
-        columns, readers = shape.heads // shape.kv_heads * shape.width, [f"{name}.o_proj"]
-        remembering: Phase = []
-        attending: Phase = []
-        for first in reversed(range(0, tokens, TASK_TOKENS)):  # later tokens take longer
-            for head in range(shape.kv_heads):
-                span, own = (first, min(first + TASK_TOKENS, tokens)), (head * columns, (head + 1) * columns)
-                heads = Heads(head, head + 1, *span, *buffers, *sizes)  # type: ignore[call-arg]
-                rounding = [] if columns % SPAN else self._rounding(readers, self._q, span, own)
-                remembering.append([(REMEMBER, *heads)])
-                attending.append([(ATTEND, *heads), *rounding])
-        if tokens == 1:  # a head then needs nothing of other tasks
-            yield [[*before, *after] for before, after in zip(remembering, attending, strict=True)]
-        else:
-            yield from (remembering, attending)
-        if columns % SPAN:
-            yield [ops for span in spans(tokens, self.threads, 8) if (ops := self._rounding(readers, self._q, span))]
-        yield self._linears(self._q, {readers[0]: self._x})
 
-    def _mlp(self, name: str, tokens: int) -> Iterator[Phase]:
+        # A task can round its own output only if the queries of one key head fill whole spans.
+        group_width = self.shape.heads // self.shape.kv_heads * self.shape.width
+        whole_spans = group_width % SPAN == 0
+        store_kv: Phase = []
+        attend: Phase = []
+        for first in reversed(range(0, tokens, ATTENTION_TOKENS)):  # later tokens take longer
+            span = first, min(first + ATTENTION_TOKENS, tokens)
+            for head in range(self.shape.kv_heads):
+                operands = self._attention_operands(block, head, span)
+                task: Task = [(ATTEND, *operands)]
+                if whole_spans:
+                    task += self._round([o_proj], self._q, span, (head * group_width, (head + 1) * group_width))
+                store_kv.append([(REMEMBER, *operands)])
+                attend.append(task)
+        if tokens == 1:  # a head then needs nothing of other tasks
+            yield [storing + attending for storing, attending in zip(store_kv, attend, strict=True)]
+        else:
+            yield store_kv
+            yield attend
+        if not whole_spans:
+            rounding = [self._round([o_proj], self._q, span) for span in spans(tokens, self.threads, NORM_TOKENS)]
+            yield [task for task in rounding if task]
+        yield self._linears(self._q, {o_proj: self._residual})
+
+    def _attention_operands(self, block: int, head: int, tokens: Range) -> Heads:
+        name = f"model.layers.{block}.self_attn"
+        return Heads(
+            first=head,
+            last=head + 1,
+            first_token=tokens[0],
+            last_token=tokens[1],
+            q=self._q.address,
+            k=self._k.address,
+            v=self._v.address,
+            angles=address(self._cos_sin),
+            q_norm=self._vector(f"{name}.q_norm.weight") if self._head_norms else 0,
+            k_norm=self._vector(f"{name}.k_norm.weight") if self._head_norms else 0,
+            heads=self.shape.heads,
+            kv_heads=self.shape.kv_heads,
+            width=self.shape.width,
+            slot=block * self.shape.kv_heads,
+            size=self._kv_itemsize,
+            window=self._windows[block],
+        )
+
+    def _mlp(self, block: int, tokens: int) -> Iterator[Phase]:
+        name = f"model.layers.{block}"
         gate, up, down = (f"{name}.mlp.{key}_proj" for key in ("gate", "up", "down"))
         yield self._norm(f"{name}.post_attention_layernorm", tokens, [gate, up])
         yield [
             [
-                *self._linear(gate, rows, self._normed, self._gates),
-                *self._linear(up, rows, self._normed, self._ups),
-                (GATE, *Elementwise(*rows, address(self._ups), address(self._gates), self.shape.inner)),
-                *self._rounding([down], self._gates, (0, tokens), rows),
+                *self._linear(gate, rows, self._normed, self._gate),
+                *self._linear(up, rows, self._normed, self._up),
+                (GATE, *Elementwise(*rows, self._up.address, self._gate.address, self.shape.inner)),
+                *self._round([down], self._gate, (0, tokens), rows),
             ]
             for rows in spans(self.shape.inner, self.threads, SPAN)
         ]
-        yield self._linears(self._gates, {down: self._x})
+        yield self._linears(self._gate, {down: self._residual})
 
     def _head(self, tokens: int) -> Iterator[Phase]:
-        name = (HEAD if HEAD in self.store.entries else EMBEDDING).removesuffix(".weight")
-        yield self._norm("model.norm", tokens, [name])
-        yield self._linears(self._normed, {name: self._logits})
+        weight = HEAD if HEAD in self.store.entries else EMBEDDING
+        layer = weight.removesuffix(".weight")
+        yield self._norm("model.norm", tokens, [layer])
+        yield self._linears(self._normed, {layer: self._logits})
 
     def cache_size(self, capacity: int) -> int:
-        return cache_bytes(self.shape, self._size, capacity)
+        return cache_bytes(self.shape, self._kv_itemsize, capacity)
 
-    def cache(self, capacity: int, donor: KeysAndValues | None = None, count: int = 0) -> KeysAndValues:
-        cache = KeysAndValues(self.shape, self._size, capacity)
+    def cache(self, capacity: int, donor: CompiledCache | None = None, count: int = 0) -> CompiledCache:
+        cache = CompiledCache(self.shape, self._kv_itemsize, capacity)
         if donor and count:
-            cache.copy(donor, count)
+            cache.copy_prefix(donor, count)
         return cache
 
     def step(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
-        tokens, rows, places = list[int](), list[int](), list[tuple[int, int, int]]()
-        for cache, own, wanted in feeds:
-            if not 0 < len(own) <= cache.capacity - len(cache.tokens):
+        tokens: list[int] = []
+        slots: list[tuple[int, int, int]] = []
+        logit_rows: list[int] = []
+        for cache, new_tokens, logits_to_keep in feeds:
+            start = len(cache.tokens)
+            if not 0 < len(new_tokens) <= cache.capacity - start:
                 raise ValueError("the tokens do not fit their cache")
-            tokens += own
-            rows += range(len(tokens) - wanted, len(tokens))
-            places += [(len(cache.tokens) + index, cache.address, cache.capacity) for index in range(len(own))]
-        self._places[: len(tokens)] = places
+            tokens += new_tokens
+            slots += [(start + index, cache.address, cache.capacity) for index in range(len(new_tokens))]
+            logit_rows += range(len(tokens) - logits_to_keep, len(tokens))
+        self._slots[: len(tokens)] = slots
         self._embed(tokens)
+
         scratch = scratch_floats(self.shape.width, max(feed.cache.capacity for feed in feeds))
-        (self._step if len(tokens) == 1 else self._batch).run(len(tokens), address(self._places), scratch)
-        if len(tokens) > 1 and rows:
-            self._x[: len(rows)] = self._x[rows]
-            self._finish.run(len(rows))
+        if len(tokens) == 1:
+            self._single_token.run(1, address(self._slots), scratch)
+        else:
+            self._batch_blocks.run(len(tokens), address(self._slots), scratch)
+            if logit_rows:
+                self._residual.values[: len(logit_rows)] = self._residual.values[logit_rows]
+                self._batch_head.run(len(logit_rows))
+
         for feed in feeds:
             feed.cache.tokens += feed.tokens
-        ends = accumulate(feed.wanted for feed in feeds)
-        return [self._logits[end - feed.wanted : end] for feed, end in zip(feeds, ends, strict=True)]
+        ends = accumulate(feed.logits_to_keep for feed in feeds)
+        return [self._logits.values[end - feed.logits_to_keep : end] for feed, end in zip(feeds, ends, strict=True)]
 
     def _embed(self, tokens: Sequence[int]) -> None:
-        dtype, half = self.store.entries[EMBEDDING].dtype, self.shape.width // 2
+        """Fill in each token's embedding, and the rotary table of its position."""
+        dtype = self.store.entries[EMBEDDING].dtype
         for row, token in enumerate(tokens):
-            self._x[row] = decode(self._table.rows(token, token + 1)[0].view(DTYPES[dtype].numpy), dtype)
-        angles = self._places[: len(tokens), :1].astype(np.float32) * self._frequencies
-        self._angles[: len(tokens), :half] = np.cos(angles) * self._gain
-        self._angles[: len(tokens), half:] = np.sin(angles) * self._gain
+            stored = self._embedding.rows(token, token + 1)[0]
+            self._residual.values[row] = decode(stored.view(DTYPES[dtype].numpy), dtype)
+        positions = self._slots[: len(tokens), 0, None].astype(np.float32)
+        angles = positions * self._frequencies
+        half = self.shape.width // 2
+        self._cos_sin[: len(tokens), :half] = np.cos(angles) * self._rope_gain
+        self._cos_sin[: len(tokens), half:] = np.sin(angles) * self._rope_gain

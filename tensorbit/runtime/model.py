@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
+from tokenizers import Encoding
 
 from tensorbit.errors import TensorbitError, explained
 from tensorbit.formats.opening import open_runnable
@@ -18,18 +19,18 @@ from tensorbit.runtime.text import Text
 
 
 class Model:
-    """Threads and streams may share it, and then take turns."""
+    """A loaded model. Threads and streams may share it, and then take turns."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
 
     @property
     def statistics(self) -> Statistics:
-        """Of the latest generation to start."""
+        """The counts and times of the latest generation to start."""
         return self._runner.statistics
 
     def generate(self, prompt: Prompt, max_tokens: int = 50, **options: Any) -> str:
-        """The text that follows `prompt`. Takes the options of `stream`."""
+        """Return the text that follows `prompt`. This takes the options of `stream`."""
         return "".join(self.stream(prompt, max_tokens, **options))
 
     def stream(
@@ -46,63 +47,85 @@ class Model:
         stop: str | Sequence[str] | None = None,
         repetition_penalty: float = 1.0,
     ) -> Iterator[str]:
-        """The text that follows a string, or answers a list of messages, in pieces that are whole characters."""
+        """Yield the text that follows a string, or answers a list of messages, in pieces that are whole characters."""
         require_count("max-tokens", max_tokens)
-        require_count("seed", 0 if seed is None else seed)
-        runner, sampling = self._runner, Sampling(temperature, top_k, top_p, repetition_penalty)
-        ids, ends = runner.encode(prompt, chat), () if ignore_eos else runner.ends(chat or not isinstance(prompt, str))
+        if seed is not None:
+            require_count("seed", seed)
+        runner = self._runner
+        sampling = Sampling(temperature, top_k, top_p, repetition_penalty)
+        ids = runner.encode(prompt, chat)
+        is_chat = chat or not isinstance(prompt, str)
+        ends = () if ignore_eos else runner.ends(is_chat)
         text = Text(runner.vocabulary, ids, stop)
         generation = Generation(ids, max_tokens, runner.engine.context, sampling, seed, ends, text)
-        return (piece.text for piece in runner.run(generation) if piece.text)
+        return (output.text for output in runner.run(generation) if output.text)
 
     def score(self, prompt: Prompt, continuation: str | None = None) -> list[float]:
-        """The log-probability of each token of `continuation`. Without one, of each of the prompt's but the first."""
+        """Return the log-probability of each token of `continuation`, or else of the prompt after its first."""
         if not isinstance(continuation, str | None):
             raise TensorbitError("The continuation must be a string.")
         runner = self._runner
         ids = runner.encode(prompt, spare=0)
-        whole = runner.checked(ids + runner.vocabulary.encode(continuation or "", special=False), spare=0)
-        generation = Generation(whole, 0, runner.engine.context, scored=1 if continuation is None else len(ids))
-        return [chance.logprob for chance in runner.complete(generation).scores]
+        first_scored = 1
+        if continuation is not None:
+            first_scored = len(ids)
+            ids = runner.checked(ids + runner.vocabulary.encode(continuation, special=False), spare=0)
+        generation = Generation(ids, 0, runner.engine.context, scored=first_scored)
+        return [score.logprob for score in runner.complete(generation).scores]
 
     def classify(self, text: Any = None, *, image: str | os.PathLike[str] | None = None, truncate: bool = False) -> Any:
-        """The likeliest label of a text or an image file, or each word with its label. A list gives a list."""
-        self._runner.require(tasks.IMAGES, *(() if image else (tasks.SEQUENCES, tasks.TOKENS)))
-        from tensorbit.data.images import load_images
-        from tensorbit.runtime import encoders
+        """Return the likeliest label of a text or an image file, or each word with its label. A list gives a list."""
+        if image or self._runner.task == tasks.IMAGES:
+            return self._classify_image(image or text)
+        self._runner.require(tasks.SEQUENCES, tasks.TOKENS)
+        from tensorbit.runtime.encoders import as_texts, label_words
 
-        engine: Any = self._runner.engine
-        names = engine.network.model.config.id2label
-        if self._runner.task == tasks.IMAGES:
-            if not isinstance(file := image or text, str | os.PathLike):
-                raise TensorbitError("Give the path of one image.")
-            return str(names[int(engine.predict(load_images(self._runner.store, [Path(file)])).argmax())])
-        encodings, rows = self._predict(texts := encoders.strings(text), truncate)
-        labels = (str(names[int(row.argmax())]) for row in rows)
-        pairs = zip(texts, encodings, strict=True)
-        found = [encoders.words(*pair, labels) if self._runner.task == tasks.TOKENS else next(labels) for pair in pairs]
-        return found[0] if isinstance(text, str) else found
+        texts = as_texts(text)
+        encodings, rows = self._predict(texts, truncate)
+        labels = (self._label(row) for row in rows)
+        results: Sequence[str | list[tuple[str, str]]]
+        if self._runner.task == tasks.TOKENS:
+            results = [label_words(one, encoding, labels) for one, encoding in zip(texts, encodings, strict=True)]
+        else:
+            results = list(labels)
+        return results[0] if isinstance(text, str) else results
 
     def embed(self, text: str | Sequence[str], *, truncate: bool = False) -> np.ndarray:
-        """A text's vector, or a row for each of a list."""
+        """Return a text's vector, or a row for each text of a list."""
         self._runner.require(tasks.EMBEDDINGS)
-        from tensorbit.runtime.encoders import strings
+        from tensorbit.runtime.encoders import as_texts
 
-        rows = self._predict(strings(text), truncate)[1]
-        return rows[0] if isinstance(text, str) else rows
+        _, vectors = self._predict(as_texts(text), truncate)
+        return vectors[0] if isinstance(text, str) else vectors
 
     def rerank(self, query: str, passages: Sequence[str], *, truncate: bool = False) -> list[float]:
-        """Each passage's score, as the model gives it: the higher, the more relevant."""
+        """Return each passage's score, as the model gives it: the higher, the more relevant."""
         self._runner.require(tasks.SCORES)
-        from tensorbit.runtime.encoders import strings
+        from tensorbit.runtime.encoders import as_texts
 
-        return self._predict([(strings([query])[0], text) for text in strings(passages)], truncate)[1][:, 0].tolist()
+        (query,) = as_texts([query])
+        _, scores = self._predict([(query, passage) for passage in as_texts(passages)], truncate)
+        return scores[:, 0].tolist()
 
-    def _predict(self, texts: Sequence[Any], truncate: bool) -> tuple[list[Any], np.ndarray]:
+    def _classify_image(self, file: object) -> str:
+        self._runner.require(tasks.IMAGES)
+        from tensorbit.data.images import load_images
+
+        if not isinstance(file, str | os.PathLike):
+            raise TensorbitError("Give the path of one image.")
+        pixels = load_images(self._runner.store, [Path(file)])
+        return self._label(self._runner.generic_engine.predict(pixels))
+
+    def _label(self, logits: np.ndarray) -> str:
+        names = self._runner.generic_engine.network.model.config.id2label
+        return str(names[int(logits.argmax())])
+
+    def _predict(self, texts: Sequence[str | tuple[str, str]], truncate: bool) -> tuple[list[Encoding], np.ndarray]:
         from tensorbit.runtime import encoders
 
-        found, engine = encoders.encode(self._runner.encoder, texts, truncate), cast(Any, self._runner.engine)
-        return found, encoders.predict(engine, [(encoding.ids, encoding.type_ids) for encoding in found])
+        encodings = encoders.encode(self._runner.encoder, texts, truncate)
+        rows = [(encoding.ids, encoding.type_ids) for encoding in encodings]
+        return encodings, encoders.predict(self._runner.generic_engine, rows)
 
 
 def load_model(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | None = None) -> Model:
@@ -111,7 +134,7 @@ def load_model(path: str | os.PathLike[str], *, device: str = "cpu", threads: in
 
 
 def locate(name: str | os.PathLike[str]) -> Path:
-    """A path, or hf://OWNER/NAME, which is fetched into the user's Hugging Face cache."""
+    """Return the path of a model. One that is named hf://OWNER/NAME is fetched into the user's Hugging Face cache."""
     if not str(name).startswith("hf://"):
         return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown ~user)
     from tensorbit.hub.containers import pull

@@ -1,31 +1,42 @@
-"""The caches of finished generations, from which later ones copy the start that they share."""
+"""The KV caches of finished generations, from which later ones copy the start that they share."""
 
+import math
 from collections.abc import Sequence
 
 from tensorbit.models.vocabulary import shared_prefix
-from tensorbit.runtime.engine import Cache, Engine
+from tensorbit.runtime.engine import Engine, KVCache
 from tensorbit.runtime.generation import Generation
 
 
-class Shelf:
-    def __init__(self, engine: Engine, most: int) -> None:
-        self.engine, self.most, self.caches = engine, most, list[Cache]()  # the least recently used first
+class PrefixCache:
+    def __init__(self, engine: Engine, max_entries: int) -> None:
+        self.engine = engine
+        self.max_entries = max_entries
+        self.entries: list[KVCache] = []  # the least recently used first
 
-    def start(self, generation: Generation, running: Sequence[Cache] = (), room: float = float("inf")) -> None:
-        """Give a generation its cache. What stays on the shelf then takes at most `room` bytes."""
-        usable = generation.tokens[: generation.first_wanted]
-        offers = [
-            (cache.lends(len(shared_prefix([usable, cache.tokens]))), cache) for cache in (*self.caches, *running)
-        ]
-        count, donor = max(offers, key=lambda offer: offer[0], default=(0, None))
-        self.caches.sort(key=lambda cache: cache is donor)
-        while sum(cache.size for cache in self.caches) > room:
-            del self.caches[0]
+    def allocate(self, generation: Generation, running: Sequence[KVCache] = (), max_bytes: float = math.inf) -> None:
+        """Give a generation its cache, with the longest prefix that a kept or a `running` one can lend.
+
+        The entries that are still kept afterwards take at most `max_bytes`.
+        """
+        reusable = generation.tokens[: generation.first_logits]
+        donor = None
+        count = 0
+        for cache in (*self.entries, *running):
+            lent = cache.lends(len(shared_prefix([reusable, cache.tokens])))
+            if donor is None or lent > count:
+                donor = cache
+                count = lent
+        self.entries.sort(key=lambda cache: cache is donor)  # it is now the most recently used
+        while sum(cache.size for cache in self.entries) > max_bytes:
+            del self.entries[0]
         generation.cache = self.engine.cache(generation.capacity, donor, count)
         generation.statistics.cached_tokens = count
 
-    def finish(self, generation: Generation) -> None:
-        cache, generation.cache = generation.cache, None
+    def release(self, generation: Generation) -> None:
+        """Take a generation's cache back, and keep it in place of any entry that is a prefix of it."""
+        cache = generation.cache
+        generation.cache = None
         if cache and cache.tokens and not generation.error:
-            others = [other for other in self.caches if other.tokens != cache.tokens[: len(other.tokens)]]
-            self.caches = [*others, cache][-self.most :]
+            others = [other for other in self.entries if other.tokens != cache.tokens[: len(other.tokens)]]
+            self.entries = [*others, cache][-self.max_entries :]

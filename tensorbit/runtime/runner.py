@@ -2,8 +2,8 @@
 
 import threading
 from collections.abc import Iterator
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -15,13 +15,18 @@ from tensorbit.models import tasks
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.progress import size
 from tensorbit.runtime.engine import Engine
-from tensorbit.runtime.generation import Generation, Piece, Statistics, advance
+from tensorbit.runtime.generation import Generation, Statistics, TokenOutput, advance
 from tensorbit.runtime.llama import CompiledEngine, is_compiled
 from tensorbit.runtime.messages import Prompt, plain_messages
-from tensorbit.runtime.prefix_cache import Shelf
+from tensorbit.runtime.prefix_cache import PrefixCache
 from tensorbit.runtime.sampler import require_count
 
-USES = {
+if TYPE_CHECKING:
+    from tensorbit.data.encoded import Encoder
+    from tensorbit.runtime.generic import GenericEngine
+
+MAX_DEFAULT_THREADS = 16  # more only queue for memory
+USAGE = {
     tasks.LANGUAGE: "is a language model. Give it a prompt",
     tasks.IMAGES: "classifies images. Give it one with --image, or call classify",
     tasks.SEQUENCES: "classifies texts. Give it one with --prompt, or call classify",
@@ -32,14 +37,18 @@ USES = {
 
 
 class Runner:
-    """Threads and streams may share it, and then take turns. `statistics` are those of the latest to start."""
+    """Runs generations on one model. Threads and streams may share it, and then take turns."""
 
     def __init__(self, store: Store, device: str = "cpu", threads: int | None = None) -> None:
-        if threads is not None:
+        if threads is None:
+            threads = min(MAX_DEFAULT_THREADS, available_cores())
+        else:
             require_count("threads", threads, 1)
-        store.files = {name: read().__bytes__ for name, read in store.files.items()}  # the file may move, or go
-        self.store, self.statistics, self._lock = store, Statistics(), threading.RLock()
-        threads = threads or min(16, available_cores())  # more only queue for memory
+        # Read now, since the file may be moved or deleted while the model is in use.
+        store.files = {name: partial(bytes, read()) for name, read in store.files.items()}
+        self.store = store
+        self.statistics = Statistics()  # of the latest generation to start
+        self._lock = threading.RLock()
         backend = choose_device(device)
         self.engine: Engine
         self.task = tasks.task_of(store.json("config.json"), store.files)
@@ -50,11 +59,12 @@ class Runner:
 
             self.engine = GenericEngine(store, backend.torch(), threads)
             self.task = self.engine.network.modality.task
-        self._shelf = Shelf(self.engine, most=1)
+        self._prefix_cache = PrefixCache(self.engine, max_entries=1)
 
     def require(self, *allowed: str) -> None:
+        """Refuse a call that is meant for a model with another task."""
         if self.task not in allowed:
-            raise TensorbitError(f"{self.store.path} {USES[self.task]}.")
+            raise TensorbitError(f"{self.store.path} {USAGE[self.task]}.")
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -62,22 +72,35 @@ class Runner:
         return Vocabulary(self.store)
 
     @cached_property
-    def encoder(self) -> Any:
+    def encoder(self) -> "Encoder":
         from tensorbit.data.encoded import Encoder
 
         return Encoder(self.store)
 
+    @property
+    def generic_engine(self) -> "GenericEngine":
+        """The engine of a model that does not generate, which is never the compiled one."""
+        from tensorbit.runtime.generic import GenericEngine
+
+        assert isinstance(self.engine, GenericEngine)
+        return self.engine
+
     def ends(self, chat: bool) -> set[int]:
+        """Return the tokens that end a chat's answer, or a plain text."""
         return self.vocabulary.turn_ends if chat else self.vocabulary.ends
 
     def encode(self, prompt: Prompt, chat: bool = False, spare: int = 1) -> list[int]:
+        """Tokenize a prompt. Messages go through the chat template, and with `chat` a string does too."""
         if chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
-        text = prompt if isinstance(prompt, str) else self.vocabulary.chat(plain_messages(prompt))
-        return self.checked(self.vocabulary.encode(text, isinstance(prompt, str)) or [self.vocabulary.start], spare)
+        if isinstance(prompt, str):
+            ids = self.vocabulary.encode(prompt)
+        else:
+            ids = self.vocabulary.encode(self.vocabulary.chat(plain_messages(prompt)), special=False)
+        return self.checked(ids or [self.vocabulary.start], spare)
 
     def checked(self, ids: list[int], spare: int = 1) -> list[int]:
-        """The context must have `spare` positions left."""
+        """Return `ids` if the model knows them all, and they leave `spare` positions of its context free."""
         if max(ids) >= self.engine.vocabulary:
             raise TensorbitError(f"The model lacks token {max(ids)}. Use the model's own tokenizer.")
         if len(ids) + spare > self.engine.context:
@@ -86,28 +109,35 @@ class Runner:
             )
         return ids
 
-    def run(self, generation: Generation) -> Iterator[Piece]:
-        self.statistics, needed = generation.statistics, self.engine.cache_size(generation.capacity)
+    def run(self, generation: Generation) -> Iterator[TokenOutput]:
+        """Run a generation, and yield its outputs as they come."""
+        self.statistics = generation.statistics
         if generation.done:
             return
-        if needed > (memory := psutil.virtual_memory().total):
-            raise TensorbitError(
-                f"A KV cache for {generation.capacity} tokens takes {size(needed)}, and the machine has {size(memory)} "
-                "of memory. Lower max-tokens."
-            )
+        self._require_memory(generation.capacity)
         try:
             with self._lock:
-                self._shelf.start(generation)
+                self._prefix_cache.allocate(generation)
             while not generation.done:
                 with self._lock:
                     advance(self.engine, [generation])
                 yield from generation.take()
         finally:
             with self._lock:
-                self._shelf.finish(generation)
+                self._prefix_cache.release(generation)
         if generation.error:
             raise generation.error
 
     def complete(self, generation: Generation) -> Generation:
+        """Run a generation to its end, and leave all its outputs in it."""
         generation.pieces = list(self.run(generation))
         return generation
+
+    def _require_memory(self, capacity: int) -> None:
+        needed = self.engine.cache_size(capacity)
+        memory = psutil.virtual_memory().total
+        if needed > memory:
+            raise TensorbitError(
+                f"A KV cache for {capacity} tokens takes {size(needed)}, and the machine has {size(memory)} "
+                "of memory. Lower max-tokens."
+            )

@@ -10,16 +10,19 @@ import numpy as np
 
 from tensorbit.errors import TensorbitError
 
+CHUNK = 256  # tokens; a chunk is drawn first and then a token in it, since a running sum over all tokens is slow
 
-def require_number(name: str, value: Any, wanted: str, allowed: Callable[[Any], bool]) -> None:
+
+def require_number(name: str, value: Any, expected: str, allowed: Callable[[Any], bool]) -> None:
     if not (isinstance(value, Real) and value < math.inf and allowed(value)):
-        raise TensorbitError(f"{name} is {value!r}. It must be {wanted}.")
+        raise TensorbitError(f"{name} is {value!r}. It must be {expected}.")
 
 
-def require_count(name: str, value: Any, least: int = 0) -> None:
-    require_number(
-        name, value, f"a whole number of {least} or more", lambda x: isinstance(x, Integral) and int(x) >= least
-    )
+def require_count(name: str, value: object, least: int = 0) -> None:
+    def allowed(number: float) -> bool:
+        return isinstance(number, Integral) and int(number) >= least
+
+    require_number(name, value, f"a whole number of {least} or more", allowed)
 
 
 def require_finite(largest: float) -> None:
@@ -29,6 +32,8 @@ def require_finite(largest: float) -> None:
 
 @dataclass(frozen=True)
 class Sampling:
+    """The settings that turn logits into a token."""
+
     temperature: float  # 0 takes the likeliest token
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
@@ -43,17 +48,16 @@ class Sampling:
         require_number("top-p", self.top_p, "above 0 and up to 1", lambda x: 0 < x <= 1)
         require_number("repetition-penalty", self.repetition_penalty, "a number above 0", lambda x: x > 0)
 
-    def penalise(self, logits: np.ndarray, tokens: Sequence[int], prompt: int) -> np.ndarray:
-        """In place. The first `prompt` of `tokens` were given."""
+    def penalise(self, logits: np.ndarray, tokens: Sequence[int], prompt_length: int) -> None:
+        """Apply the penalties and biases in place, given the sequence's tokens so far."""
         if self.repetition_penalty != 1:
             seen = logits[list(tokens)]
             logits[list(tokens)] = np.where(seen > 0, seen / self.repetition_penalty, seen * self.repetition_penalty)
-        if (self.presence_penalty or self.frequency_penalty) and tokens[prompt:]:
-            written, counts = np.unique(tokens[prompt:], return_counts=True)
-            logits[written] -= self.presence_penalty + self.frequency_penalty * counts
+        if (self.presence_penalty or self.frequency_penalty) and len(tokens) > prompt_length:
+            generated, counts = np.unique(tokens[prompt_length:], return_counts=True)
+            logits[generated] -= self.presence_penalty + self.frequency_penalty * counts
         for token, bias in self.logit_bias.items():
             logits[token] += bias
-        return logits
 
     def choose(self, logits: np.ndarray, random: np.random.Generator) -> int:
         best = int(logits.argmax())
@@ -62,14 +66,16 @@ class Sampling:
             return best
         weights = np.exp((logits - logits[best]) / np.float32(self.temperature))
         if 0 < self.top_k < len(weights):
-            weights[weights < np.partition(weights, -self.top_k)[-self.top_k]] = 0
+            cutoff = np.partition(weights, -self.top_k)[-self.top_k]
+            weights[weights < cutoff] = 0
         if self.top_p < 1:
             ranked = np.sort(weights)[::-1]
             mass = np.cumsum(ranked, dtype=np.float64)
-            weights[weights < ranked[np.searchsorted(mass, self.top_p * mass[-1])]] = 0
-        # A run of 256 first, then a token in it: a running sum over the whole vocabulary is slow.
-        run = 256 * _draw(np.add.reduceat(weights, np.arange(0, len(weights), 256)), random)
-        return run + _draw(weights[run : run + 256], random)
+            cutoff = ranked[np.searchsorted(mass, self.top_p * mass[-1])]
+            weights[weights < cutoff] = 0
+        chunk_weights = np.add.reduceat(weights, np.arange(0, len(weights), CHUNK))
+        start = CHUNK * _draw(chunk_weights, random)
+        return start + _draw(weights[start : start + CHUNK], random)
 
 
 def _draw(weights: np.ndarray, random: np.random.Generator) -> int:

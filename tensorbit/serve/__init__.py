@@ -1,1 +1,4 @@
-"""An OpenAI-compatible server. Importing `app` needs the `serve` extra."""
+"""An OpenAI-compatible server: requests.py reads a body, batcher.py runs it, and replies.py writes the answer.
+
+Start at app.py, which has the routes and needs the `serve` extra.
+"""

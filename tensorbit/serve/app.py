@@ -1,4 +1,4 @@
-"""The routes."""
+"""The routes of the server."""
 
 import asyncio
 import json
@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import Any
+from typing import NamedTuple
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -15,168 +15,198 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from tensorbit.errors import TensorbitError, TooLong
-from tensorbit.models.spelling import Spelling
-from tensorbit.runtime.generation import Piece
+from tensorbit.models.token_bytes import TokenBytes
+from tensorbit.runtime.generation import TokenOutput
 from tensorbit.runtime.runner import Runner
-from tensorbit.serve.batcher import Batcher, Ticket
-from tensorbit.serve.embeddings import embed
-from tensorbit.serve.limits import Limits
-from tensorbit.serve.planning import plan
-from tensorbit.serve.refusal import Refusal
+from tensorbit.serve.batcher import Batcher, Task
+from tensorbit.serve.inference import embed, make_generations
+from tensorbit.serve.limits import APIError, Limits
 from tensorbit.serve.replies import Reply
-from tensorbit.serve.requests import Chat, Completion, Embedding, R, parse
+from tensorbit.serve.requests import ChatRequest, CompletionRequest, EmbeddingRequest, RequestT, parse
 
-Update = tuple[int, list[Piece], bool]  # a choice's index, its new pieces, and whether they are its last
+ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class Update(NamedTuple):
+    """What the batcher's thread hands to the event loop."""
+
+    choice: int
+    outputs: list[TokenOutput]
+    finished: bool
 
 
 class Service:
-    def __init__(self, model: Runner, name: str, limits: Limits, key: str | None) -> None:
-        self.model, self.name, self.limits, self.key = model, name, limits, key
-        self.batcher, self.watchers = Batcher(model.engine, limits), set[asyncio.Task]()
-        self.embedder, self.embedding = ThreadPoolExecutor(1), 0  # and how many requests it has
-        self.card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tensorbit"}
+    """The handlers of the routes, and the state that they share."""
+
+    def __init__(self, runner: Runner, name: str, limits: Limits, api_key: str | None) -> None:
+        self.runner = runner
+        self.name = name
+        self.limits = limits
+        self.api_key = api_key
+        self.batcher = Batcher(runner.engine, limits)
+        self.watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
+        self.embedding_thread = ThreadPoolExecutor(1)
+        self.embedding_requests = 0  # that run or wait
+        self.model_card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tensorbit"}
 
     @cached_property
-    def spelling(self) -> Spelling:
-        return Spelling(self.model.vocabulary.tokenizer)
+    def token_bytes(self) -> TokenBytes:
+        return TokenBytes(self.runner.vocabulary.tokenizer)
 
-    async def authorize(self, request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if self.key and not (
-            scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), self.key.encode())
-        ):
-            raise Refusal(401, "Send the server's API key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
+    async def authorize(self, http: Request) -> None:
+        if not self.api_key:
+            return
+        scheme, _, token = http.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not secrets.compare_digest(token.encode("latin-1"), self.api_key.encode()):
+            raise APIError(401, "Send the server's API key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
     async def health(self) -> Response:
-        return JSONResponse(
-            {"status": "ok", "running": len(self.batcher.running), "waiting": len(self.batcher.waiting)}
-        )
+        status = {"status": "ok", "running": len(self.batcher.running), "waiting": len(self.batcher.waiting)}
+        return JSONResponse(status)
 
-    async def models(self) -> Response:
-        return JSONResponse({"object": "list", "data": [self.card]})
+    async def list_models(self) -> Response:
+        return JSONResponse({"object": "list", "data": [self.model_card]})
 
-    async def one_model(self, name: str) -> Response:
+    async def retrieve_model(self, name: str) -> Response:
         self._require_name(name)
-        return JSONResponse(self.card)
+        return JSONResponse(self.model_card)
 
-    async def chat(self, request: Request) -> Response:
-        return await self._generate(request, await self._read(request, Chat))
+    async def chat(self, http: Request) -> Response:
+        return await self._generate(http, await self._read(http, ChatRequest))
 
-    async def complete(self, request: Request) -> Response:
-        return await self._generate(request, await self._read(request, Completion))
+    async def complete(self, http: Request) -> Response:
+        return await self._generate(http, await self._read(http, CompletionRequest))
 
-    async def embeddings(self, request: Request) -> Response:
-        asked = await self._read(request, Embedding)
-        if self.embedding > self.limits.queue:
-            raise self.limits.busy()
-        self.embedding, watcher = self.embedding + 1, asyncio.create_task(_drop_on_hang_up(request, []))
+    async def embeddings(self, http: Request) -> Response:
+        request = await self._read(http, EmbeddingRequest)
+        if self.embedding_requests > self.limits.queue:
+            raise self.limits.queue_full()
+        self.embedding_requests += 1
+        disconnect = asyncio.create_task(_wait_for_disconnect(http))
         try:
-            work = self.embedder.submit(embed, self.model, asked, self.name, watcher.done)
+            work = self.embedding_thread.submit(embed, self.runner, request, self.name, disconnect.done)
             return JSONResponse(await asyncio.wrap_future(work))
         finally:
-            self.embedding -= 1
-            watcher.cancel()
+            self.embedding_requests -= 1
+            disconnect.cancel()
 
     def _require_name(self, name: str | None) -> None:
         if name not in (None, self.name):
-            raise Refusal(404, f"There is no such model. This server has {self.name}.", "model", "model_not_found")
+            raise APIError(404, f"There is no such model. This server has {self.name}.", "model", "model_not_found")
 
-    async def _read(self, request: Request, kind: type[R]) -> R:
-        body, most = bytearray(), self.limits.body_bytes
-        too_large = Refusal(413, f"The body is above the limit of {most} bytes.", code="request_too_large")
-        if int(request.headers.get("content-length", 0)) > most:
+    async def _read(self, http: Request, kind: type[RequestT]) -> RequestT:
+        limit = self.limits.body_bytes
+        too_large = APIError(413, f"The body is above the limit of {limit} bytes.", code="request_too_large")
+        if int(http.headers.get("content-length", 0)) > limit:
             raise too_large
-        async for chunk in request.stream():
+        body = bytearray()
+        async for chunk in http.stream():
             body += chunk
-            if len(body) > most:
+            if len(body) > limit:
                 raise too_large
-        asked = parse(kind, bytes(body))
-        self._require_name(asked.model)
-        return asked
+        request = parse(kind, bytes(body))
+        self._require_name(request.model)
+        return request
 
-    async def _generate(self, request: Request, asked: Chat | Completion) -> Response:
-        generations = await asyncio.to_thread(plan, self.model, asked, self.limits)
-        reply, queue, loop = (
-            Reply(asked, generations, self.name, self.spelling),
-            asyncio.Queue[Update](),
-            asyncio.get_running_loop(),
-        )
+    async def _generate(self, http: Request, request: ChatRequest | CompletionRequest) -> Response:
+        generations = await asyncio.to_thread(make_generations, self.runner, request, self.limits)
+        reply = Reply(request, generations, self.name, self.token_bytes)
+        queue: asyncio.Queue[Update] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
 
-        def deliver(index: int, pieces: list[Piece], last: bool) -> None:
+        def deliver(choice: int, outputs: list[TokenOutput], finished: bool) -> None:
             if not loop.is_closed():
-                loop.call_soon_threadsafe(queue.put_nowait, (index, pieces, last))
+                loop.call_soon_threadsafe(queue.put_nowait, Update(choice, outputs, finished))
 
-        tickets = [Ticket(x, partial(deliver, index), asked.stream) for index, x in enumerate(generations)]
-        self.batcher.submit(tickets)
-        self.watchers.add(watcher := asyncio.create_task(_drop_on_hang_up(request, tickets)))
+        tasks = [
+            Task(generation, partial(deliver, choice), request.stream) for choice, generation in enumerate(generations)
+        ]
+        self.batcher.submit(tasks)
+        watcher = asyncio.create_task(_abort_on_disconnect(http, tasks))
+        self.watchers.add(watcher)
         watcher.add_done_callback(self.watchers.discard)
-        if asked.stream:
+
+        if request.stream:
             headers = {"Cache-Control": "no-cache"}
             return StreamingResponse(_events(reply, queue), media_type="text/event-stream", headers=headers)
-        choices = [reply.choice(*update) for update in sorted([update async for update in _updates(reply, queue)])]
-        return JSONResponse(reply.head | {"choices": choices, "usage": reply.usage()})
+        updates = [update async for update in _updates(reply, queue)]
+        updates.sort(key=lambda update: update.choice)
+        return JSONResponse(reply.body([reply.choice(*update) for update in updates], with_usage=True))
 
 
-async def _drop_on_hang_up(request: Request, tickets: list[Ticket]) -> None:
-    """The end of the reply counts as one too."""
-    while (await request.receive())["type"] != "http.disconnect":
+async def _wait_for_disconnect(http: Request) -> None:
+    """Return once the client has hung up, or the reply has ended."""
+    while (await http.receive())["type"] != "http.disconnect":
         pass
-    for ticket in tickets:
-        ticket.dropped = True
+
+
+async def _abort_on_disconnect(http: Request, tasks: list[Task]) -> None:
+    await _wait_for_disconnect(http)
+    for task in tasks:
+        task.aborted = True
 
 
 async def _updates(reply: Reply, queue: asyncio.Queue[Update]) -> AsyncIterator[Update]:
-    left = len(reply.generations)
-    while left:
-        index, _, last = update = await queue.get()
-        if error := reply.generations[index].error:
-            raise Refusal(500, str(error))
-        left -= last
+    """Yield updates until every choice has finished."""
+    unfinished = len(reply.generations)
+    while unfinished:
+        update = await queue.get()
+        if error := reply.generations[update.choice].error:
+            raise APIError(500, str(error))
+        if update.finished:
+            unfinished -= 1
         yield update
 
 
 async def _events(reply: Reply, queue: asyncio.Queue[Update]) -> AsyncIterator[str]:
-    def event(value: Any) -> str:
-        return f"data: {json.dumps(value)}\n\n"
+    """Yield a streamed reply as server-sent events."""
+
+    def event(body: object) -> str:
+        return f"data: {json.dumps(body)}\n\n"
 
     try:
-        async for index, pieces, last in _updates(reply, queue):
-            if pieces:
-                yield event(reply.head | {"choices": [reply.choice(index, pieces, False)]})
-            if last:
-                yield event(reply.head | {"choices": [reply.choice(index, [], True)]})
-    except Refusal as refusal:
-        yield event(refusal.body())
+        async for choice, outputs, finished in _updates(reply, queue):
+            if outputs:
+                yield event(reply.body([reply.choice(choice, outputs, finished=False)]))
+            if finished:
+                yield event(reply.body([reply.choice(choice, [], finished=True)]))
+    except APIError as error:
+        yield event(error.body())
         return
-    if reply.asked.stream_options.include_usage:
-        yield event(reply.head | {"choices": [], "usage": reply.usage()})
+    if reply.request.stream_options.include_usage:
+        yield event(reply.body([], with_usage=True))
     yield "data: [DONE]\n\n"
 
 
-async def _refuse(_: Request, error: Exception) -> Response:
+def _as_api_error(error: Exception) -> APIError:
     match error:
-        case Refusal():
-            refusal = error
+        case APIError():
+            return error
         case HTTPException():
-            refusal = Refusal(error.status_code, f"{error.detail}.")
+            return APIError(error.status_code, f"{error.detail}.")
+        case TooLong():
+            return APIError(400, str(error), code="context_length_exceeded")
         case TensorbitError() | ClientDisconnect():
-            refusal = Refusal(400, str(error), code="context_length_exceeded" if isinstance(error, TooLong) else None)
-        case _:
-            refusal = Refusal(500, f"The server failed with {type(error).__name__}.")
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(refusal.status)
-    return JSONResponse(refusal.body(), refusal.status, headers)
+            return APIError(400, str(error))
+    return APIError(500, f"The server failed with {type(error).__name__}.")
 
 
-def make_app(model: Runner, name: str, limits: Limits, key: str | None) -> FastAPI:
-    service, app = Service(model, name, limits, key), FastAPI(openapi_url=None)
-    guarded = APIRouter(prefix="/v1", dependencies=[Depends(service.authorize)])
-    guarded.get("/models")(service.models)
-    guarded.get("/models/{name:path}")(service.one_model)
-    guarded.post("/chat/completions")(service.chat)
-    guarded.post("/completions")(service.complete)
-    guarded.post("/embeddings")(service.embeddings)
-    app.include_router(guarded)
+async def _error_response(_: Request, cause: Exception) -> Response:
+    error = _as_api_error(cause)
+    return JSONResponse(error.body(), error.status, ERROR_HEADERS.get(error.status))
+
+
+def make_app(runner: Runner, name: str, limits: Limits, api_key: str | None) -> FastAPI:
+    service = Service(runner, name, limits, api_key)
+    v1 = APIRouter(prefix="/v1", dependencies=[Depends(service.authorize)])
+    v1.get("/models")(service.list_models)
+    v1.get("/models/{name:path}")(service.retrieve_model)
+    v1.post("/chat/completions")(service.chat)
+    v1.post("/completions")(service.complete)
+    v1.post("/embeddings")(service.embeddings)
+    app = FastAPI(openapi_url=None)
+    app.include_router(v1)
     app.get("/health")(service.health)
-    for kind in (Refusal, HTTPException, TensorbitError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _refuse)
+    for kind in (APIError, HTTPException, TensorbitError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _error_response)
     return app

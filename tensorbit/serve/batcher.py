@@ -1,4 +1,4 @@
-"""The thread that runs the model. Requests join and leave its batch between steps."""
+"""Continuous batching: one thread runs the model, and requests join and leave its batch between steps."""
 
 import threading
 from collections import deque
@@ -9,46 +9,53 @@ from itertools import accumulate
 from tensorbit.errors import TensorbitError, say
 from tensorbit.progress import size
 from tensorbit.runtime.engine import Engine
-from tensorbit.runtime.generation import Generation, Piece, advance
-from tensorbit.runtime.prefix_cache import Shelf
-from tensorbit.serve.limits import Limits
-from tensorbit.serve.refusal import Refusal
+from tensorbit.runtime.generation import Generation, TokenOutput, advance
+from tensorbit.runtime.prefix_cache import PrefixCache
+from tensorbit.serve.limits import APIError, Limits
 
 
 @dataclass(eq=False)
-class Ticket:
+class Task:
+    """A generation in the batcher, and where its outputs go."""
+
     generation: Generation
-    deliver: Callable[[list[Piece], bool], object]  # new pieces, and whether they are the last
-    streams: bool
-    dropped: bool = False
+    deliver: Callable[[list[TokenOutput], bool], object]  # takes new outputs, and whether they are the last
+    stream: bool
+    aborted: bool = False  # its client has gone
 
 
 class Batcher:
     def __init__(self, engine: Engine, limits: Limits) -> None:
-        self.engine, self.limits, self.shelf = engine, limits, Shelf(engine, limits.parallel)
-        self.waiting, self.running, self.changed = deque[Ticket](), list[Ticket](), threading.Condition()
-        threading.Thread(target=self._serve, name="batcher", daemon=True).start()
+        self.engine = engine
+        self.limits = limits
+        self.prefix_cache = PrefixCache(engine, max_entries=limits.parallel)
+        self.waiting: deque[Task] = deque()
+        self.running: list[Task] = []
+        self.changed = threading.Condition()
+        threading.Thread(target=self._loop, name="batcher", daemon=True).start()
 
-    def _size(self, ticket: Ticket) -> int:
-        return self.engine.cache_size(ticket.generation.capacity)
+    def _cache_bytes(self, task: Task) -> int:
+        return self.engine.cache_size(task.generation.capacity)
 
-    def submit(self, tickets: Sequence[Ticket]) -> None:
-        """All of them, or none."""
-        if (needed := max(map(self._size, tickets))) > self.limits.cache_bytes:
+    def submit(self, tasks: Sequence[Task]) -> None:
+        """Queue all the tasks of a request, or refuse them all."""
+        needed = max(map(self._cache_bytes, tasks))
+        if needed > self.limits.cache_bytes:
             message = f"The KV cache would take {size(needed)}, and the limit is {size(self.limits.cache_bytes)}."
-            raise Refusal(413, f"{message} Shorten the prompt, or ask for fewer tokens.", code="cache_too_large")
+            raise APIError(413, f"{message} Shorten the prompt, or ask for fewer tokens.", code="cache_too_large")
         with self.changed:
-            if self._left_waiting([*self.running, *self.waiting, *tickets]) > self.limits.queue:
-                raise self.limits.busy()
-            self.waiting += tickets
+            live = [task for task in (*self.running, *self.waiting, *tasks) if not task.aborted]
+            if len(live) - self._runnable(live) > self.limits.queue:
+                raise self.limits.queue_full()
+            self.waiting.extend(tasks)
             self.changed.notify()
 
-    def _left_waiting(self, tickets: Sequence[Ticket]) -> int:
-        live = [ticket for ticket in tickets if not ticket.dropped]
-        totals = accumulate(map(self._size, live[: self.limits.parallel]))
-        return len(live) - sum(total <= self.limits.cache_bytes for total in totals)
+    def _runnable(self, tasks: Sequence[Task]) -> int:
+        """Return how many of the first tasks can run at once."""
+        totals = accumulate(map(self._cache_bytes, tasks[: self.limits.parallel]))
+        return len([total for total in totals if total <= self.limits.cache_bytes])
 
-    def _serve(self) -> None:
+    def _loop(self) -> None:
         while True:
             with self.changed:
                 self.changed.wait_for(lambda: self.waiting or self.running)
@@ -57,34 +64,39 @@ class Batcher:
                 self._step()
             except Exception as error:  # its text might quote a prompt
                 say(f"error: a step failed with {type(error).__name__}.")
-                for ticket in self.running:
-                    ticket.generation.error = TensorbitError(f"The model failed with {type(error).__name__}.")
-                    ticket.generation.done = True
+                for task in self.running:
+                    task.generation.fail(TensorbitError(f"The model failed with {type(error).__name__}."))
             self._deliver()
 
     def _admit(self) -> None:
-        """One prompt is read at a time, so the next can copy whatever start they share."""
-        for ticket in [ticket for ticket in self.waiting if ticket.dropped]:
-            self.waiting.remove(ticket)
-            ticket.deliver([], True)
-        if self.waiting and not any(ticket.generation.reading for ticket in self.running):
-            wanted = [*self.running, self.waiting[0]]
-            if len(wanted) <= self.limits.parallel and sum(map(self._size, wanted)) <= self.limits.cache_bytes:
-                self.running.append(self.waiting.popleft())
+        for task in list(self.waiting):
+            if task.aborted:
+                self.waiting.remove(task)
+                task.deliver([], True)
+        # One prompt is prefilled at a time, so that the next can copy whatever start they share.
+        if not self.waiting or any(task.generation.prefilling for task in self.running):
+            return
+        batch = [*self.running, self.waiting[0]]
+        if self._runnable(batch) == len(batch):
+            self.running.append(self.waiting.popleft())
 
     def _step(self) -> None:
-        generations = [ticket.generation for ticket in self.running if not ticket.generation.done]
-        if generations and not generations[-1].cache:
-            room = self.limits.cache_bytes - sum(map(self._size, self.running))
-            self.shelf.start(generations[-1], [x.cache for x in generations if x.cache], room)
-        if generations:
-            advance(self.engine, generations)
+        generations = [task.generation for task in self.running if not task.generation.done]
+        if not generations:
+            return
+        newest = generations[-1]
+        if not newest.cache:
+            running_caches = [generation.cache for generation in generations if generation.cache]
+            free_bytes = self.limits.cache_bytes - sum(map(self._cache_bytes, self.running))
+            self.prefix_cache.allocate(newest, running_caches, free_bytes)
+        advance(self.engine, generations)
 
     def _deliver(self) -> None:
-        for ticket in list(self.running):
-            if last := ticket.generation.done or ticket.dropped:
-                self.shelf.finish(ticket.generation)
+        for task in list(self.running):
+            finished = task.generation.done or task.aborted
+            if finished:
+                self.prefix_cache.release(task.generation)
                 with self.changed:
-                    self.running.remove(ticket)
-            if last or (ticket.streams and ticket.generation.pieces):
-                ticket.deliver(ticket.generation.take(), last)
+                    self.running.remove(task)
+            if finished or (task.stream and task.generation.pieces):
+                task.deliver(task.generation.take(), finished)

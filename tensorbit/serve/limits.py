@@ -1,17 +1,39 @@
-"""What one server takes on."""
+"""The limits of a server, and the error that refuses a request in the shape that OpenAI's clients read."""
 
 from dataclasses import dataclass
+from typing import TypedDict
 
-from tensorbit.serve.refusal import Refusal
+ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+
+
+class ErrorInfo(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class APIError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+    def body(self) -> dict[str, ErrorInfo]:
+        kind = ERROR_TYPES.get(self.status, "invalid_request_error")
+        return {"error": ErrorInfo(message=str(self), type=kind, param=self.param, code=self.code)}
 
 
 @dataclass(frozen=True)
 class Limits:
+    """What one server takes on."""
+
     parallel: int = 16  # answers that run at once
-    queue: int = 64  # that wait
+    queue: int = 64  # answers that wait
     body_bytes: int = 1 << 20
     cache_bytes: int = 4096 << 20
     max_tokens: int = 2048  # of a chat that names no limit
 
-    def busy(self) -> Refusal:
-        return Refusal(429, f"The queue is full, at its limit of {self.queue}. Try again shortly.", code="queue_full")
+    def queue_full(self) -> APIError:
+        return APIError(429, f"The queue is full, at its limit of {self.queue}. Try again shortly.", code="queue_full")

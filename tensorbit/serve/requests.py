@@ -1,14 +1,14 @@
 """The bodies of requests. A field that is not listed here is refused by name."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from tensorbit.serve.refusal import Refusal
+from tensorbit.serve.limits import APIError
 
 # What clients send to say that they want none of a feature.
-UNUSED: dict[str, list[Any]] = {
+UNUSED: dict[str, list[object]] = {
     "tools": [[]],
     "functions": [[]],
     "tool_calls": [[]],
@@ -29,17 +29,19 @@ Tokens = Annotated[list[Count], Field(min_length=1)]
 
 
 class Strict(BaseModel):
+    """A JSON object with no unknown fields, and no conversion of types."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _without_blanks(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {key: value for key, value in given.items() if value not in (None, *UNUSED.get(key, ()))}
+    def _drop_unused(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            return fields
+        return {key: value for key, value in fields.items() if value is not None and value not in UNUSED.get(key, ())}
 
 
-class Request(Strict):
+class BaseRequest(Strict):
     model: str | None = None
     user: str = ""  # OpenAI's labels for a caller, which change no answer
     safety_identifier: str = ""
@@ -50,7 +52,9 @@ class StreamOptions(Strict):
     include_usage: bool = False
 
 
-class Generating(Request):
+class SamplingRequest(BaseRequest):
+    """What a chat and a completion have in common."""
+
     n: Annotated[int, Field(ge=1, le=128)] = 1
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
@@ -72,7 +76,7 @@ class Message(Strict):
     name: str | None = None
 
 
-class Chat(Generating):
+class ChatRequest(SamplingRequest):
     messages: Annotated[list[Message], Field(min_length=1)]
     max_tokens: Annotated[Count, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
@@ -80,41 +84,51 @@ class Chat(Generating):
     top_logprobs: Top = 0
 
 
-class Completion(Generating):
+class CompletionRequest(SamplingRequest):
     prompt: str | Tokens | Annotated[list[str] | list[Tokens], Field(min_length=1)]
     max_tokens: Count = 16
     logprobs: Top | None = None
     echo: bool = False
 
     @property
-    def prompts(self) -> list[Any]:
-        return one_or_many(self.prompt)
+    def prompts(self) -> list[str] | list[list[int]]:
+        return as_batch(self.prompt)
 
 
-class Embedding(Request):
+class EmbeddingRequest(BaseRequest):
     input: str | Tokens | Annotated[list[str] | list[Tokens], Field(min_length=1, max_length=2048)]
     encoding_format: Literal["float", "base64"] = "float"
 
 
-def one_or_many(given: Any) -> list[Any]:
-    """Each is a string, or a list of tokens."""
-    return [given] if isinstance(given, str) or isinstance(given[0], int) else given
+def as_batch(inputs: str | list[int] | list[str] | list[list[int]]) -> list[str] | list[list[int]]:
+    """Wrap one string, or one list of tokens, in a list. A list of them stays as it is."""
+    is_single = isinstance(inputs, str) or isinstance(inputs[0], int)
+    return cast(list[str] | list[list[int]], [inputs] if is_single else inputs)
 
 
-R = TypeVar("R", bound=Request)
+RequestT = TypeVar("RequestT", bound=BaseRequest)
 
 
-def parse(kind: type[R], body: bytes) -> R:
+def parse(kind: type[RequestT], body: bytes) -> RequestT:
     try:
         return kind.model_validate(from_json(body))
-    except ValidationError as errors:
-        error = min(errors.errors(), key=lambda found: found["type"] != "extra_forbidden")
-        # The steps of a path that are no names or indexes stand for the members of a union.
-        steps = [str(step) for step in error["loc"] if "[" not in str(step) and step not in ("str", "constrained-str")]
-        name = ".".join(steps)[:200] or None
-        if error["type"] == "extra_forbidden":
-            raise Refusal(400, f"`{name}` is not supported. Leave it out.", name, "unsupported_parameter") from None
-        cause = f"{error['input']!r:.40} is not supported. " if error["type"] == "literal_error" else ""
-        raise Refusal(400, f"`{name}`: {cause}{error['msg']}." if name else "Send a JSON object.", name) from None
+    except ValidationError as error:
+        raise _explain(error) from None
     except ValueError as error:
-        raise Refusal(400, f"The body is not valid JSON: {error}.") from None
+        raise APIError(400, f"The body is not valid JSON: {error}.") from None
+
+
+def _explain(failure: ValidationError) -> APIError:
+    """Name one fault of a body: an unknown field if it has any, or else the first."""
+    errors = failure.errors()
+    unknown = [error for error in errors if error["type"] == "extra_forbidden"]
+    error = unknown[0] if unknown else errors[0]
+    # The steps of a path that are no names or indexes stand for the members of a union.
+    steps = [str(step) for step in error["loc"] if "[" not in str(step) and step not in ("str", "constrained-str")]
+    name = ".".join(steps)[:200] or None
+    if unknown:
+        return APIError(400, f"`{name}` is not supported. Leave it out.", name, "unsupported_parameter")
+    if not name:
+        return APIError(400, "Send a JSON object.")
+    cause = f"{error['input']!r:.40} is not supported. " if error["type"] == "literal_error" else ""
+    return APIError(400, f"`{name}`: {cause}{error['msg']}.", name)
