@@ -1,4 +1,7 @@
-"""N:M-sparse models. The public API is `load`, the model that it returns, `keep_zeros` and `TensorbitError`."""
+"""Prune and quantize Hugging Face models, and run the result.
+
+The public API is `load`, the model that it returns, `keep_zeros` and `TensorbitError`. Commands start in cli/main.py.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | No
 
 
 def keep_zeros(model: nn.Module) -> int:
-    """Hold the zeros of an exported model's pruned matrices at 0 under any torch optimizer. Counts those matrices."""
+    """Hold the zeros of an export's pruned matrices at 0 under any torch optimizer, and count those matrices."""
     from tensorbit.compress import zeros
 
     return zeros.keep_zeros(model)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,20 +17,20 @@ from tensorbit.progress import printable, tolerate_any_locale
 
 
 class Parser(argparse.ArgumentParser):
+    """A parser that takes no abbreviations, and suggests the nearest flag for one that it does not know."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
         self.add_argument("--version", action="version", version=f"%(prog)s {tensorbit.__version__}")
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         flags = self._option_string_actions
-        for index, word in enumerate(arguments):
+        for word in arguments:
+            if word == "--":
+                break
             flag = word.partition("=")[0]
-            if (
-                word.startswith("--")
-                and flag not in (*flags, "--")
-                and " " not in flag
-                and "--" not in arguments[:index]
-            ):
+            looks_like_flag = flag.startswith("--") and flag != "--" and " " not in flag
+            if looks_like_flag and flag not in flags:
                 self.error(f"unknown flag {flag}. {suggest(flag, flags)}")
         return self.parse_args(arguments)
 
@@ -42,6 +43,7 @@ def path(text: str) -> Path:
 
 
 def add_supplies(parser: Parser) -> None:
+    """Add the flags that supply a config and a tokenizer to a file without them."""
     parser.add_argument("--config", type=path, help="the source's config.json or folder, for a file that lacks it")
     parser.add_argument("--tokenizer", type=path, help="the source's tokenizer.json or folder, likewise")
 
@@ -62,6 +64,7 @@ def add_force(parser: Parser) -> None:
 
 @contextmanager
 def json_on_failure(wanted: bool) -> Iterator[None]:
+    """Print a failure as a JSON object too, if JSON is `wanted`."""
     try:
         with explained():
             yield
@@ -72,6 +75,7 @@ def json_on_failure(wanted: bool) -> Iterator[None]:
 
 
 def guarded(command: Callable[[], int | None], trouble: int = 1) -> int:
+    """Run a command and return its exit status, which is `trouble` after an error."""
     tolerate_any_locale()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
@@ -83,7 +87,8 @@ def guarded(command: Callable[[], int | None], trouble: int = 1) -> int:
         say(printable(f"error: {error}"))
         return trouble
     except BrokenPipeError:
+        # Python flushes stdout as it exits, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT

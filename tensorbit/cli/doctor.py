@@ -1,4 +1,4 @@
-"""`tensorbit doctor`."""
+"""`tensorbit doctor`: the back end, the machine and the versions in use."""
 
 import platform
 import shutil
@@ -22,34 +22,53 @@ def _version(package: str) -> str:
         return "not installed"
 
 
+def _describe_cpu() -> str:
+    from llvmlite import binding
+
+    from tensorbit.machine import available_cores
+
+    features = binding.get_host_cpu_features()
+    if features.get("avx512f"):
+        kernels = "AVX-512"
+    elif features.get("avx2"):
+        kernels = "AVX2"
+    else:
+        kernels = "portable"
+    return f"{available_cores()} cores, {binding.get_host_cpu_name()}, {kernels} decoding kernels"
+
+
+def _describe_disk(folder: Path) -> str:
+    folder = folder.absolute()
+    while not folder.exists():
+        folder = folder.parent
+    return f"{size(shutil.disk_usage(folder).free)} free in {folder}"
+
+
 def doctor(arguments: list[str]) -> None:
     parser = Parser(prog="tensorbit doctor", description="Say which back end will be used, and why.")
     parser.add_argument("--device", choices=DEVICES, default=Recipe.device)
     parser.add_argument("--results", type=path, default=Path(Recipe.results), help="the folder whose disk to measure")
     options = parser.parse(arguments)
     import torch
-    from llvmlite import binding
 
-    from tensorbit.machine import available_cores, free_memory
+    from tensorbit.machine import free_memory
     from tensorbit.matmul import rough_dtype
 
-    backend, memory, features = (
-        choose_device(options.device),
-        psutil.virtual_memory(),
-        binding.get_host_cpu_features(),
-    )
-    disk = next(place for place in (options.results.absolute(), *options.results.absolute().parents) if place.exists())
-    vectors = "AVX-512" if features.get("avx512f") else "AVX2" if features.get("avx2") else "portable"
+    backend = choose_device(options.device)
+    dtype = str(rough_dtype(backend.torch())).removeprefix("torch.")
     facts = {
         "back end": f"{backend.name}, because {backend.reason}",
-        "products": f"{str(rough_dtype(backend.torch())).removeprefix('torch.')} while pruning",
-        "cpu": f"{available_cores()} cores, {binding.get_host_cpu_name()}, {vectors} decoding kernels",
-        "memory": f"{size(free_memory())} free of {size(memory.total)}",
-        "disk": f"{size(shutil.disk_usage(disk).free)} free in {disk}",
+        "products": f"{dtype} while pruning",
+        "cpu": _describe_cpu(),
+        "memory": f"{size(free_memory())} free of {size(psutil.virtual_memory().total)}",
+        "disk": _describe_disk(options.results),
     }
-    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        free, total = torch.cuda.mem_get_info(index)
-        facts[f"gpu {index}"] = f"{torch.cuda.get_device_name(index)}, {size(free)} free of {size(total)}"
-    facts |= {"python": platform.python_version(), **{name: _version(name) for name in PACKAGES}}
+    if torch.cuda.is_available():
+        for index in range(torch.cuda.device_count()):
+            free, total = torch.cuda.mem_get_info(index)
+            facts[f"gpu {index}"] = f"{torch.cuda.get_device_name(index)}, {size(free)} free of {size(total)}"
+    facts["python"] = platform.python_version()
+    for package in PACKAGES:
+        facts[package] = _version(package)
     for name, value in facts.items():
         print(f"{name:12}  {value}")

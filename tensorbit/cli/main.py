@@ -3,33 +3,42 @@
 import importlib
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import tensorbit
 from tensorbit.cli.common import guarded
 from tensorbit.errors import say, suggest
 
-# name: module, purpose
+
+class Command(NamedTuple):
+    module: str  # in tensorbit.cli, with a function of the command's name
+    purpose: str
+
+
 COMMANDS = {
-    "run": ("workflow", "run the workflow in this folder; takes Snakemake's flags"),
-    "clean": ("workflow", "free the intermediate files of finished runs"),
-    "doctor": ("doctor", "say which back end will be used, and why"),
-    "download": ("download", "fetch a model's weights, config and tokenizer"),
-    "merge": ("convert", "join pruned parts into one model.tbm"),
-    "export": ("convert", "write a Hugging Face folder, or the original container"),
-    "serve": ("serve", "serve a model through OpenAI's API"),
-    "push": ("push", "upload a container and its model card to the Hub"),
-    "eval": ("judge", "say whether a compressed model still works, against its source"),
-    "verify": ("examine", "check a container's hashes, pattern and values"),
-    "inspect": ("examine", "show a container's tensors, sparsity, sizes and provenance"),
-    "diff": ("examine", "compare two models tensor by tensor"),
+    "run": Command("workflow", "run the workflow in this folder; takes Snakemake's flags"),
+    "clean": Command("workflow", "free the intermediate files of finished runs"),
+    "doctor": Command("doctor", "say which back end will be used, and why"),
+    "download": Command("download", "fetch a model's weights, config and tokenizer"),
+    "merge": Command("convert", "join pruned parts into one model.tbm"),
+    "export": Command("convert", "write a Hugging Face folder, or the original container"),
+    "serve": Command("serve", "serve a model through OpenAI's API"),
+    "push": Command("push", "upload a container and its model card to the Hub"),
+    "eval": Command("judge", "say whether a compressed model still works, against its source"),
+    "verify": Command("examine", "check a container's hashes, pattern and values"),
+    "inspect": Command("examine", "show a container's tensors, sparsity, sizes and provenance"),
+    "diff": Command("examine", "compare two models tensor by tensor"),
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if arguments is None:
+        arguments = sys.argv[1:]
+    name, *rest = arguments or ["--help"]
     if name in ("-h", "--help"):
         print("usage: tensorbit COMMAND [--help] ...\n")
-        print("\n".join(f"  {key:10}{purpose}" for key, (_, purpose) in COMMANDS.items()))
+        for key, command in COMMANDS.items():
+            print(f"  {key:10}{command.purpose}")
         return 0
     if name == "--version":
         print(f"tensorbit {tensorbit.__version__}")
@@ -37,5 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if name not in COMMANDS:
         say(f"error: unknown command {name!r}. {suggest(name, COMMANDS)}")
         return 2
-    command = getattr(importlib.import_module(f"tensorbit.cli.{COMMANDS[name][0]}"), name)
-    return guarded(lambda: command(rest), trouble=2 if name == "diff" else 1)
+    module = importlib.import_module(f"tensorbit.cli.{COMMANDS[name].module}")
+    run = getattr(module, name)
+    trouble = 2 if name == "diff" else 1  # as with diff(1), 1 means that the models differ
+    return guarded(lambda: run(rest), trouble)

@@ -6,9 +6,8 @@ import json
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tensorbit.cli.common import Parser, add_runtime, add_supplies, guarded, path
 from tensorbit.errors import TensorbitError, TooLong, say
@@ -16,11 +15,15 @@ from tensorbit.models import tasks
 from tensorbit.progress import printable
 
 if TYPE_CHECKING:
+    from tensorbit.runtime.generation import Statistics
+    from tensorbit.runtime.messages import Prompt
     from tensorbit.runtime.model import Model
     from tensorbit.runtime.runner import Runner
 
-TOKENS, TURN_TOKENS = 50, 512
-SAMPLING = "temperature", "top_k", "top_p", "seed", "ignore_eos", "stop", "repetition_penalty"
+DEFAULT_PROMPT = "hello"
+MAX_TOKENS = 50
+MAX_TURN_TOKENS = 512  # of an answer in a conversation
+SAMPLING_OPTIONS = "temperature", "top_k", "top_p", "seed", "ignore_eos", "stop", "repetition_penalty"
 MOCK_SIZES = {"hidden": 256, "intermediate": 1024, "layers": 2, "vocab": 100, "seq_len": 64}
 
 
@@ -30,13 +33,14 @@ def _parser() -> Parser:
     source.add_argument("--model", metavar="FILE", help="a model.tbm, packed or original, or hf://OWNER/NAME")
     source.add_argument("--model-dir", type=path, metavar="DIR", help="a folder of .tb files, or with a model.tbm")
     source.add_argument("--mock", action="store_true", help="a small random model")
-    parser.add_argument("--prompt", help="default: hello")
+    parser.add_argument("--prompt", help=f"default: {DEFAULT_PROMPT}")
     parser.add_argument("--chat", action="store_true", help="put the prompt through the model's chat template")
     parser.add_argument("--interactive", action="store_true", help="hold a conversation, a line at a time")
     parser.add_argument("--system", help="a system message; it implies --chat")
     parser.add_argument("--image", type=path, help="for a vision model: the image to classify")
     parser.add_argument("--passage", action="append", help="for a reranker: a text to score; may be repeated")
-    parser.add_argument("--max-tokens", type=int, help=f"default: {TOKENS}, or {TURN_TOKENS} with --interactive")
+    max_tokens_help = f"default: {MAX_TOKENS}, or {MAX_TURN_TOKENS} with --interactive"
+    parser.add_argument("--max-tokens", type=int, help=max_tokens_help)
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token")
     parser.add_argument("--top-k", type=int, default=0)
     parser.add_argument("--top-p", type=float, default=1.0)
@@ -54,107 +58,131 @@ def _parser() -> Parser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse(sys.argv[1:] if arguments is None else arguments)
-    return guarded(lambda: _mock(options) if options.mock else _run(options, options.model or options.model_dir))
+    if options.max_tokens is None:
+        options.max_tokens = MAX_TURN_TOKENS if options.interactive else MAX_TOKENS
+    if options.mock:
+        return guarded(lambda: _run_mock(options))
+    return guarded(lambda: _run(options, options.model or options.model_dir))
 
 
-def _mock(options: argparse.Namespace) -> None:
+def _run_mock(options: argparse.Namespace) -> None:
     from tensorbit.legacy.mock import write_mock_model
 
     if options.temp_dir:
         options.temp_dir.mkdir(parents=True, exist_ok=True)
+    sizes = {name: getattr(options, f"mock_{name}") for name in MOCK_SIZES}
     with tempfile.TemporaryDirectory(dir=options.temp_dir) as folder:
-        write_mock_model(Path(folder, "model.tbm"), **{name: getattr(options, f"mock_{name}") for name in MOCK_SIZES})
+        file = Path(folder, "model.tbm")
+        write_mock_model(file, **sizes)
         say("The mock model is random, so its text is noise.")
-        _run(options, Path(folder, "model.tbm"))
+        _run(options, file)
 
 
 def _run(options: argparse.Namespace, file: str | Path) -> None:
     from tensorbit.formats.opening import open_runnable
-    from tensorbit.runtime.model import locate
+    from tensorbit.runtime.model import Model, locate
     from tensorbit.runtime.runner import Runner
 
     if options.image and not options.image.is_file():
         raise TensorbitError(f"There is no image {options.image}. Check the path.")
-    model = Runner(open_runnable(locate(file), options.config, options.tokenizer), options.device, options.threads)
+    store = open_runnable(locate(file), options.config, options.tokenizer)
+    runner = Runner(store, options.device, options.threads)
+    model = Model(runner)
+    prompt = DEFAULT_PROMPT if options.prompt is None else options.prompt
+    system = [] if options.system is None else [{"role": "system", "content": options.system}]
+
     if options.image:
-        print(printable(_public(model).classify(image=options.image)))
-        return
-    if model.task in tasks.ENCODERS or options.passage:
-        print(printable(_encode(model, options)))
-        return
-    messages = [] if options.system is None else [{"role": "system", "content": options.system}]
-    if options.interactive:
-        _converse(model, messages, options)
+        print(printable(model.classify(image=options.image)))
+    elif runner.task in tasks.ENCODERS or options.passage:
+        if options.interactive or options.chat or options.system:
+            runner.require(tasks.LANGUAGE)
+        print(printable(_encoder_output(model, runner.task, prompt, options.passage)))
+    elif options.interactive:
+        _converse(model, runner, system, options)
+    elif system or options.chat:
+        _generate(model, [*system, _user_message(prompt)], options)
     else:
-        prompt = "hello" if options.prompt is None else options.prompt
-        _write(model, [*messages, {"role": "user", "content": prompt}] if messages or options.chat else prompt, options)
+        _generate(model, prompt, options)
 
 
-def _public(runner: "Runner") -> "Model":
-    from tensorbit.runtime.model import Model
-
-    return Model(runner)
+def _user_message(text: str) -> dict[str, str]:
+    return {"role": "user", "content": text}
 
 
-def _encode(model: "Runner", options: argparse.Namespace) -> str:
-    text = "hello" if options.prompt is None else options.prompt
-    if options.interactive or options.chat or options.system:
-        model.require(tasks.LANGUAGE)
-    if options.passage:
-        return "\n".join(f"{score:.4f}" for score in _public(model).rerank(text, options.passage))
-    if model.task == tasks.EMBEDDINGS:
-        return json.dumps(_public(model).embed(text).tolist())
-    found = _public(model).classify(text)
-    return found if isinstance(found, str) else "\n".join(map("\t".join, found))
+def _encoder_output(model: "Model", task: str, text: str, passages: list[str] | None) -> str:
+    if passages:
+        return "\n".join(f"{score:.4f}" for score in model.rerank(text, passages))
+    if task == tasks.EMBEDDINGS:
+        return json.dumps(model.embed(text).tolist())
+    if task == tasks.TOKENS:
+        return "\n".join(f"{word}\t{label}" for word, label in model.classify(text))
+    return model.classify(text)
 
 
-def _converse(model: "Runner", messages: list[dict[str, str]], options: argparse.Namespace) -> None:
-    model.encode([*messages, {"role": "user", "content": "a"}])  # before anyone types
+def _converse(model: "Model", runner: "Runner", messages: list[dict[str, str]], options: argparse.Namespace) -> None:
+    runner.encode([*messages, _user_message("a")])  # a model that cannot chat fails before anyone types
     if sys.stdin.isatty():
         say("Ctrl-D ends the conversation.")
-    for line in filter(str.strip, itertools.chain([options.prompt or ""], _typed())):
+    for line in itertools.chain([options.prompt or ""], _typed_lines()):
+        if not line.strip():
+            continue
         try:
-            messages = _fitting(model, [*messages, {"role": "user", "content": line.rstrip("\r\n")}])
+            messages = _fit_context(runner, [*messages, _user_message(line.rstrip("\r\n"))])
         except TooLong as error:
             say(f"error: {error}")
         else:
-            messages.append({"role": "assistant", "content": _write(model, messages, options)})
+            answer = _generate(model, messages, options)
+            messages.append({"role": "assistant", "content": answer})
 
 
-def _fitting(model: "Runner", messages: list[dict[str, str]]) -> list[dict[str, str]]:
-    """Without its oldest turns, if they leave the answer under an eighth of the context."""
-    opening = int(messages[0]["role"] == "system")
-    for first in range(opening, len(messages), 2):
-        kept, latest = [*messages[:opening], *messages[first:]], first == len(messages) - 1
-        with suppress(*() if latest else [TooLong]):
-            model.encode(kept, spare=1 if latest else model.engine.context // 8)
+def _fit_context(runner: "Runner", messages: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Drop the oldest turns until the answer has an eighth of the context, or only the latest message is left."""
+    system = [message for message in messages if message["role"] == "system"]
+    turns = messages[len(system) :]
+    while len(turns) > 1:
+        try:
+            runner.encode(system + turns, spare=runner.engine.context // 8)
             break
-    if first > opening:
+        except TooLong:
+            turns = turns[2:]  # a question and its answer
+    kept = system + turns
+    if len(turns) == 1:
+        runner.encode(kept)  # raises if even this is too long
+    if len(kept) < len(messages):
         say("The context is full, so the oldest turns are forgotten.")
     return kept
 
 
-def _typed() -> Iterator[str]:
+def _typed_lines() -> Iterator[str]:
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        line = sys.stdin.readline()
+        if not line:
             return
         yield line
 
 
-def _write(model: "Runner", prompt: Any, options: argparse.Namespace) -> str:
-    count = (TURN_TOKENS if options.interactive else TOKENS) if options.max_tokens is None else options.max_tokens
+def _generate(model: "Model", prompt: "Prompt", options: argparse.Namespace) -> str:
+    """Stream an answer to stdout, and return it."""
+    sampling = {name: getattr(options, name) for name in SAMPLING_OPTIONS}
     pieces = []
-    for piece in _public(model).stream(prompt, count, **{key: getattr(options, key) for key in SAMPLING}):
+    for piece in model.stream(prompt, options.max_tokens, **sampling):
         pieces.append(piece)
-        sys.stdout.buffer.write((printable(piece) if sys.stdout.isatty() else piece).encode())
+        shown = printable(piece) if sys.stdout.isatty() else piece
+        sys.stdout.buffer.write(shown.encode())
         sys.stdout.flush()
     print(flush=True)
-    done = model.statistics
-    if done.stopped == "context":
-        say(f"Stopped at the model's context limit of {done.prompt_tokens + done.tokens} tokens.")
-    speed = f" at {done.tokens_per_second:.1f} tokens/s" if done.steps else ""
-    read = f"{done.prompt_tokens} tokens{f' ({done.cached_tokens} cached)' if done.cached_tokens else ''}"
-    say(f"prompt: {read} in {done.prompt_seconds:.2f} s; generated: {done.tokens} tokens{speed}")
+    _report(model.statistics)
     return "".join(pieces)
+
+
+def _report(statistics: "Statistics") -> None:
+    if statistics.stopped == "context":
+        say(f"Stopped at the model's context limit of {statistics.prompt_tokens + statistics.tokens} tokens.")
+    cached = f" ({statistics.cached_tokens} cached)" if statistics.cached_tokens else ""
+    speed = f" at {statistics.tokens_per_second:.1f} tokens/s" if statistics.steps else ""
+    say(
+        f"prompt: {statistics.prompt_tokens} tokens{cached} in {statistics.prompt_seconds:.2f} s; "
+        f"generated: {statistics.tokens} tokens{speed}"
+    )
