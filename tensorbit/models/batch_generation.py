@@ -5,7 +5,6 @@ All rows have the same length at every step, so nothing is padded or masked, and
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +13,9 @@ from tensorbit.errors import TensorbitError
 from tensorbit.models.decoder import Decoder
 from tensorbit.models.network import Network
 
-RUN = 256  # a token is drawn in two steps, since a running sum over the whole vocabulary is slow
+CHUNK = 256  # a token is drawn in two steps, since a running sum over the whole vocabulary is slow
 DRAWN_AT_ONCE = 16  # rows, whose logits then stay in the cache
-IDLE = 0.2  # the share of finished rows at which the batch shrinks
+IDLE_SHARE = 0.2  # the share of finished rows at which the batch shrinks
 
 
 @dataclass(frozen=True)
@@ -37,62 +36,83 @@ def generate_batch(
     scripts: Sequence[BatchRow],
     capacity: int,
     seed: int = 0,
-    on_step: Callable[[], object] = int,
+    on_step: Callable[[], object] | None = None,
 ) -> None:
-    """Run each script to its end, or to `capacity` tokens. All follow `prefix`, which is computed once."""
-    decoder, random = Decoder(network), torch.Generator().manual_seed(seed)
-    logits = decoder(torch.tensor([list(prefix)])).expand(len(scripts), -1)
-    decoder.select([0] * len(scripts), capacity)
-    rows, asked = list(scripts), [next(script, None) for script in scripts]
+    """Run each row to its end, or to `capacity` tokens. All follow `prefix`, which is computed once."""
+    decoder = Decoder(network)
+    random = torch.Generator().manual_seed(seed)
+    rows = list(scripts)
+    logits = decoder(torch.tensor([list(prefix)])).expand(len(rows), -1)
+    decoder.select([0] * len(rows), capacity)
+    requests = [next(row, None) for row in rows]  # what each row has yielded, or None once it has ended
     for position in range(len(prefix), capacity + 1):
-        for draw in dict.fromkeys(ask for ask in asked if isinstance(ask, SampleToken)):
-            for chosen in torch.tensor([index for index, ask in enumerate(asked) if ask == draw]).split(DRAWN_AT_ONCE):
-                for index, token in zip(chosen.tolist(), _choose(logits[chosen], draw, random, network), strict=True):
-                    asked[index] = _resume(rows[index], token)
-        following = [None if ask is None else _resume(row, None) for row, ask in zip(rows, asked, strict=True)]
-        live = [index for index, ask in enumerate(following) if ask is not None]
+        for index, token in _sample_rows(logits, requests, random, network):
+            requests[index] = _resume(rows[index], token)
+        tokens = [request or 0 for request in requests]  # a row that has ended feeds any token
+        requests = [None if request is None else next(row, None) for row, request in zip(rows, requests, strict=True)]
+        live = [index for index, request in enumerate(requests) if request is not None]
         if not live or position == capacity:
             return
-        if len(live) <= (1 - IDLE) * len(rows):
+        if len(live) <= (1 - IDLE_SHARE) * len(rows):
             decoder.select(live, capacity)
             rows = [rows[index] for index in live]
-            asked, following = ([asks[index] for index in live] for asks in (asked, following))
-        logits, asked = decoder(torch.tensor([[token or 0] for token in asked])), following
-        on_step()
+            tokens = [tokens[index] for index in live]
+            requests = [requests[index] for index in live]
+        logits = decoder(torch.tensor(tokens)[:, None])
+        if on_step:
+            on_step()
 
 
-def _resume(script: BatchRow, token: Any) -> int | SampleToken | None:
+def _resume(row: BatchRow, token: int) -> int | SampleToken | None:
     try:
-        return script.send(token)
+        return row.send(token)
     except StopIteration:
         return None
 
 
-def _choose(logits: Tensor, draw: SampleToken, random: torch.Generator, network: Network) -> list[int]:
-    runs = _in_runs(logits)
-    peaks = runs.amax(-1)
-    if not peaks.amax(-1).isfinite().all():
+def _sample_rows(
+    logits: Tensor, requests: list[int | SampleToken | None], random: torch.Generator, network: Network
+) -> list[tuple[int, int]]:
+    """Return the index of each row that asks for a token, and its token. Rows that ask alike are drawn together."""
+    groups: dict[SampleToken, list[int]] = {}
+    for index, request in enumerate(requests):
+        if isinstance(request, SampleToken):
+            groups.setdefault(request, []).append(index)
+    sampled: list[tuple[int, int]] = []
+    for sampling, group in groups.items():
+        for start in range(0, len(group), DRAWN_AT_ONCE):
+            indexes = group[start : start + DRAWN_AT_ONCE]
+            sampled += zip(indexes, _sample(logits[indexes], sampling, random, network), strict=True)
+    return sampled
+
+
+def _sample(logits: Tensor, sampling: SampleToken, random: torch.Generator, network: Network) -> list[int]:
+    chunks = _in_chunks(logits)  # [rows, chunks, CHUNK]
+    chunk_max = chunks.amax(-1)
+    row_max = chunk_max.amax(-1)
+    if not row_max.isfinite().all():
         network.require_finite()
         raise TensorbitError("The model's logits hold NaN or infinity. Check that it runs in transformers.")
     rows = torch.arange(len(logits), device=logits.device)
-    if not draw.temperature:
-        run = peaks.argmax(-1)
-        return (RUN * run + runs[rows, run].argmax(-1)).tolist()
-    if 0 < draw.top_k < logits.shape[1]:
-        values, tokens = logits.topk(draw.top_k)
-        return tokens[rows, _draw((values / draw.temperature).softmax(-1), random)].tolist()
-    weights = runs.sub_(peaks.amax(-1)[:, None, None]).div_(draw.temperature).exp_()
-    run = _draw(weights.sum(-1), random)
-    return (RUN * run + _draw(weights[rows, run], random)).tolist()
+    if not sampling.temperature:
+        chunk = chunk_max.argmax(-1)
+        return (CHUNK * chunk + chunks[rows, chunk].argmax(-1)).tolist()
+    if 0 < sampling.top_k < logits.shape[1]:
+        values, tokens = logits.topk(sampling.top_k)
+        return tokens[rows, _draw((values / sampling.temperature).softmax(-1), random)].tolist()
+    weights = chunks.sub_(row_max[:, None, None]).div_(sampling.temperature).exp_()
+    chunk = _draw(weights.sum(-1), random)
+    return (CHUNK * chunk + _draw(weights[rows, chunk], random)).tolist()
 
 
-def _in_runs(logits: Tensor) -> Tensor:
-    if spare := -logits.shape[1] % RUN:
-        logits = torch.nn.functional.pad(logits, (0, spare), value=-torch.inf)
-    return logits.unflatten(1, (-1, RUN))
+def _in_chunks(logits: Tensor) -> Tensor:
+    if padding := -logits.shape[1] % CHUNK:
+        logits = torch.nn.functional.pad(logits, (0, padding), value=-torch.inf)
+    return logits.unflatten(1, (-1, CHUNK))
 
 
 def _draw(weights: Tensor, random: torch.Generator) -> Tensor:
+    """Draw an index from each row, in proportion to its weights."""
     mass = weights.cumsum(-1)
-    chances = 1 - torch.rand(len(mass), 1, generator=random).to(mass.device)  # above 0, so a weight of 0 never wins
-    return torch.searchsorted(mass, chances * mass[:, -1:])[:, 0]
+    uniform = 1 - torch.rand(len(mass), 1, generator=random).to(mass.device)  # above 0, so a weight of 0 never wins
+    return torch.searchsorted(mass, uniform * mass[:, -1:])[:, 0]

@@ -14,34 +14,44 @@ from tensorbit.models.network import Network
 CACHE_NAMES = "cache", "past_key_values", "cache_params"
 
 
-class _Reserved(DynamicLayer):
-    """Grows in place. transformers copies its own for every token: a third of sampling's time."""
+class _PreallocatedLayer(DynamicLayer):
+    """A layer's KV cache that grows in place. transformers copies its own for every token, which is slow."""
 
     def __init__(self, keys: Tensor, values: Tensor, capacity: int, dtype: torch.dtype) -> None:
         super().__init__()
         self.lazy_initialization(keys, values)
-        self.room = [x.new_empty(*x.shape[:2], capacity, x.shape[3], dtype=dtype) for x in (keys, values)]
+        rows, heads = keys.shape[:2]
+        self.key_buffer = keys.new_empty(rows, heads, capacity, keys.shape[3], dtype=dtype)
+        self.value_buffer = values.new_empty(rows, values.shape[1], capacity, values.shape[3], dtype=dtype)
         self.update(keys, values)
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        start = self.get_seq_length()
-        stop = start + keys.shape[2]
-        self.room[0][:, :, start:stop], self.room[1][:, :, start:stop] = keys, values
-        self.keys, self.values = (room[:, :, :stop] for room in self.room)
-        return self.keys, self.values
+        return self._write(self.get_seq_length(), keys, values)
 
     def reorder_cache(self, rows: Tensor) -> None:
-        """Only for as many rows as there are, or fewer."""
-        self.room = [room[: len(rows)] for room in self.room]
-        keys, values, self.keys = self.keys[rows], self.values[rows], self.keys[:, :, :0]
-        self.update(keys, values)
+        """Keep these rows, which may not be more than it has."""
+        self.key_buffer = self.key_buffer[: len(rows)]
+        self.value_buffer = self.value_buffer[: len(rows)]
+        self._write(0, self.keys[rows], self.values[rows])
+
+    def _write(self, start: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        stop = start + keys.shape[2]
+        self.key_buffer[:, :, start:stop] = keys
+        self.value_buffer[:, :, start:stop] = values
+        self.keys = self.key_buffer[:, :, :stop]
+        self.values = self.value_buffer[:, :, :stop]
+        return self.keys, self.values
 
 
 class Decoder:
+    """Feeds tokens to a network, and keeps whatever cache its architecture returns."""
+
     def __init__(self, network: Network) -> None:
-        self.network, self.accepted = network, inspect.signature(network.model.forward).parameters
-        self.cache_name = next((key for key in CACHE_NAMES if key in self.accepted), "past_key_values")
-        self.rotary = "position_ids" in self.accepted and bool(getattr(network.model.config, "rope_parameters", None))
+        self.network = network
+        self._parameters = inspect.signature(network.model.forward).parameters
+        self.cache_name = next((name for name in CACHE_NAMES if name in self._parameters), "past_key_values")
+        has_rope = bool(getattr(network.model.config, "rope_parameters", None))
+        self._takes_positions = has_rope and "position_ids" in self._parameters
         self.cache: Any = None
         self.uncached: Tensor | None = None  # all tokens so far, for an architecture that keeps no cache
 
@@ -51,15 +61,20 @@ class Decoder:
 
     @torch.no_grad()
     def logits(self, tokens: Tensor, count: int) -> Tensor:
-        """Likewise, those of the last `count` tokens."""
-        options = {"logits_to_keep": count} if "logits_to_keep" in self.accepted else {}
+        """Append [rows, tokens], and return the logits of the last `count` tokens."""
         tokens = tokens.to(self.network.device)
-        tokens = tokens if self.uncached is None else torch.cat([self.uncached, tokens], 1)
-        cached = {"use_cache": True, self.cache_name: self.cache} if self.cache_name in self.accepted else {}
-        if self.cache is not None and self.rotary:  # Bamba would start again from 0
-            places = self.cache.get_seq_length() + torch.arange(tokens.shape[1], device=tokens.device)
-            cached["position_ids"] = places[None]
-        output = self.network.model(tokens, **options, **cached)
+        if self.uncached is not None:
+            tokens = torch.cat([self.uncached, tokens], 1)
+        options: dict[str, object] = {}
+        if "logits_to_keep" in self._parameters:
+            options["logits_to_keep"] = count
+        if self.cache_name in self._parameters:
+            options["use_cache"] = True
+            options[self.cache_name] = self.cache
+        if self.cache is not None and self._takes_positions:  # Bamba would start again from 0
+            positions = self.cache.get_seq_length() + torch.arange(tokens.shape[1], device=tokens.device)
+            options["position_ids"] = positions[None]
+        output = self.network.model(tokens, **options)
         self.cache = getattr(output, self.cache_name, None)
         self.uncached = tokens if self.cache is None else None
         return output.logits[:, -count:]
@@ -69,11 +84,11 @@ class Decoder:
         if self.uncached is not None:
             self.uncached = self.uncached[list(rows)]
             return
-        cache, model = self.cache, self.network.model
         self.network.replace_attention(FOLDED)
-        dtype = self.network.precision if model.config._attn_implementation == FOLDED else torch.float32
-        cache.reorder_cache(torch.tensor(rows, device=self.network.device))
-        for index, layer in enumerate(getattr(cache, "layers", ())):
+        folded = self.network.model.config._attn_implementation == FOLDED
+        dtype = self.network.precision if folded else torch.float32
+        self.cache.reorder_cache(torch.tensor(rows, device=self.network.device))
+        for index, layer in enumerate(getattr(self.cache, "layers", ())):
             never_slides = type(layer) is DynamicSlidingWindowLayer and capacity < layer.sliding_window
             if (type(layer) is DynamicLayer or never_slides) and layer.is_initialized:
-                cache.layers[index] = _Reserved(layer.keys, layer.values, capacity, dtype)
+                self.cache.layers[index] = _PreallocatedLayer(layer.keys, layer.values, capacity, dtype)

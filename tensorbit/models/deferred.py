@@ -1,6 +1,8 @@
-"""A weight that is not in memory, and reads itself if anything uses it.
+"""Stand-ins for fp32 weights, which spare the memory that those would take.
 
-A meta tensor in its place would let some of torch's operations go on with uninitialised memory.
+A Deferred is a weight that is not in memory, and reads itself if anything uses it. A meta tensor in its place would
+let some of torch's operations go on with uninitialised memory. A Table is an embedding table that stays in its stored
+type, and gives the rows that are looked up in fp32.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +16,10 @@ PRODUCTS = {torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__}
 
 
 class Deferred(Tensor):
-    """A matrix has `apply`, so that a model which multiplies by it directly still goes through its Layer."""
+    """A weight that reads itself when it is used.
+
+    A matrix has `apply`, so that a model which multiplies by it directly still goes through its Layer.
+    """
 
     read: Callable[[], Tensor]
     apply: Callable[[Tensor], Tensor] | None = None  # [..., inputs] -> [..., outputs], without a bias
@@ -23,28 +28,35 @@ class Deferred(Tensor):
 
     @staticmethod
     def __new__(cls: Any, shape: Sequence[int], device: torch.device, read: Callable[[], Tensor]) -> Any:
-        made = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=torch.float32, device=device)
-        made.read = read
-        return made
+        tensor = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=torch.float32, device=device)
+        tensor.read = read
+        return tensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        routed = _route(func, *args, **(kwargs or {})) if len(args) >= 2 else None
-        if routed is not None:
-            return routed
+        kwargs = kwargs or {}
+        if len(args) >= 2:
+            result = _without_reading(func, *args, **kwargs)
+            if result is not None:
+                return result
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(Deferred, lambda x: x.read().float().reshape(x.shape), (args, kwargs or {}))
+        args, kwargs = tree_map_only(Deferred, _materialize, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def _route(func: Any, left: Any, right: Any, /, bias: Any = None, *_: Any, **__: Any) -> Tensor | None:
+def _materialize(weight: Deferred) -> Tensor:
+    return weight.read().float().reshape(weight.shape)
+
+
+def _without_reading(func: Any, left: Any, right: Any, /, bias: Any = None, *_: Any, **__: Any) -> Tensor | None:
+    """Pick one expert, or multiply through a Layer. Any other operation gives None, and needs the weight itself."""
     if func is Tensor.__getitem__ and isinstance(left, Deferred) and left.experts:
-        one = isinstance(right, int) or (isinstance(right, Tensor) and right.ndim == 0)
-        return left.experts[int(right)] if one else None
+        is_scalar = isinstance(right, int) or (isinstance(right, Tensor) and right.ndim == 0)
+        return left.experts[int(right)] if is_scalar else None
     if isinstance(right, Deferred):
         if func is torch.nn.functional.linear and right.apply and not right.transposed:
             return right.apply(left) if bias is None else right.apply(left) + bias
@@ -58,7 +70,7 @@ def _route(func: Any, left: Any, right: Any, /, bias: Any = None, *_: Any, **__:
 
 
 class Table:
-    """Widening only the rows that are looked up saves gigabytes on a large vocabulary."""
+    """An embedding table that widens only the rows that are looked up, which saves gigabytes on a large vocabulary."""
 
     dtype = torch.float32
 
@@ -74,5 +86,7 @@ class Table:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.embedding:
-            return args[1][args[0]]
-        return func(*(item[:] if isinstance(item, Table) else item for item in args), **(kwargs or {}))
+            ids, table = args[:2]
+            return table[ids]
+        widened = [item.stored.float() if isinstance(item, Table) else item for item in args]
+        return func(*widened, **(kwargs or {}))

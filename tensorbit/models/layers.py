@@ -1,7 +1,6 @@
 """The linear maps of a block, and reading their weights. Each has one replaceable function for its products."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,63 +47,85 @@ class Layer:
 
 
 def _is_linear(module: nn.Module) -> bool:
-    """Some subclasses of nn.Linear compute something else, such as a product in groups. A trial tells."""
-    if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
-        return isinstance(module, nn.Linear)
+    """Return whether a module computes x @ weight.T. Some subclasses of nn.Linear do not, which a trial shows."""
+    if not isinstance(module, nn.Linear):
+        return False
+    if type(module).forward is nn.Linear.forward:
+        return True
     random = torch.Generator().manual_seed(0)
-    weight, inputs = (torch.rand(size, generator=random) for size in (module.weight.shape, (2, module.in_features)))
-    given = {"weight": weight} | ({} if module.bias is None else {"bias": torch.zeros(len(weight))})
-    with suppress(RuntimeError, TypeError, ValueError):
-        return torch.allclose(torch.func.functional_call(module, given, inputs), inputs @ weight.T, rtol=1e-3)
-    return False
+    weight = torch.rand(module.weight.shape, generator=random)
+    inputs = torch.rand(2, module.in_features, generator=random)
+    parameters = {"weight": weight}
+    if module.bias is not None:
+        parameters["bias"] = torch.zeros(len(weight))
+    try:
+        return torch.allclose(torch.func.functional_call(module, parameters, inputs), inputs @ weight.T, rtol=1e-3)
+    except (RuntimeError, TypeError, ValueError):
+        return False
 
 
 def attach_layers(model: Any, sources: Mapping[str, tuple[str, ...]], entries: Mapping[str, Entry]) -> Iterator[Layer]:
     """Route every linear map of `model` through a Layer."""
     modules = dict(model.named_modules())
     for name, module in modules.items():
-        transposed = type(module).__name__ == "Conv1D"
+        is_conv1d = type(module).__name__ == "Conv1D"  # GPT-2's linear layer, of [inputs, outputs]
         parent, _, leaf = name.rpartition(".")
-        if transposed or _is_linear(module):
-            weight: Any = module.weight
-            shape = tuple(weight.shape[::-1] if transposed else weight.shape)
-            if "router" in name or (hasattr(modules[parent], "experts") and leaf.endswith("gate")):
-                continue  # a router stays an ordinary dense module
-            layer = Layer(name, f"{name}.weight", shape, sources[f"{name}.weight"], module, transposed)
+        if is_conv1d or _is_linear(module):
+            is_router = "router" in name or (hasattr(modules[parent], "experts") and leaf.endswith("gate"))
+            if is_router:
+                continue  # it stays an ordinary dense module
+            rows, columns = module.weight.shape
+            shape = (columns, rows) if is_conv1d else (rows, columns)
+            layer = Layer(name, f"{name}.weight", shape, sources[f"{name}.weight"], module, transposed=is_conv1d)
             module.forward = layer
             yield layer
         elif leaf == "experts":
-            fused = {f"{name}.{key}": x.shape for key, x in module.named_parameters(recurse=False) if x.ndim == 3}
-            # The last matrix writes the hidden state, so its shape tells [experts, inputs, outputs] from the reverse.
-            width, last = model.config.get_text_config().hidden_size, [None, *fused.values()][-1]
-            transposed = getattr(module, "is_transposed", last is not None and last[1] != last[2] == width)
-            for parameter, size in fused.items():
-                yield from _experts(parameter, size, transposed, sources[parameter], entries)
+            parameters = module.named_parameters(recurse=False)
+            shapes = {f"{name}.{key}": weight.shape for key, weight in parameters if weight.ndim == 3}
+            transposed = _has_inputs_first(module, list(shapes.values()), model.config.get_text_config().hidden_size)
+            for parameter, size in shapes.items():
+                yield from _expert_layers(parameter, size, transposed, sources[parameter], entries)
 
 
-def _experts(
+def _has_inputs_first(experts: nn.Module, shapes: list[torch.Size], hidden_size: int) -> bool:
+    """Return whether fused experts are [experts, inputs, outputs], and not the reverse."""
+    if hasattr(experts, "is_transposed"):
+        return bool(experts.is_transposed)
+    if not shapes:
+        return False
+    _, rows, columns = shapes[-1]  # the last matrix writes the hidden state
+    return columns == hidden_size and rows != hidden_size
+
+
+def _expert_layers(
     parameter: str, size: torch.Size, transposed: bool, names: tuple[str, ...], entries: Mapping[str, Entry]
 ) -> Iterator[Layer]:
-    fused, each = len(entries[names[0]].shape) == 3, len(names) // size[0]
-    shape = (size[2], size[1]) if transposed else (size[1], size[2])
-    for expert in range(size[0]):
-        own = names if fused else names[expert * each : (expert + 1) * each]
-        yield Layer(f"{parameter}.{expert}", parameter, shape, own, None, transposed, expert if fused else None)
+    experts, rows, columns = size
+    shape = (columns, rows) if transposed else (rows, columns)
+    stored_fused = len(entries[names[0]].shape) == 3
+    per_expert = len(names) // experts
+    for expert in range(experts):
+        name = f"{parameter}.{expert}"
+        if stored_fused:
+            yield Layer(name, parameter, shape, names, None, transposed, slot=expert)
+        else:
+            sources = names[expert * per_expert : (expert + 1) * per_expert]
+            yield Layer(name, parameter, shape, sources, None, transposed)
 
 
 def _read(store: Store, name: str, device: torch.device) -> Tensor:
-    """Moved first and expanded there, since the encoded form is smaller."""
+    """Move a tensor to the device and decode it there, since the encoded form is smaller."""
     return to_torch(store.encoded(name).to(device).decode(), store.entries[name].dtype)
 
 
 def read_tensors(store: Store, names: Sequence[str], device: torch.device) -> Tensor:
-    """The tensors' rows, one after another."""
+    """Read the tensors' rows, one after another."""
     pieces = [_read(store, name, device) for name in names]
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 def read_matrix(store: Store, layer: Layer, device: torch.device) -> Tensor:
-    """[outputs, inputs], in the stored type."""
+    """Read a layer's weight as [outputs, inputs], in the stored type."""
     if layer.slot is not None:
         name = layer.sources[0]
         weight = to_torch(store.rows(name, layer.slot, layer.slot + 1)[0], store.entries[name].dtype).to(device)

@@ -16,10 +16,10 @@ from tensorbit.models import tasks
 from tensorbit.models.pooling import Pooling
 
 
-def kl_divergence(ours: Tensor, theirs: Tensor) -> Tensor:
-    """From their logits, summed over the rows."""
-    theirs = theirs.log_softmax(-1, torch.float32)
-    return (theirs.exp() * (theirs - ours.log_softmax(-1, torch.float32))).sum()
+def kl_divergence(logits: Tensor, target: Tensor) -> Tensor:
+    """Return KL(target || logits), summed over the rows. Both are given as logits."""
+    target = target.log_softmax(-1, torch.float32)
+    return (target.exp() * (target - logits.log_softmax(-1, torch.float32))).sum()
 
 
 @dataclass(frozen=True)
@@ -31,31 +31,35 @@ class Modality:
     causal: ClassVar[bool] = False
 
     def arguments(self, samples: Tensor) -> dict[str, Any]:
+        """Return the keyword arguments of the model's forward pass."""
         return {"pixel_values": samples}
 
     def real(self, samples: Tensor) -> Tensor | None:
-        """[count, tokens]: which are no padding. None if all are."""
+        """Return a mask [count, tokens] of the tokens that are no padding, or None if samples are never padded."""
         return None
 
     def trimmed(self, samples: Tensor) -> Tensor:
-        """Without the padding that all of them have."""
+        """Cut off the padding that all the samples have."""
         return samples
 
     def rows(self, output: Any, samples: Tensor) -> Tensor:
-        """A row for each prediction."""
+        """Return a row of the model's output for each prediction."""
         return output.logits
 
-    def distance(self, ours: Tensor, theirs: Tensor) -> Tensor:
-        return kl_divergence(ours, theirs)
+    def distance(self, rows: Tensor, target: Tensor) -> Tensor:
+        """Return how far one model's rows are from another's, summed."""
+        return kl_divergence(rows, target)
 
     def sampled_loss(self, rows: Tensor, sample: Tensor, random: torch.Generator) -> Tensor:
-        """The square of its gradient stands for the curvature of `distance`. Labels come from the model itself."""
+        """Return a loss whose squared gradient stands for the curvature of `distance`. The model gives the labels."""
         labels = torch.multinomial(rows.detach().softmax(-1).cpu(), 1, generator=random)[:, 0]
         return functional.cross_entropy(rows, labels.to(rows.device), reduction="sum")
 
 
 class Language(Modality):
-    task, purpose, causal = tasks.LANGUAGE, "is a language model", True
+    task = tasks.LANGUAGE
+    purpose = "is a language model"
+    causal = True
 
     def arguments(self, samples: Tensor) -> dict[str, Any]:
         return {"input_ids": samples, "use_cache": False}
@@ -69,61 +73,72 @@ class Language(Modality):
 
 @dataclass(frozen=True)
 class Sequences(Modality):
-    task, purpose = tasks.SEQUENCES, "classifies texts"
-    filler: int = 0  # the model's own padding token, from which RoBERTa counts positions
-    typed: bool = False
+    task = tasks.SEQUENCES
+    purpose = "classifies texts"
+    pad_token_id: int = 0  # the model's own, from which RoBERTa counts positions
+    has_token_types: bool = False
 
     def arguments(self, samples: Tensor) -> dict[str, Any]:
-        real, (ids, types) = self.real(samples), samples.long().unbind(-1)
-        given = {"input_ids": ids.masked_fill(~real, self.filler), "attention_mask": real.long()}
-        return given | ({"token_type_ids": types.clamp(min=0)} if self.typed else {})
+        real = self.real(samples)
+        ids, types = samples.long().unbind(-1)
+        arguments = {"input_ids": ids.masked_fill(~real, self.pad_token_id), "attention_mask": real.long()}
+        if self.has_token_types:
+            arguments["token_type_ids"] = types.clamp(min=0)
+        return arguments
 
     def real(self, samples: Tensor) -> Tensor:
         return samples[..., 0] != tasks.PADDING
 
     def trimmed(self, samples: Tensor) -> Tensor:
-        return samples[:, : int(self.real(samples).sum(1).max())]
+        longest = int(self.real(samples).sum(1).max())
+        return samples[:, :longest]
 
 
 class Tokens(Sequences):
-    task, purpose = tasks.TOKENS, "classifies the words of texts"
+    task = tasks.TOKENS
+    purpose = "classifies the words of texts"
 
     def rows(self, output: Any, samples: Tensor) -> Tensor:
         return output.logits[self.real(samples)]
 
 
 class Scores(Sequences):
-    task, purpose = tasks.SCORES, "scores pairs of texts"
+    task = tasks.SCORES
+    purpose = "scores pairs of texts"
 
-    def distance(self, ours: Tensor, theirs: Tensor) -> Tensor:
-        return functional.smooth_l1_loss(ours.float(), theirs.float(), reduction="sum") / 10  # scores span about 10
+    def distance(self, rows: Tensor, target: Tensor) -> Tensor:
+        return functional.smooth_l1_loss(rows.float(), target.float(), reduction="sum") / 10  # scores span about 10
 
     def sampled_loss(self, rows: Tensor, sample: Tensor, random: torch.Generator) -> Tensor:
-        return (rows * torch.randn(rows.shape, generator=random).sign().to(rows.device)).sum()
+        signs = torch.randn(rows.shape, generator=random).sign()
+        return (rows * signs.to(rows.device)).sum()
 
 
 @dataclass(frozen=True)
 class Embeddings(Scores):
-    task, purpose = tasks.EMBEDDINGS, "embeds texts"
+    task = tasks.EMBEDDINGS
+    purpose = "embeds texts"
     pooling: Pooling = Pooling()  # noqa: RUF009 (it is frozen)
 
     def rows(self, output: Any, samples: Tensor) -> Tensor:
         return self.pooling(output.last_hidden_state, self.real(samples))
 
-    def distance(self, ours: Tensor, theirs: Tensor) -> Tensor:
-        return (1 - functional.cosine_similarity(ours.float(), theirs.float())).sum()
+    def distance(self, rows: Tensor, target: Tensor) -> Tensor:
+        return (1 - functional.cosine_similarity(rows.float(), target.float())).sum()
 
     def sampled_loss(self, rows: Tensor, sample: Tensor, random: torch.Generator) -> Tensor:
         return super().sampled_loss(functional.normalize(rows), sample, random)
 
 
 def modality_of(store: Store, model: Any) -> Modality:
-    task, config = tasks.task_of(store.json("config.json"), store.files), model.config
+    task = tasks.task_of(store.json("config.json"), store.files)
     if model.main_input_name == "pixel_values":
         return Modality()
     if task not in tasks.ENCODERS:
         return Language()
-    common = getattr(config, "pad_token_id", None) or 0, (getattr(config, "type_vocab_size", None) or 0) > 1
+    pad_token_id = getattr(model.config, "pad_token_id", None) or 0
+    has_token_types = (getattr(model.config, "type_vocab_size", None) or 0) > 1
     if task == tasks.EMBEDDINGS:
-        return Embeddings(*common, Pooling.of(store))
-    return {kind.task: kind for kind in (Sequences, Tokens, Scores)}[task](*common)
+        return Embeddings(pad_token_id, has_token_types, Pooling.of(store))
+    kinds = {tasks.SEQUENCES: Sequences, tasks.TOKENS: Tokens, tasks.SCORES: Scores}
+    return kinds[task](pad_token_id, has_token_types)

@@ -24,74 +24,104 @@ from tensorbit.models.skeleton import build_skeleton, find_blocks, find_towers
 
 Product = Callable[[Tensor], Tensor]
 OUTSIDE = -1  # the part that holds embeddings, final norm and head
+UNLIMITED_CONTEXT = 1 << 20  # for a model whose config gives no limit
 CPU = torch.device("cpu")
 
 
 class Network:
-    """transformers' own modules, filled from a store. Activations are fp32; products run in `precision`."""
+    """transformers' own modules, filled from a store. Activations are fp32; products run in `precision`.
+
+    A part is a block, by its index, or OUTSIDE. The weights of a part that is not loaded are Deferred.
+    """
 
     def __init__(self, store: Store, device: torch.device = CPU, precision: torch.dtype = torch.float32) -> None:
-        self.store, self.device, self.precision = store, device, precision
+        self.store = store
+        self.device = device
+        self.precision = precision
         self.label = str(store.path)
         self.model = build_skeleton(store)
-        self.modality, self.towers = modality_of(store, self.model), find_towers(self.model)
+        self.modality = modality_of(store, self.model)
+        self.towers = find_towers(self.model)
         self.prefix, self.blocks = find_blocks(self.model, self.towers, self.label)
         self.sources = bind(self.model, store.entries, self.label)
+        self.ready: set[int] = set()  # the parts that are loaded
         self._require_every_block()
         if device.type != "cpu":
             self.replace_attention(WIDE if precision == torch.float32 else NARROW)
-        firsts: dict[int, str] = {}
-        self._tied = [
-            (self.sources[name][0], original)
-            for name, parameter in self.model.named_parameters(remove_duplicate=False)
-            if (original := firsts.setdefault(id(parameter), self.sources[name][0])) != self.sources[name][0]
-        ]
-        self._layers: dict[int, list[Layer]] = {part: [] for part in range(OUTSIDE, len(self.blocks))}
-        matrices, apart = defaultdict[str, list[Layer]](list), tuple(f"{tower}." for tower in self.towers)
+        self._tied = self._find_tied()
+
+        parts = range(OUTSIDE, len(self.blocks))
+        in_tower = tuple(f"{tower}." for tower in self.towers)
+        self._layers: dict[int, list[Layer]] = {part: [] for part in parts}
+        layers_of: dict[str, list[Layer]] = defaultdict(list)  # by parameter
         for layer in attach_layers(self.model, self.sources, store.entries):
-            if not layer.name.startswith(apart):
+            if not layer.name.startswith(in_tower):
                 self._layers[self.part_of(layer.name)].append(layer)
-                matrices[layer.parameter].append(layer)
-        self._others: dict[int, list[str]] = {part: [] for part in self._layers}
+                layers_of[layer.parameter].append(layer)
+        self._plain_weights: dict[int, list[str]] = {part: [] for part in parts}  # norms, biases, tables and routers
         for name in self.sources:
-            if name not in matrices and not name.startswith(apart):
-                self._others[self.part_of(name)].append(name)
-        self._deferred = {name: self._defer(name, matrices.get(name, [])) for name in self.sources}
+            if name not in layers_of and not name.startswith(in_tower):
+                self._plain_weights[self.part_of(name)].append(name)
+
+        self._deferred = {name: self._defer(name, layers_of.get(name, [])) for name in self.sources}
         for name, deferred in self._deferred.items():
-            self._assign(*self._owner(name), deferred)
-        self.ready: set[int] = set()  # the parts that are loaded
+            self._assign(name, deferred)
         for module in self.model.modules():
             for key, buffer in module.named_buffers(recurse=False):
-                setattr(module, key, buffer if isinstance(buffer, Deferred) else buffer.to(device))
+                if not isinstance(buffer, Deferred):
+                    setattr(module, key, buffer.to(device))
+
+    def _find_tied(self) -> list[tuple[str, str]]:
+        """Return each stored tensor that fills the same parameter as an earlier one, with that earlier one."""
+        originals: dict[int, str] = {}
+        tied = []
+        for name, parameter in self.model.named_parameters(remove_duplicate=False):
+            stored = self.sources[name][0]
+            original = originals.setdefault(id(parameter), stored)
+            if original != stored:
+                tied.append((stored, original))
+        return tied
 
     def _defer(self, name: str, layers: list[Layer]) -> Deferred:
         read = partial(read_tensors, self.store, self.sources[name], self.device)
-        whole = Deferred(getattr(*self._owner(name)).shape, self.device, read)
-        if whole.ndim == 3:
-            reads = [lambda x=x: self.matrix(x).T if x.transposed else self.matrix(x) for x in layers]
-            whole.experts = [Deferred(whole.shape[1:], self.device, read) for read in reads]
-        for matrix, layer in zip(whole.experts or [whole], layers, strict=False):
-            matrix.apply, matrix.transposed = layer.without_bias, layer.transposed
-        return whole
+        weight = Deferred(self._weight(name).shape, self.device, read)
+        if weight.ndim == 3:
+            weight.experts = [
+                Deferred(weight.shape[1:], self.device, partial(self._read_expert, layer)) for layer in layers
+            ]
+        for matrix, layer in zip(weight.experts or [weight], layers, strict=False):
+            matrix.apply = layer.without_bias
+            matrix.transposed = layer.transposed
+        return weight
+
+    def _read_expert(self, layer: Layer) -> Tensor:
+        matrix = self.matrix(layer)
+        return matrix.T if layer.transposed else matrix
 
     def tower_weights(self) -> dict[str, int]:
-        """How many each tower has. They are copied as they are."""
-        counts = {x: sum(v.numel() for k, v in self._deferred.items() if k.startswith(f"{x}.")) for x in self.towers}
-        return {tower: count for tower, count in counts.items() if count}
+        """Count the weights of each tower, which are copied as they are."""
+        counts = {}
+        for tower in self.towers:
+            count = sum(weight.numel() for name, weight in self._deferred.items() if name.startswith(f"{tower}."))
+            if count:
+                counts[tower] = count
+        return counts
 
     def _require_every_block(self) -> None:
-        """Some checkpoints hold further blocks, which predict later tokens and which transformers ignores."""
+        """Refuse a checkpoint with more blocks than its config gives."""
         first = next(names[0] for target, names in self.sources.items() if self.part_of(target) == 0)
-        spare = getattr(self.model.config.get_text_config(), "num_nextn_predict_layers", None) or 0
+        stored_prefix = first.partition(".0.")[0]
+        # Some hold further blocks, which predict later tokens and which transformers ignores.
+        extra = getattr(self.model.config.get_text_config(), "num_nextn_predict_layers", None) or 0
         ignored = self.model._keys_to_ignore_on_load_unexpected or ()
         names = [name for name in self.store.entries if not any(re.search(pattern, name) for pattern in ignored)]
-        require_blocks(names, first.partition(".0.")[0], len(self.blocks) + spare, self.label)
+        require_blocks(names, stored_prefix, len(self.blocks) + extra, self.label)
 
     def part_of(self, name: str) -> int:
-        """The block that a module or parameter is in, or OUTSIDE."""
+        """Return the block that a module or parameter is in, or OUTSIDE."""
         if not name.startswith(f"{self.prefix}."):
             return OUTSIDE
-        return int(name[len(self.prefix) + 1 :].partition(".")[0])
+        return int(name.removeprefix(f"{self.prefix}.").partition(".")[0])
 
     def layers(self, part: int) -> list[Layer]:
         return self._layers[part]
@@ -100,15 +130,21 @@ class Network:
         return [layer for block in range(len(self.blocks)) for layer in self._layers[block]]
 
     def tensor_parts(self) -> dict[str, int]:
-        """The part of each stored tensor. Those that the model ignores, such as saved masks, are OUTSIDE."""
+        """Return the part of each stored tensor. Those that the model ignores, such as saved masks, are OUTSIDE."""
         used = {name: self.part_of(target) for target, names in self.sources.items() for name in names}
         return {name: used.get(name, OUTSIDE) for name in self.store.entries}
 
     def vectors(self) -> dict[str, Tensor]:
-        """The loaded norms and biases, by the name of the stored tensor that each one is."""
-        names = [name for name, _ in self.model.named_parameters() if len(self.sources.get(name, ())) == 1]
-        found = {self.sources[name][0]: getattr(*self._owner(name)) for name in names}
-        return {name: x for name, x in found.items() if type(x) is Tensor and x.ndim == 1 and x.is_floating_point()}
+        """Return the loaded norms and biases, by the name of the stored tensor that each one is."""
+        weights = {}
+        for name, _ in self.model.named_parameters():
+            if len(self.sources.get(name, ())) == 1:
+                weights[self.sources[name][0]] = self._weight(name)
+        return {
+            name: weight
+            for name, weight in weights.items()
+            if type(weight) is Tensor and weight.ndim == 1 and weight.is_floating_point()
+        }
 
     def matrix(self, layer: Layer) -> Tensor:
         return read_matrix(self.store, layer, self.device)
@@ -117,21 +153,24 @@ class Network:
         return partial(linear, weight=self.matrix(layer).to(self.precision), bias=layer.bias)
 
     def load(self, part: int, product: Callable[[Layer], Product] | None = None) -> None:
-        for target in self._others[part]:
-            value = read_tensors(self.store, self.sources[target], self.device)
-            module, key = self._owner(target)
-            value = value.reshape(getattr(module, key).shape)
+        """Read a part's weights. `product` makes each layer's product, in place of the plain one."""
+        for name in self._plain_weights[part]:
+            value = read_tensors(self.store, self.sources[name], self.device).reshape(self._weight(name).shape)
+            module, key = self._owner(name)
             if isinstance(module, nn.Embedding) and key == "weight":
-                self._assign(module, key, Table(value))
+                self._assign(name, Table(value))
+            elif value.is_floating_point():
+                self._assign(name, value.float())
             else:
-                self._assign(module, key, value.float() if value.is_floating_point() else value)
+                self._assign(name, value)
+        product = product or self.product
         for layer in self._layers[part]:
-            layer.product = (product or self.product)(layer)
+            layer.product = product(layer)
         self.ready.add(part)
 
     def unload(self, part: int) -> None:
-        for target in self._others[part]:
-            self._assign(*self._owner(target), self._deferred[target])
+        for name in self._plain_weights[part]:
+            self._assign(name, self._deferred[name])
         for layer in self._layers[part]:
             layer.product = None
         self.ready.discard(part)
@@ -163,7 +202,7 @@ class Network:
                 require_finite(self.store.read(name), self.store.entries[name].dtype, name, self.label)
 
     def tied_copies(self) -> list[str]:
-        """Stored tensors that only repeat the one that they are tied to."""
+        """Return the stored tensors that only repeat the one that they are tied to."""
         return [
             copy
             for copy, original in self._tied
@@ -174,12 +213,21 @@ class Network:
     def context(self) -> int:
         """The most positions that the model knows."""
         known = int(getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 0)
-        return known if known > 0 else 1 << 20
+        return known if known > 0 else UNLIMITED_CONTEXT
 
-    def _owner(self, target: str) -> tuple[nn.Module, str]:
-        path, _, key = target.rpartition(".")
+    def _owner(self, name: str) -> tuple[nn.Module, str]:
+        """Return the module that holds a parameter or buffer, and its key there."""
+        path, _, key = name.rpartition(".")
         return self.model.get_submodule(path), key
 
-    @staticmethod
-    def _assign(module: Any, key: str, value: Tensor | Table) -> None:
-        (module._parameters if key in module._parameters else module._buffers)[key] = value
+    def _weight(self, name: str) -> Tensor:
+        module, key = self._owner(name)
+        return getattr(module, key)
+
+    def _assign(self, name: str, value: Any) -> None:
+        """Set a parameter or buffer directly, since setattr would refuse a plain tensor or a Table."""
+        module, key = self._owner(name)
+        if key in module._parameters:
+            module._parameters[key] = value
+        else:
+            module._buffers[key] = value

@@ -1,7 +1,6 @@
 """Prove that an architecture can be streamed, from its config and tensor shapes alone."""
 
 from collections import UserDict
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,30 +23,15 @@ class Blank(Store):
         entry = self.entries[name]
         array = np.zeros(entry.shape, DTYPES[entry.dtype].numpy)
         if infinity := DTYPES[entry.dtype].infinity:  # small varied numbers, so that tokens differ
-            start = bits(array.reshape(-1))[: 1 << 16]
-            start[:] = infinity // 2 - np.arange(len(start)) % 251
+            first_values = bits(array.reshape(-1))[: 1 << 16]
+            first_values[:] = infinity // 2 - np.arange(len(first_values)) % 251
         return array
 
 
 def rehearse(network: Network, samples: torch.Tensor) -> None:
+    """Refuse a model that cannot run block by block."""
     try:
-        if network.model.config.model_type in INCONSISTENT:
-            raise ValueError("transformers itself gives it other logits with a cache than without")
-        homes = {(name, network.part_of(target)) for target, names in network.sources.items() for name in names}
-        if len(homes) > len(dict(homes)):
-            raise ValueError("its blocks share weights")
-        streamer = Streamer(network, samples)
-        with streamer.embeddings():
-            calls = streamer.trace(samples)
-        hidden = calls[0][0]
-        if not all(map(_is_plain, tree_leaves([arguments for _, arguments in calls]))):
-            raise ValueError("its blocks hand each other more than one hidden state")
-        for block, (_, arguments) in enumerate(calls):
-            with network.loaded(block, _zeros):
-                if streamer.call_with(block, hidden, arguments).shape != hidden.shape:
-                    raise ValueError("a block changes the shape of its input")
-        with network.loaded(OUTSIDE, _zeros):
-            streamer.head(samples, hidden)
+        _stream(network, samples)
     except Exception as error:
         cause = first_line(error) if type(error) is ValueError else "its blocks do not run apart from each other"
         raise TensorbitError(
@@ -56,10 +40,34 @@ def rehearse(network: Network, samples: torch.Tensor) -> None:
         ) from error
 
 
+def _stream(network: Network, samples: torch.Tensor) -> None:
+    """Take samples through every block, with zeros for all products. A ValueError gives a known cause."""
+    if network.model.config.model_type in INCONSISTENT:
+        raise ValueError("transformers itself gives it other logits with a cache than without")
+    part_of_tensor: dict[str, int] = {}
+    for target, names in network.sources.items():
+        part = network.part_of(target)
+        for name in names:
+            if part_of_tensor.setdefault(name, part) != part:
+                raise ValueError("its blocks share weights")
+    streamer = Streamer(network, samples)
+    with streamer.embeddings():
+        calls = streamer.trace(samples)
+    hidden = calls[0].hidden
+    if not all(_is_plain(leaf) for leaf in tree_leaves([call.arguments for call in calls])):
+        raise ValueError("its blocks hand each other more than one hidden state")
+    for block, call in enumerate(calls):
+        with network.loaded(block, _zeros):
+            if streamer.call_with(block, hidden, call.arguments).shape != hidden.shape:
+                raise ValueError("a block changes the shape of its input")
+    with network.loaded(OUTSIDE, _zeros):
+        streamer.head(samples, hidden)
+
+
 def _zeros(layer: Layer) -> Product:
     return lambda inputs: inputs.new_zeros(len(inputs), layer.shape[0])
 
 
-def _is_plain(argument: Any) -> bool:
-    """Any other object may carry state."""
+def _is_plain(argument: object) -> bool:
+    """Return whether an argument is one of the types that carry no state from block to block."""
     return isinstance(argument, torch.Tensor | bool | int | float | str | UserDict | None)

@@ -27,7 +27,7 @@ MAPPINGS = {
 
 
 def read_config(settings: dict[str, Any]) -> Any:
-    """transformers decodes and corrects a config only as it reads one from a folder."""
+    """Build a config through a temporary folder, since transformers decodes and corrects only one that it reads."""
     from transformers import AutoConfig
 
     with tempfile.TemporaryDirectory() as folder:
@@ -36,10 +36,11 @@ def read_config(settings: dict[str, Any]) -> Any:
 
 
 def model_class(store: Store) -> tuple[Any, Any]:
-    """The transformers class that loads a store, and its config."""
+    """Return the transformers class that loads a store, and its config."""
     import transformers
 
-    settings, name = store.json("config.json"), store.path
+    settings = store.json("config.json")
+    name = store.path
     kind = str(settings.get("model_type"))
     if settings.get("quantization_config"):
         raise TensorbitError(f"{name} is already quantized. Start from the model before it was quantized.")
@@ -47,24 +48,42 @@ def model_class(store: Store) -> tuple[Any, Any]:
         cause = "needs its repository's own code, which is never run" if "auto_map" in settings else "is unknown"
         raise TensorbitError(f"The architecture {kind!r} of {name} {cause}. Use one that transformers has.")
     with _building(name):
-        config, task = read_config(settings), tasks.task_of(settings, store.files)
+        config = read_config(settings)
+        task = tasks.task_of(settings, store.files)
+        architectures = settings.get("architectures")
         if task in tasks.ENCODERS:
             config.use_cache = False  # which a classifier that is built on a decoder would make
-        for mapping in () if config.is_encoder_decoder else MAPPINGS[task]:
-            # transformers may read a config as another architecture's, and then goes by that.
-            known = getattr(transformers, mapping).get(type(config), ())
-            for found in known if isinstance(known, tuple) else [known]:
-                named = found.__name__ in (settings.get("architectures") or [found.__name__])
-                if _embeds(store, config) if task == tasks.EMBEDDINGS else named or config.model_type != kind:
-                    return found, config
+        for candidate in _candidates(config, task):
+            if task == tasks.EMBEDDINGS:
+                suits = _embeds(store, config)
+            else:
+                # transformers may read a config as another architecture's, and then goes by that.
+                suits = not architectures or candidate.__name__ in architectures or config.model_type != kind
+            if suits:
+                return candidate, config
+    listed = ", ".join(map(str, architectures or [kind]))
     raise TensorbitError(
-        f"{name} ({', '.join(map(str, settings.get('architectures') or [kind]))}) cannot be streamed. Use a causal "
+        f"{name} ({listed}) cannot be streamed. Use a causal "
         "language model, a classifier of texts, tokens or images, an embedding model or a reranker."
     )
 
 
+def _candidates(config: Any, task: str) -> Iterator[type]:
+    """Yield the classes that transformers has for a config and a task."""
+    import transformers
+
+    if config.is_encoder_decoder:
+        return
+    for mapping in MAPPINGS[task]:
+        classes = getattr(transformers, mapping).get(type(config), ())
+        if isinstance(classes, tuple):
+            yield from classes
+        else:
+            yield classes
+
+
 def _embeds(store: Store, config: Any) -> bool:
-    """A bare model that is no text encoder has only lost its head."""
+    """Return whether a model without a head is meant to embed. One that is no text encoder has only lost its head."""
     from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
     return "modules.json" in store.files or type(config) in MODEL_FOR_MASKED_LM_MAPPING
@@ -79,7 +98,7 @@ def _building(name: object) -> Iterator[None]:
 
 
 def build_skeleton(store: Store) -> Any:
-    """The transformers model for a store's config: parameters on the meta device, buffers real."""
+    """Build the transformers model for a store's config: parameters on the meta device, buffers real."""
     kind, config = model_class(store)
     # A whole build on the meta device would leave computed buffers, such as rotary frequencies, empty.
     with _building(store.path), nn.modules.module.register_module_parameter_registration_hook(_to_meta):
@@ -96,7 +115,7 @@ def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> An
 
 
 def find_towers(model: Any) -> list[str]:
-    """The parts of a multimodal wrapper that text does not pass through, such as its vision tower."""
+    """Name the parts of a multimodal wrapper that text does not pass through, such as its vision tower."""
     if model.config.get_text_config() is model.config:
         return []
     text = {model.get_decoder(), model.get_output_embeddings()}
@@ -112,20 +131,26 @@ def find_towers(model: Any) -> list[str]:
 
 
 def find_blocks(model: nn.Module, towers: list[str], name: str) -> tuple[str, nn.ModuleList]:
-    """The list of modules that holds most of the parameters, and its dotted name."""
-    apart = tuple(f"{tower}." for tower in towers)
-    lists = [(key, x) for key, x in model.named_modules() if isinstance(x, nn.ModuleList) and not key.startswith(apart)]
+    """Return the dotted name of the list of modules that holds the most parameters, and that list."""
+    in_tower = tuple(f"{tower}." for tower in towers)
+    lists = [
+        (path, module)
+        for path, module in model.named_modules()
+        if isinstance(module, nn.ModuleList) and not path.startswith(in_tower)
+    ]
     if not lists:
         raise TensorbitError(f"{name} cannot be streamed: it has no list of blocks. Use a transformer.")
     return max(lists, key=lambda item: sum(parameter.numel() for parameter in item[1].parameters()))
 
 
 def plain_model(store: Store) -> Any:
-    """In fp32, on the CPU."""
+    """Load the whole model with plain transformers, in fp32 on the CPU."""
     from transformers.utils import logging
 
     kind, config = model_class(store)
     tensors = {name: to_torch(store.read(name), entry.dtype).contiguous() for name, entry in store.entries.items()}
     logging.disable_progress_bar()
-    options = {"dtype": torch.float32, "experts_implementation": "eager"}
-    return kind.from_pretrained(None, config=config, state_dict=tensors, **options).eval().requires_grad_(False)
+    model = kind.from_pretrained(
+        None, config=config, state_dict=tensors, dtype=torch.float32, experts_implementation="eager"
+    )
+    return model.eval().requires_grad_(False)

@@ -3,30 +3,30 @@
 from collections.abc import Collection
 from typing import Any
 
-LANGUAGE, IMAGES, SEQUENCES, TOKENS, EMBEDDINGS, SCORES = (
-    "language",
-    "images",
-    "sequences",
-    "tokens",
-    "embeddings",
-    "scores",
-)
+LANGUAGE = "language"
+IMAGES = "images"
+SEQUENCES = "sequences"
+TOKENS = "tokens"
+EMBEDDINGS = "embeddings"
+SCORES = "scores"
 ENCODERS = SEQUENCES, TOKENS, EMBEDDINGS, SCORES  # whose samples are whole documents
 PADDING = -1
 
 
 def task_of(config: dict[str, Any], files: Collection[str]) -> str:
     match config.get("architectures"):
-        case [str(name), *_]:
-            pass
+        case [str(first), *_]:
+            architecture = first
         case _:
-            name = ""
-    if "ForImageClassification" in name or (not name and "preprocessor_config.json" in files):
+            architecture = ""
+    if "ForImageClassification" in architecture or (not architecture and "preprocessor_config.json" in files):
         return IMAGES
-    if name.endswith("ForTokenClassification"):
+    if architecture.endswith("ForTokenClassification"):
         return TOKENS
-    if name.endswith("ForSequenceClassification"):
+    if architecture.endswith("ForSequenceClassification"):
         labels = config.get("id2label")
-        return SCORES if (len(labels) if isinstance(labels, dict) else config.get("num_labels")) == 1 else SEQUENCES
-    bare = name.endswith("Model") and not name.endswith(("LMHeadModel", "DoubleHeadsModel"))
-    return EMBEDDINGS if bare or ("modules.json" in files and name.endswith("ForMaskedLM")) else LANGUAGE
+        label_count = len(labels) if isinstance(labels, dict) else config.get("num_labels")
+        return SCORES if label_count == 1 else SEQUENCES
+    headless = architecture.endswith("Model") and not architecture.endswith(("LMHeadModel", "DoubleHeadsModel"))
+    sentence_transformer = "modules.json" in files and architecture.endswith("ForMaskedLM")
+    return EMBEDDINGS if headless or sentence_transformer else LANGUAGE

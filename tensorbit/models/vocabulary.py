@@ -1,6 +1,5 @@
 """A model's tokenizer, chat template and end tokens, without transformers."""
 
-import itertools
 import json
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -18,8 +17,8 @@ from tensorbit.formats.store import Store
 if TYPE_CHECKING:
     from jinja2 import Template
 
-MARK = "\u241fwords\u241f"
-DIRECT: dict[str, Any] = {"enable_thinking": False}  # a reasoning model would spend a short answer on its thoughts
+PLACEHOLDER = "\u241fwords\u241f"  # stands for a message, to show what a template writes around one
+DIRECT = {"enable_thinking": False}  # a reasoning model would spend a short answer on its thoughts
 
 
 class Vocabulary:
@@ -34,37 +33,45 @@ class Vocabulary:
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         self.settings = store.json("special_tokens_map.json") | store.json("tokenizer_config.json")
-        self.named = {
-            key: token
-            for key, value in self.settings.items()
-            if key.endswith("_token")
-            and isinstance(token := value.get("content") if isinstance(value, dict) else value, str)
-        }
+        self.special_tokens: dict[str, str] = {}  # such as bos_token
+        for key, value in self.settings.items():
+            text = value.get("content") if isinstance(value, dict) else value
+            if key.endswith("_token") and isinstance(text, str):
+                self.special_tokens[key] = text
         self._add_listed_tokens()
-        self.ends = set(self._ids("eos"))
-        self.start = next(iter([*self._ids("bos"), *self._ids("eos")]), 0)
+        eos_ids = self._special_ids("eos")
+        start_ids = self._special_ids("bos") or eos_ids or [0]
+        self.ends = set(eos_ids)
+        self.start = start_ids[0]
 
     def _add_listed_tokens(self) -> None:
-        """Those that only the tokenizer's settings list, which transformers keeps whole too."""
-        present = {token.content for token in self.tokenizer.get_added_tokens_decoder().values()}
+        """Add the tokens that only the tokenizer's settings list, which transformers keeps whole too."""
+        tokens = []
         try:
-            listed = sorted((self.settings.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
-            added = [AddedToken(**{key: spec[key] for key in spec if key != "__type"}) for _, spec in listed]
+            listed = self.settings.get("added_tokens_decoder") or {}
+            for _, fields in sorted(listed.items(), key=lambda item: int(item[0])):
+                tokens.append(AddedToken(**{key: value for key, value in fields.items() if key != "__type"}))
         except (AttributeError, TypeError, ValueError) as error:
             raise TensorbitError(
                 f"The added_tokens_decoder of {self.store.path} is damaged. Fetch it again."
             ) from error
-        known = [text for text in self.named.values() if self.tokenizer.token_to_id(text) is not None]
-        for token in (*added, *(AddedToken(text, special=True) for text in known)):
+        for text in self.special_tokens.values():
+            if self.tokenizer.token_to_id(text) is not None:
+                tokens.append(AddedToken(text, special=True))
+        present = {token.content for token in self.tokenizer.get_added_tokens_decoder().values()}
+        for token in tokens:
             if token.content not in present:
                 self.tokenizer.add_tokens([token])
                 present.add(token.content)
 
-    def _ids(self, role: str) -> list[int]:
-        found = [self.store.json(name).get(f"{role}_token_id") for name in ("generation_config.json", "config.json")]
-        found.append(self.tokenizer.token_to_id(self.named.get(f"{role}_token", "")))
-        flat = [token for item in found for token in (item if isinstance(item, list) else [item])]
-        return [token for token in flat if type(token) is int and 0 <= token < self.tokenizer.get_vocab_size()]
+    def _special_ids(self, role: str) -> list[int]:
+        """Return every id that the model's files give for "bos" or "eos"."""
+        ids: list[object] = []
+        for file in ("generation_config.json", "config.json"):
+            value = self.store.json(file).get(f"{role}_token_id")
+            ids += value if isinstance(value, list) else [value]
+        ids.append(self.tokenizer.token_to_id(self.special_tokens.get(f"{role}_token", "")))
+        return [token for token in ids if type(token) is int and 0 <= token < self.tokenizer.get_vocab_size()]
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         try:
@@ -73,10 +80,12 @@ class Vocabulary:
             raise TensorbitError("The text is not valid Unicode. Give it as UTF-8.") from error
 
     def chat(self, messages: Sequence[dict[str, Any]], reply: bool = True, tools: Any = None, **options: Any) -> str:
-        """The conversation as the model's template writes it."""
-        template = self._compiled
+        """Write a conversation through the model's template. With `reply`, the start of an answer follows it."""
+        template = self._template
         try:
-            return template.render(messages=messages, add_generation_prompt=reply, tools=tools, **self.named, **options)
+            return template.render(
+                messages=messages, add_generation_prompt=reply, tools=tools, **self.special_tokens, **options
+            )
         except Exception as error:
             raise _failed(error) from error
 
@@ -84,7 +93,7 @@ class Vocabulary:
     def turn(self) -> tuple[str, str] | None:
         """What comes before a user's words, and between them and the answer. None for a model that cannot chat."""
         try:
-            before, after = self.chat([{"role": "user", "content": MARK}], **DIRECT).split(MARK)
+            before, after = self.chat([{"role": "user", "content": PLACEHOLDER}], **DIRECT).split(PLACEHOLDER)
         except (TensorbitError, ValueError):
             return None
         return before, after
@@ -92,22 +101,25 @@ class Vocabulary:
     @cached_property
     def turn_ends(self) -> set[int]:
         """The end tokens, and those with which the template closes a turn, which some configs forget."""
-        added, found = self.tokenizer.get_added_tokens_decoder(), set(self.ends)
+        ends = set(self.ends)
+        added = self.tokenizer.get_added_tokens_decoder()
         with suppress(TensorbitError):
-            whole = self.chat([{"role": role, "content": MARK} for role in ("user", "assistant")], reply=False)
-            for after in whole.split(MARK)[1:]:
-                found |= {token for token in self.encode(after.strip(), special=False)[:1] if token in added}
-        return found
+            text = self.chat([{"role": role, "content": PLACEHOLDER} for role in ("user", "assistant")], reply=False)
+            for after_message in text.split(PLACEHOLDER)[1:]:
+                tokens = self.encode(after_message.strip(), special=False)
+                if tokens and tokens[0] in added:
+                    ends.add(tokens[0])
+        return ends
 
     @cached_property
-    def _compiled(self) -> "Template":
-        """Templates run in a sandbox."""
+    def _template(self) -> "Template":
+        """The chat template, compiled to run in a sandbox."""
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
         def refuse(message: str) -> NoReturn:
             raise ValueError(message)
 
-        source = self._template()
+        source = self._template_source()
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -118,7 +130,7 @@ class Vocabulary:
         except Exception as error:
             raise _failed(error) from error
 
-    def _template(self) -> str:
+    def _template_source(self) -> str:
         template = self.settings.get("chat_template")
         if "chat_template.jinja" in self.store.files:
             template = as_text(self.store.files["chat_template.jinja"](), f"The chat template of {self.store.path}")
@@ -126,10 +138,10 @@ class Vocabulary:
             template = next((item.get("template") for item in template if item.get("name") == "default"), None)
         if not isinstance(template, str):
             raise TensorbitError(f"{self.store.path} has no chat template. Give plain text, or use an instruct model.")
-        return re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", lambda tag: _as_if(tag[0]), template)
+        return re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", _generation_tag_as_if, template)
 
     def decoder(self, prompt: Sequence[int]) -> Callable[[int], str]:
-        """Each token's text, as it becomes certain. A character whose bytes span tokens waits for its last one."""
+        """Return a function from each next token to its text. A character that spans tokens waits for its last."""
         stream = DecodeStream(list(prompt[-8:]), skip_special_tokens=True)  # context, for the spaces between words
         return lambda token: stream.step(self.tokenizer, token) or ""
 
@@ -139,15 +151,20 @@ def _failed(error: Exception) -> TensorbitError:
 
 
 def has_template(names: Collection[str], tokenizer_config: dict[str, Any]) -> bool:
-    """From a model's file names and settings, before its tokenizer is at hand."""
+    """Return whether a model can chat, from its file names and settings alone."""
     return "chat_template.jinja" in names or bool(tokenizer_config.get("chat_template"))
 
 
-def _as_if(tag: str) -> str:
-    """Templates mark the assistant's text for training with a tag that has no effect on the text."""
-    return tag.replace("endgeneration", "endif").replace("generation", "if true")
+def _generation_tag_as_if(tag: re.Match[str]) -> str:
+    """Replace the tag that marks the assistant's text for training, which jinja lacks, by one with no effect."""
+    return tag[0].replace("endgeneration", "endif").replace("generation", "if true")
 
 
 def shared_prefix(prompts: Sequence[Sequence[int]]) -> list[int]:
-    columns = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False))
-    return [column[0] for column in columns]
+    """Return the tokens with which all the prompts begin."""
+    prefix = []
+    for tokens in zip(*prompts, strict=False):
+        if len(set(tokens)) > 1:
+            break
+        prefix.append(tokens[0])
+    return prefix
