@@ -28,12 +28,15 @@ from tensorbit.stages.check import check
 from tensorbit.stages.merge import merge
 from tensorbit.stages.smoke import smoke
 
-WORKS, REFUSED, UNBUILT, FAILS = "works", "refused", "not run by transformers at this size", "FAILS"
+WORKS = "works"
+REFUSED = "refused"
+UNBUILT = "not run by transformers at this size"
+FAILS = "FAILS"
 TOKENS = torch.arange(40, 60)[None]
 
 
-def _require_close(what: str, ours: np.ndarray, theirs: np.ndarray) -> None:
-    assert np.abs(ours - theirs).max() <= 1e-3 * np.ptp(theirs), f"{what} differs from transformers"
+def _require_close(what: str, logits: np.ndarray, expected: np.ndarray) -> None:
+    assert np.abs(logits - expected).max() <= 1e-3 * np.ptp(expected), f"{what} differs from transformers"
 
 
 def _load(folder: Path) -> torch.nn.Module:
@@ -42,13 +45,14 @@ def _load(folder: Path) -> torch.nn.Module:
 
 @torch.no_grad()
 def outcome(kind: str, folder: Path) -> tuple[str, str]:
-    """The workflow's own stages, without Snakemake."""
-    source, file = folder / "source", folder / "model.tbm"
+    """Run the workflow's own stages, without Snakemake. Return the result, and its cause."""
+    source = folder / "source"
+    file = folder / "model.tbm"
     try:
         tiny_model(kind).save_pretrained(source)
         byte_tokenizer().save_pretrained(source)
         dense = _load(source)
-        wanted = dense(TOKENS, use_cache=False).logits[0].numpy()
+        expected = dense(TOKENS, use_cache=False).logits[0].numpy()
         dense.generate(TOKENS, max_new_tokens=3, do_sample=False)
     except Exception as error:
         return UNBUILT, first_line(error)
@@ -61,21 +65,22 @@ def outcome(kind: str, folder: Path) -> tuple[str, str]:
     streamer = Streamer(Network(Checkpoint(source)), TOKENS)
     final = streamer.through("streaming")
     with streamer.network.loaded(OUTSIDE):
-        _require_close("streaming", streamer.logits(0, final[0]).numpy(), wanted)
+        _require_close("streaming", streamer.logits(0, final[0]).numpy(), expected)
     parts = shards.prune(0, shards.calibrate())
     shards.verify(0, parts)
     merge(source, [parts], file, folder / "layers.json")
     smoke(file, folder / "smoke.json", "Once upon", 4, "cpu", 1)
     export_hf(Container(file), folder / "export", "")
-    ours = replay(tensorbit.load(file, threads=1)._runner.engine, TOKENS[0, :9].tolist(), TOKENS[0, 9:].tolist())
-    _require_close("generation", ours, _load(folder / "export")(TOKENS, use_cache=False).logits[0, 8:].numpy())
+    engine = tensorbit.load(file, threads=1)._runner.engine
+    logits = replay(engine, TOKENS[0, :9].tolist(), TOKENS[0, 9:].tolist())
+    _require_close("generation", logits, _load(folder / "export")(TOKENS, use_cache=False).logits[0, 8:].numpy())
     return WORKS, ""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
-    found = defaultdict(list)
+    by_result = defaultdict(list)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     for kind in parser.parse_args().kinds:
@@ -84,13 +89,13 @@ def main() -> None:
                 result, cause = outcome(kind, Path(folder))
             except Exception as error:
                 result, cause = FAILS, f"{type(error).__name__}: {first_line(error)}"
-        found[result].append(kind)
+        by_result[result].append(kind)
         if result != WORKS:
             print(f"{kind}: {result}: {cause}", flush=True)
-    print(f"\ntransformers {transformers.__version__}: {len(found.pop(WORKS, ()))} work")
-    for result, kinds in found.items():
+    print(f"\ntransformers {transformers.__version__}: {len(by_result.pop(WORKS, ()))} work")
+    for result, kinds in by_result.items():
         print(f"{len(kinds)} {result}: {', '.join(kinds)}")
-    raise SystemExit(FAILS in found)
+    raise SystemExit(1 if FAILS in by_result else 0)
 
 
 if __name__ == "__main__":

@@ -29,19 +29,27 @@ from tensorbit.formats.container import Container
 from tensorbit.formats.llama import Shape
 
 PEER = peer("llama-cpp")
-PROMPT, TOKENS, LONG_PROMPT, CONTEXT = 16, 128, 512, 2048
-SPARSE, DENSE, WIDE, FULL = RECIPES = ("2:4", 4), ("none", 4), ("2:4", 8), ("2:4", 16)
+PROMPT = 16
+TOKENS = 128
+LONG_PROMPT = 512
+CONTEXT = 2048
+# Each recipe is a sparsity and a number of bits.
+SPARSE_4 = "2:4", 4
+DENSE_4 = "none", 4
+SPARSE_8 = "2:4", 8
+SPARSE_16 = "2:4", 16
+PREFILL, DECODE = range(2)  # the speeds that a contender gives
 Row = tuple[str, str, str, str]
 
 
 def medians(timings: dict[Any, Callable[[], Any]], rounds: int) -> dict[Any, Any]:
-    """The contenders take turns, so that a slow minute of the machine hits them all."""
+    """Return the median of each timing. They take turns, so that a slow minute of the machine hits them all."""
     results = [[timing() for timing in timings.values()] for _ in range(rounds)]
     return {key: np.median(column, 0) for key, column in zip(timings, zip(*results, strict=True), strict=True)}
 
 
 def contender(file: Path, threads: int, prompt: int = PROMPT, tokens: int = TOKENS) -> Callable[[], list[float]]:
-    """Gives tokens a second: of the prompt, and of decoding."""
+    """Return a function that measures tokens a second: of the prompt, and of decoding."""
     if file.suffix == ".gguf":
         return partial(probe, "peers.llama_cpp", "speed", file, threads, prompt, tokens, python=PEER)
     return partial(probe, "timings", "speed", threads, file, prompt, tokens)
@@ -56,38 +64,57 @@ def _busy_core() -> Iterator[None]:
             rival.kill()
 
 
-def _row(label: str, ours: float, theirs: float, digits: int = 0) -> Row:
-    return label, f"{ours:.{digits}f}", f"{theirs:.{digits}f}", f"{ours / theirs:.2f}"
+def _row(label: str, value: float, baseline: float, digits: int = 0) -> Row:
+    return label, f"{value:.{digits}f}", f"{baseline:.{digits}f}", f"{value / baseline:.2f}"
+
+
+def _model_files(source: Path, threads: int) -> dict[tuple[str, int] | str, Path]:
+    """Make our containers, by recipe, and llama.cpp's files, by type."""
+    results = WORK / "decode" / source.name
+    files: dict[tuple[str, int] | str, Path] = {}
+    for sparsity, bits in (SPARSE_4, DENSE_4, SPARSE_8, SPARSE_16):
+        workflow(results, "merge", threads, model=source, method="magnitude", sparsity=sparsity, bits=bits)
+        files[sparsity, bits] = planned(results, "merge")[0] / "model.tbm"  # speed ignores the values
+    for gguf in map(Path, probe("peers.llama_cpp", "convert", source, results, python=PEER)):
+        files[gguf.stem] = gguf
+    return files
 
 
 def _model_rows(source: Path, threads: int, rounds: int) -> Iterator[Row]:
-    results, files = WORK / "decode" / source.name, dict[Any, Path]()
-    for sparsity, bits in RECIPES:
-        workflow(results, "merge", threads, model=source, method="magnitude", sparsity=sparsity, bits=bits)
-        files[sparsity, bits] = planned(results, "merge")[0] / "model.tbm"  # speed ignores the values
-    files |= {Path(x).stem: Path(x) for x in probe("peers.llama_cpp", "convert", source, results, python=PEER)}
-    command = BIN / "tb-run", "--model", files[SPARSE], "--threads", threads, "--ignore-eos", "--max-tokens"
-    measure(*command, 2)  # fills the kernel cache
+    files = _model_files(source, threads)
+    tb_run = BIN / "tb-run", "--model", files[SPARSE_4], "--threads", threads, "--ignore-eos", "--max-tokens"
+    measure(*tb_run, 2)  # fills the kernel cache
+
     timings = {key: contender(file, threads) for key, file in files.items()}
-    found = medians(timings | {"reading": partial(probe, "timings", "bandwidth", threads)}, rounds)
-    for (sparsity, bits), kind in ((SPARSE, "Q4_0"), (DENSE, "Q4_0"), (WIDE, "Q8_0"), (FULL, "bf16")):
-        yield _row(f"Decoding, {sparsity} at {bits} bits, against {kind}", found[sparsity, bits][1], found[kind][1])
-    weights = sum(map((store := Container(files[SPARSE])).stored_bytes, store.entries))
-    yield _row("GB/s, against reading alone", weights * found[SPARSE][1] / 1e9, found["reading"] / 1e9, 1)
-    for label, length, side in (
-        (f"A prompt of {LONG_PROMPT}", LONG_PROMPT, 0),
-        (f"Decoding after {CONTEXT}", CONTEXT, 1),
+    speeds = medians(timings | {"reading": partial(probe, "timings", "bandwidth", threads)}, rounds)
+    for (sparsity, bits), kind in ((SPARSE_4, "Q4_0"), (DENSE_4, "Q4_0"), (SPARSE_8, "Q8_0"), (SPARSE_16, "bf16")):
+        label = f"Decoding, {sparsity} at {bits} bits, against {kind}"
+        yield _row(label, speeds[sparsity, bits][DECODE], speeds[kind][DECODE])
+    decode_speed = speeds[SPARSE_4][DECODE]
+    store = Container(files[SPARSE_4])
+    weight_bytes = sum(store.stored_bytes(name) for name in store.entries)
+    yield _row("GB/s, against reading alone", weight_bytes * decode_speed / 1e9, speeds["reading"] / 1e9, 1)
+
+    for label, length, phase in (
+        (f"A prompt of {LONG_PROMPT}", LONG_PROMPT, PREFILL),
+        (f"Decoding after {CONTEXT}", CONTEXT, DECODE),
     ):
-        pair = medians({key: contender(files[key], threads, length, 64) for key in (SPARSE, "Q4_0")}, rounds)
-        yield _row(f"{label}, against Q4_0", pair[SPARSE][side], pair["Q4_0"][side])
+        pair = medians({key: contender(files[key], threads, length, 64) for key in (SPARSE_4, "Q4_0")}, rounds)
+        yield _row(f"{label}, against Q4_0", pair[SPARSE_4][phase], pair["Q4_0"][phase])
     with _busy_core():
-        yield _row("Decoding beside a busy process, against alone", timings[SPARSE]()[1], found[SPARSE][1])
-    starts = {"ours": (*command, 1), "torch": (BIN / "python", "-c", "import torch")}
-    seconds = medians({key: lambda words=words: measure(*words).seconds for key, words in starts.items()}, rounds)
-    yield _row("Seconds to the first token, against `import torch`", *seconds.values(), digits=2)
+        yield _row("Decoding beside a busy process, against alone", timings[SPARSE_4]()[DECODE], decode_speed)
+
+    starts = {
+        "tb-run": lambda: measure(*tb_run, 1).seconds,
+        "torch": lambda: measure(BIN / "python", "-c", "import torch").seconds,
+    }
+    seconds = medians(starts, rounds)
+    yield _row("Seconds to the first token, against `import torch`", seconds["tb-run"], seconds["torch"], digits=2)
+
     shape = Shape.of(json.loads((source / "config.json").read_text()))
-    allowed = files[SPARSE].stat().st_size + 4 * shape.blocks * shape.kv_heads * shape.width * TOKENS + 400e6
-    yield _row("Peak MB, against file + KV cache + 400", measure(*command, TOKENS).largest / 1e6, allowed / 1e6)
+    kv_cache_bytes = 4 * shape.blocks * shape.kv_heads * shape.width * TOKENS
+    allowed = files[SPARSE_4].stat().st_size + kv_cache_bytes + 400e6
+    yield _row("Peak MB, against file + KV cache + 400", measure(*tb_run, TOKENS).largest / 1e6, allowed / 1e6)
 
 
 def main() -> None:

@@ -22,7 +22,8 @@ from benchmarks.common import BIN, ROOT, WORK, machine, model_folder, peer, plan
 from benchmarks.decode import medians
 
 LLAMA_SERVER = ROOT / ".peers/llama-server/build/bin/llama-server"
-CLIENTS, TOKENS = 8, 128
+CLIENTS = 8
+TOKENS = 128
 TOPICS = "rivers", "bread", "the moon", "chess", "bees", "trains", "glass", "winter"
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -50,12 +51,12 @@ def _ready(client: httpx2.Client) -> bool:
 
 
 def _prompt(topic: str) -> str:
-    """It opens with a new number, so that no server has it cached."""
+    """Return a prompt that opens with a new number, so that no server has it cached."""
     return f"{random.randrange(1000)}. Write a long story about {topic}, for a child."
 
 
 def _throughput(client: httpx2.Client, clients: int) -> float:
-    """Streamed tokens a second, from the first request to the last reply."""
+    """Measure streamed tokens a second, from the first request to the last reply."""
 
     def ask(topic: str) -> None:
         body = {"prompt": _prompt(topic), "max_tokens": TOKENS, "stream": True, **GREEDY}
@@ -69,19 +70,22 @@ def _throughput(client: httpx2.Client, clients: int) -> float:
 
 
 def _tb_run(file: Path, threads: int) -> float:
-    """As it says itself: without its prompt's time."""
+    """Return the speed that tb-run reports, which leaves out its prompt's time."""
     flags = "--threads", threads, "--max-tokens", TOKENS, "--temperature=0", "--ignore-eos", "--prompt", _prompt("tea")
-    said = subprocess.run([BIN / "tb-run", "--model", file, *map(str, flags)], capture_output=True, text=True).stderr
-    return float(re.findall(r"at ([\d.]+) tokens/s", said)[0])
+    done = subprocess.run([BIN / "tb-run", "--model", file, *map(str, flags)], capture_output=True, text=True)
+    return float(re.findall(r"at ([\d.]+) tokens/s", done.stderr)[0])
 
 
 def _endurance(client: httpx2.Client, process: psutil.Process, file: Path, count: int) -> Iterator[tuple[str, Any]]:
-    model, prompts = tensorbit.load(file), [f"{'Listen well. ' * n}Tell of {x}" for x in TOPICS for n in (0, 9)]
+    """Send a mix of good, bad and abandoned requests, and yield the server's memory and the outcomes."""
+    model = tensorbit.load(file)
+    prompts = [f"{'Listen well. ' * repeats}Tell of {topic}" for topic in TOPICS for repeats in (0, 9)]
     right = {prompt: model.generate(prompt, 4, **GREEDY) for prompt in prompts}
 
     def ask(seed: int) -> str:
         draw = random.Random(seed)
-        body, kind = {"prompt": draw.choice(prompts), "max_tokens": 4, **GREEDY}, draw.random()
+        body = {"prompt": draw.choice(prompts), "max_tokens": 4, **GREEDY}
+        kind = draw.random()
         if kind < 0.2:
             bad = draw.choice([{"tools": [{}]}, {"top_p": 7}, {"prompt": "a " * 9000}, {"prompt": "a" * (1 << 20)}])
             return "Refused" if client.post("/v1/completions", json=body | bad).is_client_error else "Wrong"
@@ -107,20 +111,22 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--requests", type=int, default=2000)
     options = parser.parse_args()
-    source, threads = model_folder(options.model), options.threads
+    source = model_folder(options.model)
+    threads = options.threads
     results = WORK / "decode" / source.name
     workflow(results, "merge", threads, model=source, method="magnitude", bits=4)  # speed ignores the values
     file = planned(results, "merge")[0] / "model.tbm"
     *_, gguf = probe("peers.llama_cpp", "convert", source, results, python=peer("llama-cpp"))
     print(f"{source.name}; {machine(threads)}")
-    with _server(BIN / "tensorbit", "serve", "--model", file, "--threads", threads) as (ours, process):
-        with _server(LLAMA_SERVER, "-m", gguf, "-t", threads, "-np", CLIENTS, "-c", 256 * CLIENTS) as (theirs, _):
-            timings: dict[str, Any] = {"tb-run": partial(_tb_run, file, threads)}
-            for name, client in (("Tensorbit", ours), ("llama.cpp", theirs)):
+    with _server(BIN / "tensorbit", "serve", "--model", file, "--threads", threads) as (server, process):
+        with _server(LLAMA_SERVER, "-m", gguf, "-t", threads, "-np", CLIENTS, "-c", 256 * CLIENTS) as (llama_cpp, _):
+            timings = {"tb-run": partial(_tb_run, file, threads)}
+            for name, client in (("Tensorbit", server), ("llama.cpp", llama_cpp)):
                 timings |= {f"{name}, {count}": partial(_throughput, client, count) for count in (1, CLIENTS)}
-            print_table(("Clients", "Tokens/s"), [(x, f"{y:.0f}") for x, y in medians(timings, options.rounds).items()])
+            speeds = medians(timings, options.rounds)
+            print_table(("Clients", "Tokens/s"), [(name, f"{speed:.0f}") for name, speed in speeds.items()])
         if options.requests:
-            print_table(("Mixed requests", ""), _endurance(ours, process, file, options.requests))
+            print_table(("Mixed requests", ""), _endurance(server, process, file, options.requests))
 
 
 if __name__ == "__main__":
