@@ -7,10 +7,16 @@ import pytest
 import tiny
 import torch
 import transformers
+import twins
+from safetensors.torch import load_file, save_file
 
 import tensorbit
+from tensorbit.dtypes import to_numpy, to_torch
+from tensorbit.encodings import Entry, encode
 from tensorbit.formats.checkpoint import Checkpoint
+from tensorbit.formats.writer import write_container
 from tensorbit.models.vocabulary import Vocabulary
+from tensorbit.pattern import Pattern
 from tensorbit.runtime.engine import replay
 from tensorbit.runtime.llama import CompiledEngine
 from tensorbit.runtime.sampler import Sampling
@@ -47,12 +53,67 @@ def test_the_compiled_step_matches_transformers(case, cli, tmp_path):
     file = tiny.run_jobs(source, tmp_path / "results", "merge", method="magnitude", sparsity=sparsity).model
     cli("export", file, "--output", tmp_path / "hf")
     tokens = np.random.default_rng(0).integers(256, size=150).tolist()
-    theirs = tiny.reference(tmp_path / "hf")(torch.tensor([tokens])).logits[0, 130:].numpy()
+    expected = tiny.reference(tmp_path / "hf")(torch.tensor([tokens])).logits[0, 130:].numpy()
     for threads in (1, 3):
         engine = tensorbit.load(file, threads=threads)._runner.engine
         assert isinstance(engine, CompiledEngine)
-        ours = replay(engine, tokens[:131], tokens[131:])
-        assert np.abs(ours - theirs).max() < 1e-4 * np.ptp(theirs)
+        logits = replay(engine, tokens[:131], tokens[131:])
+        assert np.abs(logits - expected).max() < 1e-4 * np.ptp(expected)  # fp32 sums in another order
+
+
+# Bits and pattern. Each matrix of integers has its own factors, and the second block swaps which ones are floats.
+MIXED = {
+    "0.self_attn.q_proj": (4, Pattern(2, 4)),
+    "0.self_attn.k_proj": (8, None),
+    "0.self_attn.v_proj": (None, None),
+    "0.self_attn.o_proj": (None, Pattern(2, 4)),
+    "0.mlp.gate_proj": (8, Pattern(2, 4)),
+    "0.mlp.up_proj": (None, Pattern(3, 8)),
+    "0.mlp.down_proj": (4, None),
+    "1.self_attn.q_proj": (None, Pattern(2, 4)),
+    "1.self_attn.k_proj": (4, None),
+    "1.self_attn.v_proj": (8, Pattern(1, 4)),
+    "1.self_attn.o_proj": (8, None),
+    "1.mlp.gate_proj": (4, None),
+    "1.mlp.up_proj": (8, None),
+    "1.mlp.down_proj": (None, None),
+}
+
+
+def write_mixed(source, file):
+    """Write a container in the forms of MIXED, and put the weights that it stands for in `source`."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(source / "model.safetensors").items()}
+    with write_container(file, {}) as writer:
+        for seed, (name, tensor) in enumerate(tensors.items()):
+            bits, pattern = MIXED.get(name.removeprefix("model.layers.").removesuffix(".weight"), (None, None))
+            if bits:
+                size = 2.0 ** -(bits + 2)  # brings the weights near the source's; a power of two is exact in bf16
+                encoded, tensors[name] = twins.integers(*tensor.shape, bits, pattern, seed)
+                factors = to_torch(encoded.blobs["factors"], "bf16")
+                factors *= size
+                tensors[name] *= size
+            else:
+                if pattern:
+                    tensors[name] = twins.select(tensor, *pattern)
+                encoded = encode(Entry(tuple(tensor.shape), "fp32", pattern), to_numpy(tensors[name]))
+            writer.add(name, encoded)
+        for name in ("config.json", "tokenizer.json"):
+            writer.add_file(name, (source / name).read_bytes())
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize("head_dim", [8, 32])  # with 32, each task of attention rounds its own output
+@torch.no_grad()
+def test_the_matrices_of_a_block_may_differ_in_bits_pattern_and_factors(head_dim, tmp_path):
+    source = tiny.make_model(tmp_path / "source", dtype=torch.float32, head_dim=head_dim)
+    write_mixed(source, tmp_path / "model.tbm")
+    tokens = np.random.default_rng(0).integers(256, size=90).tolist()
+    expected = tiny.reference(source)(torch.tensor([tokens])).logits[0, 69:].numpy()
+    for threads in (1, 3):
+        engine = tensorbit.load(tmp_path / "model.tbm", threads=threads)._runner.engine
+        assert isinstance(engine, CompiledEngine)
+        logits = replay(engine, tokens[:70], tokens[70:])
+        assert np.abs(logits - expected).max() < 0.02 * np.ptp(expected)  # inputs are rounded to 8 bits
 
 
 def test_greedy_text_and_chat_match_transformers(finished, cli, tmp_path):
@@ -72,10 +133,11 @@ def test_seed_end_token_and_context_limit(finished, cli):
     model = tensorbit.load(finished.model)
     texts = [model.generate("a", 30, seed=seed, ignore_eos=True) for seed in (1, 1, 2)]
     assert texts[0] == texts[1] != texts[2]
-    seed = next(
-        s for s in range(99) if model.generate("a", 200, seed=s) is not None and model.statistics.stopped == "end"
-    )
-    assert model.statistics.tokens < 200
+    for seed in range(99):
+        model.generate("a", 200, seed=seed)
+        if model.statistics.stopped == "end":
+            break
+    assert model.statistics.stopped == "end" and model.statistics.tokens < 200
     printed = cli(
         "tb-run", "--model", finished.model, "--prompt", "a", "--seed", seed, "--max-tokens", 999, "--ignore-eos"
     )
@@ -100,13 +162,14 @@ def test_sampling_follows_transformers_distribution(options):
         scores = warper(None, scores)
     random = np.random.default_rng(0)
     counts = np.bincount([Sampling(*options).choose(logits, random) for _ in range(4000)], minlength=600)
-    np.testing.assert_allclose(counts / 4000, scores.softmax(-1)[0], atol=0.025)
+    np.testing.assert_allclose(counts / 4000, scores.softmax(-1)[0], atol=0.025)  # 3 sigma of 4000 draws
 
 
 def test_the_compiled_path_imports_no_torch(finished):
     script = "import sys, tensorbit.cli.tb_run as c; c.main(sys.argv[1:]); print(*sys.modules)"
     done = tiny.call([sys.executable, "-c", script, "--model", finished.model, "--chat", "--top-k", 1], tiny.ROOT)
-    assert "tokens/s" in done.stderr and not {"torch", "transformers", "snakemake"} & set(done.stdout.split())
+    heavy = {"torch", "transformers", "pydantic", "snakemake"}
+    assert "tokens/s" in done.stderr and not heavy & set(done.stdout.split())
 
 
 @pytest.mark.parametrize("fault, message", [(np.nan, "not finite"), (1.01, "differ from transformers")])
