@@ -26,6 +26,7 @@ CASES = {
     "gpt-neox": ("gpt_neox", {**tiny.LLAMA}),  # parallel residuals
     "bloom": ("bloom", {**tiny.COMMON, "hidden_size": 32, "n_layer": 2, "n_head": 4}),  # blocks return tuples
 }
+FP32_ERROR = 1e-4  # of sums that are taken in another order
 
 
 @pytest.fixture(params=CASES)
@@ -40,8 +41,8 @@ def test_streaming_equals_the_whole_forward_pass(source):
     streamer = Streamer(Network(Checkpoint(source)), windows)
     final = streamer.through("test")
     with streamer.network.loaded(OUTSIDE):
-        ours = torch.stack([streamer.logits(i, final[i]) for i in range(3)])
-    torch.testing.assert_close(ours, tiny.reference(source)(windows).logits, atol=1e-4, rtol=1e-4)
+        logits = torch.stack([streamer.logits(i, final[i]) for i in range(3)])
+    torch.testing.assert_close(logits, tiny.reference(source)(windows).logits, atol=FP32_ERROR, rtol=FP32_ERROR)
 
 
 @pytest.mark.parametrize("length", [4, 12])  # within the sliding windows, and beyond them
@@ -55,14 +56,17 @@ def test_the_sampler_s_cache_equals_the_whole_forward_pass(source, length):
     decoder.select([0, 0, 0], length)
     decoder(windows[:, 1:2])
     decoder.select([2, 0], length)
-    ours = torch.stack(list(map(decoder, windows[[2, 0], 2:].split(1, 1))), 1)
-    torch.testing.assert_close(ours, tiny.reference(source)(windows).logits[[2, 0], 2:], atol=1e-4, rtol=1e-4)
+    logits = torch.stack(list(map(decoder, windows[[2, 0], 2:].split(1, 1))), 1)
+    torch.testing.assert_close(
+        logits, tiny.reference(source)(windows).logits[[2, 0], 2:], atol=FP32_ERROR, rtol=FP32_ERROR
+    )
 
 
 @pytest.mark.parametrize("strategy", ["Iterative", "BlockOBS"])
 @torch.no_grad()
 def test_folder_to_text(source, tmp_path, strategy):
-    run = tiny.run_jobs(source, tmp_path / "results", strategy=strategy, keep_dense=0.2 * (strategy == "BlockOBS"))
+    keep_dense = 0.2 if strategy == "BlockOBS" else 0.0
+    run = tiny.run_jobs(source, tmp_path / "results", strategy=strategy, keep_dense=keep_dense)
     assert main(["export", str(run.model), "--format", "hf", "--output", str(tmp_path / "hf")]) == 0
     before, after = load_file(source / "model.safetensors"), load_file(tmp_path / "hf/model.safetensors")
     entries = Container(run.model).entries
@@ -78,9 +82,9 @@ def test_folder_to_text(source, tmp_path, strategy):
     assert strategy == "BlockOBS" or all(layer["pruned"] and not layer["note"] for layer in layers)
 
     model, tokens = tensorbit.load(run.model), list(range(40, 70))  # far beyond the sliding windows
-    ours = replay(model._runner.engine, tokens[:11], tokens[11:])
-    theirs = tiny.reference(tmp_path / "hf")(torch.tensor([tokens])).logits[0, 10:].numpy()
-    assert np.abs(ours - theirs).max() < 1e-4 * np.ptp(theirs)
+    logits = replay(model._runner.engine, tokens[:11], tokens[11:])
+    expected = tiny.reference(tmp_path / "hf")(torch.tensor([tokens])).logits[0, 10:].numpy()
+    assert np.abs(logits - expected).max() < FP32_ERROR * np.ptp(expected)
     assert model.generate("Once upon", 12, temperature=0) == run.record("smoke", "smoke.json")["text"]
 
 
@@ -109,6 +113,7 @@ def test_one_of_each_kind(kind, tmp_path):
     assert sum(layer["pruned"] and not layer["note"] for layer in layers) > 0.8 * len(layers)
 
 
+@pytest.mark.slow
 def test_experts_that_lie_inputs_first(cli, tmp_path):
     tiny_model("gpt_oss").save_pretrained(source := tmp_path / "source")
     tiny.save_tokenizer(source, chat=False)
@@ -120,6 +125,7 @@ def test_experts_that_lie_inputs_first(cli, tmp_path):
     assert (experts.mT.reshape(-1, 4) != 0).sum(1).max() == 2
 
 
+@pytest.mark.slow
 def test_a_wrapper_s_language_model_is_pruned_and_its_tower_listed(cli, tmp_path):
     tiny_model("gemma3").save_pretrained(source := tmp_path / "source")
     tiny.save_tokenizer(source, chat=False)

@@ -20,6 +20,7 @@ from tensorbit.runtime.engine import Feed, replay
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
 GREEDY = {"temperature": 0, "ignore_eos": True}
+FP32_ERROR = 1e-4  # of sums that are taken in another order
 
 
 @pytest.fixture(scope="module", params=["llama", "gpt2", "gemma2"])
@@ -59,17 +60,18 @@ def test_logits_do_not_depend_on_the_batch_or_on_a_copied_prefix(settings, tmp_p
 
 @torch.no_grad()
 def test_messages_penalty_and_scores_match_transformers(source):
-    model, theirs = tensorbit.load(source), tiny.reference(source)
+    model = tensorbit.load(source)
+    reference = tiny.reference(source)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     ids = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
-    tokens = theirs.generate(torch.tensor([ids]), max_new_tokens=20, do_sample=False, repetition_penalty=1.5)
+    tokens = reference.generate(torch.tensor([ids]), max_new_tokens=20, do_sample=False, repetition_penalty=1.5)
     wanted = tokenizer.decode(tokens[0, len(ids) :], skip_special_tokens=True).rstrip("\ufffd")
     assert model.generate(CHAT, 20, temperature=0, repetition_penalty=1.5) == wanted
 
     whole = torch.tensor([tokenizer.encode(text := "The cat sat on a mat. " * 4)])
-    scores = theirs(whole).logits[0, :-1].log_softmax(-1).gather(1, whole[0, 1:, None])[:, 0]
-    np.testing.assert_allclose(model.score(text), scores, atol=1e-4)
-    np.testing.assert_allclose(model.score(text[:70], text[70:]), scores[69:], atol=1e-4)
+    scores = reference(whole).logits[0, :-1].log_softmax(-1).gather(1, whole[0, 1:, None])[:, 0]
+    np.testing.assert_allclose(model.score(text), scores, atol=FP32_ERROR)
+    np.testing.assert_allclose(model.score(text[:70], text[70:]), scores[69:], atol=FP32_ERROR)
     assert model.score("a") == model.score("a", "") == []
 
 
@@ -138,21 +140,23 @@ def test_bad_arguments_and_configs_get_one_true_message(llama, tmp_path):
 def test_tokens_that_only_the_settings_list(llama, tmp_path):
     listed = {"258": {"content": "<|im_end|>", "special": True, "normalized": False}}
     folder = edited(llama, tmp_path, "tokenizer_config.json", added_tokens_decoder=listed)
-    theirs = transformers.AutoTokenizer.from_pretrained(folder).encode("a<|im_end|>")
-    assert Vocabulary(Checkpoint(folder)).encode("a<|im_end|>") == theirs and len(theirs) == 2
+    expected = transformers.AutoTokenizer.from_pretrained(folder).encode("a<|im_end|>")
+    assert Vocabulary(Checkpoint(folder)).encode("a<|im_end|>") == expected and len(expected) == 2
 
 
 @torch.no_grad()
 def test_longrope_past_its_original_context(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     source = tiny.make_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=16)
-    tokens, theirs = list(range(40, 62)), tiny.reference(source)
-    wanted = [theirs(torch.tensor([tokens[:end]])).logits[0, -1] for end in range(12, 23)]
+    tokens = list(range(40, 62))
+    reference = tiny.reference(source)
+    wanted = [reference(torch.tensor([tokens[:end]])).logits[0, -1] for end in range(12, 23)]
     np.testing.assert_allclose(
-        replay(tensorbit.load(source)._runner.engine, tokens[:12], tokens[12:]), wanted, atol=1e-4
+        replay(tensorbit.load(source)._runner.engine, tokens[:12], tokens[12:]), wanted, atol=FP32_ERROR
     )
 
 
+@pytest.mark.slow
 def test_a_damaged_or_unwritable_kernel_cache_compiles_again(tmp_path):
     (tmp_path / "one.py").write_text("from tensorbit.cpu.jit import kernel\nprint(kernel()(lambda x: x + 1)(1))")
     assert tiny.call([sys.executable, "one.py"], tmp_path, NUMBA_CACHE_DIR="kept").stdout == "2\n"

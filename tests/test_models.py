@@ -23,7 +23,8 @@ from tensorbit.models.vocabulary import Vocabulary
 
 def rewrite(folder, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    save_file(tensors := change(tensors), folder / "model.safetensors", {"format": "pt"})
+    tensors = change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return tensors
 
 
@@ -56,9 +57,8 @@ def test_tied_embeddings_are_stored_once(source, exported, tmp_path):
 
 
 def test_gpt2_without_prefix_and_with_saved_masks(exported, tmp_path):
-    masks = {f"h.{i}.attn.bias": torch.ones(1, 1, 8, 8).tril() for i in (0, 1)} | {
-        "h.0.attn.masked_bias": torch.tensor(-1e4)
-    }
+    masks = {f"h.{i}.attn.bias": torch.ones(1, 1, 8, 8).tril() for i in (0, 1)}
+    masks["h.0.attn.masked_bias"] = torch.tensor(-1e4)
     source = tiny.make_model(tmp_path / "source", "gpt2")
     rewrite(source, lambda x: {name.removeprefix("transformer."): value for name, value in x.items()} | masks)
     _, after = exported(source)
@@ -127,11 +127,10 @@ def test_every_type_is_kept(source, exported):
     _, after = exported(source)
     for name, tensor in before.items():
         assert after[name].dtype == tensor.dtype and after[name].isfinite().all()
-        assert (
-            (after[name] != 0).float().mean() > 0.45
-            if "_proj" in name
-            else torch.equal(bits(after[name]), bits(tensor))
-        )
+        if "_proj" in name:
+            assert (after[name] != 0).float().mean() > 0.45
+        else:
+            assert torch.equal(bits(after[name]), bits(tensor))
 
 
 def test_files_that_split_blocks_and_a_stray_copy(source, cli, tmp_path):
@@ -195,8 +194,8 @@ def test_a_lone_sentencepiece_model_is_converted(source, text, tmp_path):
     options = {"vocab_size": 30, "model_type": "bpe", "minloglevel": 2}
     sentencepiece.SentencePieceTrainer.train(input=text, model_prefix=source / "tokenizer", **options)
     model = Container(tiny.run_jobs(source, tmp_path / "results", "merge", method="magnitude").model)
-    theirs = sentencepiece.SentencePieceProcessor(str(source / "tokenizer.model")).encode("the cat sat")
-    assert Vocabulary(model).encode("the cat sat", special=False) == theirs
+    expected = sentencepiece.SentencePieceProcessor(str(source / "tokenizer.model")).encode("the cat sat")
+    assert Vocabulary(model).encode("the cat sat", special=False) == expected
 
 
 def test_two_folders_with_one_name_never_share_results(tmp_path, monkeypatch):
@@ -207,6 +206,7 @@ def test_two_folders_with_one_name_never_share_results(tmp_path, monkeypatch):
     assert not one.plan.jobs.keys() & other.plan.jobs.keys() and one.model.read_bytes() != other.model.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_model_larger_than_memory(llama, finished, tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000, total=1 << 30))
     run = tiny.run_jobs(llama, tmp_path / "streamed")

@@ -44,6 +44,7 @@ def model(finished):
     return tensorbit.load(finished.model)
 
 
+@pytest.mark.slow
 def test_a_model_on_the_hub_is_served(hub, finished, model, tmp_path):
     (hub.folder / "model.tbm").write_bytes(finished.model.read_bytes())
     environment = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_DISABLE_XET": "1"}
@@ -77,10 +78,10 @@ def test_logprobs_and_biases(client, model):
     letters = {str(model._runner.vocabulary.encode(x)[0]): 100 for x in "xyz"}
     asked = {"model": "m", "max_tokens": 6, "temperature": 0, "logit_bias": letters, "presence_penalty": 2}
     (choice,) = client.chat.completions.create(messages=CHAT, logprobs=True, top_logprobs=3, **asked).choices
-    text, chances = choice.message.content, choice.logprobs.content
-    assert set(text) == set("xyz") and bytes(byte for x in chances for byte in x.bytes).decode() == text
-    np.testing.assert_allclose([x.logprob for x in chances], model.score(CHAT, text), atol=1e-5)
-    assert all(len(x.top_logprobs) == 3 and x.top_logprobs[0].logprob >= x.logprob for x in chances)
+    text, logprobs = choice.message.content, choice.logprobs.content
+    assert set(text) == set("xyz") and bytes(byte for x in logprobs for byte in x.bytes).decode() == text
+    np.testing.assert_allclose([x.logprob for x in logprobs], model.score(CHAT, text), atol=1e-5)  # fp32's rounding
+    assert all(len(x.top_logprobs) == 3 and x.top_logprobs[0].logprob >= x.logprob for x in logprobs)
 
     for choice in client.completions.create(prompt=["ab c", "d"], echo=True, logprobs=1, **asked).choices:
         found = choice.logprobs
@@ -158,6 +159,7 @@ def test_fuzzed_requests_get_an_answer_or_a_refusal(client, request):
     assert client.raw.post("/v1/completions", content=iter([b" " * 9000] * 2)).status_code == 413
 
 
+@pytest.mark.slow
 def test_limits_hanging_up_and_sigterm(tmp_path):
     source = tiny.make_model(tmp_path / "source", max_position_embeddings=1 << 20)
     with serving(source, tmp_path, "--parallel=1", "--max-queue=1", "--max-cache-mb=64") as client:
