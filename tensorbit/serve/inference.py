@@ -83,9 +83,10 @@ def embed(runner: Runner, request: EmbeddingRequest, model_name: str, aborted: C
     from tensorbit.runtime import encoders
 
     inputs = as_batch(request.input)
-    rows = [row for row in inputs if not isinstance(row, str)]
-    if not rows:  # they are all texts
-        rows = [encoding.ids for encoding in runner.encoder.encode(inputs)]
+    if texts := [item for item in inputs if isinstance(item, str)]:
+        rows = [encoding.ids for encoding in runner.encoder.encode(texts)]
+    else:
+        rows = [item for item in inputs if not isinstance(item, str)]
     encoders.require_fit(runner.encoder, rows)
     vectors: list[np.ndarray] = []
     for start in range(0, len(rows), encoders.BATCH):
