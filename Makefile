@@ -4,7 +4,7 @@ BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
 
-.PHONY: run install test lint schema bench bench-architectures bench-budget bench-chat bench-decode bench-distill bench-encoders bench-gpu-estimate bench-quantized bench-scale bench-serve gpu-check
+.PHONY: run install check test lint schema bench bench-architectures bench-budget bench-chat bench-decode bench-distill bench-encoders bench-gpu-estimate bench-quantized bench-scale bench-serve gpu-check
 
 run: install
 	$(BIN)/tensorbit run --cores $(CORES) $(ARGS)
@@ -32,8 +32,13 @@ schema: install
 		> workflow/schemas/config.schema.yaml
 
 # Two workers share the cores, so their idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+check: lint
+	$(PYTEST) -m 'not slow'
+
 test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST)
 
 # With whatever the machine has, where nothing is installed here.
 gpu-check:
