@@ -19,14 +19,11 @@ from tensorbit.errors import TensorbitError, first_line
 from tensorbit.export.hf import export_hf
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.formats.container import Container
-from tensorbit.legacy.shards import Shards
 from tensorbit.models.network import OUTSIDE, Network
 from tensorbit.models.streaming import Streamer
 from tensorbit.recipe import Recipe
 from tensorbit.runtime.engine import replay
-from tensorbit.stages.check import check
-from tensorbit.stages.merge import merge
-from tensorbit.stages.smoke import smoke
+from tensorbit.stages.local import LocalRun
 
 WORKS = "works"
 REFUSED = "refused"
@@ -47,7 +44,6 @@ def _load(folder: Path) -> torch.nn.Module:
 def outcome(kind: str, folder: Path) -> tuple[str, str]:
     """Run the workflow's own stages, without Snakemake. Return the result, and its cause."""
     source = folder / "source"
-    file = folder / "model.tbm"
     try:
         tiny_model(kind).save_pretrained(source)
         byte_tokenizer().save_pretrained(source)
@@ -56,20 +52,18 @@ def outcome(kind: str, folder: Path) -> tuple[str, str]:
         dense.generate(TOKENS, max_new_tokens=3, do_sample=False)
     except Exception as error:
         return UNBUILT, first_line(error)
-    recipe = Recipe(model=str(source), calibration_samples=4, sequence_length=12, device="cpu")
+    recipe = Recipe(model=str(source), calibration_samples=4, sequence_length=12, device="cpu", threads=1, max_tokens=4)
     try:
-        shards = Shards(recipe, folder)
-        check(folder / "checked", **shards.plan.of("check")[0].settings, cluster=False, downloaded="", model=source)
+        run = LocalRun(recipe, folder)
+        run.make(run.graph.of("check")[0])
     except TensorbitError as error:
         return REFUSED, str(error).replace(str(source), "It")
     streamer = Streamer(Network(Checkpoint(source)), TOKENS)
     final = streamer.through("streaming")
     with streamer.network.loaded(OUTSIDE):
         _require_close("streaming", streamer.logits(0, final[0]).numpy(), expected)
-    parts = shards.prune(0, shards.calibrate())
-    shards.verify(0, parts)
-    merge(source, [parts], file, folder / "layers.json")
-    smoke(file, folder / "smoke.json", "Once upon", 4, "cpu", 1)
+    run.make(run.graph.of("smoke")[0])
+    file = folder / run.graph.outcomes[0].model / "model.tbm"
     export_hf(Container(file), folder / "export", "")
     engine = tensorbit.load(file, threads=1)._runner.engine
     logits = replay(engine, TOKENS[0, :9].tolist(), TOKENS[0, 9:].tolist())

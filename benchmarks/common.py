@@ -70,7 +70,7 @@ def workflow(results: Path, until: str, threads: int, **settings: Any) -> Measur
 
 def planned(results: Path, stage: str) -> list[Path]:
     """The folders of a stage's jobs in the latest run."""
-    jobs = json.loads((results / ".work/plan.json").read_text())["jobs"]
+    jobs = json.loads((results / ".work/run.json").read_text())["graph"]["jobs"].values()
     return [results / job["folder"] for job in jobs if job["stage"] == stage]
 
 

@@ -23,7 +23,6 @@ from benchmarks.synthetic import MISTRAL_7B
 from tensorbit import kernels, matmul
 from tensorbit.compress import passes
 from tensorbit.compress.block import BlockPruner, Settings
-from tensorbit.compress.selection import Form
 from tensorbit.encodings import Entry
 from tensorbit.formats.llama import EMBEDDING, HEAD, Shape
 from tensorbit.models import residency
@@ -31,6 +30,7 @@ from tensorbit.models.decoder import Decoder
 from tensorbit.models.network import Network
 from tensorbit.models.rehearsal import Blank
 from tensorbit.models.streaming import Streamer
+from tensorbit.planning.plan import Form
 from tensorbit.recipe import parse_recipes
 
 # About 60% of the data sheet's rates, and 80% of its bandwidth.

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu_kernels import PATTERN, seconds
-from benchmarks.synthetic import MISTRAL_7B
-from tensorbit.compress.block import BlockPruner, Settings, by_magnitude
+from benchmarks.synthetic import MISTRAL_7B, plan_of
+from tensorbit.compress.block import BlockPruner, Settings
 from tensorbit.compress.distill.process_group import Team
 from tensorbit.compress.distill.trainer import Trainer
-from tensorbit.compress.selection import Form, forms
+from tensorbit.compress.solved import by_magnitude
 from tensorbit.compress.storing import store_solved
 from tensorbit.compress.strategies import STRATEGIES
 from tensorbit.formats.checkpoint import Checkpoint
@@ -24,6 +24,8 @@ from tensorbit.models import residency
 from tensorbit.models.decoder import Decoder
 from tensorbit.models.network import Network
 from tensorbit.models.streaming import Streamer
+from tensorbit.number_formats import BY_BITS
+from tensorbit.planning.plan import Form
 from tensorbit.runtime.engine import replay
 from tensorbit.runtime.generic import GenericEngine
 
@@ -49,7 +51,7 @@ class Bench:
         """By magnitude, since speed ignores the values."""
         network, path = self.network(), self.source.with_name(f"{bits}.tbm")
         if not path.exists():
-            chosen = forms(network, PATTERN, bits, ())
+            chosen = dict.fromkeys(network.block_layers(), Form(PATTERN, BY_BITS.get(bits)))
             with write_container(path, {}) as writer:
                 store_solved(writer, network, {x: by_magnitude(network.matrix(x), chosen[x]) for x in chosen}, chosen)
                 for name in network.store.entries.keys() - {name for x in chosen for name in x.sources}:
@@ -70,7 +72,7 @@ class Bench:
         """The first block compiles, on few windows."""
         for block, count in enumerate((2, self.windows)):
             streamer = Streamer(network := self.network(), self.tokens(count))
-            dense, chosen = streamer.embed(), dict.fromkeys(network.layers(block), Form(PATTERN, bits))
+            dense, chosen = streamer.embed(), dict.fromkeys(network.layers(block), Form(PATTERN, BY_BITS.get(bits)))
             began = time.perf_counter()
             with network.loaded(block):
                 solved = BlockPruner(streamer, block, chosen, Settings(STRATEGIES["Iterative"], 0.3)).run(
@@ -83,7 +85,8 @@ class Bench:
 
     def distillation(self) -> Rows:
         windows = self.tokens(1)
-        trainer = Trainer(self.network(self.compressed(None)), self.network(), windows, Team(self.device), False)
+        start = self.compressed(None)
+        trainer = Trainer(self.network(start), self.network(), plan_of(start), windows, Team(self.device), False)
         before, steps = trainer.loss(windows), iter(range(99))
         step = seconds(lambda: trainer.step(windows, 1e-3, next(steps)), self.device, 3)
         assert trainer.loss(windows) < before, "the loss did not fall"

@@ -10,6 +10,8 @@ import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tensorbit.formats.llama import EMBEDDING, HEAD, Shape
+from tensorbit.formats.store import Store
+from tensorbit.planning.plan import Form, Plan
 
 MISTRAL_7B = {
     "model_type": "mistral",
@@ -27,6 +29,11 @@ MISTRAL_7B = {
 }
 POOL = 1 << 24  # random values, of which each tensor takes runs from random places
 ONE = 0x3F80
+
+
+def plan_of(model: Store) -> Plan:
+    """For a benchmark that starts from a container, and has no run beside it."""
+    return Plan(tensors={name: Form.of(entry) for name, entry in model.entries.items()}, tables=[], dense_reasons={})
 
 
 def _write_file(path: Path, shapes: dict[str, tuple[int, ...]], random: np.random.Generator) -> None:

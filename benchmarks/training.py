@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from benchmarks.synthetic import plan_of
 from tensorbit.compress.distill.process_group import Team
 from tensorbit.compress.distill.trainer import Trainer
 from tensorbit.formats.opening import open_store
@@ -21,7 +22,10 @@ threads, source, container = sys.argv[1:]
 torch.set_num_threads(int(threads))
 windows = torch.randint(1000, (2, 512))
 networks = [open_network(open_store(Path(path)), "cpu") for path in (container, source)]
-trainer, precision = Trainer(*networks, windows, Team(torch.device("cpu")), False), networks[0].precision
+trainer, precision = (
+    Trainer(*networks, plan_of(networks[0].store), windows, Team(torch.device("cpu")), False),
+    networks[0].precision,
+)
 student = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
 teacher = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=precision)
 student.get_input_embeddings().requires_grad_(False)

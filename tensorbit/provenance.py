@@ -14,6 +14,10 @@ class ListedFile(Record):
     etag: str  # its sha256, or the sha1 that git gives a small file
     revision: str | None = None
 
+    @property
+    def etag_is_sha256(self) -> bool:
+        return len(self.etag) == 64
+
 
 class ModelIdentity(Record):
     """A source model before its download. It is the same wherever the files lie."""
@@ -52,6 +56,10 @@ class TextIdentity(Record):
     revision: str | None = None
     size: int | None = None
     files: dict[str, ListedFile] | None = None
+
+    def has_content_of(self, other: "TextIdentity") -> bool:
+        """Sampled texts never do, since each has its own seed."""
+        return self.etag is not None and self.etag == other.etag
 
 
 class WindowSettings(Record):

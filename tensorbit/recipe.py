@@ -7,13 +7,16 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter, ValidationError, WithJsonSchema
 from pydantic.dataclasses import dataclass
+from pydantic.fields import FieldInfo
 
 from tensorbit.compress.strategies import MAGNITUDE, STRATEGIES, Strategy, strategy_of
 from tensorbit.data.probes import NONE, SHIPPED
 from tensorbit.devices import DEVICES
 from tensorbit.errors import TensorbitError, suggest
 from tensorbit.models.tasks import ENCODERS
+from tensorbit.number_formats import BY_BITS, SOURCE_BITS
 from tensorbit.pattern import Pattern, parse_sparsity
+from tensorbit.provenance import Compression
 
 METHODS = ("ehap", "magnitude")
 SELF = "self"  # text that the model samples
@@ -21,8 +24,11 @@ TEXTS = "calibration", "evaluation", "distill_text"
 TEXT_KEYS = ("model", "revision", *TEXTS, "text_column", "prompt", "probes", "results")
 SWEPT = ("sparsity", "strategy", "bits", "keep_dense")
 MOST_TOKENS = 1 << 30  # to distill on, since their windows are held in memory
-SAMPLES = {"calibration": (64, 512), "evaluation": (16, 256)}  # windows or images, and an encoder's documents
-FULL = 16  # bits: as the source has them
+# How many samples each use takes by default.
+WINDOWS = {"calibration": 64, "evaluation": 16}  # or images
+DOCUMENTS = {"calibration": 512, "evaluation": 256}  # for an encoder
+WIDTHS = (SOURCE_BITS, *sorted(BY_BITS, reverse=True))
+TOKEN_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "b": 1 << 30}
 
 
 def _choice(choices: Collection[str]) -> Any:
@@ -32,8 +38,10 @@ def _choice(choices: Collection[str]) -> Any:
                 return choice
         raise ValueError(f"is unknown. {suggest(str(value), choices)}")
 
-    spellings = ("".join(f"[{letter}{letter.upper()}]" for letter in choice.lower()) for choice in choices)
-    schema = {"type": "string", "pattern": "|".join(word.replace("][", "][ _-]?[") for word in spellings)}
+    def any_spelling(choice: str) -> str:
+        return "[ _-]?".join(f"[{letter}{letter.upper()}]" for letter in choice.lower())
+
+    schema = {"type": "string", "pattern": "|".join(map(any_spelling, choices))}
     return Annotated[str, PlainValidator(match), WithJsonSchema({**schema, "examples": list(choices)})]
 
 
@@ -53,16 +61,18 @@ def _whole(least: int, most: int = 1 << 31) -> Any:
 
 
 def _bits(value: Any) -> int:
-    if not (found := re.fullmatch(r"\s*(?:int)?(16|8|4)(?:\.0)?(?:[ -]?bits?)?\s*", str(value), re.IGNORECASE)):
-        raise ValueError("is not allowed. Give 16, 8 or 4.")
+    found = re.fullmatch(r"\s*(?:int)?(\d+)(?:\.0)?(?:[ -]?bits?)?\s*", str(value), re.IGNORECASE)
+    if not found or int(found[1]) not in WIDTHS:
+        raise ValueError(f"is not allowed. Give {', '.join(map(str, WIDTHS[:-1]))} or {WIDTHS[-1]}.")
     return int(found[1])
 
 
 def _tokens(value: Any) -> int:
     plain = re.sub(r"(?<=\d)[_,](?=\d{3})|\s", "", str(value).lower())
     if found := re.fullmatch(r"(\d*\.?\d+(?:e\+?\d)?)([kmb]?)", plain):
-        count = float(found[1]) * 1024 ** " kmb".index(found[2] or " ")
-        if count <= MOST_TOKENS and (found[2] or count % 1 == 0):
+        number, unit = found.groups()
+        count = float(number) * TOKEN_UNITS[unit]
+        if count <= MOST_TOKENS and (unit or count.is_integer()):
             return round(count)
     raise ValueError("is not allowed. Give a count of tokens from 0 to 1B, such as 262144, 256k or 10M.")
 
@@ -89,7 +99,7 @@ Text = Annotated[str, PlainValidator(_text), WithJsonSchema({"type": ["string", 
 Name = Annotated[str, PlainValidator(_name), WithJsonSchema({"type": ["string", "number"], "minLength": 1})]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_items), WithJsonSchema({"type": ["string", "array"]})]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_percent)]
-Bits = Annotated[int, PlainValidator(_bits), WithJsonSchema({"enum": [16, 8, 4, "16", "8", "4"]})]
+Bits = Annotated[int, PlainValidator(_bits), WithJsonSchema({"type": ["integer", "string"]})]
 Tokens = Annotated[int, PlainValidator(_tokens), WithJsonSchema({"type": ["string", "number"]})]
 Samples = Annotated[_whole(1) | None, Field(description="a whole number of 1 or more")]
 Sparsity = Annotated[Pattern | None, PlainValidator(parse_sparsity), WithJsonSchema({"type": ["string", "integer"]})]
@@ -102,7 +112,7 @@ class Recipe:
     model: Name = "HuggingFaceTB/SmolLM2-135M"
     revision: Name = "main"
     sparsity: Sparsity = Pattern(2, 4)
-    bits: Bits = FULL
+    bits: Bits = SOURCE_BITS
     table_bits: Bits | None = None
     method: _choice(METHODS) = "ehap"
     strategy: _choice(STRATEGIES) = "Iterative"
@@ -132,47 +142,67 @@ class Recipe:
 
     @property
     def approach(self) -> Strategy:
-        """With no layer to change, there is nothing to solve."""
-        return strategy_of(self.method, self.strategy) if self.sparsity or self.bits < FULL else MAGNITUDE
+        changes_layers = self.sparsity is not None or self.bits < SOURCE_BITS
+        return strategy_of(self.method, self.strategy) if changes_layers else MAGNITUDE
 
     @property
-    def integers(self) -> dict[str, int]:
-        """Those of `bits` and `table_bits` that are below 16."""
-        widths = {"bits": self.bits, "table_bits": self.table_bits or (8 if self.bits < FULL else FULL)}
-        return {key: width for key, width in widths.items() if width < FULL}
+    def table_width(self) -> int:
+        """`table_bits`, or its default."""
+        if self.table_bits:
+            return self.table_bits
+        return 8 if self.bits < SOURCE_BITS else SOURCE_BITS
 
     @property
-    def spared(self) -> float:
+    def dense_share(self) -> float:
+        """`keep_dense`, where it has an effect."""
         return self.keep_dense if self.sparsity else 0.0
 
     @property
+    def needs_calibration(self) -> bool:
+        return self.approach.calibrated or self.dense_share > 0
+
+    @property
     def label(self) -> str:
-        pattern = str(self.sparsity or "dense").replace(":", "of")
-        return f"{pattern}{f'_int{self.bits}' * (self.bits < FULL)}-{self.approach.name.lower()}"
+        """Starts the name of its folder."""
+        form = str(self.sparsity or "dense").replace(":", "of")
+        if self.bits < SOURCE_BITS:
+            form += f"_int{self.bits}"
+        return f"{form}-{self.approach.name.lower()}"
 
     def samples(self, role: str, task: str) -> int:
-        return getattr(self, f"{role}_samples") or SAMPLES[role][task in ENCODERS]
+        defaults = DOCUMENTS if task in ENCODERS else WINDOWS
+        return getattr(self, f"{role}_samples") or defaults[role]
 
-    def pruning(self) -> dict[str, Any]:
-        """The settings that shape the pruned weights, apart from the calibration windows."""
-        settings: dict[str, Any] = {
-            "sparsity": str(self.sparsity or "none"),
-            "ignore": sorted(self.ignore),
-            **self.integers,
-        }
-        settings["method"] = self.method if self.approach.calibrated else MAGNITUDE.name
-        solver = {"strategy": self.strategy, "damping": self.damping, "seed": self.seed}
-        return {**settings, "keep_dense": self.spared, **(solver if self.approach.calibrated else {})}
+    def compression(self) -> Compression:
+        """The settings that shape the weights, apart from the calibration windows and the shards."""
+        settings = Compression(
+            sparsity=str(self.sparsity or "none"),
+            ignore=sorted(self.ignore),
+            keep_dense=self.dense_share,
+            method=MAGNITUDE.name,
+        )
+        if self.bits < SOURCE_BITS:
+            settings = settings.replace(bits=self.bits)
+        if self.table_width < SOURCE_BITS:
+            settings = settings.replace(table_bits=self.table_width)
+        if self.approach.calibrated:
+            settings = settings.replace(
+                method=self.method, strategy=self.strategy, damping=self.damping, seed=self.seed
+            )
+        return settings
 
 
 def config_schema() -> dict[str, Any]:
     """What workflow/schemas/config.schema.yaml holds. Any key may be empty, and some may be lists."""
     schema = TypeAdapter(Recipe).json_schema()
     for key, field in schema["properties"].items():
-        own = {word: field.pop(word) for word in list(field) if word not in ("default", "description", "examples")}
-        del own["title"]
-        swept = [{"type": "array", "items": dict(own)}] if key in SWEPT else []
-        field["anyOf"] = own.get("anyOf") or [own, *swept, {"type": "null"}]
+        del field["title"]
+        if "anyOf" in field:  # it may be empty already
+            continue
+        kind = {word: field.pop(word) for word in list(field) if word not in ("default", "description", "examples")}
+        field["anyOf"] = [kind, {"type": "null"}]
+        if key in SWEPT:
+            field["anyOf"].insert(1, {"type": "array", "items": dict(kind)})
     schema["properties"]["sparsity"]["default"] = str(Recipe.sparsity)
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
@@ -187,7 +217,7 @@ def _recipe(settings: dict[str, Any]) -> Recipe:
         raise TensorbitError(f"{key}: {settings[key]!r} {cause}") from None
 
 
-def _fields() -> dict[str, Any]:
+def _fields() -> dict[str, FieldInfo]:
     return Recipe.__pydantic_fields__  # type: ignore[attr-defined]
 
 
@@ -197,17 +227,30 @@ def parse_recipes(config: Mapping[Any, Any]) -> list[Recipe]:
         if key not in _fields():
             raise TensorbitError(f"Unknown setting {key!r}. {suggest(str(key), _fields())}")
     given = {key: value for key, value in config.items() if value is not None}
-    swept = {key: _items(given[key]) for key in SWEPT if key in given}
-    for key, values in swept.items():
-        if key == "keep_dense" and re.fullmatch(r"\s*0,[1-9]\d*\s*", str(given[key])):  # a decimal comma, and no sweep
-            values[:] = [given[key]]
-        if not values:
-            raise TensorbitError(f"{key} is empty. Give a value, or leave the key out.")
-    recipes = [_recipe(given | dict(zip(swept, values, strict=True))) for values in itertools.product(*swept.values())]
-    if not any(recipe.sparsity or recipe.integers for recipe in recipes):
+    swept = {key: _swept_values(key, given[key]) for key in SWEPT if key in given}
+    recipes = []
+    for combination in itertools.product(*swept.values()):
+        recipes.append(_recipe(given | dict(zip(swept, combination, strict=True))))
+    _require_sense(recipes)
+    distinct = {str(recipe.compression()): recipe for recipe in recipes}
+    return list(distinct.values())
+
+
+def _swept_values(key: str, value: Any) -> list[Any]:
+    if key == "keep_dense" and re.fullmatch(r"\s*0,[1-9]\d*\s*", str(value)):  # a decimal comma, and no sweep
+        return [value]
+    values = _items(value)
+    if not values:
+        raise TensorbitError(f"{key} is empty. Give a value, or leave the key out.")
+    return values
+
+
+def _require_sense(recipes: list[Recipe]) -> None:
+    """Refuse settings that are each allowed, and do not go together."""
+    if not any(recipe.sparsity or min(recipe.bits, recipe.table_width) < SOURCE_BITS for recipe in recipes):
         raise TensorbitError("With `sparsity: none` and 16 bits there is nothing to do. Set `bits` to 8 or 4.")
-    if recipes[0].min_kept and recipes[0].probes.lower() == NONE:
+    recipe = recipes[0]
+    if recipe.min_kept and recipe.probes.lower() == NONE:
         raise TensorbitError("min_kept is measured on the probes, and `probes` is none. Leave one of them out.")
-    if recipes[0].probes in (recipes[0].calibration, recipes[0].distill_text):
+    if recipe.probes in (recipe.calibration, recipe.distill_text):
         raise TensorbitError("The probes must stay out of calibration and training. Give them a file of their own.")
-    return list({str(recipe.pruning()): recipe for recipe in recipes}.values())

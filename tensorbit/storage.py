@@ -186,11 +186,6 @@ def without_braces(path: str) -> str:
     return str(link)
 
 
-def as_given(path: str) -> Path:
-    """Undo `without_braces`."""
-    return Path(path).readlink() if Path(path).parent == LINKS else Path(path)
-
-
 def local_path(name: str) -> Path:
     """Make a path that a user typed absolute, with `~` and links resolved."""
     return Path(os.path.expanduser(name)).resolve()  # noqa: PTH111 (Path's raises on an unknown ~user)

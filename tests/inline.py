@@ -28,7 +28,7 @@ class Tee(io.StringIO):
 def snakemake(words):
     """Raises the run's message as a TensorbitError."""
     seen = SimpleNamespace(ran=[], made=[], session=None)
-    call_stage, open_session = job._call_stage, hooks.open_session
+    call_stage, open_session = job.RuleRun.call_stage, hooks.open_session
 
     def run_here(executor, task):
         rule, inputs, outputs, params, _, threads, _, log, benchmark, *_ = executor.job_args_and_prepare(task)
@@ -44,13 +44,17 @@ def snakemake(words):
     def run_job(executor, task, real=local.Executor.run_single_job):
         return run_here(executor, task) if task.is_script else real(executor, task)
 
+    def note_stage(run):
+        seen.made.append(run.job.stage)
+        call_stage(run)
+
     def remember(*arguments):
         seen.session = open_session(*arguments)
         return seen.session
 
     with (
         patch.object(local.Executor, "run_single_job", run_job),
-        patch.object(job, "_call_stage", lambda *given: seen.made.append(given[1].stage) or call_stage(*given)),
+        patch.object(job.RuleRun, "call_stage", note_stage),
         patch.object(hooks, "open_session", remember),
         patch.object(sys, "argv", []),
         redirect_stderr(Tee()) as said,

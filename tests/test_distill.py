@@ -23,8 +23,10 @@ from tensorbit.formats.container import Container
 from tensorbit.models.modality import Language
 from tensorbit.models.network import Network
 from tensorbit.models.source import open_source
+from tensorbit.planning.plan import Plan
 from tensorbit.recipe import parse_recipes
 from tensorbit.stages import training
+from tensorbit.stages.loading import load_tensor
 
 ALONE = Team(torch.device("cpu"))
 TRAINED = {"distill_tokens": "12k", "distill_rate": 0.02}
@@ -79,7 +81,14 @@ def test_slopes_are_autograds(family, recompute, tmp_path, cli, monkeypatch):
     (loss := divergence(model, tiny.reference(source), windows)).backward()
 
     monkeypatch.setattr("tensorbit.compress.distill.trainer.HEAD_TOKENS", 7)
-    trainer = Trainer(Network(Container(run.model)), Network(open_source(source)), windows, ALONE, recompute)
+    trainer = Trainer(
+        Network(Container(run.model)),
+        Network(open_source(source)),
+        Plan.read(run.folder("plan") / "plan.json"),
+        windows,
+        ALONE,
+        recompute,
+    )
     assert trainer.loss(windows) == pytest.approx(loss.item(), rel=1e-3)
     trainer._backward(windows, trainer._target(windows, None))
     for layer, (parameter, _) in trainer.matrices.items():
@@ -97,9 +106,9 @@ def test_what_is_stored_is_what_was_trained(settings, text, tmp_path, cli):
     common = {"calibration": text, "evaluation": text, "shards": 1, "distill_tokens": "24k", "distill_rate": 0.005}
     run = tiny.run_jobs(source, tmp_path / "results", "verify_distilled", **common, **settings)
     windows, held_out = (
-        run.results / run.plan.of("distill")[0].needs[x] / "windows.part" for x in ("windows", "held out")
+        run.results / run.graph.of("distill")[0].needs[x] / "windows.part" for x in ("windows", "held out")
     )
-    watched, trained = training._split(training.Order({"seed": 0}, {}, *"xxx", windows, held_out, *"xx"), Language())
+    watched, trained = training.split_windows(load_tensor(windows), load_tensor(held_out), Language(), 0, "text")
     found = divergence(exported(cli, run.model, tmp_path / "export"), tiny.reference(source), watched).item()
     (_, first), *_, (_, last) = record(run)["curve"]
     assert last < 0.9 * first and found == pytest.approx(last, rel=0.05)

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from tensorbit.formats.opening import open_store
 from tensorbit.legacy.mock import write_mock_model
-from tensorbit.legacy.shards import Shards
+from tensorbit.stages import calibrate
 
 SAMPLES = tiny.ROOT.parent / "shared/samples/tb01"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the original tools' sample files are absent")
@@ -187,7 +187,7 @@ def test_a_file_with_no_block_is_only_copied(cli, monkeypatch):
     assert list(load_file(files[0])) == ["model.embed_tokens.weight"]
     for index, file in reversed(list(enumerate(files))):
         if index == 0:
-            monkeypatch.delattr(Shards, "calibrate")
+            monkeypatch.delattr(calibrate, "calibrate")
         cli("tb-prune", "--model", file, "--output", f"parts/{index}", *QUICK)
     cli("merge", "--input", *sorted(Path("parts").iterdir()), "--output", "model.tbm")
     assert open_store(Path("model.tbm")).provenance["calibration"]["samples"] == 4

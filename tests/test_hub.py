@@ -108,7 +108,7 @@ def test_a_data_set_by_id_subset_and_split(hub, llama, tmp_path, capsys):
     splits = {x: [{"split": split, "path": f"{x}/{split}-*"} for split in ("train", "test")] for x in ("en", "de")}
     hub.card = {"configs": [{"config_name": name, "data_files": files} for name, files in splits.items()]}
     run = tiny.run_jobs(llama, tmp_path / "r", "windows", calibration="org/texts:en", evaluation="org/texts:en:test")
-    assert [len(job.settings["text"]["files"]) for job in run.plan.of("dataset")] == [2, 1]
+    assert [len(job.settings["text"]["files"]) for job in run.graph.of("dataset")] == [2, 1]
     assert "evaluation text uses the columns text, and starts 'en/test-0" in capsys.readouterr().err
     for name, message in (("org/texts", "subset.*en, de"), ("org/texts:de:dev", "no split 'dev'")):
         with pytest.raises(TensorbitError, match=message):
@@ -117,7 +117,7 @@ def test_a_data_set_by_id_subset_and_split(hub, llama, tmp_path, capsys):
     assert (
         len(
             tiny.run_jobs(llama, tmp_path / "r", "windows", calibration="org/texts")
-            .plan.of("dataset")[0]
+            .graph.of("dataset")[0]
             .settings["text"]["files"]
         )
         == 3

@@ -203,7 +203,7 @@ def test_two_folders_with_one_name_never_share_results(tmp_path, monkeypatch):
     for seed, parent in enumerate(("a b", "é{x}")):
         tiny.make_model(tmp_path / parent / "model", seed=seed)
     one, other = (tiny.run_jobs(f"~/{parent}/model", tmp_path / "results", "merge") for parent in ("a b", "é{x}"))
-    assert not one.plan.jobs.keys() & other.plan.jobs.keys() and one.model.read_bytes() != other.model.read_bytes()
+    assert not one.graph.jobs.keys() & other.graph.jobs.keys() and one.model.read_bytes() != other.model.read_bytes()
 
 
 @pytest.mark.slow

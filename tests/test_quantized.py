@@ -13,9 +13,11 @@ from safetensors.torch import load_file
 from test_architectures import CASES
 
 import tensorbit
-from tensorbit.compress import quantize
+from tensorbit.compress.levels import round_to_nearest
+from tensorbit.compress.quantize import column_factors, quantize
 from tensorbit.encodings import Integer
 from tensorbit.formats.container import Container
+from tensorbit.number_formats import BY_BITS, INT4
 from tensorbit.pattern import Pattern
 from tensorbit.runtime.engine import replay
 from tensorbit.runtime.llama import CompiledEngine
@@ -38,7 +40,10 @@ def problem(rows, columns):
 def test_the_solver_keeps_the_mask_and_beats_rounding(bits):
     weights, inputs, hessian, sizes = problem(24, 200)
     weights[3], weights[:, 64:72] = 0, 0
-    ours, plain = quantize.quantize(weights, hessian, sizes, bits), quantize.round_to_nearest(weights, bits)
+    mask = weights != 0
+    factors = column_factors(weights, mask, sizes, BY_BITS[bits])
+    ours = quantize(weights, mask, hessian, sizes, factors, BY_BITS[bits])
+    plain = round_to_nearest(weights, BY_BITS[bits])
     errors = [(inputs @ (found.weights() - weights).T).norm() for found in (ours, plain)]
     assert errors[0] < 0.5 * errors[1] and not ours.levels[weights == 0].any()
     assert -(2 ** (bits - 1)) <= int(ours.levels.min()) < int(ours.levels.max()) < 2 ** (bits - 1)
@@ -46,7 +51,7 @@ def test_the_solver_keeps_the_mask_and_beats_rounding(bits):
 
 def test_rounding_takes_the_nearest_level():
     weights = problem(8, 72)[0]
-    found = quantize.round_to_nearest(weights, 4)
+    found = round_to_nearest(weights, INT4)
     levels = torch.arange(-8, 8) * found.scales.float().repeat_interleave(64, 1)[:, :72, None]
     torch.testing.assert_close((found.weights() - weights).abs(), (levels - weights[..., None]).abs().amin(-1))
 

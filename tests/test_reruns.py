@@ -4,6 +4,7 @@ import errno
 import os
 import random
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pandas as pd
@@ -15,11 +16,12 @@ from tensorbit import TensorbitError, artifacts
 from tensorbit.compress.block import BlockPruner
 from tensorbit.data import own_text
 from tensorbit.formats.writer import Writer
-from tensorbit.pipeline import keys, resources
+from tensorbit.pipeline import definitions, resources
+from tensorbit.pipeline.costs import Workload
 from tensorbit.recipe import parse_recipes
 from tensorbit.stages import prune
 
-OWN = {"prune", "verify", "merge", "smoke", "evaluate", "report"}
+OWN = {"plan", "prune", "verify", "merge", "smoke", "evaluate", "report"}
 
 
 @pytest.fixture
@@ -106,6 +108,7 @@ def flip(path):
         ("download", "source.json"),
         ("windows", "windows.part"),
         ("calibrate", "states-2.part"),
+        ("plan", "plan.json"),
         ("prune", "block-0.part"),
         ("verify", "receipt.json"),
         ("merge", "model.tbm"),
@@ -114,7 +117,7 @@ def flip(path):
     ],
 )
 def test_a_damaged_artifact_is_rebuilt(finished, llama, results, stage, file):
-    path = results / finished.plan.of(stage)[0].folder / file
+    path = results / finished.graph.of(stage)[0].folder / file
     spare = stage in ("calibrate", "prune")  # deleting those is what `clean` does
     for damage in (lambda path: os.truncate(path, 0), flip, *[os.unlink][spare:]):
         damage(path)
@@ -127,14 +130,14 @@ def test_a_damaged_artifact_is_rebuilt(finished, llama, results, stage, file):
 def test_an_input_that_comes_out_differently_leaves_no_stale_result(finished, llama, results, monkeypatch):
     """As sampled text does on another processor."""
     monkeypatch.setattr(own_text, "sample_windows", lambda *_: torch.full((8, 16), 7))
-    (results / finished.plan.of("windows")[0].folder / "windows.part").unlink()
+    (results / finished.graph.of("windows")[0].folder / "windows.part").unlink()
     tiny.run_jobs(llama, results, "windows")
     run = tiny.run_jobs(llama, results)
-    assert set(run.made) >= OWN and run.model.read_bytes() != finished.model.read_bytes()
+    assert set(run.made) >= OWN - {"plan"} and run.model.read_bytes() != finished.model.read_bytes()
 
 
 def test_a_new_version_of_merge_only_merges_again(llama, results, monkeypatch):
-    monkeypatch.setitem(keys.VERSIONS, "merge", 2)
+    monkeypatch.setitem(definitions.STAGES, "merge", replace(definitions.MERGE, version=2))
     assert tiny.run_jobs(llama, results).made == ["merge"]
 
 
@@ -144,7 +147,7 @@ def test_clean_causes_no_rerun(finished, llama, results, cli):
     assert tiny.run_jobs(llama, results).ran == []
     assert tiny.run_jobs(llama, results, prompt="New").ran == ["smoke", "report"]
     sweep = tiny.run_jobs(llama, results, strategy="Iterative,OneShot")
-    assert sweep.ran[0] == "calibrate" and sweep.ran.count("merge") == 1
+    assert "calibrate" in sweep.ran and sweep.ran.count("merge") == 1
     sweep.model.unlink()
     assert tiny.run_jobs(llama, results).model.read_bytes() == finished.model.read_bytes()
     assert "holds no results" in cli("clean", "--results", llama, status=1).err
@@ -238,7 +241,7 @@ def test_results_folder_1_is_taken_over(tmp_path, solved):
 
 def test_space_is_estimated_first(finished, tmp_path, monkeypatch):
     used = sum(path.stat().st_size for path in finished.results.rglob("*") if path.suffix in (".part", ".tbm"))
-    arguments = tmp_path, finished.plan, parse_recipes(tiny.QUICK)[0], finished.plan.jobs
+    arguments = tmp_path, Workload.of(finished.graph, parse_recipes(tiny.QUICK)[0]), finished.graph.jobs
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2 * used))
     resources.require_space(*arguments)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=used // 2))

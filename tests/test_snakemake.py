@@ -16,7 +16,12 @@ def contents(folder):
 def test_a_file_or_a_stage_as_the_target(finished, llama, tmp_path):
     name, results = finished.model.relative_to(finished.results), tmp_path / "results"
     assert tiny.run_jobs(llama, results, flags=["--nocolor", "download"]).ran == ["check", "download"]
-    assert set(tiny.run_jobs(llama, results, flags=["--nocolor", "prune"]).ran) == {"windows", "calibrate", "prune"}
+    assert set(tiny.run_jobs(llama, results, flags=["--nocolor", "prune"]).ran) == {
+        "windows",
+        "calibrate",
+        "plan",
+        "prune",
+    }
     for target in (f"results/{name}", results / name, "model"):
         run = tiny.run_jobs(llama, "results", flags=["--nocolor", target], cwd=tmp_path)
         assert run.ran == ["verify", "verify", "merge"] and run.model.read_bytes() == finished.model.read_bytes()
@@ -58,7 +63,7 @@ def test_summary_graph_and_report(finished, llama, results, tmp_path, capsys):
     graph = capsys.readouterr().out
     rules = dict(re.findall(r'(\d+)\[label = "([a-z]+)', graph))
     edges = {(rules[a], rules[b]) for a, b in re.findall(r"(\d+) -> (\d+)", graph)}
-    jobs = run.plan.jobs
+    jobs = run.graph.jobs
     assert {(jobs[need].stage, job.stage) for job in jobs.values() for need in job.needs.values()} <= edges
     tiny.run_jobs(llama, results, flags=["--report", tmp_path / "all.html"])
     assert run.model.parent.name in (tmp_path / "all.html").read_text()

@@ -47,7 +47,9 @@ def test_against_every_mask():
     problem, system, weight = layer(48, 8)
     supports = [[*a, *(4 + i for i in b)] for a, b in itertools.product(itertools.combinations(range(4), 2), repeat=2)]
     optimum = sum(min(best_on(system, support, row) for support in supports) for row in range(48))
-    iterative, one_shot = (loss(system, solve(problem, PATTERN)).sum() for solve in (solvers.admm, solvers.obs_sweep))
+    iterative, one_shot = (
+        loss(system, solve(problem, PATTERN).weights).sum() for solve in (solvers.admm, solvers.obs_sweep)
+    )
     assert optimum <= iterative < 1.25 * optimum
     assert iterative < one_shot < loss(system, twins.select(weight, 2, 4)).sum()
 
@@ -55,8 +57,8 @@ def test_against_every_mask():
 @pytest.mark.parametrize("pattern", [PATTERN, Pattern(1, 3), Pattern(4, 8), Pattern(5, 24)], ids=str)
 def test_iterative_is_optimal_on_its_support(pattern):
     problem, system, _ = layer(6, 48)
-    weights = solvers.admm(problem, pattern)
-    assert ((weights != 0).view(-1, pattern.m).sum(1) == pattern.n).all()
+    weights, mask = solvers.admm(problem, pattern)
+    assert (mask.view(-1, pattern.m).sum(1) == pattern.n).all() and torch.equal(mask, weights != 0)
     exact = torch.stack([best_on(system, weights[row] != 0, row) for row in range(6)])
     assert (loss(system, weights) < 1.01 * exact).all()
 
@@ -65,13 +67,14 @@ def test_the_blocked_sweep_equals_one_plain_sweep():
     problem, _, _ = layer(7, 300)
     upper = torch.linalg.cholesky(torch.linalg.inv(problem.hessian.double()), upper=True)
     expected = twins.sweep(problem.target.double(), upper, 2, 4)[0] / problem.scale
-    torch.testing.assert_close(solvers.obs_sweep(problem, PATTERN).double(), expected, atol=1e-2, rtol=1e-3)
+    torch.testing.assert_close(solvers.obs_sweep(problem, PATTERN).weights.double(), expected, atol=1e-2, rtol=1e-3)
 
 
 def test_restored_rows_give_outputs_of_the_dense_size():
     x, weight = correlated(200, 16, 0), correlated(9, 16, 1)
     weight[0] = 0
-    pruned = solvers.admm(solvers.pose(weight, x.T @ x, None, 0.3), PATTERN)
+    pruned, mask = solvers.admm(solvers.pose(weight, x.T @ x, None, 0.3), PATTERN)
+    assert mask[0].sum() == 8  # a row of zeros has a mask too
     restored = solvers.restore_energy(pruned, weight, x.T @ x)
     dense, before, after = ((x @ matrix.T).norm(dim=0) for matrix in (weight, pruned, restored))
     assert before.sum() < 0.98 * dense.sum()
@@ -88,16 +91,16 @@ def test_a_metric_moves_error_to_where_it_costs_less():
         error = weights * problem.scale - problem.target
         return (metric @ error @ problem.hessian * error).sum()
 
-    weighted = solvers.weighted_admm(problem, [metric], PATTERN)
+    weighted = solvers.weighted_admm(problem, PATTERN, [metric]).weights
     assert (weighted != 0).view(-1, 4).sum(1).max() == 2
-    assert harm(weighted) < 0.9 * harm(solvers.admm(problem, PATTERN))
+    assert harm(weighted) < 0.9 * harm(solvers.admm(problem, PATTERN).weights)
 
 
 @pytest.mark.parametrize("solve", [solvers.admm, solvers.obs_sweep])
 def test_duplicate_and_dead_channels(solve):
     x, weight = correlated(200, 8, 0), correlated(16, 8, 1)
     x[:, 1], x[:, 2], x[:, 4], x[:, 5] = x[:, 0], x[:, 0], 0, 0
-    weights = solve(solvers.pose(weight, x.T @ x, None, 0.01), PATTERN)
+    weights = solve(solvers.pose(weight, x.T @ x, None, 0.01), PATTERN).weights
     assert weights.isfinite().all() and not weights[:, 4:6].any()
     # Two weights are enough for each group here, which a solver that fell back to the identity would miss.
     assert (x @ (weights - weight).T).norm() < 0.2 * (x @ (twins.select(weight, 2, 4) - weight).T).norm()

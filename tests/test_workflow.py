@@ -18,7 +18,7 @@ import tiny
 from tensorbit import TensorbitError
 from tensorbit.stages.job import claim_gpus
 
-STAGES = {"check", "download", "windows", "calibrate", "prune", "verify", "merge"}
+STAGES = {"check", "download", "windows", "calibrate", "plan", "prune", "verify", "merge"}
 STAGES |= {"smoke", "baseline", "evaluate", "answer", "report"}
 
 
@@ -79,15 +79,23 @@ def test_a_refusal_is_one_message(llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "sign, message", [(signal.SIGINT, "Interrupted"), (signal.SIGKILL, "check was killed.*memory")]
+    "sign, message",
+    [
+        (signal.SIGINT, "Interrupted"),
+        (signal.SIGKILL, "check was killed.*memory"),
+        (signal.SIGSEGV, "check crashed.*Segmentation fault"),
+    ],
 )
 def test_ctrl_c_and_a_job_that_is_killed_give_one_message(llama, tmp_path, sign, message):
     with tiny.started(tiny.workflow_command(model=llama), tmp_path) as run:
-        tiny.wait_for(run, lambda: any(tmp_path.glob("results/.work/*/check-*.lock")))
+        tiny.wait_for(run, lambda: any(tmp_path.glob("results/.work/*/check-*.running")))
         job = psutil.Process(run.pid).children(recursive=True)[-1]
-        os.killpg(run.pid, sign) if sign == signal.SIGINT else job.send_signal(sign)
+        if sign == signal.SIGINT:
+            os.killpg(run.pid, sign)
+        else:
+            job.send_signal(sign)
         assert run.wait(120)
-    assert re.fullmatch(f"(.*Killed.*\n)?error: {message}.*\n", run.log.read_text())
+    assert re.fullmatch(f"(.*(Killed|Segmentation).*\n)?error: {message}.*\n", run.log.read_text())
 
 
 def test_a_config_file_from_notepad(llama, tmp_path):

@@ -19,7 +19,7 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tensorbit.artifacts import read_json
-from tensorbit.pipeline.keys import Plan
+from tensorbit.pipeline.graph import Graph
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -120,19 +120,19 @@ def reference(folder):
 @dataclass
 class Run:
     results: Path
-    plan: Plan
+    graph: Graph
     ran: list
     made: list
 
     def folder(self, stage, index=0):
-        return self.results / self.plan.of(stage)[index].folder
+        return self.results / self.graph.of(stage)[index].folder
 
     def record(self, stage, name):
         return read_json(self.folder(stage) / name)
 
     @property
     def model(self):
-        return self.results / self.plan.models()[0].folder / "model.tbm"
+        return self.results / self.graph.outcomes[0].model / "model.tbm"
 
 
 def words(*flags, **settings):
@@ -154,7 +154,7 @@ def run_jobs(model, results, until=None, flags=(), cwd=None, **settings):
     flags = "--cores", 2, *(("--until", until) if until else ()), *flags
     with tempfile.TemporaryDirectory() as scratch, chdir(cwd or scratch):
         seen = inline.snakemake(words(*flags, model=model, results=results, **settings))
-    return Run(seen.session.results.root, seen.session.plan, seen.ran, seen.made)
+    return Run(seen.session.results.root, seen.session.graph, seen.ran, seen.made)
 
 
 def call(command, cwd, check=True, **environment):
@@ -170,6 +170,8 @@ def started(command, cwd, **environment):
     """A running command, which gets `kill -9` at the end, with all of its jobs."""
     with (cwd / "killed.log").open("w") as log:
         options = {"cwd": cwd, "env": {**os.environ, **environment}, "stdout": log, "stderr": log}
+        # A shell's background job ignores Ctrl-C, and its children would inherit that.
+        options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         process = subprocess.Popen(list(map(str, command)), start_new_session=True, **options)
     process.log = cwd / "killed.log"
     try:

@@ -1,101 +1,164 @@
 """What a run prints: our progress and warnings, then the summary or one message. Snakemake's lines go to its log."""
 
 import logging
-import re
+import signal
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 
-from tensorbit.artifacts import read_json
-from tensorbit.errors import DiskFull, TensorbitError, say
-from tensorbit.pipeline.integrity import error_file
+from snakemake_interface_logger_plugins.common import LogEvent
+
+from tensorbit.errors import DiskFull, TensorbitError, explained, say
+from tensorbit.evaluate.results import Headline
+from tensorbit.pipeline import events
+from tensorbit.pipeline.events import State
+from tensorbit.pipeline.graph import Outcome
 from tensorbit.pipeline.session import Session
 from tensorbit.progress import tolerate_any_locale
-from tensorbit.stages.job import DISK_FULL
 
 SNAKEMAKE = logging.getLogger("snakemake.logging")
 AGAIN = "Run the same command to go on: finished work is kept."
 
 
-def is_news(record: logging.LogRecord) -> bool:
-    """Snakemake says these at every start."""
-    return not re.match("Assuming unrestricted|Config file .* is extended", record.getMessage())
+def only_errors(record: logging.LogRecord) -> bool:
+    """A filter for what Snakemake says at every start, before it reads the Snakefile."""
+    return record.levelno >= logging.ERROR
 
 
 class Console(logging.Filter):
+    """If it is `quiet`, it keeps Snakemake's lines from the terminal while jobs run."""
+
     def __init__(self, session: Session, quiet: bool) -> None:
         super().__init__()
-        self.session, self.quiet, self.running = session, quiet, False
-        self.errors: list[str] = []
+        self.session = session
+        self.quiet = quiet
+        self.running = False
+        self.interrupted = False
+        self.job_failed = False
+        self.hidden_errors: list[str] = []
+        SNAKEMAKE.removeFilter(only_errors)
         for handler in SNAKEMAKE.handlers:
             if handler.name == "DefaultStreamHandler":
                 handler.addFilter(self)
 
     def filter(self, record: logging.LogRecord) -> bool:
-        text = record.getMessage()
-        if self.running and (record.levelno >= logging.ERROR or "erminating" in text):
-            self.errors.append(text)
-        return not (self.quiet and (self.running or not is_news(record)))
+        if getattr(record, "event", None) == LogEvent.JOB_ERROR:
+            self.job_failed = True
+        is_hidden = self.quiet and self.running
+        if is_hidden and record.levelno >= logging.ERROR:
+            self.hidden_errors.append(record.getMessage())
+        return not is_hidden
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
-        self.running, logging.raiseExceptions = True, False  # Snakemake's log may lie on a full disk
+        """Around a run. It ends with the summary, or with one message."""
+        logging.raiseExceptions = False  # Snakemake's log may lie on a full disk
+        self.running = True
         try:
-            yield
-        except (Exception, KeyboardInterrupt) as error:
-            if (cause := self._cause(error)) is None:
-                for text in self.errors if self.quiet else ():
-                    say(text)
-                raise
-            raise TensorbitError(cause) from None
+            with self._noting_ctrl_c():
+                yield
+        except (Exception, KeyboardInterrupt):
+            if cause := self._cause():
+                raise TensorbitError(cause) from None
+            for text in self.hidden_errors:
+                say(text)
+            raise
         finally:
             self.running = False
         self._summarise()
         self._enforce_gates()
 
-    def _cause(self, error: BaseException) -> str | None:
-        """None if the failure is not of our jobs' making."""
-        if not self.session.lock:
+    @contextmanager
+    def _noting_ctrl_c(self) -> Iterator[None]:
+        """Snakemake catches the KeyboardInterrupt, and ends as if a job had failed."""
+
+        def interrupt(_number: int, _frame: FrameType | None) -> None:
+            self.interrupted = True
+            raise KeyboardInterrupt
+
+        previous = signal.getsignal(signal.SIGINT)
+        if previous != signal.SIG_IGN:  # as in a shell's background job
+            signal.signal(signal.SIGINT, interrupt)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)
+
+    def _cause(self) -> str | None:
+        """Why the run failed, from its jobs' last events. None if it is not of their making."""
+        session = self.session
+        if not session.lock:
             return None
-        files = [error_file(self.session.results, folder) for folder in self.session.started]
-        if messages := [path.read_text("utf-8") for path in files if path.is_file() and path.stat().st_size]:
+        unfinished = [event for folder in session.started if (event := events.last_event(session.results, folder))]
+        states = {event.state for event in unfinished}
+        if messages := [event.message for event in unfinished if event.state == State.FAILED and event.message]:
             return "\nerror: ".join(dict.fromkeys(messages))
-        seen = "\n".join([*self.errors, str(error)])
-        if re.search(f"exit status {DISK_FULL}|No space left|Disk quota", seen):
+        if State.DISK_FULL in states or self._disk_is_full():
             return str(DiskFull())
-        if isinstance(error, KeyboardInterrupt) or re.search("erminating|SIGINT|exit status 130", seen):
+        if self.interrupted or State.INTERRUPTED in states:
             return f"Interrupted. {AGAIN}"
-        if re.search("SIGKILL|exit status 137|OUT_OF_MEMORY", seen):
-            job = found[1] if (found := re.search(r"Error in rule (\w+)", seen)) else "A job"
-            return f"{job} was killed, most likely for want of memory. Free some, or lower sequence_length. {AGAIN}"
+        for event in unfinished:
+            if self.job_failed and event.state == State.RUNNING:
+                return self._death(event)
         return None
 
+    def _death(self, event: events.Event) -> str:
+        stage = self.session.graph.jobs[event.folder].stage
+        if event.message:
+            crash_report = events.event_file(self.session.results, event.folder, event.state)
+            return f"{stage} crashed: {event.message.splitlines()[0]}. {crash_report} has the details."
+        wanted = "memory or time" if self.session.cluster else "memory"
+        return f"{stage} was killed, most likely for want of {wanted}. Free some, or lower sequence_length. {AGAIN}"
+
+    def _disk_is_full(self) -> bool:
+        """Snakemake writes in the working folder."""
+        try:
+            for folder in (self.session.results.root, "."):
+                with explained(), tempfile.TemporaryFile(dir=folder) as file:
+                    file.write(bytes(1 << 16))
+        except TensorbitError as error:
+            return isinstance(error, DiskFull)
+        return False
+
+    def _read(self, folder: str, name: str) -> str:
+        return self.session.results.fetch(f"{folder}/{name}").read_text("utf-8")
+
     def _summarise(self) -> None:
-        results, plan = self.session.results, self.session.plan
-        done = [job for job in plan.jobs.values() if job.folder in self.session.finished]
-        if not self.session.started:
+        session = self.session
+        if not session.started:
             say("Nothing to be done.")
         tolerate_any_locale()
-        distilled = [job for job in done if job.stage == "distill"]
-        starts = [job.needs["start"] for job in distilled]
-        for job in [*(job for job in done if job.stage == "merge" and job.folder not in starts), *distilled]:
-            print()
-            for report in (other for other in done if other.stage == "report" and other.needs["model"] == job.folder):
-                print(results.fetch(f"{report.folder}/summary.txt").read_text("utf-8"))
-                print(f"report      {results.address}/{report.folder}/report.html")
-            print(f"model       {results.address}/{job.folder}/model.tbm")
-            if job in distilled:
-                print(f"one-shot    {results.address}/{job.folder}/one-shot.tbm")
-        for job in (job for job in done if job.stage == "compare"):
-            print(f"\ncomparison  {results.address}/{job.folder}/comparison.tsv, and comparison.html beside it")
-            print(results.fetch(f"{job.folder}/summary.txt").read_text("utf-8"))
+        for outcome in session.graph.outcomes:
+            self._print_outcome(outcome)
+        comparison = session.graph.comparison
+        if comparison in session.finished:
+            print(f"\ncomparison  {session.results.address}/{comparison}/comparison.tsv, and comparison.html beside it")
+            print(self._read(comparison, "summary.txt"))
         sys.stdout.flush()
+
+    def _print_outcome(self, outcome: Outcome) -> None:
+        address = self.session.results.address
+        finished = self.session.finished
+        model = outcome.model if outcome.model in finished else outcome.one_shot
+        if model not in finished:
+            return
+        print()
+        if outcome.report in finished:
+            print(self._read(outcome.report, "summary.txt"))
+            print(f"report      {address}/{outcome.report}/report.html")
+        print(f"model       {address}/{model}/model.tbm")
+        if model != outcome.one_shot:
+            print(f"one-shot    {address}/{model}/one-shot.tbm")
 
     def _enforce_gates(self) -> None:
         """A sweep looks for a recipe that passes, so it fails only if none does."""
         session = self.session
-        reports = [job.folder for job in session.plan.of("report") if job.folder in session.finished & session.wanted]
-        missed = [read_json(session.results.fetch(f"{folder}/headline.json"))["missed"] for folder in reports]
+        missed = []
+        for outcome in session.graph.outcomes:
+            if outcome.report in session.finished & session.wanted:
+                missed.append(Headline.read(session.results.fetch(f"{outcome.report}/headline.json")).missed)
         if missed and all(missed):
             subject = "The model misses a gate" if len(missed) == 1 else "Every recipe misses a gate. For the first"
             raise TensorbitError(f"{subject}: {'; '.join(missed[0])}. All files are kept.")

@@ -21,17 +21,15 @@ def download(arguments: list[str]) -> None:
     options = parser.parse(arguments)
     if options.token:
         os.environ["HF_TOKEN"] = options.token
-    pinned = hub.pin_model(options.repo, options.revision, {})
-    folder, files = (
-        options.output or Path("models", options.repo.rpartition("/")[2]),
-        pinned["files"] | pinned["papers"],
-    )
+    pinned = hub.pin_model(options.repo, options.revision)
+    folder = options.output or Path("models", options.repo.rpartition("/")[2])
+    files = pinned.files | pinned.licence_files
     for name, listed in files.items():
-        print(f"{size(listed['size']):>10}  {name}")
+        print(f"{size(listed.size):>10}  {name}")
     if options.dry_run:
-        wanted = sum(listed["size"] for name, listed in files.items() if not hub.is_whole(folder / name, listed))
-        print(f"Would fetch {size(wanted)} into {folder}.")
+        missing = sum(listed.size for name, listed in files.items() if not hub.is_whole(folder / name, listed))
+        print(f"Would fetch {size(missing)} into {folder}.")
     elif not options.list_only:
         with holding(wait_for_lock(folder / ".lock")):
-            hub.Repository(options.repo, pinned["revision"]).fetch_all(files, folder)
-        print(f"{folder} holds {options.repo} at {pinned['revision']}.")
+            pinned.repository.fetch_all(files, folder)
+        print(f"{folder} holds {options.repo} at {pinned.revision}.")

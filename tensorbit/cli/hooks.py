@@ -4,6 +4,7 @@ Its own handlers do not serve: it has none before the graph is built, skips them
 to do, and ignores those of a module. So three of the workflow's methods are wrapped.
 """
 
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -14,10 +15,11 @@ from typing import Any
 
 from tensorbit.cli.console import Console
 from tensorbit.errors import TensorbitError, explained, say
-from tensorbit.pipeline.keys import Job
+from tensorbit.pipeline.builder import KEY_LENGTH
+from tensorbit.pipeline.graph import Job
 from tensorbit.pipeline.session import Session
 from tensorbit.progress import printable
-from tensorbit.recipe import TEXT_KEYS
+from tensorbit.recipe import TEXT_KEYS, Recipe
 
 
 @contextmanager
@@ -33,24 +35,29 @@ def _refusing() -> Iterator[None]:
 
 def _as_typed(config: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
     """`--config` reads `prompt="Q: why"` as a mapping and `007` as a number. Take the text as typed."""
-    typed, inside = {}, False
+    config = dict(config)
+    follows_config_flag = False
     for argument in arguments:
         key, _, value = argument.partition("=")
-        inside = key in ("--config", "-C") if argument.startswith("-") else inside
-        if inside and key in TEXT_KEYS:
-            typed[key] = value if value or key == "prompt" else None
-    return {**config, **typed}
+        if argument.startswith("-"):
+            follows_config_flag = key in ("--config", "-C")
+        elif follows_config_flag and key in TEXT_KEYS:
+            config[key] = value if value or key == "prompt" else None
+    return config
 
 
 def open_session(config: dict[str, Any], workflow: Any) -> Session:
-    imported, storage = not workflow.modifier.is_main_snakefile(), workflow.storage_settings
+    imported = not workflow.modifier.is_main_snakefile()
     config = dict(config) if imported else _as_typed(config, sys.argv)
+    storage = workflow.storage_settings
+    results = config.get("results") or Recipe.results
+    if storage.default_storage_provider and "://" not in str(results):
+        config["results"] = f"{storage.default_storage_prefix}/{results}"
     with _refusing():
-        if storage.default_storage_provider and "://" not in str(results := config.get("results") or "results"):
-            config["results"] = f"{storage.default_storage_prefix}/{results}"
         session = Session(config, workflow)
         session.results.connect()
-    _Hooks(session, workflow, Console(session, quiet=not (imported or workflow.output_settings.verbose)))
+    quiet = not (imported or workflow.output_settings.verbose)
+    _Hooks(session, workflow, Console(session, quiet))
     return session
 
 
@@ -62,8 +69,12 @@ def download_key(session: Session) -> str:
 
 class _Hooks:
     def __init__(self, session: Session, workflow: Any, console: Console) -> None:
-        self.session, self.workflow, self.console = session, workflow, console
-        self.running, self.scope = False, workflow.globals
+        self.session = session
+        self.workflow = workflow
+        self.console = console
+        self.scope = workflow.globals  # of our Snakefile, even if another imports it
+        self.running = False
+        self.rules: dict[str, Any] = {}  # ours, by stage
         workflow.execute = partial(self.execute, workflow.execute)
         workflow._prepare_dag = partial(self.prepare, workflow._prepare_dag)
 
@@ -89,59 +100,85 @@ class _Hooks:
                 self.session.finish(self._folders(self.workflow.dag.finished_jobs))
 
     def prepare(self, original: Callable[..., None], **options: Any) -> None:
-        session, settings = self.session, self.workflow.dag_settings
+        """Around the building of Snakemake's graph."""
         with _refusing():
-            self.rules = {
-                Path(rule.log[0]).name.partition("-")[0]: rule
-                for rule in self.workflow.rules
-                if rule.params.get("job") is self.scope["order"]
-            }
-            session.outputs = {folder: self._outputs(job) for folder, job in session.plan.jobs.items()}
-            settings.targets = {file for target in settings.targets for file in self._files(target, by_name=True)}
-            settings.forcerun = {file for target in settings.forcerun for file in self._files(target)}
-            settings.until = {file for target in settings.until for file in self._files(target)}
+            self._find_rules()
+            self._spell_out_targets()
             original(**options)
-            dag = self.workflow.dag
-            if not self.workflow.is_main_process:  # a twin may have finished while this job was queued
-                for target in settings.target_jobs:
-                    if any(rule.name == target.rulename for rule in self.rules.values()):
-                        session.shield(session.job(target.wildcards_dict).folder)
-                return
-            forced = [job.folder for job in session.plan.jobs.values() if self.rules[job.stage] in dag.forcerules]
-            unusable = session.examine(
-                self.running, forced + self._owners(dag.forcefiles), self._owners(dag.targetfiles)
-            )
-            dag.forcefiles.update(f"{session.seen}/{name}" for name in unusable)
+            if self.workflow.is_main_process:
+                self._examine()
+            else:
+                self._shield_targets()
+
+    def _find_rules(self) -> None:
+        """A workflow that imports ours renames the rules, but their logs still start with the stage's name."""
+        for rule in self.workflow.rules:
+            if rule.params.get("job") is self.scope["job_request"]:
+                stage = Path(rule.log[0]).name.partition("-")[0]
+                self.rules[stage] = rule
+        self.session.outputs = {folder: self._outputs(job) for folder, job in self.session.graph.jobs.items()}
+
+    def _spell_out_targets(self) -> None:
+        settings = self.workflow.dag_settings
+        settings.targets = {file for target in settings.targets for file in self._target_files(target)}
+        settings.forcerun = {file for target in settings.forcerun for file in self._as_rules_spell(target)}
+        settings.until = {file for target in settings.until for file in self._as_rules_spell(target)}
+
+    def _examine(self) -> None:
+        session = self.session
+        dag = self.workflow.dag
+        forced = [job.folder for job in session.graph.jobs.values() if self.rules[job.stage] in dag.forcerules]
+        forced += self._owners(dag.forcefiles)
+        unusable = session.examine(self.running, forced, wanted=self._owners(dag.targetfiles))
+        dag.forcefiles.update(f"{session.rule_prefix}/{name}" for name in unusable)
+
+    def _shield_targets(self) -> None:
+        """In a cluster's job, whose twin may have finished while it was queued."""
+        names = {rule.name for rule in self.rules.values()}
+        for target in self.workflow.dag_settings.target_jobs:
+            if target.rulename in names:
+                self.session.shield(self.session.job(target.wildcards_dict).folder)
 
     def start(self, original: Callable[..., None], log: Any) -> None:
         # The graph is cut by now. A job that stayed marked would block another of its rule that comes after it.
-        self.workflow.dag.untilrules, self.workflow.dag.untilfiles = set(), set()
+        self.workflow.dag.untilrules = set()
+        self.workflow.dag.untilfiles = set()
         self.session.start(self._folders(self.workflow.dag.needrun_jobs()))
         original(log)
 
     def _outputs(self, job: Job) -> list[str]:
         model, recipe, *_ = job.folder.split("/")
-        wildcards = {"model": model, "recipe": recipe, "label": recipe.rpartition("-")[0], "key": job.folder[-12:]}
-        files, _ = self.rules[job.stage].expand_output({**wildcards, "shard": str(job.settings.get("shard"))})
-        return [os.path.relpath(file, self.session.seen) for file in files]
+        wildcards = {
+            "model": model,
+            "recipe": recipe,
+            "label": recipe.rpartition("-")[0],
+            "shard": str(job.settings.get("shard")),
+            "key": job.folder[-KEY_LENGTH:],
+        }
+        files, _ = self.rules[job.stage].expand_output(wildcards)
+        return [os.path.relpath(file, self.session.rule_prefix) for file in files]
 
-    def _files(self, target: str, by_name: bool = False) -> list[str]:
-        """As the rules spell them: the files of a stage's jobs, or one file however it is written."""
+    def _target_files(self, target: str) -> list[str]:
+        """A stage's name stands for the files of all its jobs."""
         session = self.session
-        names = [
-            name
-            for folder, job in session.plan.jobs.items()
-            for name in session.outputs[folder]
-            if (by_name and target == self.rules[job.stage].name)
-            or target.rstrip("/") == f"{session.results.address}/{name}"
-            or Path(target).resolve() == session.results.root / name
-        ]
-        if not names and by_name and any(rule.name == target for rule in self.rules.values()):
+        stages = {rule.name: stage for stage, rule in self.rules.items()}
+        if target not in stages:
+            return self._as_rules_spell(target)
+        jobs = session.graph.of(stages[target])
+        if not jobs:
             raise TensorbitError(f"These settings need no {target} job. Choose another target.")
-        return [f"{session.seen}/{name}" for name in names] or [target]
+        return [f"{session.rule_prefix}/{name}" for job in jobs for name in session.outputs[job.folder]]
+
+    def _as_rules_spell(self, target: str) -> list[str]:
+        """One of our files, however its path is written. Anything else stays as it is."""
+        results = self.session.results
+        for name in itertools.chain.from_iterable(self.session.outputs.values()):
+            if target.rstrip("/") == f"{results.address}/{name}" or Path(target).resolve() == results.root / name:
+                return [f"{self.session.rule_prefix}/{name}"]
+        return [target]
 
     def _owners(self, files: set[str]) -> list[str]:
-        names = {os.path.relpath(file, self.session.seen) for file in files}
+        names = {os.path.relpath(file, self.session.rule_prefix) for file in files}
         return [folder for folder, outputs in self.session.outputs.items() if names.intersection(outputs)]
 
     def _folders(self, jobs: Any) -> list[str]:

@@ -151,8 +151,8 @@ def _find_source(name: str, compressed: "Store") -> Path:
     revision = Recipe.revision
     if compressed.source_name == name:
         revision = compressed.provenance["source"].get("revision") or revision
-    pinned = hub.pin_model(name, revision, {})
-    folder = user_cache() / "tensorbit/models" / str(pinned["revision"])
+    pinned = hub.pin_model(name, revision)
+    folder = user_cache() / "tensorbit/models" / pinned.revision
     with holding(wait_for_lock(folder / ".lock")):
-        hub.Repository(name, pinned["revision"]).fetch_all(pinned["files"], folder)
+        pinned.repository.fetch_all(pinned.files, folder)
     return folder

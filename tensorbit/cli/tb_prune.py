@@ -23,12 +23,13 @@ SETTINGS = {
     "sparsity": "N:M, keeping N of every M (default: 2:4)",
     "method": "EHAP or Magnitude (default: EHAP where the whole model is at hand)",
     "strategy": "OneShot, Iterative or BlockOBS (default: Iterative)",
-    **dict.fromkeys(
-        ("damping", "ignore", "keep_dense", "calibration", "calibration_samples", "sequence_length", "text_column"),
-        "as in config/README.md",
-    ),
-    **dict.fromkeys(("device", "threads", "seed"), "as in config/README.md"),
 }
+PLAIN_SETTINGS = (
+    *("damping", "ignore", "keep_dense"),
+    *("calibration", "calibration_samples", "sequence_length", "text_column"),
+    *("device", "threads", "seed"),
+)
+SETTINGS |= dict.fromkeys(PLAIN_SETTINGS, "as in config/README.md")
 
 
 def _parser() -> Parser:
@@ -65,7 +66,10 @@ def _prune(options: argparse.Namespace) -> None:
     threads = recipes[0].threads or available_cores()
     if "numba" not in sys.modules:
         prepare_process(threads)
-    (_prune_file if options.model else _prune_mock)(options, recipes[0])
+    if options.model:
+        _prune_file(options, recipes[0])
+    else:
+        _prune_mock(options, recipes[0])
 
 
 def _prune_mock(options: argparse.Namespace, recipe: Recipe) -> None:
@@ -84,7 +88,8 @@ def _prune_mock(options: argparse.Namespace, recipe: Recipe) -> None:
 def _prune_file(options: argparse.Namespace, recipe: Recipe) -> None:
     from tensorbit.legacy.single_file import prune_file
 
-    given = {key: value for key in (*DESCRIPTION, "architecture") if (value := getattr(options, key)) is not None}
+    flags = {key: getattr(options, key) for key in (*DESCRIPTION, "architecture")}
+    given = {key: value for key, value in flags.items() if value is not None}
     defaults = {"architecture": "llama", **DESCRIPTION, "norm_eps": 1e-5, "rope_theta": 10000.0}
     insist = options.method is not None and recipe.method == "ehap"
     store = prune_file(options.model, options.output, recipe, insist, defaults, given, options.force)

@@ -11,7 +11,7 @@ import yaml
 import tensorbit
 from tensorbit.artifacts import digest, user_cache, write_bytes
 from tensorbit.cli.common import Parser
-from tensorbit.cli.console import SNAKEMAKE, is_news
+from tensorbit.cli.console import SNAKEMAKE, only_errors
 from tensorbit.data.decoding import open_text
 from tensorbit.errors import TensorbitError
 from tensorbit.machine import available_cores
@@ -20,6 +20,10 @@ from tensorbit.progress import size
 from tensorbit.recipe import Recipe
 from tensorbit.storage import open_results
 
+PROFILE_FLAGS = ("--profile", "--workflow-profile")
+CONFIG_FILE_FLAGS = ("--configfile", "--configfiles")
+PLACEMENT_FLAGS = ("-c", "-j", "--cores", "--jobs", "--profile", "--executor")  # which say where jobs run
+
 
 def workflow_root() -> Path:
     """The live files in a checkout, else the wheel's copies."""
@@ -27,12 +31,14 @@ def workflow_root() -> Path:
     return package / "packaged" if (package / "packaged").is_dir() else package.parent
 
 
-def _resolve(word: str, flag: str, root: Path) -> str:
+def _resolve(word: str, flag: str) -> str:
     """Find the packaged `profiles/slurm` and `config/mistral-7b.yaml` from any folder."""
-    if flag not in ("--profile", "--workflow-profile", "--configfile", "--configfiles"):
+    if flag not in (*PROFILE_FLAGS, *CONFIG_FILE_FLAGS):
         return word
-    found = next((place for place in (Path(word), root / word) if place.exists()), Path(word))
-    return str(_readable_config(found) if flag.startswith("--configfile") else found)
+    path = Path(word)
+    if not path.exists() and (workflow_root() / word).exists():
+        path = workflow_root() / word
+    return str(_readable_config(path) if flag in CONFIG_FILE_FLAGS else path)
 
 
 def _readable_config(path: Path) -> Path:
@@ -44,8 +50,10 @@ def _readable_config(path: Path) -> Path:
     try:
         settings = yaml.safe_load(text)
     except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        line = f", line {mark.line + 1} ({[*text.split(chr(10)), ''][mark.line].strip()[:80]})" if mark else ""
+        line = ""
+        if mark := getattr(error, "problem_mark", None):
+            lines = [*text.split("\n"), ""]
+            line = f", line {mark.line + 1} ({lines[mark.line].strip()[:80]})"
         raise TensorbitError(
             f"{path}{line}: not valid YAML. Indent with spaces, and if a value holds any of * : # {{ @, quote it."
         ) from None
@@ -54,8 +62,27 @@ def _readable_config(path: Path) -> Path:
     text = text if settings else "{}"
     if text.encode() == path.read_bytes():
         return path
-    write_bytes(copy := Path(".snakemake", f"config-{digest(text)[:12]}.yaml"), text.encode())
+    copy = Path(".snakemake", f"config-{digest(text)[:12]}.yaml")
+    write_bytes(copy, text.encode())
     return copy
+
+
+def _snakemake_arguments(arguments: list[str]) -> list[str]:
+    """The user's, after our Snakefile, profile and cores."""
+    resolved = []
+    flag = ""
+    for word in arguments:
+        if not word.startswith("-"):
+            resolved.append(_resolve(word, flag))
+            continue
+        flag, _, value = word.partition("=")
+        resolved.append(f"{flag}={_resolve(value, flag)}" if value else word)
+    # By its full path, or any folder here that is named `default` would be taken for it.
+    profile = Path(_resolve("profiles/default", "--workflow-profile")).absolute()
+    defaults = ["--workflow-profile", str(profile), "--snakefile", str(workflow_root() / "Snakefile")]
+    if not any(word.startswith(PLACEMENT_FLAGS) for word in arguments):
+        defaults = ["--cores", str(available_cores()), *defaults]
+    return [*defaults, *resolved]
 
 
 def run(arguments: list[str]) -> int:
@@ -63,39 +90,22 @@ def run(arguments: list[str]) -> int:
     from snakemake.exceptions import CliException, WorkflowError
     from snakemake_interface_common.exceptions import ApiError
 
-    root, flag, passed = workflow_root(), "", []
-    for word in arguments:
-        if word.startswith("-"):
-            flag, equals, value = word.partition("=")
-            passed.append(flag + equals + (value and _resolve(value, flag, root)))
-        else:
-            passed.append(_resolve(word, flag, root))
-    placed = ("-c", "-j", "--cores", "--jobs", "--profile", "--executor")
-    cores = [] if any(word.startswith(placed) for word in passed) else ["--cores", str(available_cores())]
-    # By its full path, or any folder here that is named `default` would be taken for it.
-    profile = next(place for place in (Path.cwd(), root) if (place / "profiles/default").is_dir()) / "profiles/default"
-    sys.argv = [
-        "snakemake",
-        *cores,
-        "--workflow-profile",
-        str(profile),
-        "--snakefile",
-        str(root / "Snakefile"),
-        *passed,
-    ]
-    SNAKEMAKE.addFilter(is_news)
+    sys.argv = ["snakemake", *_snakemake_arguments(arguments)]
+    SNAKEMAKE.addFilter(only_errors)
     _lend_a_cache()
-    with redirect_stderr(said := io.StringIO()):  # it announces the profile
+    complaints = io.StringIO()
+    with redirect_stderr(complaints):  # the parser also announces the profile there
         try:
             parser, options = cli.parse_args(sys.argv[1:])
         except SystemExit as stop:
             if not stop.code:
                 raise
-            raise TensorbitError(said.getvalue().rpartition("error: ")[2].strip()) from None
+            raise TensorbitError(complaints.getvalue().rpartition("error: ")[2].strip()) from None
     try:
-        return int(not cli.args_to_api(options, parser))
+        succeeded = cli.args_to_api(options, parser)
     except (CliException, ApiError, WorkflowError) as error:
         raise TensorbitError(str(error)) from None
+    return 0 if succeeded else 1
 
 
 def _lend_a_cache() -> None:

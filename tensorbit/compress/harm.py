@@ -17,32 +17,38 @@ from tensorbit.pattern import Pattern
 
 @torch.no_grad()
 def measure_harm(
-    streamer: Streamer, block: int, states: Tensor, gradient: Tensor, pattern: Pattern, damping: float | None
+    streamer: Streamer, block: int, states: Tensor, gradients: Tensor, pattern: Pattern, damping: float | None
 ) -> dict[str, float]:
-    """The second-order rise in loss, sum over tokens of (gradient . change in output)^2 / 2, by first source.
+    """The second-order rise in loss: the sum over tokens of (gradient . change in output)^2 / 2.
 
     Each layer is pruned alone on trial: by one OBS sweep, or by magnitude when `damping` is None.
+    The result is listed under each layer's first tensor.
     """
     network = streamer.network
-    products = {layer: layer.product for layer in network.layers(block) if layer.product}
-    moments = {x: Moments(x.shape[1], network.device) for x in products if x.shape[1] % pattern.m == 0}
-    stream = BlockPass(streamer, block, states, products)
-    stream.remember = False
-    for window in gradient_windows(streamer) if damping is not None else []:
-        stream.visit(slice(window, window + 1), list(moments), lambda layer, inputs: moments[layer].add(inputs))
+    stream = BlockPass(streamer, block, states, remember=False)
+    layers = [layer for layer in stream.products if layer.shape[1] % pattern.m == 0]
+    moments = {layer: Moments(layer.shape[1], network.device) for layer in layers}
+    if damping is not None:
+        for window in gradient_windows(streamer):
+            stream.visit(slice(window, window + 1), layers, lambda layer, inputs: moments[layer].add(inputs))
+
     changes = {}
-    for layer in list(moments):
-        weight, seen = network.matrix(layer).float(), moments.pop(layer)
+    for layer in layers:
+        weight = network.matrix(layer).float()
+        seen = moments.pop(layer)
         if damping is None or not seen.tokens:
             trial = kernels.select(weight, pattern)
         else:
-            trial = solvers.obs_sweep(solvers.pose(weight, seen.gram(), None, damping), pattern)
-        changes[layer], layer.product = (trial - weight).to(network.precision), products[layer]
+            trial = solvers.obs_sweep(solvers.pose(weight, seen.gram(), None, damping), pattern).weights
+        changes[layer] = (trial - weight).to(network.precision)
+        layer.product = stream.products[layer]
+
     harm: dict[str, float] = defaultdict(float)
 
-    def look(layer: Layer, inputs: Tensor, slope: Tensor) -> None:
+    def add_harm(layer: Layer, inputs: Tensor, gradient: Tensor) -> None:
         if layer in changes:
-            harm[layer.sources[0]] += (linear(inputs, changes[layer]) * slope).sum(1).square().sum().item() / 2
+            by_token = (linear(inputs, changes[layer]) * gradient).sum(1)
+            harm[layer.sources[0]] += by_token.square().sum().item() / 2
 
-    visit_gradients(streamer, block, states, gradient, look)
+    visit_gradients(streamer, block, states, gradients, add_harm)
     return harm

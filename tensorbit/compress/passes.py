@@ -1,27 +1,26 @@
-"""Partial passes over a block, which gather what the solver needs for one step."""
+"""Partial passes over a block, which gather the statistics that the solver needs for one step."""
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from tensorbit.compress.steps import Additions, Step, same
+from tensorbit.compress.steps import Additions, Step, is_same_view
 from tensorbit.machine import free_memory
 from tensorbit.matmul import add_gram, linear, mirror, tf32, transposed
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import CPU, Product
 from tensorbit.models.streaming import Stop, Streamer, first, replaced
 
-MEMO_BYTES = 2 << 30  # on the CPU; for an eager pass
+MEMO_BYTES = 2 << 30  # that an eager pass may keep, on the CPU
 
 
 @dataclass
-class Seen:
+class Observed:
     """What one batch gave a step's layer."""
 
     inputs: Tensor | None = None
@@ -30,10 +29,10 @@ class Seen:
 
 
 class Moments:
-    """X'X and Y'X, summed over batches."""
+    """X'X and Y'X, summed over batches, for a layer's inputs X and targets Y."""
 
     def __init__(self, width: int, device: torch.device) -> None:
-        self.lower = torch.zeros(width, width, device=device)
+        self.lower = torch.zeros(width, width, device=device)  # the lower triangle of X'X
         self.cross: Tensor | None = None
         self.tokens = 0
 
@@ -42,88 +41,114 @@ class Moments:
         columns = transposed(inputs)
         add_gram(self.lower, columns)
         self.tokens += len(inputs)
-        if targets is not None:
-            product = linear(transposed(targets), columns)
-            self.cross = product if self.cross is None else self.cross.add_(product)
+        if targets is None:
+            return
+        product = linear(transposed(targets), columns)
+        if self.cross is None:
+            self.cross = product
+        else:
+            self.cross.add_(product)
 
     def gram(self) -> Tensor:
         return mirror(self.lower)
 
+    def is_finite(self) -> bool:
+        return all(part.sum().isfinite() for part in (self.lower, self.cross) if part is not None)
+
 
 class BlockPass:
-    """One stream of hidden states at a block's input, with the products that it meets there.
+    """One stream of hidden states at a loaded block's input, with the products that it meets there.
 
-    A child of the block whose layers are all settled runs once per batch: its output is remembered.
-    With room to be `eager`, so does one whose last layer is being solved, since that layer's inputs are kept too.
+    A layer is unsettled until it is solved. A child of the block, such as its attention, whose layers are all
+    settled runs once for each batch: its output goes into `memo`. With room to be `eager`, so does a child whose
+    last layer is being solved, since that layer's inputs are kept too.
     """
 
-    def __init__(self, streamer: Streamer, block: int, states: Tensor, products: dict[Layer, Product]) -> None:
-        self.streamer, self.block, self.states, self.products = streamer, block, states, products
-        self.unsettled: set[Layer] = set()
-        self.memo: dict[tuple[int, nn.Module], Any] = {}
-        self.waiting: list[Seen] = []
+    def __init__(self, streamer: Streamer, block: int, states: Tensor, remember: bool = True) -> None:
         network = streamer.network
-        self.children = {
-            module: inside
-            for name, module in network.blocks[block].named_children()
-            if (inside := {x for x in products if x.name.startswith(f"{network.prefix}.{block}.{name}.")})
-        }
-        widest = max((layer.shape[1] for layer in products), default=0)
-        wanted = 4 * states.shape[0] * states.shape[1] * (widest + 4 * states.shape[2])
-        self.eager = wanted < _spare_bytes(network.device)
-        self.place = network.device if self.eager or states.nbytes < _spare_bytes(network.device) else CPU
-        self.remember = self.eager or self.place.type != "cpu" or states.nbytes < free_memory() / 4
+        self.streamer = streamer
+        self.block = block
+        self.states = states
+        self.products = {layer: layer.product for layer in network.layers(block) if layer.product}
+        self.unsettled: set[Layer] = set()
+        self.memo: dict[tuple[int, nn.Module], Any] = {}  # by a batch's first window, and the child
+        self.waiting: list[Observed] = []  # outputs in the memo that `settle` must fill in
+        self.children: dict[nn.Module, set[Layer]] = {}
+        for name, child in network.blocks[block].named_children():
+            prefix = f"{network.prefix}.{block}.{name}."
+            if layers := {layer for layer in self.products if layer.name.startswith(prefix)}:
+                self.children[child] = layers
 
-    def run(self, batch: slice, overrides: dict[Layer, Product], closing: Step | None = None) -> Tensor:
-        """The block's output, unless an override stops the pass."""
+        windows, tokens, width = states.shape
+        widest_input = max((layer.shape[1] for layer in self.products), default=0)
+        spare = _spare_bytes(network.device)
+        self.eager = 4 * windows * tokens * (widest_input + 4 * width) < spare
+        self.memo_device = network.device if self.eager or states.nbytes < spare else CPU
+        has_room = self.eager or self.memo_device.type != "cpu" or states.nbytes < free_memory() / 4
+        self.remember = remember and has_room
+
+    def run(self, batch: slice, overrides: dict[Layer, Product], solving: Step | None = None) -> Tensor:
+        """The block's output, unless an override stops the pass. `solving` is a step that waits for its solution."""
         for layer, product in self.products.items():
             layer.product = overrides.get(layer, product)
         children = list(self.children)
 
-        def child(index: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
-            module = children[index]
-            if (batch.start, module) in self.memo and not self.children[module] & overrides.keys():
-                return _moved(self.memo[batch.start, module], self.streamer.network.device)
+        def run_child(index: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
+            child = children[index]
+            key = (batch.start, child)
+            if key in self.memo and self.children[child].isdisjoint(overrides):
+                return _moved(self.memo[key], self.streamer.network.device)
             output = forward(*args, **kwargs)
-            open_layers = self.children[module] & self.unsettled
-            if self.eager and closing and closing.closes is module:
-                open_layers -= {closing.layers[0]}
-            narrow = self.eager or first(output).shape[-1] == self.states.shape[-1]
-            if self.remember and narrow and not open_layers and (overrides or closing):
-                self.memo[batch.start, module] = _moved(output, self.place)
+            runs_again = bool(overrides or solving)
+            if runs_again and self._can_remember(child, output, solving):
+                self.memo[key] = _moved(output, self.memo_device)
             return output
 
-        with replaced(children, child):
+        with replaced(children, run_child):
             return self.streamer.call(self.block, self.states[batch], batch)
 
-    def observe(self, batch: slice, step: Step, finish: bool = False) -> Seen:
+    def _can_remember(self, child: nn.Module, output: Any, solving: Step | None) -> bool:
+        unsettled = self.children[child] & self.unsettled
+        if self.eager and solving and solving.closes is child:
+            unsettled.discard(solving.layers[0])
+        fits = self.eager or first(output).shape[-1] == self.states.shape[-1]
+        return self.remember and fits and not unsettled
+
+    def observe(self, batch: slice, step: Step, finish: bool = False) -> Observed:
         """Run up to a step's layer, and on to the sum that takes its output.
 
         An unsettled layer gives zeros, which `settle` fills in. `finish` runs on and advances the states.
         """
-        layer, seen = step.layers[0], Seen()
-        pending = layer in self.unsettled
+        layer = step.layers[0]
+        outputs = layer.shape[0]
+        is_unsettled = layer in self.unsettled
+        seen = Observed()
 
         def tap(inputs: Tensor) -> Tensor:
             seen.inputs = inputs
             if not (step.writes or finish):
                 raise Stop
-            seen.output = inputs.new_zeros(len(inputs), layer.shape[0]) if pending else self.products[layer](inputs)
+            seen.output = inputs.new_zeros(len(inputs), outputs) if is_unsettled else self.products[layer](inputs)
             return seen.output
 
         def watch(operand: Tensor, other: Tensor) -> None:
-            if seen.residual is None and same(operand, seen.output):
-                seen.residual = other.reshape(-1, layer.shape[0])
-                if not finish:
-                    raise Stop
-                seen.residual, seen.output = (seen.residual.clone(), operand.reshape(-1, layer.shape[0]).clone())
+            if seen.residual is not None or not is_same_view(operand, seen.output):
+                return
+            seen.residual = other.reshape(-1, outputs)
+            if not finish:
+                raise Stop
+            # The rest of the block may change them in place.
+            seen.residual = seen.residual.clone()
+            seen.output = operand.reshape(-1, outputs).clone()
 
-        with suppress(Stop), Additions(watch) if step.writes else nullcontext():
-            self.states[batch] = self.run(batch, {layer: tap}, step if pending and step.writes else None)
+        watching = Additions(watch) if step.writes else nullcontext()
+        solving = step if is_unsettled and step.writes else None
+        with suppress(Stop), watching:
+            self.states[batch] = self.run(batch, {layer: tap}, solving)
         if finish:
             self._forget(batch)
-        elif pending and (batch.start, step.closes) in self.memo:
-            self.waiting.append(Seen(seen.inputs, seen.output))
+        elif is_unsettled and (batch.start, step.closes) in self.memo:
+            self.waiting.append(Observed(seen.inputs, seen.output))
         return seen
 
     def settle(self, step: Step, products: dict[Layer, Product]) -> None:
@@ -135,12 +160,12 @@ class BlockPass:
             assert seen.inputs is not None and seen.output is not None
             seen.output.copy_(self.products[step.layers[0]](seen.inputs))
 
-    def visit(self, batch: slice, layers: list[Layer], look: Callable[[Layer, Tensor], None]) -> None:
-        """Run the whole block, showing `look` whatever reaches the given layers."""
+    def visit(self, batch: slice, layers: list[Layer], visitor: Callable[[Layer, Tensor], None]) -> None:
+        """Run the whole block, and show `visitor` the inputs that reach the given layers."""
 
         def tap(layer: Layer) -> Product:
             def product(inputs: Tensor) -> Tensor:
-                look(layer, self.streamer.unpadded(batch, inputs))
+                visitor(layer, self.streamer.unpadded(batch, inputs))
                 return self.products[layer](inputs)
 
             return product
@@ -148,17 +173,18 @@ class BlockPass:
         self.run(batch, {layer: tap(layer) for layer in layers})
 
     def advance(self) -> None:
+        """Take all the states through the block, in place."""
         for batch in self.streamer.batches:
             self.states[batch] = self.run(batch, {})
             self._forget(batch)
 
     def _forget(self, batch: slice) -> None:
-        for module in self.children:
-            self.memo.pop((batch.start, module), None)
+        for child in self.children:
+            self.memo.pop((batch.start, child), None)
 
 
 def _moved(output: Any, device: torch.device) -> Any:
-    return tree_map_only(Tensor, lambda x: x.to(device), output)
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), output)
 
 
 def _spare_bytes(device: torch.device) -> float:
@@ -168,52 +194,71 @@ def _spare_bytes(device: torch.device) -> float:
 
 
 def gather(
-    step: Step, pruned: BlockPass, dense: BlockPass, weight: Tensor, finish: bool, emphasis: Tensor | None
+    step: Step, compressed: BlockPass, dense: BlockPass, weight: Tensor, finish: bool, emphasis: Tensor | None
 ) -> Moments:
-    """Inputs X from the pruned stream, and targets Y from the dense one.
+    """Inputs X from the compressed stream, and targets Y from the dense one.
 
-    A layer that writes into the residual stream aims at the dense residual, so it also repairs drift.
-    Its tokens are weighted by 1 / mean(residual^2), or the huge first one would outweigh the rest.
-    `emphasis` scales each token by its gradient, which holds the square root of that weight already.
+    `emphasis` scales each token by its gradient. `finish` also advances the dense stream.
     """
     layer = step.layers[0]
+    streamer = compressed.streamer
     moments = Moments(layer.shape[1], weight.device)
-    for batch in pruned.streamer.batches:
-        ours, theirs = pruned.observe(batch, step), dense.observe(batch, step, finish)
-        assert ours.inputs is not None and theirs.inputs is not None
-        share = None if emphasis is None else emphasis[batch, : pruned.streamer.length(batch)].reshape(-1, 1)
-        real = partial(pruned.streamer.unpadded, batch)
-        if not step.writes:
-            moments.add(*(real(x if share is None else x * share) for x in (ours.inputs, theirs.inputs)))
-            continue
-        assert ours.residual is not None and theirs.residual is not None and theirs.output is not None
-        goal = theirs.residual + theirs.output
-        share = token_weights(goal) if share is None else share * token_weights(goal).sqrt()
-        targets = goal - ours.residual if layer.bias is None else goal - ours.residual - layer.bias
-        moments.add(real(ours.inputs * share), real(targets * share))
+    for batch in streamer.batches:
+        seen = compressed.observe(batch, step)
+        dense_seen = dense.observe(batch, step, finish)
+        assert seen.inputs is not None and dense_seen.inputs is not None
+        token_scales = None
+        if emphasis is not None:
+            token_scales = emphasis[batch, : streamer.length(batch)].reshape(-1, 1)
+        if step.writes:
+            targets, token_scales = _residual_targets(layer, seen, dense_seen, token_scales)
+        else:
+            targets = dense_seen.inputs  # multiplied by the weight once, below
+        inputs = seen.inputs
+        if token_scales is not None:
+            inputs = inputs * token_scales
+            targets = targets * token_scales
+        moments.add(streamer.unpadded(batch, inputs), streamer.unpadded(batch, targets))
     if not step.writes:
         assert moments.cross is not None
-        moments.cross = linear(weight, moments.cross.T.contiguous())  # Y = X_dense weight'
+        moments.cross = linear(weight, moments.cross.T.contiguous())
     return moments
 
 
-def gather_inputs(step: Step, pruned: BlockPass) -> Moments:
-    """Inputs alone, for a layer that aims at its own unpruned output."""
-    moments = Moments(step.layers[0].shape[1], pruned.streamer.network.device)
-    for batch in pruned.streamer.batches:
-        inputs = pruned.observe(batch, step).inputs
+def _residual_targets(layer: Layer, seen: Observed, dense: Observed, emphasis: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A layer that writes into the residual stream aims at the dense residual, so it also repairs drift.
+
+    Returns its targets, and a scale for each token: 1 / rms, or the huge first one would outweigh the rest.
+    """
+    assert seen.residual is not None and dense.residual is not None and dense.output is not None
+    goal = dense.residual + dense.output
+    targets = goal - seen.residual
+    if layer.bias is not None:
+        targets = targets - layer.bias
+    if emphasis is None:
+        return targets, inverse_rms(goal)
+    return targets, emphasis * inverse_rms(goal).sqrt()  # a gradient holds the other square root already
+
+
+def gather_inputs(step: Step, compressed: BlockPass) -> Moments:
+    """Inputs alone, for a layer that aims at its own uncompressed output."""
+    streamer = compressed.streamer
+    moments = Moments(step.layers[0].shape[1], streamer.network.device)
+    for batch in streamer.batches:
+        inputs = compressed.observe(batch, step).inputs
         assert inputs is not None
-        moments.add(pruned.streamer.unpadded(batch, inputs))
+        moments.add(streamer.unpadded(batch, inputs))
     return moments
 
 
-def gather_routed(layers: list[Layer], pruned: BlockPass) -> dict[Layer, Moments]:
+def gather_routed(layers: list[Layer], compressed: BlockPass) -> dict[Layer, Moments]:
     """Each expert's own inputs. The two streams route differently, so there is no dense target."""
-    moments = {layer: Moments(layer.shape[1], pruned.streamer.network.device) for layer in layers}
-    for batch in pruned.streamer.batches:
-        pruned.visit(batch, layers, lambda layer, inputs: moments[layer].add(inputs))
+    moments = {layer: Moments(layer.shape[1], compressed.streamer.network.device) for layer in layers}
+    for batch in compressed.streamer.batches:
+        compressed.visit(batch, layers, lambda layer, inputs: moments[layer].add(inputs))
     return moments
 
 
-def token_weights(states: Tensor) -> Tensor:
+def inverse_rms(states: Tensor) -> Tensor:
+    """Of each token."""
     return states.square().mean(-1, keepdim=True).clamp(min=1e-20).rsqrt()

@@ -1,13 +1,14 @@
 """BlockOBS's last step: refit a block's kept weights jointly, against the dense block's output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from tensorbit.compress.passes import token_weights
+from tensorbit.compress.passes import inverse_rms
 from tensorbit.compress.sensitivity import gradient_windows
+from tensorbit.compress.solved import Solved
 from tensorbit.matmul import linear
 from tensorbit.models.layers import Layer
 from tensorbit.models.streaming import Streamer
@@ -24,7 +25,7 @@ HEAD_START = 1.1
 def refit(
     streamer: Streamer,
     block: int,
-    start: dict[Layer, Tensor],
+    start: Mapping[Layer, Solved],
     states: Tensor,
     targets: Tensor,
     gradient: Tensor,
@@ -37,49 +38,65 @@ def refit(
     if len(states) < 2 or not start:
         return {}
     random = torch.Generator().manual_seed(seed + block)
-    held, train = torch.randperm(len(states), generator=random).tensor_split([max(1, len(states) // HELD_OUT)])
+    shuffled = torch.randperm(len(states), generator=random)
+    held_out, training = shuffled.tensor_split([max(1, len(states) // HELD_OUT)])
     loss = partial(_loss, streamer, block, states, targets, _metric(streamer, targets, gradient))
-    fit = _Fit(start, streamer.network.precision, EPOCHS * len(train))
-    best, result = HEAD_START * sum(loss(window).item() for window in held.tolist()), {}
+    fit = _Fit(start, streamer.network.precision, EPOCHS * len(training))
+
+    def held_out_loss() -> float:
+        return sum(loss(window).item() for window in held_out.tolist())
+
+    best_loss = HEAD_START * held_out_loss()
+    best_weights: dict[Layer, Tensor] = {}
     for _ in range(EPOCHS):
-        for window in train[torch.randperm(len(train), generator=random)].tolist():
+        for window in training[torch.randperm(len(training), generator=random)].tolist():
             fit.step(partial(loss, window))
-        now = sum(loss(window).item() for window in held.tolist())
-        if now < best:
-            best, result = now, fit.weights()
-        elif result:
+        new_loss = held_out_loss()
+        if new_loss < best_loss:
+            best_loss = new_loss
+            best_weights = fit.weights()
+        elif best_weights:
             break
-    return result
+    return best_weights
 
 
-def _metric(streamer: Streamer, targets: Tensor, gradient: Tensor) -> Tensor:
-    device, width = streamer.network.device, targets.shape[-1]
-    metric = torch.zeros(width, width, device=device)
-    for window, slope in zip(gradient_windows(streamer), gradient, strict=True):
-        scaled = slope.to(device) / token_weights(targets[window].to(device))
-        columns = (scaled[1:] if streamer.network.modality.causal else scaled).T.contiguous()
+def _metric(streamer: Streamer, targets: Tensor, gradients: Tensor) -> Tensor:
+    """G: the damped covariance of the gradients at the block's output."""
+    network = streamer.network
+    width = targets.shape[-1]
+    metric = torch.zeros(width, width, device=network.device)
+    for window, gradient in zip(gradient_windows(streamer), gradients, strict=True):
+        scaled = gradient.to(network.device) / inverse_rms(targets[window].to(network.device))
+        if network.modality.causal:  # the first token would outweigh the rest
+            scaled = scaled[1:]
+        columns = scaled.T.contiguous()
         metric += linear(columns, columns)
     metric /= metric.diagonal().mean().clamp(min=1e-30)
     metric.diagonal().add_(METRIC_DAMPING)
-    return metric.to(streamer.network.precision)
+    return metric.to(network.precision)
 
 
 def _loss(streamer: Streamer, block: int, states: Tensor, targets: Tensor, metric: Tensor, window: int) -> Tensor:
-    target, rows = targets[window].to(metric.device), slice(window, window + 1)
-    error = ((streamer.call(block, states[rows], rows)[0] - target) * token_weights(target))[: streamer.length(rows)]
+    rows = slice(window, window + 1)
+    target = targets[window].to(metric.device)
+    output = streamer.call(block, states[rows], rows)[0]
+    error = ((output - target) * inverse_rms(target))[: streamer.length(rows)]
     return (error * linear(error, metric)).sum(-1).mean()
 
 
 class _Fit:
     """Adam on the kept weights, in units of each row's rms. The layers multiply by its current weights."""
 
-    def __init__(self, start: dict[Layer, Tensor], precision: torch.dtype, steps: int) -> None:
-        self.units = {x: w.float().square().mean(1, keepdim=True).sqrt().clamp(min=1e-20) for x, w in start.items()}
-        self.latent = {layer: weight.float() / self.units[layer] for layer, weight in start.items()}
-        self.masks = {layer: weight != 0 for layer, weight in start.items()}
-        self.current = {layer: weight.to(precision, copy=True).requires_grad_() for layer, weight in start.items()}
-        for layer, weight in self.current.items():
-            layer.product = partial(linear, weight=weight, bias=layer.bias)
+    def __init__(self, start: Mapping[Layer, Solved], precision: torch.dtype, steps: int) -> None:
+        self.masks = {layer: solved.kept() for layer, solved in start.items()}
+        self.units: dict[Layer, Tensor] = {}
+        self.latent: dict[Layer, Tensor] = {}
+        self.current: dict[Layer, Tensor] = {}
+        for layer, solved in start.items():
+            self.units[layer] = solved.weight.float().square().mean(1, keepdim=True).sqrt().clamp(min=1e-20)
+            self.latent[layer] = solved.weight.float() / self.units[layer]
+            self.current[layer] = solved.weight.to(precision, copy=True).requires_grad_()
+            layer.product = partial(linear, weight=self.current[layer], bias=layer.bias)
         self.adam = torch.optim.Adam(self.latent.values(), betas=(0.9, 0.99), eps=1e-12, fused=True)
         self.rates = (RATE * min(1, (step + 1) / WARM_UP) * (1 - step / steps) for step in range(steps))
 
@@ -88,9 +105,9 @@ class _Fit:
             value = loss()
             if not value.requires_grad:  # this window reached no pruned expert
                 return
-            slopes = torch.autograd.grad(value, list(self.current.values()), materialize_grads=True)
-        for layer, slope in zip(self.current, slopes, strict=True):
-            self.latent[layer].grad = slope.float().mul_(self.masks[layer])
+            gradients = torch.autograd.grad(value, list(self.current.values()), materialize_grads=True)
+        for layer, gradient in zip(self.current, gradients, strict=True):
+            self.latent[layer].grad = gradient.float().mul_(self.masks[layer])
         self.adam.param_groups[0]["lr"] = next(self.rates)
         self.adam.step()
         for layer, weight in self.weights().items():

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,17 +16,21 @@ from tensorbit.pattern import Pattern
 
 PENALTIES = (0.08, 0.18, 0.4, 0.9, 2.0)  # ADMM's rising penalty; each costs one inverse
 STEPS_PER_PENALTY = 6
-WEIGHTED_PENALTIES = tuple(0.05 * (2 / 0.05) ** (step / 31) for step in range(32))
+WEIGHTED_PENALTIES = tuple(0.05 * (2 / 0.05) ** (step / 31) for step in range(32))  # from 0.05 to 2
 METRIC_DAMPING = 0.5
-CG_STEPS = 8
-ENERGY_LIMIT = 2.0  # the most by which restore_energy multiplies or divides it
+CG_STEPS = 8  # of conjugate gradients
+ENERGY_LIMIT = 2.0  # the most by which restore_energy multiplies or divides a row's energy
 SWEEP_COLUMNS = 128
-Curvature = Callable[[Tensor], Tensor]
+# The dimensions that one linear system spans.
+EACH_ROW = (1,)
+WHOLE_MATRIX = (0, 1)
+
+Curvature = Callable[[Tensor], Tensor]  # the objective's Hessian, times a matrix of weights
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Minimise tr((W - target) hessian (W - target)') over N:M sparse W; the weights are W / scale."""
+    """Minimise tr((W - target) hessian (W - target)') over N:M sparse W. The weights are W / scale."""
 
     target: Tensor  # [outputs, inputs]
     hessian: Tensor  # [inputs, inputs]
@@ -34,14 +38,18 @@ class Problem:
     factor: Tensor  # the Cholesky factor of `hessian` with its rows and columns reversed
 
 
+class Pruned(NamedTuple):
+    weights: Tensor
+    mask: Tensor  # True for the N weights of each group that are kept, even if one of them is 0
+
+
 def pose(weight: Tensor, gram: Tensor, cross: Tensor | None, damping: float) -> Problem:
-    """Restate  ||Y - X W'||^2 + damping ||(W - weight) D||^2,  D = diag(X'X)^(1/2),  with unit diagonal.
+    """Restate  ||Y - X W'||^2 + damping ||(W - weight) D||^2,  D = diag(X'X)^(1/2),  with a unit diagonal.
 
     `gram` is X'X and `cross` is Y'X. Without `cross`, Y is X weight'.
     """
-    scale = _scales(gram, 1e-12)  # a dead input costs next to nothing
-    hessian = gram / scale / scale[:, None]
-    hessian.diagonal().fill_(1 + damping)
+    scale = input_sizes(gram)
+    hessian = damped_hessian(gram, scale, damping)
     factor = _cholesky(hessian.flip(0, 1))
     target = weight * scale
     if cross is not None:
@@ -50,9 +58,18 @@ def pose(weight: Tensor, gram: Tensor, cross: Tensor | None, damping: float) -> 
     return Problem(target, hessian, scale, factor)
 
 
-def _scales(gram: Tensor, floor: float) -> Tensor:
+def input_sizes(gram: Tensor, floor: float = 1e-12) -> Tensor:
+    """The root of the diagonal. The floor, a share of its mean, makes a dead input cost next to nothing."""
     energy = gram.diagonal()
-    return energy.clamp(min=(energy.mean() * floor).clamp(min=1e-30)).sqrt()
+    least = (energy.mean() * floor).clamp(min=1e-30)
+    return energy.clamp(min=least).sqrt()
+
+
+def damped_hessian(gram: Tensor, sizes: Tensor, damping: float) -> Tensor:
+    """The inputs' correlations, with `damping` added to the diagonal."""
+    hessian = gram / sizes / sizes[:, None]
+    hessian.diagonal().fill_(1 + damping)
+    return hessian
 
 
 def _cholesky(matrix: Tensor) -> Tensor:
@@ -67,7 +84,7 @@ def _invert_lower(factor: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor, identity, upper=False)
 
 
-def obs_sweep(problem: Problem, pattern: Pattern) -> Tensor:
+def obs_sweep(problem: Problem, pattern: Pattern) -> Pruned:
     """Remove weights column by column, each time moving the later columns to their optimum."""
     upper = _invert_lower(problem.factor).flip(0, 1)  # upper' upper is the inverse Hessian
     weights = problem.target.clone()
@@ -78,11 +95,11 @@ def obs_sweep(problem: Problem, pattern: Pattern) -> Tensor:
         errors = kernels.sweep(block, upper[start:stop, start:stop].contiguous(), pattern)
         weights[:, start:stop] = block
         weights[:, stop:].addmm_(errors, upper[start:stop, stop:], alpha=-1)
-    return weights / problem.scale
+    return Pruned(weights / problem.scale, kernels.choose_mask(weights.contiguous(), pattern))
 
 
-def admm(problem: Problem, pattern: Pattern) -> Tensor:
-    """Alternate between the damped optimum and its N:M projection, then solve on the chosen support."""
+def admm(problem: Problem, pattern: Pattern) -> Pruned:
+    """Alternate between the damped optimum and its N:M projection, then solve on the chosen mask."""
     rough = rough_dtype(problem.target.device)
 
     @lru_cache(maxsize=1)
@@ -91,74 +108,98 @@ def admm(problem: Problem, pattern: Pattern) -> Tensor:
         shifted.diagonal().add_(1)
         return torch.cholesky_inverse(_cholesky(shifted)).to(rough).contiguous()
 
+    def smooth(step: Tensor, penalty: float) -> Tensor:
+        return linear(step, smoother(penalty))
+
     schedule = [penalty for penalty in PENALTIES for _ in range(STEPS_PER_PENALTY)]
-    sparse = _alternate(problem.target, pattern, schedule, lambda step, penalty: linear(step, smoother(penalty)))
+    pruned = _alternate(problem.target, pattern, schedule, smooth)
     smoother.cache_clear()
-    apply = partial(linear, weight=problem.hessian.to(rough))
-    return _fit_support(problem.target, sparse, apply, (1,)) / problem.scale
+    curvature = partial(linear, weight=problem.hessian.to(rough))
+    weights = _fit_on_mask(problem.target, pruned, curvature, EACH_ROW)
+    return Pruned(weights / problem.scale, pruned.mask)
 
 
-def weighted_admm(problem: Problem, metrics: Sequence[Tensor], pattern: Pattern) -> Tensor:
+def weighted_admm(problem: Problem, pattern: Pattern, metrics: Sequence[Tensor]) -> Pruned:
     """Minimise tr(G (W - target) hessian (W - target)'), with one metric G for each run of rows.
 
     G couples the rows, so error moves into the output directions that the model's loss minds least.
     """
     spectrum = torch.linalg.eigh(problem.hessian)
     targets = problem.target.split([len(metric) for metric in metrics])
-    solved = [_weighted_rows(*pair, problem.hessian, spectrum, pattern) for pair in zip(targets, metrics, strict=True)]
-    return torch.cat(solved) / problem.scale
+    runs = [
+        _weighted_rows(target, metric, problem.hessian, spectrum, pattern)
+        for target, metric in zip(targets, metrics, strict=True)
+    ]
+    weights = torch.cat([run.weights for run in runs])
+    return Pruned(weights / problem.scale, torch.cat([run.mask for run in runs]))
 
 
-def _weighted_rows(target: Tensor, metric: Tensor, hessian: Tensor, spectrum: Any, pattern: Pattern) -> Tensor:
-    rough, scale = rough_dtype(target.device), _scales(metric, 1e-3)[:, None]
+def _weighted_rows(
+    target: Tensor, metric: Tensor, hessian: Tensor, spectrum: tuple[Tensor, Tensor], pattern: Pattern
+) -> Pruned:
+    """`spectrum` holds the eigenvalues and the eigenvectors of `hessian`."""
+    rough = rough_dtype(target.device)
+    scale = input_sizes(metric, floor=1e-3)[:, None]
     metric = metric / scale / scale.T / (1 + METRIC_DAMPING)
     metric.diagonal().fill_(1)
-    values, vectors = torch.linalg.eigh(metric)
-    curvature = values.clamp(min=0)[:, None] * spectrum.eigenvalues.clamp(min=0)
-    left, right, metric, hessian = (x.to(rough).contiguous() for x in (vectors, spectrum.eigenvectors, metric, hessian))
+    row_values, row_vectors = torch.linalg.eigh(metric)
+    column_values, column_vectors = spectrum
+    eigenvalues = row_values.clamp(min=0)[:, None] * column_values.clamp(min=0)
+    left = row_vectors.to(rough).contiguous()
+    right = column_vectors.to(rough).contiguous()
+    metric = metric.to(rough).contiguous()
+    hessian = hessian.to(rough).contiguous()
 
     def smooth(step: Tensor, penalty: float) -> Tensor:
         """In the two eigenbases, the damped system is diagonal."""
-        rotated = left.T @ step.to(rough) @ right * (penalty / (curvature + penalty))
+        rotated = left.T @ step.to(rough) @ right * (penalty / (eigenvalues + penalty))
         return (left @ rotated.to(rough) @ right.T).float()
 
+    def curvature(weights: Tensor) -> Tensor:
+        return (metric @ weights.to(rough) @ hessian).float()
+
     target = target * scale
-    sparse = _alternate(target, pattern, WEIGHTED_PENALTIES, smooth)
-    fitted = _fit_support(target, sparse, lambda x: (metric @ x.to(rough) @ hessian).float(), (0, 1))
-    return fitted / scale
+    pruned = _alternate(target, pattern, WEIGHTED_PENALTIES, smooth)
+    return Pruned(_fit_on_mask(target, pruned, curvature, WHOLE_MATRIX) / scale, pruned.mask)
 
 
 def _alternate(
     target: Tensor, pattern: Pattern, schedule: Sequence[float], smooth: Callable[[Tensor, float], Tensor]
-) -> Tensor:
+) -> Pruned:
     """ADMM. `smooth(d, penalty)` is penalty * (A + penalty)^-1 d, where A is the objective's curvature."""
-    sparse, dual, step = torch.empty_like(target), torch.zeros_like(target), torch.zeros_like(target)
+    sparse = torch.empty_like(target)
+    dual = torch.zeros_like(target)
+    step = torch.zeros_like(target)
     kernels.project(step, target, 0.0, pattern, sparse, dual)
     for penalty, following in zip(schedule, [*schedule[1:], schedule[-1]], strict=True):
         step = smooth(step, penalty)
         kernels.project(step, target, penalty / following, pattern, sparse, dual)
-    return sparse
+    return Pruned(sparse, kernels.choose_mask(sparse, pattern))
 
 
-def _fit_support(target: Tensor, weights: Tensor, curvature: Curvature, coupled: tuple[int, ...]) -> Tensor:
-    return conjugate_gradients(weights, curvature(target - weights), curvature, coupled, CG_STEPS)
+def _fit_on_mask(target: Tensor, start: Pruned, curvature: Curvature, coupled: tuple[int, ...]) -> Tensor:
+    residual = curvature(target - start.weights)
+    return conjugate_gradients(start.weights, start.mask, residual, curvature, coupled, CG_STEPS)
 
 
 def conjugate_gradients(
-    weights: Tensor, residual: Tensor, curvature: Curvature, coupled: tuple[int, ...], steps: int
+    weights: Tensor, free: Tensor, residual: Tensor, curvature: Curvature, coupled: tuple[int, ...], steps: int
 ) -> Tensor:
-    """Move the non-zeros to their optimum, in place. Each system spans the `coupled` dimensions."""
-    support = (weights != 0).float()
-    residual = residual * support
-    direction, size = residual.clone(), residual.square().sum(coupled, keepdim=True)
+    """Move the `free` weights to their optimum, in place. Each system spans the `coupled` dimensions."""
+    free = free.float()
+    residual = residual * free
+    direction = residual.clone()
+    size = residual.square().sum(coupled, keepdim=True)
     for _ in range(steps):
-        image = curvature(direction).mul_(support)
+        image = curvature(direction).mul_(free)
         bend = (direction * image).sum(coupled, keepdim=True)
         length = torch.where(bend > 0, size / bend, 0)
         weights.addcmul_(length, direction)
         residual.addcmul_(length, image, value=-1)
-        previous, size = size, residual.square().sum(coupled, keepdim=True)
-        direction = torch.addcmul(residual, torch.where(previous > 0, size / previous, 0), direction)
+        previous_size = size
+        size = residual.square().sum(coupled, keepdim=True)
+        momentum = torch.where(previous_size > 0, size / previous_size, 0)
+        direction = torch.addcmul(residual, momentum, direction)
     return weights
 
 
@@ -168,12 +209,13 @@ def restore_energy(weights: Tensor, optimum: Tensor, gram: Tensor) -> Tensor:
     Least squares shrinks what it cannot fit, and the shrinking would compound from block to block.
     """
     wanted, kept = _energies(gram, optimum, weights)
-    return weights * (wanted / kept).nan_to_num(1).clamp(1 / ENERGY_LIMIT, ENERGY_LIMIT).sqrt()
+    ratio = (wanted / kept).nan_to_num(1).clamp(1 / ENERGY_LIMIT, ENERGY_LIMIT)
+    return weights * ratio.sqrt()
 
 
-def output_error(original: Tensor, pruned: Tensor, gram: Tensor) -> float:
-    """||X (pruned - original)'|| / ||X original'||"""
-    lost, whole = (rows.sum().item() for rows in _energies(gram, pruned - original, original))
+def output_error(original: Tensor, changed: Tensor, gram: Tensor) -> float:
+    """||X (changed - original)'|| / ||X original'||"""
+    lost, whole = (rows.sum().item() for rows in _energies(gram, changed - original, original))
     return math.sqrt(max(lost, 0) / whole) if whole > 0 else 0.0
 
 

@@ -12,7 +12,7 @@ GRADIENT_TOKENS = 32768  # the most calibration tokens whose gradients are kept
 class Strategy:
     name: str
     passes: float  # its cost, in forward passes over the calibration windows
-    solver: str | None  # a function in `solvers`, from a Problem and a Pattern to weights; None uses no data
+    solver: str | None  # a function in `solvers`, from a Problem and a Pattern to Pruned; None uses no data
     gradients: bool = False  # weights each error by the loss's gradient, and refits the block with it
     dense_targets: bool = True  # every layer aims at the dense stream, and not only those that write to it
     restores_energy: bool = True

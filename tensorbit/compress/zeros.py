@@ -13,7 +13,8 @@ from tensorbit.pattern import MAX_M
 
 class _Zeros:
     def __init__(self, weight: nn.Parameter) -> None:
-        self.weight, self.places = weakref.ref(weight), weight.detach() == 0
+        self.weight = weakref.ref(weight)
+        self.places = weight.detach() == 0  # a plain checkpoint has no other record of its mask
 
     def cleared(self, values: Tensor) -> Tensor:
         self.places = self.places.to(values.device)  # a trainer moves the model
@@ -26,17 +27,19 @@ def keep_zeros(model: nn.Module) -> int:
     pruned = [weight for weight in matrices if weight.count_nonzero() <= weight.numel() * (1 - 1 / MAX_M)]
     if not pruned:
         raise TensorbitError("This model has no pruned matrix. Load a folder that `tensorbit export` wrote.")
-    zeros = list(map(_Zeros, pruned))
-    for weight, own in zip(pruned, zeros, strict=True):
+    all_zeros = [_Zeros(weight) for weight in pruned]
+    for weight, zeros in zip(pruned, all_zeros, strict=True):
         if weight.requires_grad:
-            weight.register_hook(own.cleared)
+            weight.register_hook(zeros.cleared)
 
     @torch.no_grad()
     def restore(*_: Any) -> None:
-        """Some optimizers, such as Muon, move a weight whose slope is 0."""
-        for own in zeros:
-            if (weight := own.weight()) is not None:
-                weight.copy_(own.cleared(weight))
+        """Some optimizers, such as Muon, move a weight whose gradient is 0."""
+        for zeros in all_zeros:
+            weight = zeros.weight()
+            if weight is not None:
+                weight.copy_(zeros.cleared(weight))
 
-    weakref.finalize(model, register_optimizer_step_post_hook(restore).remove)
+    hook = register_optimizer_step_post_hook(restore)
+    weakref.finalize(model, hook.remove)
     return len(pruned)

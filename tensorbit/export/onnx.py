@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -121,18 +122,22 @@ def _write(graph: _Graph, inputs: dict[str, Tensor], file: Path, external_data: 
 
 def _require_sparse_weights(store: Store, file: Path) -> None:
     """The graph must multiply by as many sparse constants as the model has pruned matrices."""
-    patterns = [entry.pattern for entry in store.entries.values() if entry.pattern]
+    patterns = Counter(entry.pattern for entry in store.entries.values() if entry.pattern)
     if not patterns:
         return
     graph = onnx.load(file).graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
     operands = [node.input[1] for node in graph.node if node.op_type in ("MatMul", "Gemm")]
-    weights = (onnx.numpy_helper.to_array(constants[name]) for name in operands if name in constants)
-    sparse = sum(_has_pattern(weight, patterns[0]) for weight in weights)
-    if sparse < len(patterns):
-        raise TensorbitError(
-            f"Only {sparse} of {len(patterns)} pruned matrices are so in the graph. Nothing is written."
-        )
+    sparse: Counter[Pattern] = Counter()
+    for name in operands:
+        if name in constants:
+            weight = onnx.numpy_helper.to_array(constants[name])
+            sparse.update(pattern for pattern in patterns if _has_pattern(weight, pattern))
+    for pattern, count in patterns.items():
+        if sparse[pattern] < count:
+            raise TensorbitError(
+                f"Only {sparse[pattern]} of {count} pruned matrices are so in the graph. Nothing is written."
+            )
 
 
 def _has_pattern(weight: np.ndarray, pattern: Pattern) -> bool:

@@ -28,18 +28,20 @@ def pull(address: str) -> Path:
         except errors.LocalEntryNotFoundError as error:
             raise error.__cause__ or errors.OfflineModeIsEnabled() from None
 
-    return Path(place.patiently(download, attempts=3))
+    return Path(place.with_retries(download, attempts=3))
 
 
 def push(address: str, file: Path, documents: dict[str, bytes], public: bool, force: bool) -> bool:
     """One commit. Returns whether the repository is public."""
-    place, api = repository(address), HfApi()
+    place = repository(address)
+    api = HfApi()
 
     def upload() -> bool:
         try:
             api.create_repo(place.name, private=not public, exist_ok=True)
             info = api.model_info(place.name, revision=place.revision)
-            _require_suitable(place.name, info.private, [x.rfilename for x in info.siblings or ()], public, force)
+            present = [sibling.rfilename for sibling in info.siblings or ()]
+            _require_suitable(place.name, info.private, present, public, force)
             files: dict[str, Path | bytes] = {FILE: file, **documents}
             operations = [CommitOperationAdd(name, data) for name, data in files.items()]
             api.create_commit(place.name, operations, commit_message=f"Upload {FILE}", revision=place.revision)
@@ -55,7 +57,7 @@ def push(address: str, file: Path, documents: dict[str, bytes], public: bool, fo
             ) from None
         return public and not info.private
 
-    return place.patiently(upload, attempts=3)
+    return place.with_retries(upload, attempts=3)
 
 
 def _require_suitable(name: str, private: bool | None, present: list[str], public: bool, force: bool) -> None:

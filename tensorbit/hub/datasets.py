@@ -10,10 +10,21 @@ from huggingface_hub import HfApi
 from tensorbit.artifacts import digest
 from tensorbit.errors import TensorbitError, say, suggest
 from tensorbit.hub.repository import TIMEOUT, Repository
+from tensorbit.provenance import ListedFile
+from tensorbit.records import Record
 
 ADDRESS = r"(?:hf://datasets/)?([\w.-]+/[\w.-]+)(?:@([^/:]+))?(?:/(.+)|:([^:]*)(?::([^:]+))?)?"
-MOST_FILES, MOST_BYTES = 16, 1 << 30  # of a split. The first file is taken whatever its size.
+# Of a split. The first file is taken whatever its size.
+MOST_FILES = 16
+MOST_BYTES = 1 << 30
 SPLITS = {"train": "train(ing)?", "validation": "validation|valid|val|dev", "test": "test(ing)?|eval"}
+Subsets = dict[str, dict[str, list[str]]]  # files, by subset and split
+
+
+class PinnedSplit(Record):
+    revision: str | None
+    etag: str  # of all its files
+    files: dict[str, ListedFile]
 
 
 class Address(NamedTuple):
@@ -31,12 +42,12 @@ def parse(address: str) -> Address:
     return Address(Repository(match[1], match[2] or "main", "dataset"), match[3], match[4], match[5] or "train")
 
 
-def pin(address: str, readable: Callable[[str], bool], attempts: int) -> dict[str, Any]:
-    """The commit, a checksum, and for a split its files."""
+def pin(address: str, readable: Callable[[str], bool], attempts: int) -> ListedFile | PinnedSplit:
+    """The file or the split that an address names now. `readable` tells by its name whether a file holds text."""
     repository, file, subset, split = parse(address)
     if file:
         return repository.describe(file, attempts)
-    info = repository.patiently(
+    info = repository.with_retries(
         lambda: HfApi().dataset_info(repository.name, revision=repository.revision, timeout=TIMEOUT), attempts
     )
     present = sorted(sibling.rfilename for sibling in info.siblings or () if readable(sibling.rfilename))
@@ -52,40 +63,48 @@ def pin(address: str, readable: Callable[[str], bool], attempts: int) -> dict[st
         )
     if not (names := subsets[subset].get(split)):
         raise TensorbitError(f"{repository.name}:{subset} has no split {split!r}. {suggest(split, subsets[subset])}")
-    pinned, files = Repository(repository.name, str(info.sha), "dataset"), dict[str, Any]()
+    pinned = Repository(repository.name, str(info.sha), "dataset")
+    files: dict[str, ListedFile] = {}
+    total = 0
     for name in names[:MOST_FILES]:
         listed = pinned.describe(name)
-        if files and sum(x["size"] for x in (listed, *files.values())) > MOST_BYTES:
+        total += listed.size
+        if files and total > MOST_BYTES:
             break
-        files[name] = {key: listed[key] for key in ("size", "etag")}
+        files[name] = ListedFile(size=listed.size, etag=listed.etag)
     if len(files) < len(names):
         say(f"Using the first {len(files)} of the {len(names)} files of {address}.")
-    return {"revision": info.sha, "etag": digest(files), "files": files}
+    etag = digest({name: listed.as_json() for name, listed in files.items()})
+    return PinnedSplit(revision=info.sha, etag=etag, files=files)
 
 
-def _stated(configs: Any, present: list[str]) -> dict[str, dict[str, list[str]]]:
-    """Files by subset and split, as the card gives them."""
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
-    def listed(value: Any) -> list[Any]:
-        return value if isinstance(value, list) else [value]
 
-    found: dict[str, dict[str, list[str]]] = {}
+def _stated(configs: Any, present: list[str]) -> Subsets:
+    """As the `configs` of the data set's card give them."""
+    subsets: Subsets = {}
     for config in configs or ():
-        splits, folder = found.setdefault(config["config_name"], {}), f"{config.get('data_dir', '')}/".lstrip("/")
-        for item in listed(config.get("data_files", "*")):
-            split, globs = (item["split"], item["path"]) if isinstance(item, dict) else ("train", item)
-            matched = [
-                x for x in present if any(fnmatch(x, folder + glob.replace("**/", "*")) for glob in listed(globs))
-            ]
-            splits.setdefault(split, []).extend(matched)
+        splits = subsets.setdefault(config["config_name"], {})
+        folder = f"{config.get('data_dir', '')}/".lstrip("/")
+        for item in _as_list(config.get("data_files", "*")):
+            if not isinstance(item, dict):
+                item = {"split": "train", "path": item}
+            globs = [folder + glob.replace("**/", "*") for glob in _as_list(item["path"])]
+            matched = [name for name in present if any(fnmatch(name, glob) for glob in globs)]
+            splits.setdefault(item["split"], []).extend(matched)
         if config.get("default"):
-            found["default"] = splits
-    return found
+            subsets["default"] = splits
+    return subsets
 
 
-def _guessed(present: list[str]) -> dict[str, dict[str, list[str]]]:
+def _guessed(present: list[str]) -> Subsets:
     """Without a card, the Hub tells splits by the words in the files' paths."""
-    found = {
-        key: [x for x in present if re.search(rf"(^|[\W\d_])({words})[\W\d_]", x)] for key, words in SPLITS.items()
-    }
-    return {"default": {key: names for key, names in found.items() if names} or {"train": present}} if present else {}
+    if not present:
+        return {}
+    splits = {}
+    for split, words in SPLITS.items():
+        if names := [name for name in present if re.search(rf"(^|[\W\d_])({words})[\W\d_]", name)]:
+            splits[split] = names
+    return {"default": splits or {"train": present}}

@@ -7,9 +7,10 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import httpx2
 import huggingface_hub
@@ -22,9 +23,12 @@ from tensorbit.artifacts import link
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.store import MAX_INDEX
 from tensorbit.progress import Progress
+from tensorbit.provenance import ListedFile
 
 T = TypeVar("T")
 ATTEMPTS = 8  # in a row, without a byte gained
+CHECKSUM_ATTEMPTS = 3
+LONGEST_PAUSE = 600  # seconds
 TIMEOUT = 60.0
 ETAG = "[0-9a-f]{40}|[0-9a-f]{64}"
 AT_ONCE = 4  # files
@@ -44,14 +48,18 @@ class Repository:
     def url(self, file: str) -> str:
         return huggingface_hub.hf_hub_url(self.name, file, revision=self.revision, repo_type=self.kind)
 
-    def patiently(self, action: Callable[[], T], attempts: int = ATTEMPTS, gained: Callable[[], int] = int) -> T:
+    def with_retries(
+        self, action: Callable[[], T], attempts: int = ATTEMPTS, bytes_received: Callable[[], int] = lambda: 0
+    ) -> T:
         """Retry what may pass, and explain what will not. Messages hold no URL: those may be signed."""
-        last_gain, held = 0, gained()
+        last_gain = 0  # the attempt in which bytes last arrived
+        received = bytes_received()
 
         def failures(state: tenacity.RetryCallState) -> int:
-            nonlocal last_gain, held
-            if gained() > held:
-                last_gain, held = state.attempt_number, gained()
+            nonlocal last_gain, received
+            if bytes_received() > received:
+                last_gain = state.attempt_number
+                received = bytes_received()
             return state.attempt_number - last_gain
 
         retrying = tenacity.Retrying(
@@ -90,28 +98,34 @@ class Repository:
             "Check the spelling; for a private or gated repository, set HF_TOKEN."
         )
 
-    def describe(self, file: str, attempts: int = ATTEMPTS) -> dict[str, Any]:
-        found = self.patiently(lambda: huggingface_hub.get_hf_file_metadata(self.url(file), timeout=TIMEOUT), attempts)
-        if found.size is None or not re.fullmatch(ETAG, found.etag or ""):
+    def describe(self, file: str, attempts: int = ATTEMPTS) -> ListedFile:
+        found = self.with_retries(
+            lambda: huggingface_hub.get_hf_file_metadata(self.url(file), timeout=TIMEOUT), attempts
+        )
+        if found.size is None or found.etag is None or not re.fullmatch(ETAG, found.etag):
             raise TensorbitError(f"The Hub gives no size or checksum for {file} of {self.name}. Check HF_ENDPOINT.")
-        return {"size": found.size, "etag": found.etag, "revision": found.commit_hash}
+        return ListedFile(size=found.size, etag=found.etag, revision=found.commit_hash)
 
     def chunks(self, file: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
-        span = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
-        headers = {**build_hf_headers(), "Accept-Encoding": "identity", **span}
-        with get_session().stream(
-            "GET", self.url(file), headers=headers, follow_redirects=True, timeout=TIMEOUT
-        ) as reply:
+        """The file's bytes from `start` up to `stop`."""
+        headers = {**build_hf_headers(), "Accept-Encoding": "identity"}
+        if stop is not None:
+            headers["Range"] = f"bytes={start}-{stop - 1}"
+        elif start > 0:
+            headers["Range"] = f"bytes={start}-"
+        request = get_session().stream("GET", self.url(file), headers=headers, follow_redirects=True, timeout=TIMEOUT)
+        with request as reply:
             hf_raise_for_status(reply)
-            at = start if reply.status_code == 206 else 0  # a server may ignore the range
+            offset = start if reply.status_code == 206 else 0  # a server may ignore the range
             for chunk in reply.iter_bytes():
-                yield chunk[max(0, start - at) : None if stop is None else stop - at]
-                at += len(chunk)
-                if stop is not None and at >= stop:
+                end = None if stop is None else stop - offset
+                yield chunk[max(0, start - offset) : end]
+                offset += len(chunk)
+                if stop is not None and offset >= stop:
                     return
 
     def read(self, file: str, stop: int | None = None) -> bytes:
-        return self.patiently(lambda: b"".join(self.chunks(file, 0, stop)))
+        return self.with_retries(lambda: b"".join(self.chunks(file, 0, stop)))
 
     def cached(self, file: str) -> Path | None:
         """In the user's Hugging Face cache, unchecked."""
@@ -120,73 +134,86 @@ class Repository:
             return Path(found) if isinstance(found, str) else None
         return None
 
-    def _sound_copy(self, file: str, listed: dict[str, Any]) -> Path | None:
+    def _sound_copy(self, file: str, listed: ListedFile) -> Path | None:
         """The cache keeps a file under its checksum, so another commit's may serve."""
-        blob = Path(
-            constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.name, repo_type=self.kind), "blobs", listed["etag"]
-        )
-        return next((path.resolve() for path in {self.cached(file) or blob, blob} if is_whole(path, listed)), None)
+        folder = repo_folder_name(repo_id=self.name, repo_type=self.kind)
+        blob = Path(constants.HF_HUB_CACHE, folder, "blobs", listed.etag)
+        for path in {self.cached(file) or blob, blob}:
+            if is_whole(path, listed):
+                return path.resolve()
+        return None
 
-    def read_small(self, file: str, listed: dict[str, Any]) -> bytes:
+    def read_small(self, file: str, listed: ListedFile) -> bytes:
         if copy := self._sound_copy(file, listed):
             return copy.read_bytes()
-        for _ in range(3):
+        for _ in range(CHECKSUM_ATTEMPTS):
             data = self.read(file)
-            if _checksum(io.BytesIO(data), listed).hexdigest() == listed["etag"]:
+            if _etag(io.BytesIO(data), listed.size, listed.etag_is_sha256) == listed.etag:
                 return data
         raise self._corrupt(file)
 
     def header(self, file: str, size: int) -> io.BytesIO:
         """The start of a safetensors file, up to its first weight."""
-        if (copy := self.cached(file)) and copy.stat().st_size == size:
-            with copy.open("rb") as held:
-                return io.BytesIO((start := held.read(8)) + held.read(min(int.from_bytes(start, "little"), MAX_INDEX)))
+        copy = self.cached(file)
+        if copy and copy.stat().st_size == size:
+            with copy.open("rb") as cached:
+                start = cached.read(8)
+                length = int.from_bytes(start, "little")
+                return io.BytesIO(start + cached.read(min(length, MAX_INDEX)))
         length = int.from_bytes(self.read(file, 8), "little")
-        return io.BytesIO(self.read(file, min(size, 8 + length if length <= MAX_INDEX else 8)))
+        if length > MAX_INDEX:  # its reader refuses it from the length alone
+            length = 0
+        return io.BytesIO(self.read(file, min(size, 8 + length)))
 
-    def fetch_all(self, files: dict[str, Any], folder: Path) -> None:
+    def fetch_all(self, files: dict[str, ListedFile], folder: Path) -> None:
         """Several at once. Unlike an executor's, these threads do not hold up Ctrl-C."""
         with ThreadPool(AT_ONCE) as pool:
             pool.starmap(self.fetch, [(name, listed, folder / name) for name, listed in files.items()], 1)
 
-    def _fetch_through_xet(self, file: str, listed: dict[str, Any], path: Path) -> None:
+    def _fetch_through_xet(self, file: str, listed: ListedFile, path: Path) -> None:
         """It lands in the user's cache, and does not resume in mid-file."""
-        options: Any = {"revision": self.revision, "repo_type": self.kind}
-        self.patiently(lambda: huggingface_hub.hf_hub_download(self.name, file, **options))
-        if not (copy := self._sound_copy(file, listed)):
+        self.with_retries(
+            lambda: huggingface_hub.hf_hub_download(self.name, file, revision=self.revision, repo_type=self.kind)
+        )
+        copy = self._sound_copy(file, listed)
+        if copy is None:
             raise self._corrupt(file)
         link(copy, path)
 
-    def fetch(self, file: str, listed: dict[str, Any], path: Path) -> None:
+    def fetch(self, file: str, listed: ListedFile, path: Path) -> None:
         """Bring a file to `path`, going on from whatever an earlier run left."""
         if is_whole(path, listed):
             return
         if copy := self._sound_copy(file, listed):
-            return link(copy, path)
-        if listed["size"] > LARGEST_PLAIN:
-            return self._fetch_through_xet(file, listed, path)
-        partial = path.with_name(f"{path.name}.download")
+            link(copy, path)
+        elif listed.size > LARGEST_PLAIN:
+            self._fetch_through_xet(file, listed, path)
+        else:
+            self._download(file, listed, path)
+
+    def _download(self, file: str, listed: ListedFile, path: Path) -> None:
+        unfinished = path.with_name(f"{path.name}.download")
         path.parent.mkdir(parents=True, exist_ok=True)
-        for _ in range(3):
-            with partial.open("ab") as out:
-                progress = Progress(f"download {file}", listed["size"], out.tell())
-
-                def append(out: Any = out, progress: Progress = progress) -> None:
-                    if out.tell() < listed["size"]:
-                        for chunk in self.chunks(file, out.tell()):
-                            progress.advance(out.write(chunk))
-                            out.flush()
-                    if out.tell() < listed["size"]:
-                        raise httpx2.ReadError("the reply ended early")
-
-                self.patiently(append, gained=out.tell)
+        for _ in range(CHECKSUM_ATTEMPTS):
+            with unfinished.open("ab") as out:
+                progress = Progress(f"download {file}", listed.size, out.tell())
+                self.with_retries(partial(self._append, file, listed.size, out, progress), bytes_received=out.tell)
                 os.fsync(out.fileno())
-            if is_whole(partial, listed):
-                partial.replace(path)
+            if is_whole(unfinished, listed):
+                unfinished.replace(path)
                 return
             say(f"{file} arrived with a wrong checksum; fetching it again.")
-            partial.unlink()
+            unfinished.unlink()
         raise self._corrupt(file)
+
+    def _append(self, file: str, size: int, out: IO[bytes], progress: Progress) -> None:
+        if out.tell() >= size:
+            return
+        for chunk in self.chunks(file, out.tell()):
+            progress.advance(out.write(chunk))
+            out.flush()
+        if out.tell() < size:
+            raise httpx2.ReadError("the reply ended early")
 
     def _corrupt(self, file: str) -> TensorbitError:
         return TensorbitError(f"{file} of {self.name} keeps arriving with a wrong checksum. Check any proxy or mirror.")
@@ -205,31 +232,37 @@ def _asked_pause(state: tenacity.RetryCallState) -> float:
     error = state.outcome and state.outcome.exception()
     if not isinstance(error, errors.HfHubHTTPError):
         return 0
-    wait, limit = error.response.headers.get("Retry-After", ""), parse_ratelimit_headers(error.response.headers)
-    if not wait.isdigit() and limit and error.response.status_code == 429:
-        wait = str(limit.reset_in_seconds)
-    if wait.isdigit() and int(wait) > 5:
-        say(f"The Hub asks for a pause of {wait} s.")
-    return min(int(wait), 600) + 0.01 if wait.isdigit() else 0
+    retry_after = error.response.headers.get("Retry-After", "")
+    rate_limit = parse_ratelimit_headers(error.response.headers)
+    if retry_after.isdigit():
+        seconds = int(retry_after)
+    elif rate_limit and error.response.status_code == 429:
+        seconds = rate_limit.reset_in_seconds
+    else:
+        return 0
+    if seconds > 5:
+        say(f"The Hub asks for a pause of {seconds} s.")
+    return min(seconds, LONGEST_PAUSE) + 0.01
 
 
-def _checksum(file: Any, listed: dict[str, Any]) -> Any:
-    """An LFS file's etag is its sha256; a small file's is its git object id."""
-    lfs = len(listed["etag"]) == 64
-    return hashlib.file_digest(file, lambda: hashlib.sha256() if lfs else hashlib.sha1(b"blob %d\0" % listed["size"]))
+def _etag(file: Any, size: int, in_lfs: bool) -> str:
+    """An LFS file's etag is its sha256. A small file's is its git object id."""
+    checksum = hashlib.sha256() if in_lfs else hashlib.sha1(b"blob %d\0" % size)
+    return hashlib.file_digest(file, lambda: checksum).hexdigest()
 
 
-def is_whole(path: Path, listed: dict[str, Any]) -> bool:
-    if not path.is_file() or path.stat().st_size != listed["size"]:
+def is_whole(path: Path, listed: ListedFile) -> bool:
+    if not path.is_file() or path.stat().st_size != listed.size:
         return False
     with path.open("rb") as file:
-        return bool(_checksum(file, listed).hexdigest() == listed["etag"])
+        return _etag(file, listed.size, listed.etag_is_sha256) == listed.etag
 
 
-def describe_copy(path: Path) -> dict[str, Any]:
+def describe_copy(path: Path, revision: str) -> ListedFile:
     """What `Repository.describe` would say of a file in the cache, whose blob is named for its checksum."""
-    listed: dict[str, Any] = {"size": path.stat().st_size, "etag": path.resolve().name}
-    if not re.fullmatch(ETAG, listed["etag"]):  # a cache without links
+    size = path.stat().st_size
+    etag = path.resolve().name
+    if not re.fullmatch(ETAG, etag):  # a cache without links
         with path.open("rb") as file:
-            listed["etag"] = _checksum(file, listed | {"etag": "0" * 64 * (path.suffix == ".safetensors")}).hexdigest()
-    return listed
+            etag = _etag(file, size, in_lfs=path.suffix == ".safetensors")
+    return ListedFile(size=size, etag=etag, revision=revision)

@@ -3,56 +3,110 @@
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from tensorbit.artifacts import digest, file_digest, read_sealed, write_sealed
-from tensorbit.pipeline.keys import Job, Plan
+from tensorbit.pipeline.builder import Freed
+from tensorbit.pipeline.definitions import STAGES
+from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job
+from tensorbit.records import Record
 from tensorbit.storage import WORK, Folder
 
 RECEIPT = "receipt.json"
-SPARE = ("download", "calibrate", "gradients", "prune")  # no result needs their bulk, so `clean` may free it
-BULK = (".part", ".safetensors")
-Receipt = dict[str, Any]
+LARGE_FILES = (".part", ".safetensors")  # the ones that `clean` frees
 
 
-def read_receipt(results: Folder, folder: str) -> Receipt:
+class Origin(Record):
+    """What a job's files are made from."""
+
+    stage: str
+    version: int = 1
+    inputs: dict[str, str | None]  # by role, the digest in the receipt of each job that it needs
+
+
+class Receipt(Origin):
+    """receipt.json"""
+
+    files: dict[str, str]  # the sha256 of each, by its name under the results
+    stamps: dict[str, list[int | str]]  # which tell without hashing that a file is untouched
+    digest: str  # of all its files
+    seconds: float
+    peak_bytes: int
+
+    def covers(self, role: str) -> bool:
+        """A job that ran before there were plans followed the one that its settings give."""
+        return role != PLAN_ROLE or role in self.inputs
+
+    def is_from(self, origin: Origin) -> bool:
+        inputs = {role: value for role, value in origin.inputs.items() if self.covers(role)}
+        return (self.stage, self.version, self.inputs) == (origin.stage, origin.version, inputs)
+
+
+def read_receipt(results: Folder, folder: str) -> Receipt | None:
+    """None if it is missing or damaged."""
     name = f"{folder}/{RECEIPT}"
-    return read_sealed(results.fetch(name)) if results.stamp(name) else {}
+    sealed = read_sealed(results.fetch(name)) if results.stamp(name) else None
+    return Receipt.model_validate(sealed) if sealed else None
 
 
-def expected(results: Folder, job: Job) -> Receipt:
-    """What a receipt must say of the job's inputs, to be current."""
-    inputs = {role: read_receipt(results, folder).get("digest") for role, folder in job.needs.items()}
-    return {"stage": job.stage, "version": job.version, "inputs": inputs}
+def current_origin(results: Folder, job: Job) -> Origin:
+    """What the job would be made from now."""
+    receipts = {role: read_receipt(results, folder) for role, folder in job.needs.items()}
+    inputs = {role: receipt.digest if receipt else None for role, receipt in receipts.items()}
+    return Origin(stage=job.stage, version=STAGES[job.stage].version, inputs=inputs)
 
 
-def is_current(receipt: Receipt, wanted: Receipt) -> bool:
-    return wanted.items() <= {"version": 1, **receipt}.items()
-
-
-def issue_receipt(results: Folder, folder: str, names: list[str], facts: Receipt) -> None:
+def issue_receipt(
+    results: Folder, folder: str, names: list[str], origin: Origin, seconds: float, peak_bytes: int
+) -> None:
     with ThreadPoolExecutor(4) as pool:
         hashes = dict(zip(names, pool.map(file_digest, map(results.fetch, names)), strict=True))
-    proof = {"files": hashes, "stamps": {name: results.stamp(name) for name in names}, "digest": digest(hashes)}
-    write_sealed(results.root / folder / RECEIPT, {**facts, **proof})
+    receipt = Receipt(
+        **dict(origin),
+        files=hashes,
+        stamps={name: _stamp(results, name) for name in names},
+        digest=digest(hashes),
+        seconds=seconds,
+        peak_bytes=peak_bytes,
+    )
+    write_sealed(results.root / folder / RECEIPT, receipt.as_json())
 
 
-def unsound(results: Folder, receipt: Receipt) -> tuple[list[str], list[str]]:
-    """The missing and the damaged files. Only one that has been touched, moved or copied is hashed again."""
-    stamps = {name: results.stamp(name) for name in receipt["files"]}
-    touched = [name for name, now in stamps.items() if now and now != receipt["stamps"][name]]
-    damaged = [name for name in touched if file_digest(results.fetch(name)) != receipt["files"][name]]
-    return [name for name, now in stamps.items() if not now], damaged
+def _stamp(results: Folder, name: str) -> list[int | str]:
+    """As a receipt holds it: the file's size comes first. Empty for a missing file."""
+    return list(results.stamp(name) or ())
+
+
+class Faults(NamedTuple):
+    missing: list[str]
+    damaged: list[str]
+
+
+def find_faults(results: Folder, receipt: Receipt) -> Faults:
+    """Only a file that has been touched, moved or copied is hashed again."""
+    faults = Faults([], [])
+    for name, sha256 in receipt.files.items():
+        stamp = _stamp(results, name)
+        if not stamp:
+            faults.missing.append(name)
+        elif stamp != receipt.stamps[name] and file_digest(results.fetch(name)) != sha256:
+            faults.damaged.append(name)
+    return faults
+
+
+def is_sound(results: Folder, receipt: Receipt) -> bool:
+    return not any(find_faults(results, receipt))
 
 
 def restamp(results: Folder, folder: str, receipt: Receipt) -> None:
     """Vouch for files that were just made or checked, and that Snakemake has since touched or uploaded."""
-    stamps = dict(receipt.get("stamps", {}))
-    for name, then in stamps.items():
-        stamps[name] = now if (now := results.stamp(name)) and now[0] == then[0] else then
-    if stamps and stamps != receipt["stamps"]:
-        write_sealed(results.root / folder / RECEIPT, {**receipt, "stamps": stamps})
+    stamps = dict(receipt.stamps)
+    for name, then in receipt.stamps.items():
+        now = _stamp(results, name)
+        if now and now[0] == then[0]:
+            stamps[name] = now
+    if stamps != receipt.stamps:
+        write_sealed(results.root / folder / RECEIPT, receipt.replace(stamps=stamps).as_json())
         results.store(f"{folder}/{RECEIPT}")
 
 
@@ -62,41 +116,42 @@ class Audit:
 
     due: list[str] = field(default_factory=list)  # unfinished, unsound or forced; after one of those; or needed again
     cleaned: list[str] = field(default_factory=list)
+    damaged: list[str] = field(default_factory=list)
     faults: dict[str, str] = field(default_factory=dict)  # why files that are there cannot be used
 
 
-def audit(results: Folder, plan: Plan, forced: Collection[str], wanted: Collection[str]) -> Audit:
+def audit(results: Folder, graph: Graph, forced: Collection[str], wanted: Collection[str]) -> Audit:
     """Changes nothing. `wanted` jobs are made again if they were cleaned."""
     found = Audit()
-    for folder, job in plan.jobs.items():
+    for folder, job in graph.jobs.items():
         receipt = read_receipt(results, folder)
-        missing, damaged = unsound(results, receipt) if receipt else ([], [])
-        waits = folder in forced or any(need in found.due for need in job.needs.values())
+        if receipt is None:
+            found.faults[folder] = f"{folder} has no sound receipt"
+            found.due.append(folder)
+            continue
+        missing, damaged = find_faults(results, receipt)
+        needs = [need for role, need in job.needs.items() if receipt.covers(role)]
+        waits = folder in forced or any(need in found.due for need in needs)
         if damaged:
             found.faults[folder] = f"{damaged[0]} is damaged"
-        elif not receipt:
-            found.faults[folder] = f"{folder} has no sound receipt"
-        elif not waits and not is_current(receipt, expected(results, job)):
+            found.damaged.append(folder)
+        elif not waits and not receipt.is_from(current_origin(results, job)):
             found.faults[folder] = f"{folder} was made from other inputs, or by an older version"
         elif missing:
             found.faults[folder] = f"{missing[0]} was deleted"
-            if job.stage in SPARE and all(name.endswith(BULK) for name in missing):
+            if STAGES[job.stage].freed != Freed.NEVER and all(name.endswith(LARGE_FILES) for name in missing):
                 found.cleaned.append(folder)
-        if waits or (folder in found.faults and (folder not in found.cleaned or folder in wanted)):
+        can_stay_cleaned = folder in found.cleaned and folder not in wanted
+        if waits or (folder in found.faults and not can_stay_cleaned):
             found.due.append(folder)
-    for folder, job in reversed(plan.jobs.items()):
+    for folder, job in reversed(graph.jobs.items()):
         if folder in found.due:
             found.due += [need for need in job.needs.values() if need in found.cleaned and need not in found.due]
     return found
 
 
-def error_file(results: Folder, folder: str) -> Path:
-    """The controller prints what this holds, once and last."""
-    return results.root / WORK / f"{folder}.error"
-
-
 def drop_work(results: Folder, outputs: Collection[str]) -> None:
-    """Remove a job's progress, and the second names of its outputs."""
+    """Remove a job's progress, and the second names of its outputs, from a bucket and from this machine."""
     for place in (results, Folder(results.root)):
         for name in {name for output in outputs for name in place.names(f"{WORK}/{output}")}:
             place.remove(name)

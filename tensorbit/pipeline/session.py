@@ -1,46 +1,70 @@
-"""One run of the Snakefile: audit the results before the graph is built, and shield finished work from deletion."""
+"""One run of the Snakefile: audit the results before Snakemake plans, and shield finished work from deletion."""
 
 import os
 from collections.abc import Iterable
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from filelock import BaseFileLock
 
-from tensorbit.artifacts import link, read_json, try_lock, write_json
+from tensorbit.artifacts import link, try_lock
 from tensorbit.errors import TensorbitError, say
-from tensorbit.pipeline import integrity, resources
-from tensorbit.pipeline.inputs import Input, Inputs
-from tensorbit.pipeline.keys import Job, Plan, make_plan
+from tensorbit.pipeline import events, integrity, resources
+from tensorbit.pipeline.builder import KEY_LENGTH
+from tensorbit.pipeline.costs import Workload
+from tensorbit.pipeline.definitions import DOWNLOAD, build_graph
+from tensorbit.pipeline.graph import Graph, Job
+from tensorbit.pipeline.inputs import Inputs
+from tensorbit.pipeline.request import JobRequest, RuleRequest
 from tensorbit.recipe import parse_recipes
+from tensorbit.records import Record
 from tensorbit.storage import WORK, Bucket, open_results, without_braces
 
-PLAN = f"{WORK}/plan.json"
+SAVED_RUN = f"{WORK}/run.json"
+SAVED_RUN_VARIABLE = "TENSORBIT_RUN"
 CLUTTER = (".snakemake_timestamp", ".lock", ".log", ".done", ".partial", "/error.txt")  # most from results folder 1
 
 
+class SavedRun(Record):
+    """What the controller has decided. A job on a cluster parses the Snakefile again, and follows this."""
+
+    config: dict[str, Any]
+    graph: Graph
+    audit: integrity.Audit
+    forced: list[str]
+    stamps: dict[str, list[int]]
+
+
 class Session:
+    """Jobs are named by their folders."""
+
     def __init__(self, config: dict[str, Any], workflow: Any) -> None:
-        self.workflow, self.audit = workflow, integrity.Audit()
+        self.workflow = workflow
+        self.config = config
+        self.audit = integrity.Audit()
         self.lock: BaseFileLock | None = None
         self.forced: list[str] = []
         self.started: list[str] = []
         self.finished: set[str] = set()
         self.wanted: set[str] = set()  # all jobs of Snakemake's graph
-        self.outputs: dict[str, list[str]] = {}  # of each job, by the rules' declarations
-        if not workflow.is_main_process:  # a cluster job, which follows the controller's plan
-            saved = read_json(Path(os.environ["TENSORBIT_PLAN"]))
-            config, self.audit, self.forced = saved["config"], integrity.Audit(**saved["audit"]), saved["forced"]
-            self.plan = Plan({job["folder"]: Job(**job) for job in saved["jobs"]}, Input(**saved["model"]))
-            self.stamps, self.cluster = saved["stamps"], True
-        self.config, self.recipes = config, parse_recipes(config)
-        self.recipe, self.copies = self.recipes[0], workflow.storage_settings.local_storage_prefix / "results"
-        self.results = open_results(self.recipe.results, self.copies)
-        self.seen = Path(without_braces(str(self.results.root)))
-        if self.seen.is_relative_to(Path.cwd()):
-            self.seen = self.seen.relative_to(Path.cwd())
+        self.outputs: dict[str, list[str]] = {}  # of each job, as its rule declares them
+        if not workflow.is_main_process:
+            self._follow(SavedRun.read(Path(os.environ[SAVED_RUN_VARIABLE])))
+        self.recipes = parse_recipes(self.config)
+        self.recipe = self.recipes[0]  # for the settings that a sweep does not vary
+        self.results = open_results(self.recipe.results, workflow.storage_settings.local_storage_prefix / "results")
+        self.rule_prefix = Path(without_braces(str(self.results.root)))
+        if self.rule_prefix.is_relative_to(Path.cwd()):
+            self.rule_prefix = self.rule_prefix.relative_to(Path.cwd())
+
+    def _follow(self, controller: SavedRun) -> None:
+        self.config = controller.config
+        self.graph = controller.graph
+        self.audit = controller.audit
+        self.forced = controller.forced
+        self.stamps = controller.stamps
+        self.cluster = True
 
     @cached_property
     def inputs(self) -> Inputs:
@@ -51,78 +75,93 @@ class Session:
         return self.inputs.stamps
 
     @cached_property
-    def plan(self) -> Plan:
-        return make_plan(self.recipes, self.inputs)
+    def graph(self) -> Graph:
+        return build_graph(self.recipes, self.inputs)
 
     @cached_property
     def cluster(self) -> bool:
         return bool(self.workflow.non_local_exec)
 
     @cached_property
-    def sizes(self) -> resources.Sizes:
-        return resources.Sizes.of(self.plan, self.recipe)
+    def workload(self) -> Workload:
+        return Workload.of(self.graph, self.recipe)
 
     @property
     def download_key(self) -> str:
-        return self.plan.of("download")[0].folder.rpartition("-")[2]
+        return self.graph.of(DOWNLOAD.name)[0].folder[-KEY_LENGTH:]
 
     def job(self, wildcards: Any) -> Job:
+        """The job that a rule's wildcards name."""
         key = wildcards.get("key") or self.download_key
-        for folder, job in self.plan.jobs.items():
+        for folder, job in self.graph.jobs.items():
             if folder.endswith(key):
                 return job
         raise TensorbitError(f"No job of these settings has the key {key}. `--summary` lists their files.")
 
+    def request(self, job: Job) -> RuleRequest:
+        claims_gpus = self.recipe.device != "cpu" and not self.cluster  # a cluster hands them out itself
+        return RuleRequest(
+            request=JobRequest.of(job, self.graph, self.recipe, self.stamps, self.cluster),
+            results=self.results.address,
+            copies=str(self.results.copies),
+            rule_prefix=str(self.rule_prefix),
+            gpus=resources.cost(job, self.workload).devices if claims_gpus else 0,
+        )
+
     def examine(self, running: bool, forced: Iterable[str], wanted: Iterable[str]) -> list[str]:
         """Audit the results. Returns the outputs that are there, and must be made again all the same."""
         if running:
-            if (lock := try_lock(self.results.root / ".lock")) is None:
+            self.lock = try_lock(self.results.root / ".lock")
+            if self.lock is None:
                 raise TensorbitError(f"Another run is using {self.results.address}. Wait, or set `results` to another.")
-            self.lock = lock
             self.inputs.save()
         self.forced = list(forced)
-        self.audit = integrity.audit(self.results, self.plan, self.forced, list(wanted))
+        self.audit = integrity.audit(self.results, self.graph, self.forced, list(wanted))
         unusable = []
         for folder in self.audit.faults.keys() & self.audit.due:
-            present = [
-                output for output in self.outputs[folder] if self.results.names(output) or self._is_folder(output)
-            ]
-            if present == self.outputs[folder] or (present and "damaged" in self.audit.faults[folder]):
-                say(f"{self.audit.faults[folder]}, so {self.plan.jobs[folder].stage} is due again.")
+            present = [output for output in self.outputs[folder] if self._exists(output)]
+            looks_finished = present == self.outputs[folder]
+            if looks_finished or (present and folder in self.audit.damaged):
+                say(f"{self.audit.faults[folder]}, so {self.graph.jobs[folder].stage} is due again.")
                 unusable.append(present[0])
         return unusable
 
-    def _is_folder(self, output: str) -> bool:
+    def _exists(self, output: str) -> bool:
+        if self.results.names(output):
+            return True
         return not isinstance(self.results, Bucket) and (self.results.root / output).is_dir()
 
     def start(self, folders: list[str]) -> None:
-        """Before Snakemake runs these jobs, and so deletes their outputs."""
+        """Call before Snakemake runs these jobs, and so deletes their outputs."""
         self.started = folders
         for folder in folders:
-            integrity.error_file(self.results, folder).unlink(missing_ok=True)
+            events.forget(self.results, folder)
             if folder in self.forced:
                 integrity.drop_work(self.results, self.outputs[folder])
             self.shield(folder)
-        resources.require_space(self.results.root, self.plan, self.recipe, folders)
-        saved = {"jobs": list(map(asdict, self.plan.jobs.values())), "model": asdict(self.plan.model)}
-        saved |= {"config": self.config, "audit": asdict(self.audit), "forced": self.forced, "stamps": self.stamps}
-        write_json(self.results.root / PLAN, saved)
-        self.results.store(PLAN)  # the plugin would delete a bucket that it had emptied
-        os.environ["TENSORBIT_PLAN"] = str(self.results.root / PLAN)
+        resources.require_space(self.results.root, self.workload, folders)
+        saved = SavedRun(config=self.config, graph=self.graph, audit=self.audit, forced=self.forced, stamps=self.stamps)
+        saved.write(self.results.root / SAVED_RUN)
+        self.results.store(SAVED_RUN)  # the plugin would delete a bucket that it had emptied
+        os.environ[SAVED_RUN_VARIABLE] = str(self.results.root / SAVED_RUN)
 
     def shield(self, folder: str) -> None:
         """Give a job's files a second name in the work folder, where the job finds whatever still holds."""
-        for output in self.outputs[folder] if folder not in self.forced else ():
+        if folder in self.forced:
+            return
+        for output in self.outputs[folder]:
             for name in self.results.names(output):
-                if not (name.endswith(CLUTTER) or (self.results.root / WORK / name).exists()):
-                    link(self.results.fetch(name), self.results.root / WORK / name)
+                second_name = self.results.root / WORK / name
+                if not name.endswith(CLUTTER) and not second_name.exists():
+                    link(self.results.fetch(name), second_name)
 
     def finish(self, made: Iterable[str]) -> None:
         """Drop the second names of all that is finished."""
         self.results.refresh()
-        self.finished = {*made, *(self.plan.jobs.keys() - self.audit.due - set(self.started))}
+        untouched = self.graph.jobs.keys() - self.audit.due - set(self.started)
+        self.finished = {*made, *untouched}
         for folder in self.finished:
             receipt = integrity.read_receipt(self.results, folder)
-            if receipt and all(map(self.results.stamp, receipt["files"])):
+            if receipt and all(map(self.results.stamp, receipt.files)):
                 integrity.drop_work(self.results, self.outputs[folder])
                 integrity.restamp(self.results, folder, receipt)

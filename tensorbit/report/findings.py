@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tensorbit.evaluate.results import Headline, SmokeResult
 from tensorbit.evaluate.verdict import Assessment
+from tensorbit.planning.plan import Form, Plan
 from tensorbit.provenance import LayerResult, Provenance, WindowsResult
 from tensorbit.report.evidence import Measure, quality_measures
 
@@ -26,6 +27,7 @@ class Setting(NamedTuple):
 @dataclass(frozen=True)
 class Findings:
     provenance: Provenance
+    plan: Plan
     file_bytes: int  # of model.tbm
     assessment: Assessment
     smoke: SmokeResult
@@ -37,10 +39,13 @@ class Findings:
     def size_ratio(self) -> float:
         return self.file_bytes / self.provenance.source.weight_bytes
 
+    def form(self, layer: LayerResult) -> Form:
+        return self.plan.tensors[layer.tensors[0]]
+
     @property
     def pruned_share(self) -> float:
         """This share of the blocks' weights lies in pruned layers."""
-        pruned = sum(layer.weights for layer in self.layers if layer.pruned)
+        pruned = sum(layer.weights for layer in self.layers if self.form(layer).pattern)
         return pruned / sum(layer.weights for layer in self.layers)
 
     def headline(self) -> Headline:

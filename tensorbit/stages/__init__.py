@@ -1,1 +1,4 @@
-"""A module for each stage, with a function of its name: paths and settings in, files out."""
+"""The work of each stage: a function of the stage's name, which reads other jobs' files and writes its own.
+
+Start at context.py, which is what such a function is given. job.py calls it for a rule.
+"""

@@ -1,21 +1,66 @@
-"""Take the calibration windows through the dense model, and keep the states at each shard's start."""
+"""The stages that take the calibration windows through the dense model."""
 
-from pathlib import Path
+import torch
 
-from tensorbit.formats.arrays import save_array
-from tensorbit.models.source import open_source
+from tensorbit.artifacts import write_json
+from tensorbit.compress.harm import measure_harm
+from tensorbit.compress.sensitivity import backward, gradient_windows, loss_gradient
+from tensorbit.compress.strategies import MAGNITUDE
+from tensorbit.dtypes import to_torch
+from tensorbit.formats.arrays import load_array, save_array
 from tensorbit.models.streaming import Streamer
+from tensorbit.pattern import Pattern
+from tensorbit.pipeline.definitions import CalibrateSettings, GradientSettings, RankSettings
 from tensorbit.progress import track
-from tensorbit.stages.loading import Shards, load_tensor, open_network, shard_blocks
+from tensorbit.stages.context import JobContext
+from tensorbit.stages.loading import load_gradient, load_windows, shard_blocks, source_network
 
 
-def calibrate(model: Path, windows: Path, states: Path, shards: Shards, device: str) -> None:
-    network = open_network(open_source(model), device)
-    starts = {blocks.start for blocks in shard_blocks(shards, len(network.blocks)) if blocks}
-    streamer = Streamer(network, load_tensor(windows))
-    hidden = streamer.embed()
+def calibrate(job: JobContext[CalibrateSettings]) -> None:
+    """Keep the hidden states at each shard's start."""
+    network = source_network(job)
+    starts = {blocks.start for blocks in shard_blocks(job.settings.shards, len(network.blocks)) if blocks}
+    streamer = Streamer(network, load_windows(job))
+    states = streamer.embed()
     for block in track(range(max(starts) + 1), "calibrate"):
-        if block:
-            streamer.run(block - 1, hidden)
+        if block > 0:
+            streamer.run(block - 1, states)
         if block in starts:
-            save_array(states / f"states-{block}.part", hidden)
+            save_array(job.output / f"states-{block}.part", states)
+
+
+def gradients(job: JobContext[GradientSettings]) -> None:
+    """Stream forward and then backward, and keep the gradient at each block's output."""
+    network = source_network(job)
+    windows = load_windows(job)
+    streamer = Streamer(network, windows[gradient_windows(Streamer(network, windows))])
+    blocks = range(len(network.blocks))
+    states = streamer.embed()
+    for block in track(blocks, "gradients, forward"):
+        save_array(job.output / f"input-{block}.part", states.to(torch.bfloat16))
+        streamer.run(block, states)
+    gradient = loss_gradient(streamer, states, job.settings.seed)
+    for block in track(blocks[::-1], "gradients, backward"):
+        save_array(job.output / f"gradient-{block}.part", gradient.to(torch.bfloat16))
+        input_file = job.output / f"input-{block}.part"
+        if block > 0:
+            with network.loaded(block):
+                for window, hidden in enumerate(to_torch(load_array(input_file), "bf16")):
+                    gradient[window] = backward(streamer, block, window, hidden, gradient[window])
+        input_file.unlink()
+
+
+def rank(job: JobContext[RankSettings]) -> None:
+    """Measure the harm of pruning each layer, for `keep_dense`."""
+    settings = job.settings
+    pattern = Pattern.parse(settings.sparsity)
+    damping = None if settings.method == MAGNITUDE.name else settings.damping
+    network = source_network(job)
+    streamer = Streamer(network, load_windows(job))
+    states = streamer.embed()
+    harm: dict[str, float] = {}
+    for block in track(range(len(network.blocks)), "rank"):
+        with network.loaded(block):
+            harm |= measure_harm(streamer, block, states, load_gradient(job, block), pattern, damping)
+            streamer.advance(block, states)
+    write_json(job.output / "harm.json", harm)

@@ -1,13 +1,12 @@
-"""Refuse what cannot work, before the weights are downloaded."""
+"""Refuse what cannot work, before the weights are downloaded, and take the model's inventory."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from tensorbit import hub
 from tensorbit.artifacts import write_bytes
-from tensorbit.compress.selection import dense_reasons
+from tensorbit.compress.inventory import take_inventory
 from tensorbit.data.images import blank_images
 from tensorbit.data.own_text import require_feasible
 from tensorbit.devices import choose_device
@@ -21,81 +20,97 @@ from tensorbit.models.source import open_side_files
 from tensorbit.models.tasks import IMAGES
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.pattern import parse_sparsity
-from tensorbit.pipeline.keys import SETTING
+from tensorbit.pipeline.definitions import CheckSettings
+from tensorbit.pipeline.texts import CALIBRATION, EVALUATION, SETTING_OF_ROLE, TextRequest
+from tensorbit.planning.from_settings import unprunable
 from tensorbit.recipe import SELF
+from tensorbit.stages.context import JobContext
 
 
-def check(
-    checked: Path,
-    source: dict[str, Any],
-    sparsity: str,
-    ignore: list[str],
-    texts: list[dict[str, Any]],
-    device: str,
-    cluster: bool,
-    downloaded: str,
-    model: Path | None = None,
-) -> None:
-    """Leaves the config and tokenizer in `checked`. `downloaded` is where the Hub's files lie, if any has arrived."""
-    place, folder = CPU, model or Path(downloaded)
+def check(job: JobContext[CheckSettings]) -> None:
+    """Leaves the config, the tokenizer and inventory.json."""
+    settings = job.settings
+    cluster = job.request.cluster
+    device = CPU
     if not cluster:  # there, the submit host's hardware says nothing about the nodes'
-        backend = choose_device(device)
+        backend = choose_device(settings.device)
         say(f"Using the {backend.name.upper()} kernels: {backend.reason}.")
-        place = backend.torch()
-    repository = None if model else hub.Repository(source["name"], source["revision"])
-    entries: dict[str, Entry] = {}
-    for name, listed in source["files"].items():
-        if name not in (*SIDE_FILES, INDEX):
-            entries |= {key: found[0] for key, found in _header(folder / name, listed["size"], repository).items()}
-        elif repository and not hub.is_whole(folder / name, listed):
-            repository.fetch(name, listed, checked / name)
-        else:
-            write_bytes(checked / name, (folder / name).read_bytes())
-    side = open_side_files(model or checked)
-    network = Network(Blank(model or Path(source["name"]), "blank", entries, side.files))
+        device = backend.torch()
+    network = Network(_blank_model(job))
     rehearse(network, _blank_samples(network))
-    dense_reasons(network, parse_sparsity(sparsity), ignore)
-    network.device, network.precision = place, rough_dtype(place)
-    for text in texts:
+    inventory = take_inventory(network)
+    unprunable(inventory, parse_sparsity(settings.sparsity), settings.ignore)
+    network.device = device
+    network.precision = rough_dtype(device)
+    for text in settings.texts:
         _check_text(network, text, cluster)
+    inventory.write(job.output / "inventory.json")
+
+
+def _blank_model(job: JobContext[CheckSettings]) -> Blank:
+    """The model without its weights. Files that have not been downloaded yet are read from the Hub."""
+    identity = job.settings.source
+    repository = hub.Repository(identity.name, identity.revision) if identity.revision else None
+    entries: dict[str, Entry] = {}
+    for name, listed in identity.files.items():
+        path = job.source / name
+        if name not in (*SIDE_FILES, INDEX):
+            entries |= _tensors(path, listed.size, repository)
+        elif repository and not hub.is_whole(path, listed):
+            repository.fetch(name, listed, job.output / name)
+        else:
+            write_bytes(job.output / name, path.read_bytes())
+    if repository:
+        return Blank(Path(identity.name), "blank", entries, open_side_files(job.output).files)
+    return Blank(job.source, "blank", entries, open_side_files(job.source).files)
+
+
+def _tensors(path: Path, size: int, repository: hub.Repository | None) -> dict[str, Entry]:
+    try:
+        with path.open("rb") as file:
+            header = read_header(file, path.name, size)
+    except (FileNotFoundError, TensorbitError):
+        if repository is None:
+            raise
+        header = read_header(repository.header(path.name, size), path.name, size)
+    return {name: entry for name, (entry, _) in header.items()}
 
 
 def _blank_samples(network: Network) -> torch.Tensor:
     if network.modality.task == IMAGES:
         return blank_images(network.store)
     tokens = torch.tensor([[5, 4, 5], [4, 5, 4]])
-    return tokens if network.modality.causal else torch.stack([tokens, 0 * tokens], -1)
+    if network.modality.causal:
+        return tokens
+    return torch.stack([tokens, torch.zeros_like(tokens)], -1)  # with their token types
 
 
-def _header(path: Path, size: int, repository: hub.Repository | None) -> dict[str, tuple[Entry, int]]:
-    try:
-        with path.open("rb") as file:
-            return read_header(file, path.name, size)
-    except (FileNotFoundError, TensorbitError):
-        if repository is None:
-            raise
-    return read_header(repository.header(path.name, size), path.name, size)
-
-
-def _check_text(network: Network, text: dict[str, Any], cluster: bool) -> None:
-    role, kind = text["role"], text["text"]["kind"]
+def _check_text(network: Network, request: TextRequest, cluster: bool) -> None:
+    kind = request.text.kind
     # Where a model samples no text, its evaluation follows its calibration.
-    require_suited(network, kind, "calibration" if (role, kind) == ("evaluation", SELF) else SETTING.get(role, role))
+    role = CALIBRATION if request.role == EVALUATION and kind == SELF else request.role
+    require_suited(network, kind, SETTING_OF_ROLE[role])
     if kind == "images":
         return
     if "tokenizer.json" not in network.store.files:
         raise TensorbitError(f"{network.label} has no tokenizer. Put its tokenizer.json beside the weights.")
-    Vocabulary(network.store)
-    if network.modality.causal and text["length"] > network.context:
+    Vocabulary(network.store)  # refuses a damaged one
+    if network.modality.causal and request.length > network.context:
         raise TensorbitError(
-            f"sequence_length is {text['length']}. Lower it to this model's {network.context} positions."
+            f"sequence_length is {request.length}. Lower it to this model's {network.context} positions."
         )
     if kind == SELF and not cluster:
-        require_feasible(network, text["count"], text["length"], role)
+        require_feasible(network, request.count, request.length, request.role)
 
 
 def require_suited(network: Network, kind: str, setting: str) -> None:
+    """Refuse a kind of samples that the model does not take."""
     modality = network.modality
-    if (modality.task == IMAGES) != (kind == "images") or (kind == SELF and not modality.causal):
-        wanted = "a folder of images" if modality.task == IMAGES else "a text file" + ", or `self`" * modality.causal
-        raise TensorbitError(f"{setting} does not suit {network.label}, which {modality.purpose}. Set it to {wanted}.")
+    if modality.task == IMAGES:
+        suited, advice = ["images"], "a folder of images"
+    elif modality.causal:
+        suited, advice = ["text", SELF], "a text file, or `self`"
+    else:
+        suited, advice = ["text"], "a text file"
+    if kind not in suited:
+        raise TensorbitError(f"{setting} does not suit {network.label}, which {modality.purpose}. Set it to {advice}.")

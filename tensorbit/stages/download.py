@@ -1,24 +1,54 @@
-"""Fetch the weights, and record what the source is."""
+"""The stages that fetch from the Hub: the model, and a data set."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from tensorbit.artifacts import file_digest, write_json
+from tensorbit.artifacts import file_digest
 from tensorbit.models.source import open_source
+from tensorbit.pipeline.definitions import DatasetSettings, DownloadSettings
+from tensorbit.pipeline.inputs import dataset_files
+from tensorbit.planning.inventory import TensorShape
+from tensorbit.provenance import HashedFile, ListedFile, Source
+from tensorbit.records import Record
+from tensorbit.stages.context import JobContext
 
 
-def download(manifest: Path, source: dict[str, Any], model: Path, licence_files: dict[str, Any] | None = None) -> None:
-    """`model` is a user's own folder, or the one to fill from the Hub."""
-    if source["revision"]:
+class Manifest(Record):
+    """source.json"""
+
+    source: Source
+    tensors: dict[str, TensorShape]
+
+
+def download(job: JobContext[DownloadSettings]) -> None:
+    """Fetch the weights, unless they are the user's own, and record what they are."""
+    identity = job.settings.source
+    folder = job.source
+    if identity.revision:
         from tensorbit import hub
 
-        hub.Repository(source["name"], source["revision"]).fetch_all(source["files"] | (licence_files or {}), model)
-    files = {
-        name: {
-            "size": listed["size"],
-            "sha256": listed["etag"] if len(listed["etag"]) == 64 else file_digest(model / name),
-        }
-        for name, listed in source["files"].items()
-    }
-    tensors = {name: {"dtype": entry.dtype, "shape": entry.shape} for name, entry in open_source(model).entries.items()}
-    write_json(manifest, {"source": {**source, "files": files}, "tensors": tensors})
+        folder = job.output.with_name("files")
+        wanted = identity.files | job.request.model.licence_files
+        hub.Repository(identity.name, identity.revision).fetch_all(wanted, folder)
+    files = {name: _hashed(folder / name, listed) for name, listed in identity.files.items()}
+    entries = open_source(folder).entries
+    manifest = Manifest(
+        source=Source(name=identity.name, revision=identity.revision, files=files),
+        tensors={name: TensorShape(dtype=entry.dtype, shape=entry.shape) for name, entry in entries.items()},
+    )
+    manifest.write(job.output / "source.json")
+
+
+def _hashed(path: Path, listed: ListedFile) -> HashedFile:
+    return HashedFile(size=listed.size, sha256=listed.etag if listed.etag_is_sha256 else file_digest(path))
+
+
+def dataset(job: JobContext[DatasetSettings]) -> None:
+    from tensorbit.hub import datasets
+
+    text = job.settings.text
+    address = datasets.parse(str(text.address))
+    repository = replace(address.repository, revision=str(text.revision))
+    files = text.files or {str(address.file): ListedFile.model_validate(text.as_json())}
+    for name, (file, listed) in zip(dataset_files(text), sorted(files.items()), strict=True):
+        repository.fetch(file, listed, job.output / name)

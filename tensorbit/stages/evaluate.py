@@ -1,28 +1,56 @@
-"""Compare the compressed model with the dense one: on the held-out windows, and in speed."""
+"""The stages that hold the compressed model against the dense one: on the held-out windows, and on the probes."""
 
-from pathlib import Path
-
+from tensorbit.artifacts import digest
+from tensorbit.data.probes import load_probes
+from tensorbit.errors import TensorbitError, say
+from tensorbit.evaluate.answers import ask
 from tensorbit.evaluate.divergence import divergence
 from tensorbit.evaluate.speed import decoding_speeds
+from tensorbit.formats.arrays import save_array
 from tensorbit.formats.container import Container
 from tensorbit.matmul import tf32
 from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
+from tensorbit.pipeline.definitions import AnswerSettings
 from tensorbit.provenance import WindowsResult
 from tensorbit.runtime.runner import Runner
-from tensorbit.stages.loading import load_tensor, open_network
+from tensorbit.stages.context import JobContext
+from tensorbit.stages.loading import load_tensor, load_windows, open_network, source_network
 
 
 @tf32()
-def evaluate(
-    model: Path, container: Path, windows: Path, text: Path, final: Path, quality: Path, device: str, threads: int
-) -> None:
-    samples = load_tensor(windows)
-    dense = Streamer(open_network(open_source(model), device, exact=True), samples)
-    compressed = Streamer(open_network(Container(container), device, exact=True), samples)
-    result = divergence(dense, load_tensor(final), compressed, WindowsResult.read(text).labels)
+def baseline(job: JobContext) -> None:
+    """Save the dense model's last hidden states on the held-out windows, once for all recipes."""
+    streamer = Streamer(source_network(job, exact=True), load_windows(job))
+    save_array(job.output / "final.part", streamer.through("dense evaluation"))
+
+
+@tf32()
+def evaluate(job: JobContext) -> None:
+    """Compare model.tbm with the dense model on those windows, and time both."""
+    container = job.input("model", "model.tbm")
+    samples = load_windows(job)
+    dense = Streamer(source_network(job, exact=True), samples)
+    dense_final = load_tensor(job.input("baseline", "final.part"))
+    compressed = Streamer(open_network(Container(container), job.device, exact=True), samples)
+    labels = WindowsResult.read(job.input("windows", "windows.json")).labels
+    result = divergence(dense, dense_final, compressed, labels)
     if result.is_language_model:
-        runners = [Runner(open_source(model), threads=threads), Runner(Container(container), threads=threads)]
+        runners = [Runner(store, threads=job.threads) for store in (open_source(job.source), Container(container))]
         dense_speed, speed = decoding_speeds(runners)
-        result = result.replace(dense_tokens_per_second=dense_speed, tokens_per_second=speed, threads=threads)
-    result.write(quality)
+        result = result.replace(dense_tokens_per_second=dense_speed, tokens_per_second=speed, threads=job.threads)
+    result.write(job.output / "quality.json")
+
+
+def answer(job: JobContext[AnswerSettings]) -> None:
+    """Put the probes to model.tbm, or to the dense model."""
+    probes = load_probes(job.request.probes)
+    if digest(probes) != job.settings.probes:
+        raise TensorbitError(f"{job.request.probes} changed during the run. Run the same command again.")
+    if job.has("model"):
+        result = ask(open_network(Container(job.input("model", "model.tbm")), job.device), probes, "probes")
+    else:
+        result = ask(source_network(job), probes, "dense probes")
+    if result.skipped:
+        say(f"The probes are skipped: {result.skipped}.")
+    result.write(job.output / "answers.json")

@@ -1,14 +1,13 @@
-"""Run a rule's stage: under its lock, on its own GPU, in the work folder, ending with its receipt."""
+"""Run a rule's job: under its lock, on its own GPU, in the work folder, ending with its receipt."""
 
-import importlib
-import inspect
+import faulthandler
 import logging
 import os
 import platform
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,102 +17,126 @@ from tensorbit.artifacts import holding, link, stamp, try_lock, wait_for_lock
 from tensorbit.devices import visible_gpus
 from tensorbit.errors import LOG, DiskFull, TensorbitError, explained, first_line
 from tensorbit.machine import peak_bytes
-from tensorbit.pipeline import integrity
+from tensorbit.pipeline import events, integrity
+from tensorbit.pipeline.events import State
 from tensorbit.pipeline.integrity import RECEIPT
-from tensorbit.pipeline.keys import Job
-from tensorbit.stages.work import Work
-from tensorbit.storage import WORK, Folder, as_given, open_results
-
-DISK_FULL = 75  # an exit status, for when not even the message can be written
+from tensorbit.pipeline.request import RuleRequest, Watched
+from tensorbit.stages.context import JobContext
+from tensorbit.storage import WORK, Folder, open_results
 
 
-def run_rule(rule: Any) -> int:
-    """`rule` is the object that Snakemake gives a script. Returns the exit status."""
-    order = rule.params.job
-    job, results = Job(**order["job"]), open_results(order["results"], Path(order["copies"]))
-    logging.raiseExceptions, log = False, logging.FileHandler(rule.log[0], encoding="utf-8", delay=True)
-    LOG.addHandler(log)
-    try:
-        with explained():
-            Path(rule.log[0]).touch()
-            with holding(wait_for_lock(results.root / WORK / f"{job.folder}.lock")):
-                _produce(rule, job, results)
-        return 0
-    except KeyboardInterrupt:
-        return 130
-    except DiskFull:
-        return DISK_FULL
-    except Exception as error:
-        message = str(error)
-        if not isinstance(error, TensorbitError):
+def run_rule(snakemake: Any) -> int:
+    """`snakemake` is the object that Snakemake gives a script. Returns the exit status."""
+    run = RuleRun(snakemake)
+    log_file = Path(snakemake.log[0])
+    with _logging_to(log_file):
+        try:
+            with explained():
+                log_file.touch()
+                with holding(wait_for_lock(run.work.root / f"{run.job.folder}.lock")), run.announced():
+                    run.produce()
+        except KeyboardInterrupt:
+            run.announce(State.INTERRUPTED)
+        except DiskFull:
+            run.announce(State.DISK_FULL)
+        except TensorbitError as error:
+            run.announce(State.FAILED, str(error))
+        except Exception as error:
             LOG.warning("%s", traceback.format_exc())
-            message = f"{job.stage} failed: {type(error).__name__}: {first_line(error)}. {rule.log[0]} has the details."
-        LOG.warning("error: %s", message)
-        integrity.error_file(results, job.folder).write_text(message, "utf-8", "backslashreplace")
-        return 1
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            run.announce(State.FAILED, f"{run.job.stage} failed: {cause}. {log_file} has the details.")
+        else:
+            return 0
+    return 1
+
+
+@contextmanager
+def _logging_to(file: Path) -> Iterator[None]:
+    logging.raiseExceptions = False  # the disk may be full
+    handler = logging.FileHandler(file, encoding="utf-8", delay=True)
+    LOG.addHandler(handler)
+    try:
+        yield
     finally:
-        LOG.removeHandler(log)
+        LOG.removeHandler(handler)
         with suppress(OSError):
-            log.close()
+            handler.close()
 
 
-def _produce(rule: Any, job: Job, results: Folder) -> None:
-    """Only links files if the work folder has them all, so a twin that a killed controller left is harmless."""
-    began, work, facts = time.monotonic(), Folder(results.root / WORK), integrity.expected(results, job)
-    outputs = [_name(rule, path) for path in rule.output]
-    for name in (name for output in outputs for name in results.names(f"{WORK}/{output}")):
-        results.fetch(name)  # what another machine finished
+class RuleRun:
+    """Files are named by their paths under the results."""
 
-    def files() -> list[str]:
-        found = [name for output in outputs for name in work.names(output)]
-        return [name for name in found if not name.endswith((f"/{RECEIPT}", ".tmp"))]
+    def __init__(self, snakemake: Any) -> None:
+        self.rule = RuleRequest.model_validate(snakemake.params.job)
+        self.job = self.rule.request.job
+        self.results = open_results(self.rule.results, Path(self.rule.copies))
+        self.work = Folder(self.results.root / WORK)
+        self.threads = snakemake.threads
+        self.inputs = [os.path.relpath(path, self.rule.rule_prefix) for path in snakemake.input]
+        self.outputs = [os.path.relpath(path, self.rule.rule_prefix) for path in snakemake.output]
 
-    receipt = integrity.read_receipt(work, job.folder)
-    if receipt and not integrity.is_current(receipt, facts):
-        integrity.drop_work(results, outputs)
-    if not integrity.is_current(receipt, facts) or any(integrity.unsound(work, receipt)):
-        for leftover in (work.root / job.folder).glob(".*.tmp"):
-            leftover.unlink()
-        _call_stage(rule, job, results)
-        measured = {"seconds": time.monotonic() - began, "peak_bytes": peak_bytes()}
-        integrity.issue_receipt(work, job.folder, files(), facts | measured)
-    for name in (*files(), f"{job.folder}/{RECEIPT}"):
-        link(work.root / name, results.root / name)
+    def announce(self, state: State, message: str = "") -> None:
+        if message:
+            LOG.warning("error: %s", message)
+        with suppress(OSError):  # the controller finds a full disk itself
+            events.announce(self.results, self.job.folder, state, message)
 
+    @contextmanager
+    def announced(self) -> Iterator[None]:
+        """Tell the controller that the job runs, and where it was if it crashes."""
+        events.announce(self.results, self.job.folder, State.RUNNING)
+        with events.event_file(self.results, self.job.folder, State.RUNNING).open("a") as crash_report:
+            faulthandler.enable(crash_report)
+            try:
+                yield
+            finally:
+                faulthandler.disable()
+        events.forget(self.results, self.job.folder)
 
-def _call_stage(rule: Any, job: Job, results: Folder) -> None:
-    """The stage's arguments are the rule's named inputs, outputs and params."""
-    order = rule.params.job
-    gpus = claim_gpus(results.root / WORK, order["gpus"]) if order["gpus"] else []
-    work = Work(_watched(rule, job, results), results)
-    stage = getattr(importlib.import_module(f"tensorbit.stages.{job.stage}"), job.stage)
-    given = _paths(rule.input, as_given) | _paths(rule.output, lambda path: results.root / WORK / _name(rule, path))
-    given |= {**dict(rule.params.items()), "threads": rule.threads, "work": work}
-    wanted = inspect.signature(stage).parameters  # an input that it does not name only has to come first
-    work.run(lambda: stage(**{key: value for key, value in given.items() if key in wanted}))
-    for gpu in gpus:
-        gpu.release()
+    def produce(self) -> None:
+        """If the work folder has all the files, only link them. So a twin from a killed controller is harmless."""
+        began = time.monotonic()
+        for output in self.outputs:
+            for name in self.results.names(f"{WORK}/{output}"):
+                self.results.fetch(name)  # what another machine finished
+        origin = integrity.current_origin(self.results, self.job)
+        receipt = integrity.read_receipt(self.work, self.job.folder)
+        if receipt and not receipt.is_from(origin):
+            integrity.drop_work(self.results, self.outputs)
+            receipt = None
+        if receipt is None or not integrity.is_sound(self.work, receipt):
+            for leftover in (self.work.root / self.job.folder).glob(".*.tmp"):
+                leftover.unlink()
+            self.call_stage()
+            seconds = time.monotonic() - began
+            integrity.issue_receipt(self.work, self.job.folder, self._files(), origin, seconds, peak_bytes())
+        for name in (*self._files(), f"{self.job.folder}/{RECEIPT}"):
+            link(self.work.root / name, self.results.root / name)
 
+    def _files(self) -> list[str]:
+        """What the job has written in the work folder."""
+        names = [name for output in self.outputs for name in self.work.names(output)]
+        return [name for name in names if not name.endswith((f"/{RECEIPT}", ".tmp"))]
 
-def _name(rule: Any, path: str) -> str:
-    return os.path.relpath(path, rule.params.job["seen"])
+    def call_stage(self) -> None:
+        gpus = claim_gpus(self.work.root, self.rule.gpus) if self.rule.gpus else []
+        output = self.work.root / self.job.folder
+        JobContext(self.rule.request, self.results, output, self.threads, self._watched()).run()
+        for gpu in gpus:
+            gpu.release()
 
-
-def _paths(files: Any, place: Callable[[str], Path]) -> dict[str, Any]:
-    return {
-        key: place(item) if isinstance(item, str) else list(map(place, item)) for key, item in files.items() if item
-    }
-
-
-def _watched(rule: Any, job: Job, results: Folder) -> dict[Path, tuple[list[int], str]]:
-    """The files that this job reads, and no others."""
-    watched = {Path(path): (then, sha256) for path, (then, sha256) in rule.params.job["own"].items()}
-    declared = tuple(f"{_name(rule, path)}/" for path in rule.input)
-    for folder in {*job.needs.values(), *job.after.values()}:
-        for name, sha256 in integrity.read_receipt(results, folder).get("files", {}).items():
-            if f"{name}/".startswith(declared):
-                watched[results.root / name] = stamp(results.fetch(name)), sha256
-    return watched
+    def _watched(self) -> dict[Path, Watched]:
+        """The files that this job reads, and no others."""
+        watched = {Path(path): before for path, before in self.rule.request.user_files.items()}
+        declared = tuple(f"{name}/" for name in self.inputs)
+        for folder in set(self.job.reads.values()):
+            receipt = integrity.read_receipt(self.results, folder)
+            if receipt is None:
+                continue
+            for name, sha256 in receipt.files.items():
+                if f"{name}/".startswith(declared):
+                    watched[self.results.root / name] = Watched(list(stamp(self.results.fetch(name))), sha256)
+        return watched
 
 
 def claim_gpus(locks: Path, count: int = 1) -> list[BaseFileLock]:

@@ -1,188 +1,210 @@
-"""Prune one shard: a range of blocks, each stored in a part of its own as soon as it is done.
+"""Compress one shard: a range of blocks, each stored in a part of its own as soon as it is done.
 
 A killed job goes on after its last part. It brings the hidden states back by running the finished blocks
-forward from the latest snapshot, which is rare, since a large model's states take gigabytes.
+forward from the latest snapshot. Snapshots are rare, since a large model's states take gigabytes.
 """
 
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 
 import tensorbit
-from tensorbit.artifacts import read_json, write_json
-from tensorbit.compress.block import BlockPruner, Settings, Solved, by_magnitude, relax
-from tensorbit.compress.selection import Form, dense_reasons, forms, tables
+from tensorbit.compress.block import BlockPruner, Settings, relax
+from tensorbit.compress.inventory import layer_forms
+from tensorbit.compress.levels import round_to_nearest
+from tensorbit.compress.solved import Solved, by_magnitude
 from tensorbit.compress.storing import store_by_magnitude, store_solved, store_table
 from tensorbit.compress.strategies import strategy_of
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.arrays import save_arrays
 from tensorbit.formats.container import Container
-from tensorbit.formats.writer import write_container
+from tensorbit.formats.writer import Writer, write_container
 from tensorbit.machine import release_freed_pages
 from tensorbit.matmul import linear
-from tensorbit.models.layers import Layer, read_matrix
-from tensorbit.models.network import OUTSIDE, Network, Product
-from tensorbit.models.source import open_source
+from tensorbit.models.layers import Layer, read_matrix, read_tensors
+from tensorbit.models.network import OUTSIDE, Product
 from tensorbit.models.streaming import Streamer
-from tensorbit.pattern import parse_sparsity
+from tensorbit.pipeline.definitions import ShardSettings
+from tensorbit.planning.plan import Form
 from tensorbit.progress import Progress
-from tensorbit.stages.loading import Shards, load_gradient, load_tensor, open_network, shard_blocks
-from tensorbit.stages.work import Work
+from tensorbit.provenance import LayerResult, Provenance, WindowsResult
+from tensorbit.stages.context import JobContext
+from tensorbit.stages.download import Manifest
+from tensorbit.stages.loading import load_gradient, load_tensor, load_windows, shard_blocks, source_network
+from tensorbit.stages.parts import ShardIndex
 
-SNAPSHOT_SECONDS = 120.0
+SNAPSHOT_SECONDS = 120.0  # at least, between two
+SNAPSHOT_PAUSE = 30  # likewise, in units of a snapshot's own time
 
 
-def prune(
-    model: Path,
-    manifest: Path,
-    parts: Path,
-    recipe: dict[str, Any],
-    shards: Shards,
-    shard: int,
-    device: str,
-    work: Work,
-    windows: Path | None = None,
-    text: Path | None = None,
-    states: Path | None = None,
-    gradients: Path | None = None,
-    harm: Path | None = None,
-) -> None:
-    """`text` describes the `windows`. A strategy needs only some of the optional inputs."""
-    network = open_network(open_source(model), device)
-    provenance = {
-        "tensorbit": tensorbit.__version__,
-        "source": read_json(manifest)["source"],
-        "recipe": recipe,
-        "calibration": read_json(text)["record"] if text else None,
-        "tied": network.tied_copies(),
-        **({"towers": network.tower_weights()} if network.towers else {}),
-    }
-    blocks = shard_blocks(shards, len(network.blocks))[shard]
-    job = _Shard(
-        network, blocks, provenance, parts, work, windows, states, gradients, read_json(harm) if harm else None
-    )
-    wanted = [*([OUTSIDE] if shard == 0 else []), *blocks]
-    finished = next((index for index, part in enumerate(wanted) if not job.load(job.path(part))), len(wanted))
+def prune(job: JobContext[ShardSettings]) -> None:
+    shard = _Shard(job)
+    label = f"prune shard {job.settings.shard}"
+    parts = list(shard.blocks)
+    if job.settings.shard == 0:
+        parts.insert(0, OUTSIDE)
+    finished = 0
+    while finished < len(parts) and shard.open_finished(shard.path(parts[finished])):
+        finished += 1
     if finished:
-        say(f"prune shard {shard}: keeping {finished} of {len(wanted)} finished parts.")
-    progress = Progress(f"prune shard {shard}", len(wanted), finished)
-    for part in wanted[finished:]:
-        job.prune(part)
+        say(f"{label}: keeping {finished} of {len(parts)} finished parts.")
+    progress = Progress(label, len(parts), finished)
+    for part in parts[finished:]:
+        shard.compress(part)
         release_freed_pages()
         progress.advance()
-    job.snapshot.unlink(missing_ok=True)
-    write_json(parts / "shard.json", {"parts": [job.path(part).name for part in wanted]})
+    shard.snapshot.unlink(missing_ok=True)
+    ShardIndex(parts=[shard.path(part).name for part in parts]).write(job.output / "shard.json")
 
 
 @dataclass
-class _Shard:
-    network: Network
-    blocks: range
-    provenance: dict[str, Any]
-    folder: Path
-    work: Work
-    windows: Path | None
-    states: Path | None
-    gradients: Path | None
-    harm: dict[str, float] | None
+class _Streams:
+    """The hidden states of the calibration windows, at the input of the next block."""
 
-    def __post_init__(self) -> None:
-        self.recipe = recipe = self.provenance["recipe"]
-        self.strategy = strategy_of(recipe["method"], recipe.get("strategy"))
-        self.pattern = parse_sparsity(recipe["sparsity"])
-        self.reasons = dense_reasons(self.network, self.pattern, recipe["ignore"], recipe["keep_dense"], self.harm)
-        self.forms = forms(self.network, self.pattern, recipe.get("bits"), self.reasons)
-        self.tables = tables(self.network)
-        self.snapshot = self.folder / "snapshot.part"
-        self.streamer: Streamer | None = None
+    dense: Tensor
+    compressed: Tensor
+    next_snapshot: float
+
+
+class _Shard:
+    """A part is a block's number, or OUTSIDE."""
+
+    def __init__(self, job: JobContext[ShardSettings]) -> None:
+        settings = job.settings
+        self.job = job
+        self.recipe = settings.recipe
+        self.plan = job.plan()
+        self.strategy = strategy_of(self.recipe.method, self.recipe.strategy)
+        self.network = source_network(job)
+        self.blocks = shard_blocks(settings.shards, len(self.network.blocks))[settings.shard]
+        self.provenance = self._provenance()
+        self.snapshot = job.output / "snapshot.part"
+        self.streams: _Streams | None = None
+
+    def _provenance(self) -> Provenance:
+        calibration = None
+        if self.job.has("windows"):
+            calibration = WindowsResult.read(self.job.input("windows", "windows.json")).record
+        provenance = Provenance(
+            tensorbit=tensorbit.__version__,
+            source=Manifest.read(self.job.input("source", "source.json")).source,
+            recipe=self.recipe,
+            calibration=calibration,
+            tied=self.network.tied_copies(),
+        )
+        return provenance.replace(towers=self.network.tower_weights()) if self.network.towers else provenance
+
+    @cached_property
+    def streamer(self) -> Streamer:
+        return Streamer(self.network, load_windows(self.job))
 
     def path(self, part: int) -> Path:
-        return self.folder / ("outside.part" if part == OUTSIDE else f"block-{part}.part")
+        return self.job.output / ("outside.part" if part == OUTSIDE else f"block-{part}.part")
 
-    def load(self, path: Path) -> Container | None:
+    def _marks(self, **more: object) -> dict[str, object]:
+        """The provenance of one of this job's files."""
+        return {**self.provenance.as_json(), "plan": self.plan.digest, **more}
+
+    def open_finished(self, path: Path) -> Container | None:
         """A file that an earlier attempt finished, from the same inputs."""
         with suppress(OSError, TensorbitError):
-            found = Container(path)
-            found.check_bytes()
-            if all(found.provenance.get(key) == value for key, value in self.provenance.items()):
-                return found
+            earlier = Container(path)
+            earlier.check_bytes()
+            marks = {"plan": self.plan.digest, **earlier.provenance}  # a release without plans followed the settings
+            if all(marks.get(key) == value for key, value in self._marks().items()):
+                return earlier
         return None
 
-    def prune(self, part: int) -> None:
+    def compress(self, part: int) -> None:
         network = self.network
-        layers = [] if part == OUTSIDE else network.layers(part)
-        chosen = {layer: self.forms[layer] for layer in layers if layer in self.forms}
         network.require_finite(part)
-        solving = self.strategy.calibrated and part != OUTSIDE
-        solved = self._solve(part, chosen) if solving else {}
-        if not solving and "bits" in self.recipe:
-            solved = {layer: by_magnitude(network.matrix(layer), form) for layer, form in chosen.items()}
-        with write_container(
-            self.path(part), {**self.provenance, "part": [part + 2, len(network.blocks) + 1]}
-        ) as writer:
-            if solved or not self.pattern:
-                store_solved(writer, network, solved, chosen)
-                errors = {layer: result.error for layer, result in solved.items()}
+        layers = [] if part == OUTSIDE else network.layers(part)
+        forms = layer_forms(self.plan, layers)
+        solved = self._solve(part, forms)
+        place = [part - OUTSIDE + 1, len(network.blocks) + 1]  # its number from 1, and how many there are
+        with write_container(self.path(part), self._marks(part=place)) as writer:
+            store_solved(writer, network, solved, forms)
+            errors = {layer: result.error for layer, result in solved.items()}
+            errors |= store_by_magnitude(writer, network, {x: form for x, form in forms.items() if x not in solved})
+            self._store_the_rest(writer, part, stored={name for layer in forms for name in layer.sources})
+            notes = {layer: result.note for layer, result in solved.items()}
+            results = [self._result(part, layer, errors.get(layer), notes.get(layer)) for layer in layers]
+            writer.provenance["layers"] = [result.as_json() for result in results]
+            self.job.confirm_inputs()
+        self.job.keep(self.path(part))
+        if self.streams and part + 1 in self.blocks and time.monotonic() > self.streams.next_snapshot:
+            self._save_snapshot(self.streams, part + 1)
+
+    def _solve(self, part: int, forms: dict[Layer, Form]) -> dict[Layer, Solved]:
+        """Layers that are only pruned by magnitude are left out: packing does that."""
+        if part == OUTSIDE or not self.strategy.calibrated:
+            rounded = {layer: form for layer, form in forms.items() if form.number_format}
+            return {layer: by_magnitude(self.network.matrix(layer), form) for layer, form in rounded.items()}
+        if self.streams is None:
+            self.streams = self._restore(part)
+        settings = Settings(self.strategy, self.recipe.damping, self.recipe.seed)
+        gradient = load_gradient(self.job, part) if self.strategy.gradients else None
+        with self.network.loaded(part):
+            pruner = BlockPruner(self.streamer, part, forms, settings)
+            return pruner.run(self.streams.dense, self.streams.compressed, gradient)
+
+    def _store_the_rest(self, writer: Writer, part: int, stored: set[str]) -> None:
+        """The tables, and all that is copied."""
+        network = self.network
+        for name, home in network.tensor_parts().items():
+            if home != part or name in stored or name in self.provenance.tied:
+                continue
+            if number_format := self.plan.tensors[name].number_format:
+                table = read_tensors(network.store, [name], network.device).reshape(network.store.entries[name].matrix)
+                store_table(writer, network, name, round_to_nearest(table, number_format))
             else:
-                errors = store_by_magnitude(writer, network, list(chosen), self.pattern)
-            skipped = {*self.provenance["tied"], *(name for layer in chosen for name in layer.sources)}
-            for name, home in network.tensor_parts().items():
-                if home == part and name not in skipped:
-                    bits = self.recipe.get("table_bits") if name in self.tables else None
-                    store_table(writer, network, name, bits) if bits else writer.copy(network.store, name)
-            notes = self.reasons | {layer: result.note for layer, result in solved.items() if result.note}
-            writer.provenance["layers"] = [self._row(part, x, errors.get(x), notes.get(x, "")) for x in layers]
-            self.work.confirm()
-        self.work.keep(self.path(part))
-        if solving and part + 1 in self.blocks and time.monotonic() > self.next_snapshot:
-            self._save_snapshot(part + 1)
+                writer.copy(network.store, name)
 
-    def _row(self, block: int, layer: Layer, error: float | None, note: str) -> dict[str, Any]:
-        short = layer.name.removeprefix(f"{self.network.prefix}.{block}.")
-        facts = {"block": block, "layer": short, "tensors": layer.sources, "weights": layer.count}
-        pattern, bits = self.forms.get(layer, (None, None))
-        return {**facts, "pruned": bool(pattern), **({"bits": bits} if bits else {}), "error": error, "note": note}
+    def _result(self, block: int, layer: Layer, error: float | None, note: str | None) -> LayerResult:
+        form = self.plan.tensors[layer.sources[0]]
+        result = LayerResult(
+            block=block,
+            layer=layer.name.removeprefix(f"{self.network.prefix}.{block}."),
+            tensors=list(layer.sources),
+            weights=layer.count,
+            pruned=form.pattern is not None,
+            error=error,
+            note=note or self.plan.dense_reasons.get(layer.sources[0], ""),
+        )
+        return result.replace(bits=form.bits) if form.number_format else result
 
-    def _solve(self, block: int, chosen: dict[Layer, Form]) -> dict[Layer, Solved]:
-        if self.streamer is None:
-            self.streamer = self._restore(block)
-        settings = Settings(self.strategy, self.recipe["damping"], self.recipe["seed"])
-        gradient = load_gradient(self.gradients, block) if self.strategy.gradients else None
-        with self.network.loaded(block):
-            return BlockPruner(self.streamer, block, chosen, settings).run(self.dense, self.pruned, gradient)
-
-    def _restore(self, block: int) -> Streamer:
+    def _restore(self, block: int) -> _Streams:
         """Bring both streams to the input of `block`."""
-        assert self.windows is not None and self.states is not None
-        streamer, start = Streamer(self.network, load_tensor(self.windows)), self.blocks.start
-        snapshot = self.load(self.snapshot)
+        dense = self.streamer.empty_states()
+        compressed = self.streamer.empty_states()
+        snapshot = self.open_finished(self.snapshot)
         if snapshot and snapshot.provenance["block"] <= block:
             start = snapshot.provenance["block"]
-            self.dense, self.pruned = (
-                streamer.empty_states().copy_(torch.from_numpy(snapshot.read(name))) for name in ("dense", "pruned")
-            )
+            dense.copy_(torch.from_numpy(snapshot.read("dense")))
+            compressed.copy_(torch.from_numpy(snapshot.read("pruned")))
         else:
-            self.dense = streamer.empty_states().copy_(load_tensor(self.states / f"states-{start}.part"))
-            self.pruned = streamer.empty_states().copy_(self.dense)
+            start = self.blocks.start
+            dense.copy_(load_tensor(self.job.input("states", f"states-{start}.part")))
+            compressed.copy_(dense)
         for done in range(start, block):
-            streamer.run(done, self.dense)
+            self.streamer.run(done, dense)
             with self.network.loaded(done, partial(self._stored_product, Container(self.path(done)))):
-                streamer.advance(done, self.pruned)
-            relax(streamer, self.pruned, self.dense)
-        self.next_snapshot = time.monotonic() + SNAPSHOT_SECONDS
-        return streamer
+                self.streamer.advance(done, compressed)
+            relax(self.streamer, compressed, dense)
+        return _Streams(dense, compressed, time.monotonic() + SNAPSHOT_SECONDS)
 
     def _stored_product(self, part: Container, layer: Layer) -> Product:
         weight = read_matrix(part, layer, self.network.device).to(self.network.precision)
         return partial(linear, weight=weight, bias=layer.bias)
 
-    def _save_snapshot(self, block: int) -> None:
+    def _save_snapshot(self, streams: _Streams, block: int) -> None:
         began = time.monotonic()
-        save_arrays(self.snapshot, {"dense": self.dense, "pruned": self.pruned}, {**self.provenance, "block": block})
-        self.work.keep(self.snapshot)
-        self.next_snapshot = time.monotonic() + max(SNAPSHOT_SECONDS, 30 * (time.monotonic() - began))
+        save_arrays(self.snapshot, {"dense": streams.dense, "pruned": streams.compressed}, self._marks(block=block))
+        self.job.keep(self.snapshot)
+        ended = time.monotonic()
+        streams.next_snapshot = ended + max(SNAPSHOT_SECONDS, SNAPSHOT_PAUSE * (ended - began))

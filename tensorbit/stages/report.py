@@ -1,77 +1,81 @@
-"""Gather a recipe's results into one page, its tables and a summary for the terminal."""
+"""The stages that gather results: one recipe's into a report, and those of a sweep into a comparison."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-from tensorbit.artifacts import read_json, read_sealed, write_bytes
-from tensorbit.evaluate.results import Answers, Quality, SmokeResult
+from tensorbit.artifacts import read_json, write_bytes
+from tensorbit.evaluate.results import Answers, Headline, Quality, SmokeResult
 from tensorbit.evaluate.verdict import Assessment
 from tensorbit.formats.container import Container
+from tensorbit.pipeline.definitions import MERGE, ReportSettings
+from tensorbit.pipeline.integrity import read_receipt
+from tensorbit.pipeline.texts import CALIBRATION, EVALUATION
 from tensorbit.provenance import LayerResult, Provenance, WindowsResult
 from tensorbit.report.findings import Findings, JobCost
 from tensorbit.report.page import render_page
 from tensorbit.report.summary import run_summary
+from tensorbit.report.sweep import SweepRow, render_sweep, sweep_summary, sweep_table, with_pick
 from tensorbit.report.tables import run_tables, write_table
+from tensorbit.stages.context import JobContext
 
 
-def report(
-    container: Path,
-    layers: Path,
-    smoke: Path,
-    quality: Path,
-    evaluation: Path,
-    page: Path,
-    summary: Path,
-    headline: Path,
-    tables: list[Path],
-    receipts: list[str],
-    max_kl: float | None,
-    min_kept: float | None,
-    calibration: Path | None = None,
-    dense_answers: Path | None = None,
-    answers: Path | None = None,
-) -> None:
-    """Each of `tables` is named for what it holds. `receipts` give each job's time and memory."""
+def report(job: JobContext[ReportSettings]) -> None:
+    """One page, its tables, and a summary for the terminal."""
+    findings = _findings(job)
+    for name, table in run_tables(findings).items():
+        write_table(job.output / f"{name}.tsv", table)
+    findings.headline().write(job.output / "headline.json")
+    write_bytes(job.output / "summary.txt", run_summary(findings).encode())
+    write_bytes(job.output / "report.html", render_page(findings).encode())
+
+
+def _findings(job: JobContext[ReportSettings]) -> Findings:
+    container = job.input("model", "model.tbm")
     provenance = Provenance.model_validate(Container(container).provenance)
-    measured = Quality.read(quality)
+    quality = Quality.read(job.input("evaluate", "quality.json"))
     assessment = Assessment(
-        quality=measured,
-        dense_answers=_read_answers(dense_answers, measured),
-        compressed_answers=_read_answers(answers, measured),
+        quality=quality,
+        dense_answers=_read_answers(job, "dense answers", quality),
+        compressed_answers=_read_answers(job, "answers", quality),
         recipe=provenance.recipe,
-        max_kl=max_kl,
-        min_kept=min_kept,
+        max_kl=job.settings.max_kl,
+        min_kept=job.settings.min_kept,
     )
-    text_files = {"calibration": calibration, "evaluation": evaluation}
-    findings = Findings(
+    merged = "start" if job.has("start") else "model"  # a distilled model starts from the merged one
+    uses = [use for use in (CALIBRATION, EVALUATION) if job.has(use)]
+    return Findings(
         provenance=provenance,
+        plan=job.plan(),
         file_bytes=container.stat().st_size,
         assessment=assessment,
-        smoke=SmokeResult.read(smoke),
-        layers=[LayerResult.model_validate(row) for row in read_json(layers)],
-        texts={use: WindowsResult.read(path) for use, path in text_files.items() if path},
-        jobs=list(_job_costs(receipts)),
+        smoke=SmokeResult.read(job.input("smoke", "smoke.json")),
+        layers=[LayerResult.model_validate(row) for row in read_json(job.input(merged, "layers.json"))],
+        texts={use: WindowsResult.read(job.input(use, "windows.json")) for use in uses},
+        jobs=list(_job_costs(job)),
     )
-    tables_by_name = run_tables(findings)
-    for path in tables:
-        write_table(path, tables_by_name[path.stem])
-    findings.headline().write(headline)
-    write_bytes(summary, run_summary(findings).encode())
-    write_bytes(page, render_page(findings).encode())
 
 
-def _read_answers(path: Path | None, quality: Quality) -> Answers:
-    """There is no file if the run had no probes to ask."""
-    if path:
-        return Answers.read(path)
+def _read_answers(job: JobContext, role: str, quality: Quality) -> Answers:
+    if job.has(role):
+        return Answers.read(job.input(role, "answers.json"))
     return Answers(skipped="`probes` is none" if quality.is_language_model else "the model writes no text")
 
 
-def _job_costs(receipts: list[str]) -> Iterator[JobCost]:
-    for path in map(Path, dict.fromkeys(receipts)):
-        receipt = read_sealed(path)
-        if not receipt:
-            continue
-        # A job's folder is its name and its key, as in prune-1-ff72f53b5aa8. Merge's is named for the recipe.
-        name = "merge" if receipt["stage"] == "merge" else path.parent.name.rpartition("-")[0]
-        yield JobCost(name, receipt["seconds"], receipt["peak_bytes"])
+def _job_costs(job: JobContext) -> Iterator[JobCost]:
+    for folder in job.request.ancestors:
+        if receipt := read_receipt(job.results, folder):
+            # A job's folder is its name and its key, as in prune-1-ff72f53b5aa8. Merge's is named for the recipe.
+            name = MERGE.name if receipt.stage == MERGE.name else Path(folder).name.rpartition("-")[0]
+            yield JobCost(name, receipt.seconds, receipt.peak_bytes)
+
+
+def compare(job: JobContext) -> None:
+    """One table and one page for all the recipes of a sweep."""
+    rows = []
+    for number, path in enumerate(job.inputs("report", "headline.json"), 1):
+        recipe_folder = path.parent.parent
+        rows.append(SweepRow(number, Headline.read(path), recipe_folder.name))
+    rows = with_pick(rows)
+    write_bytes(job.output / "summary.txt", sweep_summary(rows).encode())
+    write_table(job.output / "comparison.tsv", sweep_table(rows))
+    write_bytes(job.output / "comparison.html", render_sweep(rows).encode())

@@ -22,12 +22,14 @@ from tensorbit.models import tasks
 from tensorbit.models.modality import Modality
 from tensorbit.models.skeleton import plain_model
 from tensorbit.pattern import SPAN
+from tensorbit.pipeline.definitions import SmokeSettings
 from tensorbit.runtime.engine import replay
 from tensorbit.runtime.generation import Generation
 from tensorbit.runtime.generic import GenericEngine
 from tensorbit.runtime.runner import Runner
 from tensorbit.runtime.text import Text
-from tensorbit.stages.loading import load_tensor, open_network
+from tensorbit.stages.context import JobContext
+from tensorbit.stages.loading import load_windows, open_network
 
 # These three are shares of the logits' range.
 TOLERANCE = 1e-3
@@ -46,10 +48,9 @@ ADVICE = "Do not run this file with tb-run; `tensorbit export` still gives its w
 
 
 @torch.no_grad()
-def smoke(
-    container: Path, record: Path, prompt: str, max_tokens: int, device: str, threads: int, windows: Path | None = None
-) -> None:
-    """`windows` holds the samples of a model that writes no text."""
+def smoke(job: JobContext[SmokeSettings]) -> None:
+    settings = job.settings
+    container = job.input("model", "model.tbm")
     network = open_network(Container(container), "cpu", exact=True)
     weights = sum(entry.count for entry in network.store.entries.values())
     fits_memory = BYTES_PER_WEIGHT * weights < free_memory()
@@ -61,21 +62,21 @@ def smoke(
         reference = network.model
 
     results = {}
-    for device_name in _devices(device, container):
-        model = Runner(open_runnable(container), device_name, threads)
-        _check_products(model.store, choose_device(device_name).torch(), threads)
-        if windows:
-            first_and_last = load_tensor(windows)[[0, -1]]
+    for device_name in _devices(settings.device, container):
+        model = Runner(open_runnable(container), device_name, job.threads)
+        _check_products(model.store, choose_device(device_name).torch(), job.threads)
+        if job.has("windows"):  # the samples of a model that writes no text
+            first_and_last = load_windows(job)[[0, -1]]
             result = _predict(first_and_last, model, network.modality, reference)
         else:
-            result = _generate(prompt, max_tokens, model, reference)
+            result = _generate(settings.prompt, settings.max_tokens, model, reference)
         if result.logit_error > _tolerance(model.store, device_name):
             raise TensorbitError(
                 f"The smoke test failed: the runtime's logits differ from transformers' by {result.logit_error:.1e} "
                 f"of their range. {ADVICE}"
             )
         results[device_name] = result
-    results["cpu"].replace(reference="transformers" if fits_memory else "streamed").write(record)
+    results["cpu"].replace(reference="transformers" if fits_memory else "streamed").write(job.output / "smoke.json")
 
 
 def _devices(run_device: str, container: Path) -> list[str]:

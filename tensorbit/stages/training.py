@@ -3,8 +3,6 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,9 +23,11 @@ from tensorbit.models.modality import Modality
 from tensorbit.models.network import Network
 from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
+from tensorbit.pipeline.definitions import DistillJobSettings
 from tensorbit.progress import Progress
-from tensorbit.stages.loading import load_tensor
-from tensorbit.stages.work import Work
+from tensorbit.provenance import WindowsResult
+from tensorbit.stages.context import JobContext
+from tensorbit.stages.loading import load_tensor, load_windows
 
 CHECKPOINT_SECONDS = 120.0
 PAUSE = 30  # between checkpoints, in units of a checkpoint's own time
@@ -35,59 +35,48 @@ DIVERGED = 3.0  # times the held-out loss at the start, plus a nat
 Tick = Callable[[], object]  # called after each step
 
 
-@dataclass(frozen=True)
-class Order:
-    """Paths are strings, since torchrun's processes get this as JSON."""
-
-    settings: dict[str, Any]
-    text: dict[str, Any]
-    device: str
-    model: str
-    start: str
-    windows: str
-    held_out: str  # the evaluation's windows, where they come from the same text
-    container: str
-    folder: str
-
-
-def train(order: Order, team: Team, work: Work, tick: Tick = int) -> None:
-    start, settings = Container(Path(order.start)), order.settings
-    stores = start, open_source(Path(order.model))
+def train(job: JobContext[DistillJobSettings], team: Team, tick: Tick = int) -> None:
+    start, settings = Container(job.input("start", "model.tbm")), job.settings.settings.as_json()
+    text = WindowsResult.read(job.input("windows", "windows.json")).record.as_json()
+    stores = start, open_source(job.source)
     student, teacher = (Network(store, team.device, rough_dtype(team.device)) for store in stores)
-    unseen, windows = _split(order, student.modality)
+    held_out = load_tensor(job.input("held out", "windows.part")) if job.has("held out") else None
+    seed = job.settings.settings.seed
+    unseen, windows = split_windows(load_windows(job), held_out, student.modality, seed, str(text["name"]))
     real = student.modality.real(windows)
     shape = Streamer(teacher, windows[:1]).shape
     length = shape[0] if real is None else int(real.sum()) // len(real)
-    schedule = Schedule(settings["tokens"], length, team.size, settings["rate"], len(unseen))
+    schedule = Schedule(job.settings.settings.tokens, length, team.size, job.settings.settings.rate, len(unseen))
     recompute, remember = announce(student, schedule, team, len(windows), math.prod(shape))
     sample = windows[:1].expand(schedule.batch // team.size, *windows.shape[1:])
-    run = _Run(order, Trainer(student, teacher, sample, team, recompute), schedule, work, tick)
+    run = _Run(job, [settings, text], Trainer(student, teacher, job.plan(), sample, team, recompute), schedule, tick)
     with every_page_kept():
         curve, warnings = run.train(windows, unseen, remember), []
     if (passes := schedule.steps * schedule.batch / len(windows)) > 1.1:
-        warnings.append(f"{order.text['name']} is too short for distill_tokens, so it was read {passes:.1f} times.")
+        warnings.append(f"{text['name']} is too short for distill_tokens, so it was read {passes:.1f} times.")
     if not (better := curve[-1][1] is not None and curve[-1][1] <= curve[0][1]):
         cause = "diverged" if _diverged(curve) else "ended with a higher held-out loss than it began with"
         warnings.append(f"Distillation {cause}, so model.tbm holds the one-shot weights. Lower distill_rate.")
-    record = {"text": order.text, "curve": curve, "applied": better, "warnings": warnings}
+    record = {"text": text, "curve": curve, "applied": better, "warnings": warnings}
     provenance = {**start.provenance, "recipe": {**start.provenance["recipe"], "distill": settings}}
-    work.confirm()
-    save(run.trainer, Path(order.container), {**provenance, "distillation": record}, trained=better)
+    job.confirm_inputs()
+    save(run.trainer, job.output / "model.tbm", {**provenance, "distillation": record}, trained=better)
     if team.rank == 0:
-        write_json(Path(order.folder, "speed.json"), run.speed)
+        write_json(job.output / "training/speed.json", run.speed)
         for warning in warnings:
             warn(warning)
 
 
-def _split(order: Order, modality: Modality) -> tuple[Tensor, Tensor]:
+def split_windows(
+    windows: Tensor, held_out: Tensor | None, modality: Modality, seed: int, name: str
+) -> tuple[Tensor, Tensor]:
     """The windows that are only watched, and those to train on, shuffled. The evaluation's are in neither."""
-    windows = load_tensor(Path(order.windows))
-    if order.held_out:
-        barred = {modality.trimmed(row).numpy().tobytes() for row in load_tensor(Path(order.held_out)).split(1)}
+    if held_out is not None:
+        barred = {modality.trimmed(row).numpy().tobytes() for row in held_out.split(1)}
         windows = windows[[modality.trimmed(row).numpy().tobytes() not in barred for row in windows.split(1)]]
     if len(windows) < 2:
-        raise TensorbitError(f"{order.text['name']} has too little text beside the held-out windows. Give more.")
-    windows = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(order.settings["seed"]))]
+        raise TensorbitError(f"{name} has too little text beside the held-out windows. Give more.")
+    windows = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(seed))]
     count = min(watched(modality.task), len(windows) // 2)
     return windows[:count], windows[count:]
 
@@ -97,9 +86,9 @@ def _diverged(curve: list[list[Any]]) -> bool:
 
 
 class _Run:
-    def __init__(self, order: Order, trainer: Trainer, schedule: Schedule, work: Work, tick: Tick) -> None:
-        self.trainer, self.team, self.schedule, self.work, self.tick = trainer, trainer.team, schedule, work, tick
-        self.checkpoints = Checkpoints(Path(order.folder), self.team, digest([order.settings, order.text]))
+    def __init__(self, job: JobContext, identity: Any, trainer: Trainer, schedule: Schedule, tick: Tick) -> None:
+        self.trainer, self.team, self.schedule, self.job, self.tick = trainer, trainer.team, schedule, job, tick
+        self.checkpoints = Checkpoints(job.output / "training", self.team, digest(identity))
         self.speed = {"tokens": 0, "seconds": 0.0, "checkpoint_seconds": 0.0}
 
     def train(self, windows: Tensor, watched: Tensor, remember: bool) -> list[list[Any]]:
@@ -135,7 +124,7 @@ class _Run:
     def _checkpoint(self, facts: dict[str, Any]) -> float:
         """Returns when the next is due."""
         began = time.monotonic()
-        self.work.confirm()
-        self.work.keep(self.checkpoints.save(self.trainer.state(), facts))
+        self.job.confirm_inputs()
+        self.job.keep(self.checkpoints.save(self.trainer.state(), facts))
         self.speed["checkpoint_seconds"] += (spent := time.monotonic() - began)
         return time.monotonic() + max(CHECKPOINT_SECONDS, PAUSE * spent)

@@ -1,54 +1,87 @@
-"""Check a shard against its recipe and its source."""
-
-from pathlib import Path
-from typing import Any
+"""The stages that check a shard against its plan and its source, and a distilled model against its start."""
 
 import numpy as np
 
-from tensorbit.artifacts import read_json, write_json
+from tensorbit.artifacts import write_json
 from tensorbit.dtypes import bits, decode
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.container import Container
 from tensorbit.formats.store import Store
 from tensorbit.formats.verify import verify_store
 from tensorbit.models.source import open_source
+from tensorbit.pipeline.definitions import ShardSettings
+from tensorbit.planning.plan import Form, Plan
 from tensorbit.progress import track
+from tensorbit.stages.context import JobContext
+from tensorbit.stages.parts import open_parts
 
-ROWS = 1024
+ROWS = 1024  # that are compared at once
 
 
-def verify(model: Path, parts: Path, verified: Path, recipe: dict[str, Any], shard: int) -> None:
-    source = open_source(model)
-    checked = {}
-    for file in track(read_json(parts / "shard.json")["parts"], f"verify shard {shard}"):
-        part = Container(parts / file)
+def verify(job: JobContext[ShardSettings]) -> None:
+    """Leaves the hashes of every tensor that it has checked."""
+    source = open_source(job.source)
+    plan = job.plan()
+    hashes = {}
+    for part in track(open_parts(job.input("shard")), f"verify shard {job.settings.shard}"):
         verify_store(part)
-        pruned = {name for layer in part.provenance["layers"] if layer["pruned"] for name in layer["tensors"]}
-        rounded = {name: layer.get("bits") for layer in part.provenance["layers"] for name in layer["tensors"]}
-        for name, entry in part.entries.items():
-            width = rounded.get(name, entry.bits and recipe.get("table_bits"))
-            _compare(part, source, name, recipe["sparsity"] if name in pruned else None, width, name not in rounded)
-            checked[name] = part.hashes(name)
-    write_json(verified, checked)
+        require_planned(part, plan)
+        for name in part.entries:
+            if fault := _fault(part, source, name, is_table=name in plan.tables):
+                raise TensorbitError(f"{name} in {part.path} {fault}. Delete that file, and run again.")
+            hashes[name] = part.hashes(name)
+    write_json(job.output / "verified.json", hashes)
 
 
-def _error(part: Store, source: Store, name: str) -> float:
-    """Relative, over all rows."""
-    entry, lost, whole = part.entries[name], 0.0, 1e-60
+def require_planned(store: Store, plan: Plan) -> None:
+    for name, entry in store.entries.items():
+        if Form.of(entry) != plan.tensors[name]:
+            raise TensorbitError(
+                f"{name} in {store.path} is {Form.of(entry)}, and the plan has it {plan.tensors[name]}. "
+                "That file is from another plan: delete it, and run again."
+            )
+
+
+def _fault(part: Store, source: Store, name: str, is_table: bool) -> str | None:
+    """A block's layer may be far from its source, since it repairs the layers before it."""
+    entry = part.entries[name]
+    original = source.entries[name]
+    if entry.shape != original.shape or entry.dtype != original.dtype:
+        return "has the wrong shape or type"
+    if not Form.of(entry).changes and not np.array_equal(bits(part.read(name)), bits(source.read(name))):
+        return "is not pruned, and yet differs from the source"
+    if is_table and entry.bits and _relative_error(part, source, name) > 4 / 2**entry.bits:
+        return "is further from the source than rounding explains"
+    return None
+
+
+def _relative_error(part: Store, source: Store, name: str) -> float:
+    entry = part.entries[name]
+    lost = 0.0
+    whole = 1e-60
     for start in range(0, entry.shape[0], ROWS):
-        ours, theirs = (decode(store.rows(name, start, start + ROWS), entry.dtype) for store in (part, source))
-        lost, whole = lost + np.square(ours - theirs).sum(dtype=float), whole + np.square(theirs).sum(dtype=float)
+        stored = decode(part.rows(name, start, start + ROWS), entry.dtype)
+        original = decode(source.rows(name, start, start + ROWS), entry.dtype)
+        lost += np.square(stored - original).sum(dtype=float)
+        whole += np.square(original).sum(dtype=float)
     return float(np.sqrt(lost / whole))
 
 
-def _compare(part: Store, source: Store, name: str, pattern: str | None, width: int | None, table: bool) -> None:
-    ours, theirs = part.entries[name], source.entries[name]
-    if (ours.shape, ours.dtype, str(ours.pattern), ours.bits) != (theirs.shape, theirs.dtype, str(pattern), width):
-        cause = "has the wrong shape, type, pattern or bits"
-    elif table and width and _error(part, source, name) > 4 / 2**width:
-        cause = "is further from the source than rounding explains"
-    elif not (pattern or width) and not np.array_equal(bits(part.read(name)), bits(source.read(name))):
-        cause = "is not pruned, and yet differs from the source"
-    else:
-        return
-    raise TensorbitError(f"{name} in {part.path} {cause}. Delete that file, and run again.")
+def verify_distilled(job: JobContext) -> None:
+    """Only the blocks' compressed layers, norms and biases may differ, and those only in their values."""
+    plan = job.plan()
+    distilled = Container(job.input("model", "model.tbm"))
+    start = Container(job.input("start", "model.tbm"))
+    verify_store(distilled)
+    same_files = all(distilled.files[name]() == read() for name, read in start.files.items())
+    if distilled.entries != start.entries or not same_files:
+        raise TensorbitError(
+            f"{distilled.path} has other tensors or files than {start.path}. Delete it, and run again."
+        )
+    for name, entry in distilled.entries.items():
+        is_trained = (plan.tensors[name].changes and name not in plan.tables) or len(entry.shape) == 1
+        if not is_trained and distilled.hashes(name) != start.hashes(name):
+            raise TensorbitError(
+                f"{name} in {distilled.path} changed, and is not trained. Delete that file, and run again."
+            )
+    write_json(job.output / "verified.json", {name: distilled.hashes(name) for name in distilled.entries})

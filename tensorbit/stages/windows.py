@@ -1,97 +1,124 @@
-"""Make the windows of tokens, or the images, for calibration or for evaluation."""
+"""Make the windows of tokens, or the images, for calibration, distillation or evaluation."""
 
 import hashlib
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from tensorbit.artifacts import write_json
+import numpy as np
+
 from tensorbit.data.samples import Samples, read_samples
 from tensorbit.errors import TensorbitError, say, warn
 from tensorbit.formats.arrays import save_array, save_arrays
 from tensorbit.formats.container import Container
-from tensorbit.models.source import open_side_files, open_source
+from tensorbit.models.source import open_side_files
+from tensorbit.models.tasks import PADDING
 from tensorbit.pipeline.inputs import dataset_files
-from tensorbit.stages.work import Work
+from tensorbit.pipeline.texts import DISTILLATION, EVALUATION, TextRequest
+from tensorbit.provenance import WindowFacts, WindowsResult
+from tensorbit.recipe import SELF
+from tensorbit.stages.context import JobContext
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 PAUSE = 30  # between saves, in units of a save's own time
 
 
-def windows(
-    tokens: Path,
-    record: Path,
-    role: str,
-    text: dict[str, Any],
-    samples: int,
-    length: int,
-    avoid: int,
-    column: str,
-    seed: int,
-    device: str,
-    work: Work,
-    files: Sequence[Path] = (),
-    checked: Sequence[Path] = (),
-    model: Path | None = None,
-) -> None:
-    """Text is sampled from the `model`, or read from `files` with the tokenizer that was `checked`."""
-    if model:
-        rows, labels, reading = Samples(_sample(model, tokens, role, samples, length, seed, device, work))
-    else:
-        files = [files[0] / name for name in dataset_files(text)] if "address" in text else files
-        store = open_side_files(checked[0])
-        rows, labels, reading = read_samples(store, files, text["kind"], column, samples, length, avoid)
-    if reading:
-        say(f"The {role} text {reading}")
+def windows(job: JobContext[TextRequest]) -> None:
+    request = job.settings
+    samples = _sample(job) if request.text.kind == SELF else _read(job)
+    if samples.reading:
+        say(f"The {request.role} text {samples.reading}")
+    result = WindowsResult(record=_facts(request, samples.values), warnings=_warnings(request, len(samples.values)))
+    for warning in result.warnings:
+        warn(warning)
+    if max(samples.labels, default=-1) >= 0:
+        result = result.replace(labels=list(samples.labels))
+    result.write(job.output / "windows.json")
+    save_array(job.output / "windows.part", samples.values)
+
+
+def _warnings(request: TextRequest, count: int) -> list[str]:
+    name = request.text.name
     warnings = []
-    if len(rows) < samples and role != "distillation":  # which says how often it reads them
-        warnings.append(f"{text['name']} gives only {len(rows)} of the {samples} {role} samples.")
-    if avoid:
+    if count < request.count and request.role != DISTILLATION:  # which says how often it reads them
+        warnings.append(f"{name} gives only {count} of the {request.count} {request.role} samples.")
+    if request.avoid:
         warnings.append(
-            f"Calibration and evaluation both use {text['name']}. Their samples differ as far as it is long "
+            f"Calibration and evaluation both use {name}. Their samples differ as far as it is long "
             "enough, but the result flatters the model."
         )
-    for warning in warnings:
-        warn(warning)
-    facts = {
-        "name": text.get("name", f"{'chats and prose ' * ('chats' in text)}sampled by the model"),
-        "digest": text.get("etag"),
-        "samples": len(rows),
-        "tokens": None if text["kind"] == "images" else int((rows.reshape(*rows.shape[:2], -1)[..., 0] >= 0).sum()),
-        "windows_sha256": hashlib.sha256(rows.data).hexdigest(),
-    }
-    write_json(
-        record, {"record": facts, "warnings": warnings, **({"labels": labels} if max(labels, default=-1) >= 0 else {})}
+    return warnings
+
+
+def _facts(request: TextRequest, values: np.ndarray) -> WindowFacts:
+    text = request.text
+    sampled_name = "chats and prose sampled by the model" if text.chats else "sampled by the model"
+    tokens = None
+    if text.kind != "images":
+        ids = values if values.ndim == 2 else values[..., 0]  # a document's tokens have types too
+        tokens = int((ids != PADDING).sum())
+    return WindowFacts(
+        name=text.name or sampled_name,
+        digest=text.etag,
+        samples=len(values),
+        tokens=tokens,
+        windows_sha256=hashlib.sha256(values.data).hexdigest(),
     )
-    save_array(tokens, rows)
+
+
+def _read(job: JobContext[TextRequest]) -> Samples:
+    """With the tokenizer that the check stage left, since the weights may not be here yet."""
+    request = job.settings
+    if job.has("text"):
+        files = [job.input("text", name) for name in dataset_files(request.text)]
+    else:
+        files = [Path(path) for path in job.request.job.user_files]
+    store = open_side_files(job.inputs("check")[0])
+    return read_samples(store, files, request.text.kind, request.column, request.count, request.length, request.avoid)
 
 
 def text_seed(seed: int, role: str) -> int:
     """No two roles share a text."""
-    return (1 << 63) + seed if role == "distillation" else 2 * seed + (role == "evaluation")
+    if role == DISTILLATION:
+        return (1 << 63) + seed
+    return 2 * seed + 1 if role == EVALUATION else 2 * seed
 
 
-def _sample(model: Path, saved: Path, role: str, count: int, length: int, seed: int, device: str, work: Work) -> Any:
-    """Until the windows take its place, `saved` holds the pieces so far."""
+def _sample(job: JobContext[TextRequest]) -> Samples:
+    """Until the windows take its place, windows.part holds the pieces so far. Only this path imports torch."""
     import torch
 
     from tensorbit.data.own_text import sample_windows
-    from tensorbit.stages.loading import open_network
+    from tensorbit.stages.loading import source_network
 
-    done, due = [], time.monotonic()
-    with suppress(OSError, TensorbitError):
-        (found := Container(saved)).check_bytes()
-        done = [torch.tensor(found.read(str(index))) for index in range(found.provenance.get("pieces", 0))]
+    request = job.settings
+    saved = job.output / "windows.part"
+    done = [torch.tensor(piece) for piece in _saved_pieces(saved)]
     if done:
-        say(f"sample {role} text: keeping {sum(map(len, done))} of {count} windows.")
+        say(f"sample {request.role} text: keeping {sum(map(len, done))} of {request.count} windows.")
+    next_save = time.monotonic()
 
-    def keep(pieces: list[torch.Tensor]) -> None:
-        nonlocal due
-        if (began := time.monotonic()) >= due:
-            work.confirm()
-            work.keep(save_arrays(saved, {str(i): piece for i, piece in enumerate(pieces)}, {"pieces": len(pieces)}))
-            due = began + PAUSE * (time.monotonic() - began)
+    def keep(pieces: "list[Tensor]") -> None:
+        nonlocal next_save
+        began = time.monotonic()
+        if began < next_save:
+            return
+        job.confirm_inputs()
+        arrays = {str(index): piece for index, piece in enumerate(pieces)}
+        job.keep(save_arrays(saved, arrays, {"pieces": len(pieces)}))
+        next_save = began + PAUSE * (time.monotonic() - began)
 
-    network = open_network(open_source(model), device)
-    return sample_windows(network, count, length, text_seed(seed, role), role, done, keep).numpy()
+    seed = text_seed(request.seed, request.role)
+    tokens = sample_windows(source_network(job), request.count, request.length, seed, request.role, done, keep)
+    return Samples(tokens.numpy())
+
+
+def _saved_pieces(path: Path) -> list[np.ndarray]:
+    with suppress(OSError, TensorbitError):
+        saved = Container(path)
+        saved.check_bytes()
+        return [saved.read(str(index)) for index in range(saved.provenance.get("pieces", 0))]
+    return []

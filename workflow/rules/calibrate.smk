@@ -10,15 +10,7 @@ rule windows:
         record=stored("{model}/windows-{key}/windows.json"),
         receipt=stored("{model}/windows-{key}/receipt.json"),
     params:
-        role=setting("role"),
-        text=setting("text"),
-        samples=setting("count"),
-        length=setting("length"),
-        avoid=setting("avoid"),
-        column=setting("column", ""),
-        seed=setting("seed", 0),
-        device=session.recipe.device,
-        job=order,
+        job=job_request,
     log:
         stored("{model}/logs/windows-{key}.log"),
     benchmark:
@@ -42,9 +34,7 @@ rule calibrate:
     output:
         states=stored_directory("{model}/calibrate-{key}"),
     params:
-        shards=setting("shards"),
-        device=session.recipe.device,
-        job=order,
+        job=job_request,
     log:
         stored("{model}/logs/calibrate-{key}.log"),
     benchmark:
@@ -68,9 +58,7 @@ rule gradients:
     output:
         folder=stored_directory("{model}/gradients-{key}"),
     params:
-        seed=setting("seed"),
-        device=session.recipe.device,
-        job=order,
+        job=job_request,
     log:
         stored("{model}/logs/gradients-{key}.log"),
     benchmark:
@@ -96,11 +84,7 @@ rule rank:
         harm=stored("{model}/rank-{key}/harm.json"),
         receipt=stored("{model}/rank-{key}/receipt.json"),
     params:
-        sparsity=setting("sparsity"),
-        method=setting("method"),
-        damping=setting("damping"),
-        device=session.recipe.device,
-        job=order,
+        job=job_request,
     log:
         stored("{model}/logs/rank-{key}.log"),
     benchmark:

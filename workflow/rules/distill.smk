@@ -3,6 +3,7 @@ rule distill:
     input:
         model=source_model,
         manifest=made_by("download", "source.json"),
+        plan=planned,
         start=made_by("merge", "model.tbm"),
         windows=made_by("windows", "windows.part", role="windows"),
         text=made_by("windows", "windows.json", role="windows"),
@@ -13,9 +14,7 @@ rule distill:
         training=stored_directory("{model}/{recipe}/distill-{key}/training"),
         receipt=stored("{model}/{recipe}/distill-{key}/receipt.json"),
     params:
-        settings=setting("settings"),
-        device=session.recipe.device,
-        job=order,
+        job=job_request,
     log:
         stored("{model}/{recipe}/logs/distill-{key}.log"),
     benchmark:
@@ -34,13 +33,13 @@ rule verify_distilled:
     """Check the distilled model's hashes, pattern and values, and its untrained tensors against the one-shot model."""
     input:
         container=final_model,
-        layers=made_by("merge", "layers.json"),
+        plan=planned,
         start=made_by("merge", "model.tbm"),
     output:
         verified=stored("{model}/{recipe}/verify_distilled-{key}/verified.json"),
         receipt=stored("{model}/{recipe}/verify_distilled-{key}/receipt.json"),
     params:
-        job=order,
+        job=job_request,
     log:
         stored("{model}/{recipe}/logs/verify_distilled-{key}.log"),
     benchmark:

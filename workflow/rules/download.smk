@@ -6,14 +6,7 @@ rule check:
     output:
         checked=stored_directory("{model}/check-{key}"),
     params:
-        source=setting("source"),
-        sparsity=setting("sparsity"),
-        ignore=setting("ignore"),
-        texts=setting("texts"),
-        device=session.recipe.device,
-        cluster=lambda _: session.cluster,
-        downloaded=lambda wildcards: f"{session.results.root}/{wildcards.model}/files",
-        job=order,
+        job=job_request,
     log:
         stored("{model}/logs/check-{key}.log"),
     benchmark:
@@ -35,8 +28,7 @@ rule dataset:
     output:
         folder=stored_directory("{model}/dataset-{key}"),
     params:
-        text=setting("text"),
-        job=order,
+        job=job_request,
     log:
         stored("{model}/logs/dataset-{key}.log"),
     benchmark:
@@ -60,11 +52,9 @@ rule download:
     output:
         manifest=stored(f"{{model}}/{DOWNLOAD}/source.json"),
         receipt=stored(f"{{model}}/{DOWNLOAD}/receipt.json"),
-        **({"model": stored_directory("{model}/files")} if FROM_HUB else {}),
+        **downloaded_files(),
     params:
-        source=setting("source"),
-        licence_files=lambda _: session.plan.model.licence_files,
-        job=order,
+        job=job_request,
     log:
         stored(f"{{model}}/logs/{DOWNLOAD}.log"),
     benchmark:

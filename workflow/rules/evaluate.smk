@@ -9,8 +9,7 @@ rule baseline:
         final=stored("{model}/baseline-{key}/final.part"),
         receipt=stored("{model}/baseline-{key}/receipt.json"),
     params:
-        device=session.recipe.device,
-        job=order,
+        job=job_request,
     log:
         stored("{model}/logs/baseline-{key}.log"),
     benchmark:
@@ -38,8 +37,7 @@ rule evaluate:
         quality=stored("{model}/{recipe}/evaluate-{key}/quality.json"),
         receipt=stored("{model}/{recipe}/evaluate-{key}/receipt.json"),
     params:
-        device=session.recipe.device,
-        job=order,
+        job=job_request,
     log:
         stored("{model}/{recipe}/logs/evaluate-{key}.log"),
     benchmark:
@@ -65,10 +63,7 @@ rule answer:
         answers=stored("{model}/answer-{key}/answers.json"),
         receipt=stored("{model}/answer-{key}/receipt.json"),
     params:
-        probes=session.recipe.probes,
-        sha256=setting("probes"),
-        device=session.recipe.device,
-        job=order,
+        job=job_request,
     log:
         stored("{model}/logs/answer-{key}.log"),
     benchmark:

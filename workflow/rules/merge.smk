@@ -3,6 +3,7 @@ rule merge:
     input:
         model=source_model,
         manifest=made_by("download", "source.json"),
+        plan=planned,
         shards=made_by("prune", many=True),
         verified=made_by("verify", "verified.json", many=True),
     output:
@@ -10,7 +11,7 @@ rule merge:
         layers=stored("{model}/{label}-{key}/layers.json"),
         receipt=stored("{model}/{label}-{key}/receipt.json"),
     params:
-        job=order,
+        job=job_request,
     log:
         stored("{model}/logs/merge-{label}-{key}.log"),
     benchmark:

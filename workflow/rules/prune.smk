@@ -7,16 +7,12 @@ rule prune:
         text=made_by("windows", "windows.json", role="windows"),
         states=made_by("calibrate"),
         gradients=made_by("gradients"),
-        harm=made_by("rank", "harm.json"),
+        plan=planned,
         checked=made_by("check", many=True),
     output:
         parts=stored_directory("{model}/{recipe}/prune-{shard}-{key}"),
     params:
-        recipe=setting("recipe"),
-        shards=setting("shards"),
-        shard=setting("shard"),
-        device=session.recipe.device,
-        job=order,
+        job=job_request,
     log:
         stored("{model}/{recipe}/logs/prune-{shard}-{key}.log"),
     benchmark:

@@ -7,6 +7,7 @@ rule report:
     input:
         container=final_model,
         verified=final_check,
+        plan=planned,
         layers=made_by("merge", "layers.json"),
         smoke=made_by("smoke", "smoke.json"),
         quality=made_by("evaluate", "quality.json"),
@@ -21,10 +22,7 @@ rule report:
         tables=[stored(f"{{model}}/{{recipe}}/report-{{key}}/{name}.tsv") for name in TABLES],
         receipt=stored("{model}/{recipe}/report-{key}/receipt.json"),
     params:
-        max_kl=setting("max_kl"),
-        min_kept=setting("min_kept"),
-        receipts=receipts_before,
-        job=order,
+        job=job_request,
     log:
         stored("{model}/{recipe}/logs/report-{key}.log"),
     benchmark:
@@ -49,7 +47,7 @@ rule compare:
         summary=stored("{model}/compare-{key}/summary.txt"),
         receipt=stored("{model}/compare-{key}/receipt.json"),
     params:
-        job=order,
+        job=job_request,
     log:
         stored("{model}/logs/compare-{key}.log"),
     benchmark:

@@ -9,10 +9,7 @@ rule smoke:
         record=stored("{model}/{recipe}/smoke-{key}/smoke.json"),
         receipt=stored("{model}/{recipe}/smoke-{key}/receipt.json"),
     params:
-        prompt=setting("prompt"),
-        max_tokens=setting("max_tokens"),
-        device=session.recipe.device,
-        job=order,
+        job=job_request,
     log:
         stored("{model}/{recipe}/logs/smoke-{key}.log"),
     benchmark:

@@ -1,16 +1,15 @@
 rule verify:
-    """Check a shard's hashes, pattern and values, and its untouched tensors against the source."""
+    """Check a shard's hashes, values and forms, and its untouched tensors against the source."""
     input:
         model=source_model,
         manifest=made_by("download", "source.json"),
+        plan=planned,
         parts=made_by("prune"),
     output:
         verified=stored("{model}/{recipe}/verify-{shard}-{key}/verified.json"),
         receipt=stored("{model}/{recipe}/verify-{shard}-{key}/receipt.json"),
     params:
-        recipe=setting("recipe"),
-        shard=setting("shard"),
-        job=order,
+        job=job_request,
     log:
         stored("{model}/{recipe}/logs/verify-{shard}-{key}.log"),
     benchmark:

@@ -31,28 +31,20 @@ properties:
   bits:
     default: 16
     anyOf:
-    - enum: &id002
-      - 16
-      - 8
-      - 4
-      - '16'
-      - '8'
-      - '4'
+    - type: &id002
+      - integer
+      - string
     - type: array
       items:
-        enum: *id002
+        type: *id002
     - type: 'null'
   table_bits:
-    default: null
     anyOf:
-    - enum:
-      - 16
-      - 8
-      - 4
-      - '16'
-      - '8'
-      - '4'
+    - type:
+      - integer
+      - string
     - type: 'null'
+    default: null
   method:
     default: ehap
     examples:
@@ -125,14 +117,14 @@ properties:
       - number
     - type: 'null'
   calibration_samples:
-    default: null
-    description: a whole number of 1 or more
     anyOf:
     - description: a whole number from 1 to 2147483648
       maximum: 2147483648
       minimum: 1
       type: integer
     - type: 'null'
+    default: null
+    description: a whole number of 1 or more
   sequence_length:
     default: 256
     description: a whole number from 2 to 2147483648
@@ -150,14 +142,14 @@ properties:
       - number
     - type: 'null'
   evaluation_samples:
-    default: null
-    description: a whole number of 1 or more
     anyOf:
     - description: a whole number from 1 to 2147483648
       maximum: 2147483648
       minimum: 1
       type: integer
     - type: 'null'
+    default: null
+    description: a whole number of 1 or more
   text_column:
     default: ''
     anyOf:
@@ -173,13 +165,13 @@ properties:
       - number
     - type: 'null'
   distill_text:
-    default: null
     anyOf:
     - minLength: 1
       type:
       - string
       - number
     - type: 'null'
+    default: null
   distill_rate:
     default: 0.0025
     description: a number above 0
@@ -204,21 +196,21 @@ properties:
       - number
     - type: 'null'
   max_kl:
-    default: null
-    description: a number of 0 or more
     anyOf:
     - description: a number of 0 or more, with a point for decimals
       minimum: 0
       type: number
     - type: 'null'
-  min_kept:
     default: null
-    description: a share from 0 to 1, such as 0.8 or 80%
+    description: a number of 0 or more
+  min_kept:
     anyOf:
     - maximum: 1
       minimum: 0
       type: number
     - type: 'null'
+    default: null
+    description: a share from 0 to 1, such as 0.8 or 80%
   device:
     default: auto
     examples:

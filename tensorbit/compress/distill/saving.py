@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from tensorbit.compress.block import Solved
 from tensorbit.compress.distill.trainer import Trainer
 from tensorbit.compress.distill.weights import Integers
-from tensorbit.compress.selection import Form
+from tensorbit.compress.inventory import layer_forms
+from tensorbit.compress.solved import Solved
 from tensorbit.compress.storing import store_solved
 from tensorbit.encodings import Dense
 from tensorbit.formats.writer import write_container
@@ -18,8 +18,9 @@ def _gathered(trainer: Trainer, block: int) -> dict[Layer, Solved]:
     solved = {}
     for layer in (layer for layer in trainer.student.units[block].layers if layer in trainer.matrices):
         rows, join = trainer.matrices[layer][1], lambda own, count=layer.shape[0]: trainer.team.join(own, count)
-        quantized = rows.quantized().map(join) if isinstance(rows, Integers) else None
-        solved[layer] = Solved(join(rows.weights()), 0.0, quantized=quantized)
+        quantized = rows.quantized().with_rows(join) if isinstance(rows, Integers) else None
+        mask = join(rows.kept).bool() if trainer.plan.tensors[layer.sources[0]].pattern else None
+        solved[layer] = Solved(join(rows.weights()), mask, quantized)
     return solved
 
 
@@ -34,8 +35,7 @@ def save(trainer: Trainer, path: Path, provenance: dict[str, Any], trained: bool
     with write_container(path, provenance) as writer:
         left = dict(entries)
         for solved in blocks:
-            firsts = {layer: entries[layer.sources[0]] for layer in solved}
-            store_solved(writer, network, solved, {x: Form(entry.pattern, entry.bits) for x, entry in firsts.items()})
+            store_solved(writer, network, solved, layer_forms(trainer.plan, list(solved)))
             for name in {name for layer in solved for name in layer.sources}:
                 del left[name]
         for name, entry in left.items():

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from tensorbit.compress.distill.process_group import Team, local
 from tensorbit.compress.distill.resident import Resident
 from tensorbit.compress.distill.weights import Floats, Integers
-from tensorbit.compress.quantize import read_quantized
+from tensorbit.compress.storing import read_solved
 from tensorbit.dtypes import torch_dtype
 from tensorbit.models.layers import Layer
 from tensorbit.models.modality import kl_divergence
 from tensorbit.models.network import Network
+from tensorbit.planning.plan import Plan
 
 HEAD_TOKENS = 256  # whose logits exist at once
 HIDDEN_WEIGHT = 1.0
@@ -23,8 +24,11 @@ SOFTMAX_ROWS = 8  # on a CPU, where they then stay in the cache
 class Trainer:
     """Trains the compressed layers of `student`, and its norms and biases."""
 
-    def __init__(self, student: Network, teacher: Network, sample: Tensor, team: Team, recompute: bool) -> None:
+    def __init__(
+        self, student: Network, teacher: Network, plan: Plan, sample: Tensor, team: Team, recompute: bool
+    ) -> None:
         self.team, self.entries, self.modality = team, student.store.entries, student.modality
+        self.plan = plan
         self.teacher = Resident(teacher, sample, team, lambda _: False)
         self.student = Resident(student, sample, team, self._is_compressed, recompute)
         self.targets: dict[tuple[int, int], Tensor] = {}  # the teacher's last states, by lesson and batch
@@ -40,15 +44,15 @@ class Trainer:
         }
 
     def _is_compressed(self, layer: Layer) -> bool:
-        entry = self.entries[layer.sources[0]]
-        return bool(entry.pattern or entry.bits)
+        return self.plan.tensors[layer.sources[0]].changes
 
     def _rows(self, network: Network, layer: Layer) -> Floats | Integers:
-        entry = self.entries[layer.sources[0]]
-        if not entry.bits:
-            return Floats(self.team.rows(network.matrix(layer)), torch_dtype(entry.dtype))
-        start = read_quantized(network.store, layer, network.device).map(self.team.rows)
-        return Integers(start, torch_dtype(entry.dtype), entry.bits, bool(entry.pattern))
+        dtype = torch_dtype(self.entries[layer.sources[0]].dtype)
+        start = read_solved(network.store, layer, network.device)
+        mask = None if start.mask is None else self.team.rows(start.mask)
+        if start.quantized:
+            return Integers(start.quantized.with_rows(self.team.rows), dtype, mask)
+        return Floats(self.team.rows(start.weight), dtype, mask)
 
     def state(self) -> dict[str, Tensor]:
         """All that a step changes, as this process holds it. Call `publish` after changing it."""

@@ -1,4 +1,4 @@
-"""The patterns of `ignore`."""
+"""Match the globs of the setting `ignore` against the names of tensors."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase

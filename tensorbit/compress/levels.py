@@ -1,0 +1,108 @@
+"""A matrix of integers, and the steps that every way of rounding shares: choosing scales, and the nearest level."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tensorbit.number_formats import NumberFormat
+
+CHUNK = 1 << 18  # weights whose scales are tried at once, within the cache
+HALF_STEPS = 256  # between 0 and either end of int8
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """weights = levels * scales * factors"""
+
+    number_format: NumberFormat
+    levels: Tensor  # int8 [rows, columns]
+    scales: Tensor  # bf16 [rows, spans]
+    factors: Tensor  # bf16 [columns]
+
+    def weights(self) -> Tensor:
+        scales = per_column(self.scales.float(), self.number_format.span, self.levels.shape[1])
+        return self.levels.float() * scales * self.factors.float() + 0.0  # adding 0 turns -0 into 0
+
+    def split(self, rows: list[int]) -> list["Quantized"]:
+        parts = zip(self.levels.split(rows), self.scales.split(rows), strict=True)
+        return [replace(self, levels=levels, scales=scales) for levels, scales in parts]
+
+    def with_rows(self, choose: Callable[[Tensor], Tensor]) -> "Quantized":
+        """`choose` takes, or joins, rows of the levels and of the scales alike."""
+        return replace(self, levels=choose(self.levels), scales=choose(self.scales))
+
+
+def in_spans(values: Tensor, span: int) -> Tensor:
+    """[..., columns] as [..., spans, span], filled up with zeros."""
+    return pad(values, (0, -values.shape[-1] % span)).unflatten(-1, (-1, span))
+
+
+def per_column(scales: Tensor, span: int, columns: int) -> Tensor:
+    """[rows, spans] as [rows, columns]."""
+    return scales.repeat_interleave(span, 1)[:, :columns]
+
+
+def nearest_levels_(values: Tensor, number_format: NumberFormat) -> Tensor:
+    """The level nearest to each finite value. It may overwrite `values`."""
+    if number_format.even:
+        return values.round_().clamp_(number_format.levels[0], number_format.levels[-1])
+    # Levels are integers, so the nearest one changes only at multiples of a half.
+    half_steps = values.mul_(2).add_(HALF_STEPS).clamp_(0, 2 * HALF_STEPS - 1).int()
+    table = _nearest_by_half_step(number_format.levels, values.device)
+    return table.index_select(0, half_steps.flatten()).view(values.shape)
+
+
+@cache
+def _nearest_by_half_step(levels: tuple[int, ...], device: torch.device) -> Tensor:
+    middles = [(step + 0.5) / 2 for step in range(-HALF_STEPS, HALF_STEPS)]
+    nearest = [min(levels, key=lambda level: abs(level - middle)) for middle in middles]
+    return torch.tensor(nearest, dtype=torch.float32, device=device)
+
+
+def round_to_levels(weights: Tensor, scales: Tensor, number_format: NumberFormat) -> Tensor:
+    """The level of each weight. Where the scale is 0, it is 0."""
+    inverse_scales = torch.where(scales == 0, 0, 1 / scales)
+    return nearest_levels_((weights * inverse_scales).nan_to_num_(), number_format)
+
+
+def choose_scales(spans: Tensor, importance: Tensor, number_format: NumberFormat) -> Tensor:
+    """For [rows, spans, span]: try several scales, refit each by least squares, and keep the least weighted error."""
+    rows_at_once = max(1, CHUNK // spans[0].numel())
+    return torch.cat([_best_scales(rows, importance, number_format) for rows in spans.split(rows_at_once)])
+
+
+def _best_scales(spans: Tensor, importance: Tensor, number_format: NumberFormat) -> Tensor:
+    low = spans.amin(-1, keepdim=True)
+    high = spans.amax(-1, keepdim=True)
+    peak = torch.where(-low > high, low, high)
+    best = torch.zeros_like(peak)
+    best_gain = torch.zeros_like(peak)  # the fall in error, from a scale of 0
+    for excess in number_format.scale_trials:
+        levels = round_to_levels(spans, peak / (number_format.levels[0] - excess), number_format)
+        weighted = levels * importance
+        overlap = (weighted * spans).sum(-1, keepdim=True)
+        energy = (weighted * levels).sum(-1, keepdim=True)
+        fitted = (overlap / energy).nan_to_num_(0, 0, 0)
+        gain = fitted * overlap
+        best = torch.where(gain > best_gain, fitted, best)
+        best_gain = torch.maximum(gain, best_gain)
+    return best.bfloat16().float()
+
+
+def round_to_nearest(weights: Tensor, number_format: NumberFormat) -> Quantized:
+    """Round without data. Only a part of the matrix is in fp32 at a time."""
+    columns = weights.shape[1]
+    levels = []
+    scales = []
+    for rows in weights.split(max(1, 16 * CHUNK // columns)):
+        spans = in_spans(rows.float(), number_format.span)
+        own_scales = choose_scales(spans, spans.new_ones(1), number_format)
+        own_levels = round_to_levels(spans, own_scales, number_format)
+        levels.append(own_levels.flatten(1)[:, :columns].to(torch.int8))
+        scales.append(own_scales[..., 0].bfloat16())
+    factors = weights.new_ones(columns, dtype=torch.bfloat16)
+    return Quantized(number_format, torch.cat(levels), torch.cat(scales), factors)

@@ -1,0 +1,174 @@
+"""What a job of each stage takes, estimated from the model's size. resources.py turns that into requests."""
+
+from dataclasses import dataclass, replace
+
+from tensorbit.compress.distill import schedule
+from tensorbit.compress.strategies import GRADIENT_TOKENS, strategy_of
+from tensorbit.number_formats import SOURCE_BITS
+from tensorbit.pattern import parse_sparsity
+from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job
+from tensorbit.pipeline.texts import CALIBRATION, TextRequest
+from tensorbit.provenance import Compression
+from tensorbit.recipe import Recipe
+
+# Generating reads all weights and the KV cache at each step. On a small card, a step serves few windows.
+SAMPLED_ROWS = 12
+PROBE_STEPS = 1000
+
+
+@dataclass(frozen=True)
+class Cost:
+    memory: float = 0.0  # bytes, beyond one block and the tables
+    disk: float = 0.0  # bytes that it writes
+    token_passes: float = 0.0  # its work, as tokens that pass through the model
+    decoding_steps: float = 0.0
+    threaded: bool = False
+    devices: int = 0  # the GPUs that it takes where there are some
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A run's sizes: in bytes, unless named otherwise."""
+
+    graph: Graph
+    recipe: Recipe
+    weights: int
+    tables: float  # the embedding and the head
+    blocks: int
+    hidden_width: int
+    inner_width: int
+    calibration_tokens: int
+
+    @classmethod
+    def of(cls, graph: Graph, recipe: Recipe) -> "Workload":
+        config = graph.model.config | graph.model.config.get("text_config", {})
+
+        def size(*keys: str, default: int) -> int:
+            return next((config[key] for key in keys if type(config.get(key)) is int and config[key] > 0), default)
+
+        weights = sum(file.size for file in graph.model.identity.files.values())
+        hidden_width = size("hidden_size", "n_embd", "d_model", default=1024)
+        return cls(
+            graph,
+            recipe,
+            weights=weights,
+            tables=min(weights, 4 * hidden_width * size("vocab_size", default=0)),
+            blocks=size("num_hidden_layers", "n_layer", "num_layers", default=12),
+            hidden_width=hidden_width,
+            inner_width=size("intermediate_size", "ffn_dim", "n_inner", default=4 * hidden_width),
+            calibration_tokens=recipe.samples(CALIBRATION, graph.model.task) * recipe.sequence_length,
+        )
+
+    @property
+    def in_blocks(self) -> float:
+        return self.weights - self.tables
+
+    @property
+    def fp32_block(self) -> float:
+        return 2 * self.in_blocks / self.blocks
+
+    @property
+    def stream(self) -> int:
+        """The hidden states of all calibration windows."""
+        return 4 * self.calibration_tokens * self.hidden_width
+
+    def compression(self, job: Job) -> Compression:
+        """Of the recipe that a job belongs to."""
+        return Compression.model_validate(self.graph.jobs[job.needs[PLAN_ROLE]].settings)
+
+    def packed(self, job: Job) -> float:
+        """At most the size of that recipe's model.tbm."""
+        recipe = self.compression(job)
+        share = recipe.bits / SOURCE_BITS
+        pattern = parse_sparsity(recipe.sparsity)
+        if recipe.bits < SOURCE_BITS:
+            share += 1 / 64  # for the scales. Some patterns store their zeros.
+        elif pattern:
+            pruned_share = pattern.n / pattern.m + 1 / 16  # the last for the positions
+            share = recipe.keep_dense + (1 - recipe.keep_dense) * pruned_share
+        return self.tables * recipe.table_bits / SOURCE_BITS + self.in_blocks * share
+
+
+def light(job: Job, work: Workload) -> Cost:
+    return Cost()
+
+
+def verify(job: Job, work: Workload) -> Cost:
+    return Cost(threaded=True)
+
+
+def download(job: Job, work: Workload) -> Cost:
+    return Cost() if work.graph.model.folder else Cost(disk=work.weights)
+
+
+def merge(job: Job, work: Workload) -> Cost:
+    return Cost(disk=work.packed(job))
+
+
+def stream(job: Job, work: Workload, passes: float = 1.0) -> Cost:
+    """Take windows through the model, a block at a time, and solve on their statistics."""
+    statistics = 7 * 4 * work.inner_width**2
+    memory = 8 * work.fp32_block + statistics + 4 * work.stream + min(2 << 30, 8 * work.stream)
+    return Cost(memory, token_passes=passes * work.calibration_tokens, threaded=True, devices=1)
+
+
+def calibrate(job: Job, work: Workload) -> Cost:
+    return replace(stream(job, work), disk=work.stream * min(work.recipe.shards, work.blocks))
+
+
+def gradients(job: Job, work: Workload) -> Cost:
+    disk = 4 * min(work.calibration_tokens, GRADIENT_TOKENS) * work.hidden_width * work.blocks
+    return replace(stream(job, work, passes=4), disk=disk)
+
+
+def rank(job: Job, work: Workload) -> Cost:
+    return stream(job, work, passes=3)
+
+
+def prune(job: Job, work: Workload) -> Cost:
+    recipe = work.compression(job)
+    strategy = strategy_of(recipe.method, recipe.strategy)
+    shards = work.recipe.shards
+    if not strategy.calibrated:
+        return Cost(disk=work.packed(job) / shards, threaded=True, devices=1)
+    snapshot = 2 * work.stream
+    return replace(stream(job, work, strategy.passes / shards), disk=(work.packed(job) + snapshot) / shards)
+
+
+def _generate(work: Workload, token_passes: float, decoding_steps: float) -> Cost:
+    """With the whole model in memory, and a KV cache."""
+    memory = 2.2 * work.weights + min(4 << 30, 4 * work.weights)
+    return Cost(memory, token_passes=token_passes, decoding_steps=decoding_steps, threaded=True, devices=1)
+
+
+def windows(job: Job, work: Workload) -> Cost:
+    request = TextRequest.model_validate(job.settings)
+    tokens = request.count * request.length
+    if "source" not in job.needs:  # the text is only tokenized
+        return Cost(token_passes=4 * tokens)
+    return _generate(work, 4 * tokens, tokens / SAMPLED_ROWS)
+
+
+def answer(job: Job, work: Workload) -> Cost:
+    return _generate(work, work.calibration_tokens, PROBE_STEPS)
+
+
+def run_model(job: Job, work: Workload) -> Cost:
+    in_transformers = min(8e9, 4 * work.weights)
+    memory = work.weights + 4 * work.tables + in_transformers
+    return Cost(memory, token_passes=work.calibration_tokens, threaded=True, devices=1)
+
+
+def distill(job: Job, work: Workload) -> Cost:
+    recipe = work.recipe
+    devices = recipe.distill_devices
+    on_each_device = schedule.memory(work.in_blocks / 2, work.tables / 2, 4, devices) + 2 * work.fp32_block + 2e9
+    checkpoints = 3 * 6 * work.in_blocks  # each has 12 bytes for a weight's 2
+    working_at_once = devices if recipe.device == "cuda" else 1
+    return Cost(
+        memory=devices * on_each_device,
+        disk=2 * work.packed(job) + checkpoints,
+        token_passes=schedule.PASSES * recipe.distill_tokens / working_at_once,
+        threaded=True,
+        devices=devices,
+    )

@@ -1,0 +1,338 @@
+"""Every stage: its settings, its record, and a function that adds its job to the graph.
+
+Such a function first calls those of the jobs that it needs, so `build_graph` only has to ask for the reports.
+Settings and the roles in `needs` are in the digests that name users' folders, so they keep their spelling.
+"""
+
+from functools import cache
+
+from tensorbit.artifacts import digest
+from tensorbit.data.probes import load_probes
+from tensorbit.models.tasks import LANGUAGE
+from tensorbit.pipeline import costs
+from tensorbit.pipeline.builder import Builder, Freed, Stage, key_of
+from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job, Outcome
+from tensorbit.pipeline.inputs import Inputs
+from tensorbit.pipeline.texts import CALIBRATION, DISTILLATION, EVALUATION, TextRequest, choose_texts
+from tensorbit.provenance import Compression, DistillSettings, ModelIdentity, TextIdentity, WindowSettings
+from tensorbit.recipe import SELF, Recipe
+from tensorbit.records import Record
+
+READ_EARLY = "read"  # starts the roles of the text files that are read before the download
+
+
+class NoSettings(Record):
+    pass
+
+
+class CheckSettings(Record):
+    source: ModelIdentity
+    sparsity: str
+    ignore: list[str]
+    texts: list[TextRequest]
+    device: str
+
+
+CHECK = Stage("check", "check", "check the model and the settings", CheckSettings, costs.light, version=4)
+
+
+def check(build: Builder, recipe: Recipe) -> str:
+    compression = recipe.compression()
+    settings = CheckSettings(
+        source=build.model.identity,
+        sparsity=compression.sparsity,
+        ignore=compression.ignore,
+        texts=[text.request for text in build.texts.values()],
+        device=recipe.device,
+    )
+    return build.add(CHECK, settings)
+
+
+@cache
+def checks(build: Builder) -> dict[str, str]:
+    """Of the whole sweep. Other jobs come after them, so that bad input is refused before any work."""
+    return {f"check {index}": check(build, recipe) for index, recipe in enumerate(build.sweep)}
+
+
+class DatasetSettings(Record):
+    text: TextIdentity
+
+
+DATASET = Stage("dataset", "download", "fetch the data set", DatasetSettings, costs.light)
+
+
+def dataset(build: Builder, text: TextIdentity) -> str:
+    return build.add(DATASET, DatasetSettings(text=text), after=checks(build), parent="texts")
+
+
+class DownloadSettings(Record):
+    source: ModelIdentity
+
+
+DOWNLOAD = Stage("download", "download", "fetch the weights", DownloadSettings, costs.download, freed=Freed.ON_REQUEST)
+
+
+@cache
+def download(build: Builder) -> str:
+    """A text file can be refused too, so it is read first."""
+    after = dict(checks(build))
+    for role, text in build.texts.items():
+        if text.request.text.kind != SELF:
+            after[f"{READ_EARLY} {role}"] = windows(build, role)
+    return build.add(DOWNLOAD, DownloadSettings(source=build.model.identity), after=after)
+
+
+WINDOWS = Stage("windows", "windows", "prepare a text", TextRequest, costs.windows)
+
+
+def windows(build: Builder, role: str) -> str:
+    request, user_files = build.texts[role]
+    after = dict(checks(build))
+    if request.text.kind == SELF:
+        return build.add(WINDOWS, request, {"source": download(build)}, after=after)
+    if not user_files:
+        after["text"] = dataset(build, request.text)
+    return build.add(WINDOWS, request, after=after, user_files=user_files)
+
+
+def source_and_text(build: Builder, role: str) -> dict[str, str]:
+    """The needs of a job that takes a text through the dense model."""
+    return {"source": download(build), "windows": windows(build, role)}
+
+
+class CalibrateSettings(Record):
+    shards: int | list[int]
+
+
+CALIBRATE = Stage("calibrate", "calibrate", "calibrate", CalibrateSettings, costs.calibrate, freed=Freed.ALWAYS)
+
+
+def calibrate(build: Builder) -> str:
+    settings = CalibrateSettings(shards=build.shards)
+    return build.add(CALIBRATE, settings, source_and_text(build, CALIBRATION), after=checks(build))
+
+
+class GradientSettings(Record):
+    seed: int
+
+
+GRADIENTS = Stage("gradients", "calibrate", "find the gradients", GradientSettings, costs.gradients, freed=Freed.ALWAYS)
+
+
+def gradients(build: Builder) -> str:
+    settings = GradientSettings(seed=build.recipe.seed)
+    return build.add(GRADIENTS, settings, source_and_text(build, CALIBRATION), after=checks(build))
+
+
+class RankSettings(Record):
+    sparsity: str
+    method: str
+    damping: float
+
+
+RANK = Stage("rank", "calibrate", "measure the harm of pruning each layer", RankSettings, costs.rank)
+
+
+def rank(build: Builder) -> str:
+    recipe = build.recipe
+    settings = RankSettings(sparsity=str(recipe.sparsity), method=recipe.method, damping=recipe.damping)
+    needs = source_and_text(build, CALIBRATION) | {"gradients": gradients(build)}
+    return build.add(RANK, settings, needs, after=checks(build))
+
+
+@cache
+def compression(build: Builder) -> Compression:
+    """All the settings that shape the recipe's weights."""
+    settings = build.recipe.compression()
+    if CALIBRATION in build.texts:
+        request = build.texts[CALIBRATION].request
+        settings = settings.replace(calibration=WindowSettings.model_validate(request.as_json()))
+    if build.recipe.approach.calibrated:
+        settings = settings.replace(shards=build.shards)
+    return settings
+
+
+@cache
+def evidence(build: Builder) -> dict[str, str]:
+    """All the jobs that shape the recipe's weights."""
+    needs = {"source": download(build)}
+    if CALIBRATION in build.texts:
+        needs["windows"] = windows(build, CALIBRATION)
+    if build.recipe.approach.calibrated:
+        needs["states"] = calibrate(build)
+    if build.recipe.approach.gradients or build.recipe.dense_share:
+        needs["gradients"] = gradients(build)
+    if build.recipe.dense_share:
+        needs["ranking"] = rank(build)
+    return needs
+
+
+@cache
+def recipe_folder(build: Builder) -> str:
+    """It is merge's own folder, and holds those of the recipe's other jobs.
+
+    Merge's version is in its receipt and not in this name, or raising it would move the shards too.
+    """
+    key = key_of([compression(build).as_json(), build.shards, evidence(build), PRUNE.version, 1])
+    return f"{build.model_folder}/{build.recipe.label}-{key}"
+
+
+PLAN = Stage("plan", "plan", "plan what each tensor becomes", Compression, costs.light)
+
+
+@cache
+def plan(build: Builder) -> dict[str, str]:
+    """As an entry of other jobs' needs."""
+    needs = {"ranking": rank(build)} if build.recipe.dense_share else {}
+    after = {"check": check(build, build.recipe)}
+    return {PLAN_ROLE: build.add(PLAN, compression(build), needs, after=after, parent=recipe_folder(build))}
+
+
+class ShardSettings(Record):
+    recipe: Compression
+    shards: int | list[int]
+    shard: int
+
+
+PRUNE = Stage("prune", "prune", "compress a shard", ShardSettings, costs.prune, freed=Freed.ONCE_MERGED)
+VERIFY = Stage("verify", "verify", "verify a shard", ShardSettings, costs.verify)
+
+
+def prune(build: Builder, shard: int) -> str:
+    settings = ShardSettings(recipe=compression(build), shards=build.shards, shard=shard)
+    needs = evidence(build) | plan(build)
+    return build.add(PRUNE, settings, needs, after=checks(build), parent=recipe_folder(build), shard=shard)
+
+
+def verify(build: Builder, shard: int) -> str:
+    settings = ShardSettings(recipe=compression(build), shards=build.shards, shard=shard)
+    needs = {"source": download(build), "shard": prune(build, shard), **plan(build)}
+    return build.add(VERIFY, settings, needs, parent=recipe_folder(build), shard=shard)
+
+
+MERGE = Stage("merge", "merge", "merge the shards", NoSettings, costs.merge)
+
+
+@cache
+def merge(build: Builder) -> str:
+    needs = {"source": download(build), **plan(build)}
+    for shard in range(build.shard_count):
+        needs[f"shard {shard}"] = prune(build, shard)
+        needs[f"verified {shard}"] = verify(build, shard)
+    return build.add(MERGE, NoSettings(), needs, folder=recipe_folder(build))
+
+
+class DistillJobSettings(Record):
+    settings: DistillSettings
+
+
+DISTILL = Stage("distill", "distill", "distill", DistillJobSettings, costs.distill)
+VERIFY_DISTILLED = Stage("verify_distilled", "verify", "verify the distilled model", NoSettings, costs.verify)
+
+
+def distill(build: Builder) -> str:
+    recipe = build.recipe
+    needs = source_and_text(build, DISTILLATION) | {"start": merge(build), **plan(build)}
+    text = build.texts[DISTILLATION].request.text
+    if text.has_content_of(build.texts[EVALUATION].request.text) or text.kind == "images":
+        needs["held out"] = windows(build, EVALUATION)
+    settings = DistillSettings(
+        tokens=recipe.distill_tokens, rate=recipe.distill_rate, devices=recipe.distill_devices, seed=recipe.seed
+    )
+    return build.add(DISTILL, DistillJobSettings(settings=settings), needs, parent=recipe_folder(build))
+
+
+@cache
+def final_model(build: Builder) -> dict[str, str]:
+    """The needs of a job that reads the model.tbm that ships."""
+    if not build.recipe.distill_tokens:
+        return {"model": merge(build)}
+    needs = {"model": distill(build), "start": merge(build), **plan(build)}
+    verified = build.add(VERIFY_DISTILLED, NoSettings(), needs, parent=recipe_folder(build))
+    return {"model": distill(build), "verified": verified}
+
+
+class SmokeSettings(Record):
+    prompt: str
+    max_tokens: int
+    device: str
+
+
+SMOKE = Stage("smoke", "smoke", "run the model", SmokeSettings, costs.run_model, version=3)
+
+
+def smoke(build: Builder) -> str:
+    recipe = build.recipe
+    needs = dict(final_model(build))
+    if build.model.task != LANGUAGE:
+        needs["windows"] = windows(build, EVALUATION)
+    settings = SmokeSettings(prompt=recipe.prompt, max_tokens=recipe.max_tokens, device=recipe.device)
+    return build.add(SMOKE, settings, needs, after=checks(build), parent=recipe_folder(build))
+
+
+BASELINE = Stage("baseline", "evaluate", "run the source on the held-out text", NoSettings, costs.stream)
+EVALUATE = Stage("evaluate", "evaluate", "measure the loss on the held-out text", NoSettings, costs.run_model)
+
+
+def evaluate(build: Builder) -> str:
+    baseline = build.add(BASELINE, NoSettings(), source_and_text(build, EVALUATION), after=checks(build))
+    needs = final_model(build) | source_and_text(build, EVALUATION) | {"baseline": baseline}
+    return build.add(EVALUATE, NoSettings(), needs, parent=recipe_folder(build))
+
+
+class AnswerSettings(Record):
+    probes: str  # their digest
+
+
+ANSWER = Stage("answer", "evaluate", "answer the probes", AnswerSettings, costs.answer)
+
+
+def answer(build: Builder, model: dict[str, str]) -> str:
+    return build.add(ANSWER, AnswerSettings(probes=digest(build.probes)), model, after=checks(build))
+
+
+class ReportSettings(Record):
+    max_kl: float | None
+    min_kept: float | None
+
+
+REPORT = Stage("report", "report", "write the report", ReportSettings, costs.light)
+COMPARE = Stage("compare", "report", "compare the recipes", NoSettings, costs.light)
+
+
+def report(build: Builder) -> str:
+    needs = {**final_model(build), **plan(build), "smoke": smoke(build), "evaluate": evaluate(build)}
+    if build.recipe.distill_tokens:
+        needs["start"] = merge(build)
+    if build.probes and build.model.task == LANGUAGE:
+        needs["dense answers"] = answer(build, {"source": download(build)})
+        needs["answers"] = answer(build, final_model(build))
+    needs |= {role: windows(build, role) for role in build.texts}
+    settings = ReportSettings(max_kl=build.recipe.max_kl, min_kept=build.recipe.min_kept)
+    return build.add(REPORT, settings, needs, parent=recipe_folder(build))
+
+
+_ALL: tuple[Stage, ...] = (
+    *(CHECK, DATASET, DOWNLOAD, WINDOWS),
+    *(CALIBRATE, GRADIENTS, RANK, PLAN, PRUNE, VERIFY, MERGE, DISTILL, VERIFY_DISTILLED),
+    *(SMOKE, BASELINE, EVALUATE, ANSWER, REPORT, COMPARE),
+)
+STAGES = {stage.name: stage for stage in _ALL}
+
+
+def build_graph(recipes: list[Recipe], inputs: Inputs, starts: list[int] | None = None) -> Graph:
+    """`starts` gives the first block of each shard, in place of an even split."""
+    probes = load_probes(recipes[0].probes)
+    model = inputs.model(recipes[0].model, recipes[0].revision)
+    texts = choose_texts(recipes, inputs, model)
+    jobs: dict[str, Job] = {}
+    outcomes = []
+    for recipe in recipes:
+        build = Builder(recipe, recipes, model, texts, probes, starts or recipe.shards, jobs)
+        folder = report(build)
+        outcomes.append(Outcome(model=final_model(build)["model"], one_shot=merge(build), report=folder))
+    comparison = None
+    if len(recipes) > 1:
+        reports = {f"report {index}": outcome.report for index, outcome in enumerate(outcomes)}
+        comparison = build.add(COMPARE, NoSettings(), reports)
+    return Graph(jobs=jobs, model=model, outcomes=outcomes, comparison=comparison)

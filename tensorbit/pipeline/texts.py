@@ -1,0 +1,65 @@
+"""Which texts a run reads, and how many windows it takes from each."""
+
+from typing import NamedTuple
+
+from tensorbit.compress.distill.schedule import samples_needed
+from tensorbit.models.tasks import LANGUAGE
+from tensorbit.pipeline.inputs import Inputs, SourceModel
+from tensorbit.provenance import WindowSettings
+from tensorbit.recipe import SELF, Recipe
+
+CALIBRATION = "calibration"
+DISTILLATION = "distillation"
+EVALUATION = "evaluation"
+SETTING_OF_ROLE = {CALIBRATION: "calibration", DISTILLATION: "distill_text", EVALUATION: "evaluation"}
+CHATS_VERSION = 1  # raise it when the chats that a model samples would change
+HELD_OUT_VERSION = 2  # in version 1, held-out windows could overlap the calibration's
+
+
+class TextRequest(WindowSettings):
+    """The settings of a windows job."""
+
+    role: str
+    avoid: int  # it leaves out the windows that a choice of this many takes from the same text
+
+
+class Text(NamedTuple):
+    request: TextRequest
+    user_files: dict[str, str]  # the sha256 of each, by its path
+
+
+def choose_texts(recipes: list[Recipe], inputs: Inputs, model: SourceModel) -> dict[str, Text]:
+    """By role. The recipes of a sweep agree on their texts."""
+    recipe = recipes[0]
+
+    def text(role: str, name: str, count: int, avoid: int = 0) -> Text:
+        identity, user_files = inputs.text(SETTING_OF_ROLE[role], name, count, avoid)
+        if identity.kind == SELF and model.chat:
+            identity = identity.replace(chats=CHATS_VERSION)
+        request = TextRequest(role=role, text=identity, count=count, length=recipe.sequence_length, avoid=avoid)
+        if identity.kind == SELF:
+            request = request.replace(seed=recipe.seed)
+        else:
+            request = request.replace(column=recipe.text_column)
+        if avoid and identity.kind == "text":
+            request = request.replace(version=HELD_OUT_VERSION)
+        return Text(request, user_files)
+
+    evaluation = recipe.evaluation
+    if evaluation == SELF and model.task != LANGUAGE:
+        evaluation = recipe.calibration  # the model samples nothing, so some samples are held out
+
+    texts = {}
+    shared_windows = 0
+    if any(one.needs_calibration for one in recipes):
+        count = recipe.samples(CALIBRATION, model.task)
+        texts[CALIBRATION] = text(CALIBRATION, recipe.calibration, count)
+        calibration_text, _ = inputs.text(CALIBRATION, recipe.calibration, 1)
+        evaluation_text, _ = inputs.text(EVALUATION, evaluation, 1)
+        if calibration_text.has_content_of(evaluation_text):
+            shared_windows = count
+    if recipe.distill_tokens:
+        count = samples_needed(recipe.distill_tokens, recipe.sequence_length, model.task)
+        texts[DISTILLATION] = text(DISTILLATION, recipe.distill_text or recipe.calibration, count)
+    texts[EVALUATION] = text(EVALUATION, evaluation, recipe.samples(EVALUATION, model.task), shared_windows)
+    return texts

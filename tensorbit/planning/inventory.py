@@ -1,0 +1,39 @@
+"""What planning needs to know about a model. The check stage finds it from the config and the tensors' shapes."""
+
+from tensorbit.encodings import Entry
+from tensorbit.records import Record
+
+
+class TensorShape(Record):
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def entry(self) -> Entry:
+        return Entry(self.shape, self.dtype)
+
+
+class Matrix(Record):
+    """Weights that get one form: a linear layer of a block, or the experts that share a tensor."""
+
+    name: str  # of its first layer
+    parameter: str  # its name in transformers, which may differ from the checkpoint's
+    tensors: list[str]  # the checkpoint's, which hold its rows
+    inputs: int
+    weights: int
+    transposed: bool
+
+    @property
+    def key(self) -> str:
+        """The name under which it is measured."""
+        return self.tensors[0]
+
+
+class Inventory(Record):
+    """inventory.json"""
+
+    model: str  # for messages
+    tensors: dict[str, TensorShape]
+    parameters: list[str]  # all of transformers' names
+    matrices: list[Matrix]
+    tables: list[str]  # the tensors of a text model's embedding and head
