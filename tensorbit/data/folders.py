@@ -5,7 +5,7 @@ from pathlib import Path
 from tensorbit.artifacts import read_record
 from tensorbit.data.documents import STRUCTURED
 from tensorbit.data.images import IMAGE_SUFFIXES
-from tensorbit.data.records import suffix_of
+from tensorbit.data.readers import suffix_of
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.checkpoint import SIDE_FILES
 

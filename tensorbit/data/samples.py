@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorbit.data.documents import Corpus
-from tensorbit.data.encoded import UNLABELLED, document_samples
+from tensorbit.data.encoder_inputs import UNLABELLED, document_samples
 from tensorbit.data.images import load_images
 from tensorbit.data.windows import text_windows
 from tensorbit.errors import TensorbitError

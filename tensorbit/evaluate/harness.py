@@ -15,10 +15,10 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from tensorbit.errors import TensorbitError, first_line, suggest
 from tensorbit.progress import track
+from tensorbit.runtime.detokenizer import Text
 from tensorbit.runtime.generation import Generation
 from tensorbit.runtime.runner import Runner
 from tensorbit.runtime.sampler import Sampling
-from tensorbit.runtime.text import Text
 
 KNOWN_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
 MAX_HINT = 200  # characters; a longer hint lists all of the harness's tasks

@@ -11,7 +11,7 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from tensorbit.data.encoded import padded
+from tensorbit.data.encoder_inputs import padded
 from tensorbit.data.images import blank_images
 from tensorbit.errors import TensorbitError, first_line
 from tensorbit.export.staging import staged

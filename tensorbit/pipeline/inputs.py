@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorbit.artifacts import digest, file_digest, read_record, read_sealed, stamp, write_sealed
 from tensorbit.data.folders import TEXT_SUFFIXES, list_folder
-from tensorbit.data.records import suffix_of
+from tensorbit.data.readers import suffix_of
 from tensorbit.data.spread import spread
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.checkpoint import Checkpoint, model_files

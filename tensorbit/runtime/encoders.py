@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from tokenizers import Encoding
 
-from tensorbit.data.encoded import Encoder, padded
+from tensorbit.data.encoder_inputs import Encoder, padded
 from tensorbit.errors import TensorbitError, TooLong
 from tensorbit.runtime.generic import GenericEngine
 

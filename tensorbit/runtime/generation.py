@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tensorbit.errors import TensorbitError
+from tensorbit.runtime.detokenizer import Text
 from tensorbit.runtime.engine import Engine, Feed, KVCache
 from tensorbit.runtime.sampler import Sampling, require_finite
-from tensorbit.runtime.text import Text
 
 GREEDY = Sampling(temperature=0.0)
 # At max_tokens, at an end token, at a stop string, or at the model's context limit.

@@ -11,11 +11,11 @@ from tokenizers import Encoding
 from tensorbit.errors import TensorbitError, explained
 from tensorbit.formats.opening import open_runnable
 from tensorbit.models import tasks
+from tensorbit.runtime.detokenizer import Text
 from tensorbit.runtime.generation import Generation, Statistics
 from tensorbit.runtime.messages import Prompt
 from tensorbit.runtime.runner import Runner
 from tensorbit.runtime.sampler import Sampling, require_count
-from tensorbit.runtime.text import Text
 
 
 class Model:

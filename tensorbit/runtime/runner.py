@@ -22,7 +22,7 @@ from tensorbit.runtime.prefix_cache import PrefixCache
 from tensorbit.runtime.sampler import require_count
 
 if TYPE_CHECKING:
-    from tensorbit.data.encoded import Encoder
+    from tensorbit.data.encoder_inputs import Encoder
     from tensorbit.runtime.generic import GenericEngine
 
 MAX_DEFAULT_THREADS = 16  # more only queue for memory
@@ -73,7 +73,7 @@ class Runner:
 
     @cached_property
     def encoder(self) -> "Encoder":
-        from tensorbit.data.encoded import Encoder
+        from tensorbit.data.encoder_inputs import Encoder
 
         return Encoder(self.store)
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tensorbit.models import tasks
+from tensorbit.runtime.detokenizer import Text
 from tensorbit.runtime.generation import Generation
 from tensorbit.runtime.runner import Runner
 from tensorbit.runtime.sampler import Sampling
-from tensorbit.runtime.text import Text
 from tensorbit.serve.limits import APIError, Limits
 from tensorbit.serve.replies import EmbeddingBody, embedding_body
 from tensorbit.serve.requests import ChatRequest, CompletionRequest, EmbeddingRequest, SamplingRequest, as_batch

@@ -23,11 +23,11 @@ from tensorbit.models.modality import Modality
 from tensorbit.models.skeleton import plain_model
 from tensorbit.pattern import SPAN
 from tensorbit.pipeline.definitions import SmokeSettings
+from tensorbit.runtime.detokenizer import Text
 from tensorbit.runtime.engine import replay
 from tensorbit.runtime.generation import Generation
 from tensorbit.runtime.generic import GenericEngine
 from tensorbit.runtime.runner import Runner
-from tensorbit.runtime.text import Text
 from tensorbit.stages.context import JobContext
 from tensorbit.stages.loading import load_windows, open_network
 
