@@ -28,7 +28,7 @@ from tensorbit.formats.llama import EMBEDDING, HEAD, Shape
 from tensorbit.models import residency
 from tensorbit.models.decoder import Decoder
 from tensorbit.models.network import Network
-from tensorbit.models.rehearsal import Blank
+from tensorbit.models.rehearsal import PlaceholderStore
 from tensorbit.models.streaming import Streamer
 from tensorbit.planning.plan import Form
 from tensorbit.recipe import parse_recipes
@@ -102,7 +102,9 @@ def network(precision: torch.dtype = torch.bfloat16, blocks: int = 1) -> Network
     config = MISTRAL_7B | {"num_hidden_layers": blocks}
     shapes = Shape.of(config).tensors()
     entries = {name: Entry(shape, "bf16") for name, shape in (shapes | {HEAD: shapes[EMBEDDING]}).items()}
-    return Network(Blank(Path("7B"), "blank", entries, {"config.json": json.dumps(config).encode}), META, precision)
+    return Network(
+        PlaceholderStore(Path("7B"), "blank", entries, {"config.json": json.dumps(config).encode}), META, precision
+    )
 
 
 def _token_step(rows: int, length: int) -> np.ndarray:

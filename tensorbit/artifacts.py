@@ -44,7 +44,7 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
-def read_record(path: Path) -> dict[str, Any]:
+def read_json_or_empty(path: Path) -> dict[str, Any]:
     """Read a JSON object that can be made again. A missing or damaged file is taken as empty."""
     try:
         record = read_json(path)
@@ -55,7 +55,7 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def read_sealed(path: Path) -> dict[str, Any]:
     """Read a record, which is taken as empty unless it is exactly as `write_sealed` left it."""
-    record = read_record(path)
+    record = read_json_or_empty(path)
     seal = record.pop("seal", None)
     return record if seal == digest(record) else {}
 

@@ -16,7 +16,7 @@ import tensorbit
 from tensorbit import TensorbitError
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.models.vocabulary import Vocabulary
-from tensorbit.runtime.engine import Feed, replay
+from tensorbit.runtime.engine import SequenceInput, replay
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -49,11 +49,11 @@ def test_logits_do_not_depend_on_the_batch_or_on_a_copied_prefix(settings, tmp_p
     rows[1][:37] = rows[0][:37]
     alone = [replay(engine, row[:1], row[1:]) for row in rows]
     caches = [engine.cache(90 + 30 * index) for index in range(5)]
-    engine.step([Feed(caches[0], rows[0][:50])])
+    engine.step([SequenceInput(caches[0], rows[0][:50])])
     caches[1] = engine.cache(90, caches[0], 37)
     while left := [index for index in random.permutation(5) if len(caches[index].tokens) < 90]:
         parts = {index: rows[index][len(caches[index].tokens) :][: random.choice([1, 1, 3, 12])] for index in left}
-        found = engine.step([Feed(caches[index], part, len(part)) for index, part in parts.items()])
+        found = engine.step([SequenceInput(caches[index], part, len(part)) for index, part in parts.items()])
         for index, logits in zip(parts, found, strict=True):
             np.testing.assert_array_equal(logits, alone[index][: len(caches[index].tokens)][-len(logits) :])
 

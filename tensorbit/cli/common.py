@@ -42,7 +42,7 @@ def path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown ~user)
 
 
-def add_supplies(parser: Parser) -> None:
+def add_side_files(parser: Parser) -> None:
     """Add the flags that supply a config and a tokenizer to a file without them."""
     parser.add_argument("--config", type=path, help="the source's config.json or folder, for a file that lacks it")
     parser.add_argument("--tokenizer", type=path, help="the source's tokenizer.json or folder, likewise")

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
-from tensorbit.cli.common import Parser, add_evaluation, add_force, add_supplies, path
+from tensorbit.cli.common import Parser, add_evaluation, add_force, add_side_files, path
 from tensorbit.errors import TensorbitError, warn
 from tensorbit.export.hf import export_hf
 from tensorbit.export.tb01 import export_tb01
 from tensorbit.formats.merge import Joined
-from tensorbit.formats.opening import open_runnable, open_store, supply
+from tensorbit.formats.opening import attach_side_files, open_runnable, open_store
 from tensorbit.formats.overwriting import require_apart, require_replaceable
 from tensorbit.formats.store import Store
 from tensorbit.progress import size
@@ -20,13 +20,13 @@ def merge(arguments: list[str]) -> None:
     parser.add_argument("--input", type=path, nargs="+", action="extend", required=True, metavar="DIR")
     parser.add_argument("--output", type=path, required=True, metavar="FILE")
     parser.add_argument("--architecture", help="of parts that carry no config.json")
-    add_supplies(parser)
+    add_side_files(parser)
     add_force(parser)
     options = parser.parse(arguments)
     model = Joined([open_store(part) for part in options.input])
     if options.architecture and "config.json" not in model.files:
         model.provenance["original"] = {**model.provenance.get("original", {}), "architecture": options.architecture}
-    supply(model, options.config, options.tokenizer)
+    attach_side_files(model, options.config, options.tokenizer)
     for part in model.parts:
         for note in part.notes:
             warn(note)
@@ -45,7 +45,7 @@ def export(arguments: list[str]) -> None:
     parser.add_argument("--format", choices=("hf", "onnx", "tb01"), type=str.lower, default="hf")
     parser.add_argument("--output", type=path, required=True, help="a folder for hf and onnx, a file for tb01")
     add_evaluation(parser)
-    add_supplies(parser)
+    add_side_files(parser)
     add_force(parser)
     options = parser.parse(arguments)
     store = open_runnable(options.file, options.config, options.tokenizer)

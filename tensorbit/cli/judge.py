@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from tensorbit import hub
 from tensorbit.artifacts import holding, user_cache, wait_for_lock
-from tensorbit.cli.common import Parser, add_supplies, json_on_failure, path
+from tensorbit.cli.common import Parser, add_side_files, json_on_failure, path
 from tensorbit.data.probes import load_probes
 from tensorbit.errors import TensorbitError
 from tensorbit.evaluate.verdict import Assessment
@@ -79,7 +79,7 @@ def _parser() -> Parser:
     parser.add_argument("--include-path", type=path, help="a folder with tasks of your own")
     parser.add_argument("--limit", type=int, help="the most examples of each task")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    add_supplies(parser)
+    add_side_files(parser)
     return parser
 
 

@@ -7,7 +7,7 @@ import socket
 from importlib.util import find_spec
 from pathlib import Path
 
-from tensorbit.cli.common import Parser, add_runtime, add_supplies
+from tensorbit.cli.common import Parser, add_runtime, add_side_files
 from tensorbit.errors import TensorbitError, say, warn
 from tensorbit.models.tasks import EMBEDDINGS, LANGUAGE
 from tensorbit.progress import printable
@@ -34,7 +34,7 @@ def _parser() -> Parser:
     ):
         parser.add_argument(flag, type=int, default=default, metavar="N", help=f"{text} ({default})")
     add_runtime(parser)
-    add_supplies(parser)
+    add_side_files(parser)
     return parser
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tensorbit.cli.common import Parser, add_runtime, add_supplies, guarded, path
+from tensorbit.cli.common import Parser, add_runtime, add_side_files, guarded, path
 from tensorbit.errors import TensorbitError, TooLong, say
 from tensorbit.models import tasks
 from tensorbit.progress import printable
@@ -49,7 +49,7 @@ def _parser() -> Parser:
     parser.add_argument("--seed", type=int)
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the end token")
     add_runtime(parser)
-    add_supplies(parser)
+    add_side_files(parser)
     for name, default in MOCK_SIZES.items():
         parser.add_argument(f"--mock-{name.replace('_', '-')}", type=int, default=default, metavar="N")
     parser.add_argument("--temp-dir", type=path, help="where --mock writes its model")

@@ -14,7 +14,7 @@ from tensorbit.machine import free_memory
 from tensorbit.matmul import add_gram, linear, mirror, tf32, transposed
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import CPU, Product
-from tensorbit.models.streaming import Stop, Streamer, first, replaced
+from tensorbit.models.streaming import Stop, Streamer, main_output, replaced
 
 MEMO_BYTES = 2 << 30  # that an eager pass may keep, on the CPU
 
@@ -111,7 +111,7 @@ class BlockPass:
         unsettled = self.children[child] & self.unsettled
         if self.eager and solving and solving.closes is child:
             unsettled.discard(solving.layers[0])
-        fits = self.eager or first(output).shape[-1] == self.states.shape[-1]
+        fits = self.eager or main_output(output).shape[-1] == self.states.shape[-1]
         return self.remember and fits and not unsettled
 
     def observe(self, batch: slice, step: Step, finish: bool = False) -> Observed:

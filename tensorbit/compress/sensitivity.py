@@ -129,7 +129,7 @@ def token_emphasis(streamer: Streamer, sensitivities: Sequence[Sensitivity]) -> 
     stacked = torch.stack(by_layer)  # [layers, windows, tokens, 1]
     sizes = (stacked / stacked.mean((1, 2, 3), keepdim=True)).square().mean(0).sqrt()
 
-    real = streamer.network.modality.real(streamer.inputs[windows])
+    real = streamer.network.modality.token_mask(streamer.inputs[windows])
     if real is None:
         means = sizes.mean(0)
     else:

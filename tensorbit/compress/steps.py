@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tensorbit.models.layers import Layer
-from tensorbit.models.streaming import Streamer, first, replaced
+from tensorbit.models.streaming import Streamer, main_output, replaced
 
 ADDITIONS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__}
 
@@ -72,7 +72,7 @@ class _Trace:
 
     def child_that_returned(self, tensor: Tensor) -> nn.Module | None:
         for child, output in self.child_outputs.items():
-            if is_same_view(tensor, first(output)):
+            if is_same_view(tensor, main_output(output)):
                 return child
         return None
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tensorbit.artifacts import read_record
+from tensorbit.artifacts import read_json_or_empty
 from tensorbit.data.documents import STRUCTURED
 from tensorbit.data.images import IMAGE_SUFFIXES
 from tensorbit.data.readers import suffix_of
@@ -15,11 +15,11 @@ TEXT_SUFFIXES = *STRUCTURED, ".txt", ".md", ".rst", ".raw", ".text"
 def list_folder(folder: Path) -> tuple[str, list[Path]]:
     """Give the folder's kind, `images` or `text`, and its files of that kind."""
     # The `datasets` library's save_to_disk lists its splits, and each split its files, beside which caches may lie.
-    if splits := read_record(folder / "dataset_dict.json").get("splits"):
+    if splits := read_json_or_empty(folder / "dataset_dict.json").get("splits"):
         if "train" not in splits and len(splits) > 1:
             raise TensorbitError(f"{folder} has the splits {', '.join(splits)}. Give the folder of one of them.")
         folder /= "train" if "train" in splits else splits[0]
-    if saved := read_record(folder / "state.json").get("_data_files"):
+    if saved := read_json_or_empty(folder / "state.json").get("_data_files"):
         return "text", [folder / Path(file["filename"]).name for file in saved]
 
     files = sorted(path for path in folder.rglob("*") if not _is_hidden(path.relative_to(folder)) and path.is_file())

@@ -9,7 +9,7 @@ from tensorbit.data.probes import is_shipped
 from tensorbit.models.batch_generation import BatchRow, SampleToken, generate_batch
 from tensorbit.models.network import Network
 from tensorbit.models.residency import batch_rows
-from tensorbit.models.vocabulary import DIRECT, Vocabulary, shared_prefix
+from tensorbit.models.vocabulary import NO_THINKING, Vocabulary, shared_prefix
 from tensorbit.pattern import ceil_div
 
 SAMPLE_QUESTION = SampleToken(temperature=0.9, top_k=100)
@@ -96,7 +96,7 @@ class ChatWriter:
 
     def _cut(self, messages: list[dict[str, str]], target_tokens: int, repeat: bool) -> list[list[int]]:
         """Cut the start of a conversation into windows. One that is too short gives none, unless it may repeat."""
-        tokens = self._encode(self.vocabulary.chat(messages, reply=False, **DIRECT))
+        tokens = self._encode(self.vocabulary.chat(messages, reply=False, **NO_THINKING))
         if repeat:
             tokens *= target_tokens
         if len(tokens) < target_tokens:

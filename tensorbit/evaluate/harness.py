@@ -15,7 +15,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from tensorbit.errors import TensorbitError, first_line, suggest
 from tensorbit.progress import track
-from tensorbit.runtime.detokenizer import Text
+from tensorbit.runtime.detokenizer import Detokenizer
 from tensorbit.runtime.generation import Generation
 from tensorbit.runtime.runner import Runner
 from tensorbit.runtime.sampler import Sampling
@@ -92,7 +92,7 @@ class Runtime(TemplateLM):
         temperature = float(options.get("temperature", 1)) if options["do_sample"] else 0.0
         sampling = Sampling(temperature, options.get("top_k") or 0, options.get("top_p") or 1.0)
         stops = handle_stop_sequences(options.get("until"), None)
-        text = Text(self.vocabulary, prompt, [stop for stop in stops if stop])
+        text = Detokenizer(self.vocabulary, prompt, [stop for stop in stops if stop])
         generation = Generation(prompt, max_tokens, self.max_length, sampling, seed, self.vocabulary.ends, text)
         new_tokens = self.model.complete(generation).tokens[len(prompt) :]
         return str(postprocess_generated_text(self.vocabulary.tokenizer.decode(new_tokens), stops, None))

@@ -49,7 +49,7 @@ def open_runnable(path: Path, config: Path | None = None, tokenizer: Path | None
         verify_store(store)  # the original's files have no checksums, and packing a crowded group would drop weights
     else:
         store.check_bytes()
-    supply(store, config, tokenizer)
+    attach_side_files(store, config, tokenizer)
     if "config.json" not in store.files:
         raise TensorbitError(f"{path} holds no usable config. Name the source's config.json with --config.")
     for note in store.notes:
@@ -57,7 +57,7 @@ def open_runnable(path: Path, config: Path | None = None, tokenizer: Path | None
     return store
 
 
-def supply(store: Store, config: Path | None, tokenizer: Path | None) -> None:
+def attach_side_files(store: Store, config: Path | None, tokenizer: Path | None) -> None:
     """Attach a config and a tokenizer, each a file or a model's folder, and restore lost shapes."""
     if config is not None:
         _attach(store, config, "config.json", CONFIG_FILES)

@@ -34,7 +34,7 @@ class Modality:
         """Return the keyword arguments of the model's forward pass."""
         return {"pixel_values": samples}
 
-    def real(self, samples: Tensor) -> Tensor | None:
+    def token_mask(self, samples: Tensor) -> Tensor | None:
         """Return a mask [count, tokens] of the tokens that are no padding, or None if samples are never padded."""
         return None
 
@@ -79,18 +79,18 @@ class Sequences(Modality):
     has_token_types: bool = False
 
     def arguments(self, samples: Tensor) -> dict[str, Any]:
-        real = self.real(samples)
+        real = self.token_mask(samples)
         ids, types = samples.long().unbind(-1)
         arguments = {"input_ids": ids.masked_fill(~real, self.pad_token_id), "attention_mask": real.long()}
         if self.has_token_types:
             arguments["token_type_ids"] = types.clamp(min=0)
         return arguments
 
-    def real(self, samples: Tensor) -> Tensor:
+    def token_mask(self, samples: Tensor) -> Tensor:
         return samples[..., 0] != tasks.PADDING
 
     def trimmed(self, samples: Tensor) -> Tensor:
-        longest = int(self.real(samples).sum(1).max())
+        longest = int(self.token_mask(samples).sum(1).max())
         return samples[:, :longest]
 
 
@@ -99,7 +99,7 @@ class Tokens(Sequences):
     purpose = "classifies the words of texts"
 
     def rows(self, output: Any, samples: Tensor) -> Tensor:
-        return output.logits[self.real(samples)]
+        return output.logits[self.token_mask(samples)]
 
 
 class Scores(Sequences):
@@ -121,7 +121,7 @@ class Embeddings(Scores):
     pooling: Pooling = Pooling()  # noqa: RUF009 (it is frozen)
 
     def rows(self, output: Any, samples: Tensor) -> Tensor:
-        return self.pooling(output.last_hidden_state, self.real(samples))
+        return self.pooling(output.last_hidden_state, self.token_mask(samples))
 
     def distance(self, rows: Tensor, target: Tensor) -> Tensor:
         return (1 - functional.cosine_similarity(rows.float(), target.float())).sum()

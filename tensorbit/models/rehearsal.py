@@ -16,7 +16,7 @@ from tensorbit.models.streaming import Streamer
 INCONSISTENT = "cpmant", "prophetnet"  # which only real weights would show
 
 
-class Blank(Store):
+class PlaceholderStore(Store):
     """Stands in for weights that are not downloaded yet. Untouched zeros take no memory."""
 
     def read(self, name: str) -> np.ndarray:

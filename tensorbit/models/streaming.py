@@ -37,7 +37,7 @@ class Stop(Exception):
 UNKNOWN = object()  # stands for whatever else a block returns
 
 
-def first(output: Any) -> Tensor:
+def main_output(output: Any) -> Tensor:
     """Return a module's main output, which some give as the first of a tuple."""
     return output[0] if isinstance(output, tuple | list) else output
 
@@ -70,7 +70,7 @@ class Streamer:
             self.shape = tuple(calls[0].hidden.shape[1:])  # tokens, width
             self.batches = list(self._batches())
             # Padding masks and embeddings for each block are arguments that differ from sample to sample.
-            padded = self.real(slice(1)) is not None
+            padded = self.token_mask(slice(1)) is not None
             self._arguments_vary = padded or self._arguments_depend_on(inputs[:1])
 
     def _batches(self) -> Iterator[slice]:
@@ -83,7 +83,7 @@ class Streamer:
 
     def length(self, rows: slice) -> int:
         """Return the length of the longest of some samples. A block runs on no more tokens than that."""
-        real = self.network.modality.real(self.inputs[rows])
+        real = self.network.modality.token_mask(self.inputs[rows])
         return self.shape[0] if real is None else int(real.sum(1).max())
 
     def _arguments_depend_on(self, sample: Tensor) -> bool:
@@ -104,16 +104,16 @@ class Streamer:
 
         return self.network.loaded(OUTSIDE, read_when_used)
 
-    def real(self, rows: slice) -> Tensor | None:
+    def token_mask(self, rows: slice) -> Tensor | None:
         """Return a flat mask of the tokens of some samples that are no padding, or None if there is no padding."""
-        real = self.network.modality.real(self.inputs[rows])
+        real = self.network.modality.token_mask(self.inputs[rows])
         if real is None:
             return None
         return real[:, : self.length(rows)].flatten().to(self.network.device)
 
     def unpadded(self, rows: slice, values: Tensor) -> Tensor:
         """Drop the padding from [tokens, width]. An expert's values, which are not one for each token, all stay."""
-        real = self.real(rows)
+        real = self.token_mask(rows)
         return values if real is None or len(real) != len(values) else values[real]
 
     def _forward(self, inputs: Tensor, stand_in: Callable[..., Any]) -> Any:
@@ -186,7 +186,7 @@ class Streamer:
     def call_with(self, block: int, hidden: Tensor, arguments: Arguments) -> Tensor:
         """Run one loaded block. It gets its own copy of any dictionary, so it can leave nothing there for another."""
         args, kwargs = tree_map(lambda leaf: copy(leaf) if isinstance(leaf, UserDict) else leaf, arguments)
-        return first(self.network.blocks[block](hidden.to(self.network.device), *args, **kwargs))
+        return main_output(self.network.blocks[block](hidden.to(self.network.device), *args, **kwargs))
 
     @torch.no_grad()
     def advance(self, block: int, states: Tensor) -> None:

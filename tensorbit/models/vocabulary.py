@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
 PLACEHOLDER = "\u241fwords\u241f"  # stands for a message, to show what a template writes around one
-DIRECT = {"enable_thinking": False}  # a reasoning model would spend a short answer on its thoughts
+NO_THINKING = {"enable_thinking": False}  # a reasoning model would spend a short answer on its thoughts
 
 
 class Vocabulary:
@@ -93,7 +93,7 @@ class Vocabulary:
     def turn(self) -> tuple[str, str] | None:
         """What comes before a user's words, and between them and the answer. None for a model that cannot chat."""
         try:
-            before, after = self.chat([{"role": "user", "content": PLACEHOLDER}], **DIRECT).split(PLACEHOLDER)
+            before, after = self.chat([{"role": "user", "content": PLACEHOLDER}], **NO_THINKING).split(PLACEHOLDER)
         except (TensorbitError, ValueError):
             return None
         return before, after

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensorbit.artifacts import digest, file_digest, read_record, read_sealed, stamp, write_sealed
+from tensorbit.artifacts import digest, file_digest, read_json_or_empty, read_sealed, stamp, write_sealed
 from tensorbit.data.folders import TEXT_SUFFIXES, list_folder
 from tensorbit.data.readers import suffix_of
 from tensorbit.data.spread import spread
@@ -44,7 +44,7 @@ class Inputs:
     def __init__(self, results: Path) -> None:
         self._results = results
         self._path = results / WORK / "inputs.json"
-        saved = read_sealed(self._path) or read_record(results / "inputs.json")  # where results folder 1 has it
+        saved = read_sealed(self._path) or read_json_or_empty(results / "inputs.json")  # where results folder 1 has it
         # A file's stamp and sha256 by its path, a pinned model by NAME@REVISION, and a data set by its address.
         self._known = saved.get("known", {})
         self._pinned_now: set[str] = set()  # the data sets that this run has looked up

@@ -6,7 +6,7 @@ from tensorbit.errors import TensorbitError
 from tensorbit.models.vocabulary import Vocabulary
 
 
-class Text:
+class Detokenizer:
     """A detokenizer that holds back an unfinished character, and whatever may be the start of a stop string."""
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], stop: str | Sequence[str] | None = None) -> None:

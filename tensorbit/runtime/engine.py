@@ -12,11 +12,11 @@ class KVCache(Protocol):
     tokens: list[int]  # that it holds
     size: int  # bytes, when it is full
 
-    def lends(self, count: int) -> int:
+    def reusable_prefix(self, count: int) -> int:
         """Return how many of its first `count` tokens a new cache can start from."""
 
 
-class Feed(NamedTuple):
+class SequenceInput(NamedTuple):
     """One sequence's share of a step."""
 
     cache: Any  # the engine's own kind of KVCache
@@ -37,7 +37,7 @@ class Engine(Protocol):
     def cache(self, capacity: int, donor: Any = None, count: int = 0) -> KVCache:
         """Make a cache for `capacity` tokens. The first `count` are copied from `donor`."""
 
-    def step(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
+    def step(self, feeds: Sequence[SequenceInput]) -> list[np.ndarray]:
         """Append tokens to different caches. Each gets [logits_to_keep, vocabulary], valid until the next step."""
 
 
@@ -46,7 +46,7 @@ def replay(engine: Engine, prompt: list[int], following: list[int]) -> np.ndarra
     cache = engine.cache(len(prompt) + len(following))
 
     def last_logits(tokens: list[int]) -> np.ndarray:
-        (logits,) = engine.step([Feed(cache, tokens)])
+        (logits,) = engine.step([SequenceInput(cache, tokens)])
         return logits[0].copy()
 
     for start in range(0, len(prompt), engine.batch):

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tensorbit.errors import TensorbitError
-from tensorbit.runtime.detokenizer import Text
-from tensorbit.runtime.engine import Engine, Feed, KVCache
+from tensorbit.runtime.detokenizer import Detokenizer
+from tensorbit.runtime.engine import Engine, KVCache, SequenceInput
 from tensorbit.runtime.sampler import Sampling, require_finite
 
 GREEDY = Sampling(temperature=0.0)
@@ -75,7 +75,7 @@ class Generation:
     sampling: Sampling = GREEDY
     seed: int | None = None
     ends: Collection[int] = ()  # the tokens that end it
-    text: Text | None = None
+    text: Detokenizer | None = None
     top: int | None = None  # how many of the likeliest tokens each TokenLogprob lists; None makes no TokenLogprob
     scored: int | None = None  # the first of the prompt's tokens that goes into `scores`, from 1
     scores: list[TokenLogprob] = field(default_factory=list)
@@ -97,13 +97,13 @@ class Generation:
         """Whether it is still at its prompt."""
         return len(self.tokens) == len(self.prompt)
 
-    def feed(self, budget: int) -> Feed:
+    def feed(self, budget: int) -> SequenceInput:
         """Return the next tokens for the engine, `budget` of them at most."""
         assert self.cache
         start = len(self.cache.tokens)
         tokens = self.tokens[start : min(start + budget, self.capacity - 1)]  # nothing follows the very last
         logits_to_keep = start + len(tokens) - max(start, self.first_logits)
-        return Feed(self.cache, tokens, max(0, logits_to_keep))
+        return SequenceInput(self.cache, tokens, max(0, logits_to_keep))
 
     def accept(self, logits: np.ndarray) -> None:
         """Take the logits that the engine gave for the latest feed."""
@@ -154,7 +154,7 @@ def advance(engine: Engine, generations: Sequence[Generation]) -> None:
     """Take one step of each generation, as far as the engine's batch goes. One that fails holds its error."""
     began = time.perf_counter()
     budget = engine.batch
-    feeds: dict[Generation, Feed] = {}
+    feeds: dict[Generation, SequenceInput] = {}
     for generation in generations:
         if budget:
             feeds[generation] = generation.feed(budget)

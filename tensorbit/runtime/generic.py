@@ -18,7 +18,7 @@ from tensorbit.models.layers import Layer
 from tensorbit.models.network import OUTSIDE, Network, Product
 from tensorbit.models.residency import token_bytes
 from tensorbit.runtime.cuda_graph import TokenGraph, max_graph_tokens
-from tensorbit.runtime.engine import Feed
+from tensorbit.runtime.engine import SequenceInput
 
 GRAPH_TOKENS = 16  # fewer to come do not repay the recording
 ATTENTION_LAYERS = DynamicLayer, DynamicSlidingWindowLayer  # other layers of a cache hold a recurrent state
@@ -35,7 +35,7 @@ class GenericCache:
     long_rope: bool = False  # whether its keys have LongRoPE's second set of frequencies
     graph: TokenGraph | None = None  # which then holds the keys and values
 
-    def lends(self, count: int) -> int:
+    def reusable_prefix(self, count: int) -> int:
         if self.decoder.cache is None:
             return count if self.graph else 0
         # A sliding window or a recurrent state cannot go back.
@@ -110,7 +110,7 @@ class GenericEngine:
                 cache.decoder.cache.crop(count - len(donor.tokens))
         return cache
 
-    def step(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
+    def step(self, feeds: Sequence[SequenceInput]) -> list[np.ndarray]:
         return [self._forward(feed.cache, feed.tokens, feed.logits_to_keep) for feed in feeds]
 
     def _forward(self, cache: GenericCache, tokens: list[int], logits_to_keep: int) -> np.ndarray:

@@ -33,7 +33,7 @@ class CompiledCache:
         self._keys = heads[:, :key_bytes]
         self._values = heads[:, key_bytes:]
 
-    def lends(self, count: int) -> int:
+    def reusable_prefix(self, count: int) -> int:
         return count
 
     def copy_prefix(self, donor: "CompiledCache", count: int) -> None:

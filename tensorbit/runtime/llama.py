@@ -21,7 +21,7 @@ from tensorbit.errors import TensorbitError
 from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape
 from tensorbit.formats.store import Store, require_blocks, require_tensors
 from tensorbit.pattern import SPAN, Operand
-from tensorbit.runtime.engine import Feed
+from tensorbit.runtime.engine import SequenceInput
 from tensorbit.runtime.kv_cache import CompiledCache, cache_bytes, round_up
 from tensorbit.runtime.rope import SCALINGS, frequencies, rope_settings
 
@@ -294,7 +294,7 @@ class CompiledEngine:
             cache.copy_prefix(donor, count)
         return cache
 
-    def step(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
+    def step(self, feeds: Sequence[SequenceInput]) -> list[np.ndarray]:
         tokens: list[int] = []
         slots: list[tuple[int, int, int]] = []
         logit_rows: list[int] = []

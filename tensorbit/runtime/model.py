@@ -11,7 +11,7 @@ from tokenizers import Encoding
 from tensorbit.errors import TensorbitError, explained
 from tensorbit.formats.opening import open_runnable
 from tensorbit.models import tasks
-from tensorbit.runtime.detokenizer import Text
+from tensorbit.runtime.detokenizer import Detokenizer
 from tensorbit.runtime.generation import Generation, Statistics
 from tensorbit.runtime.messages import Prompt
 from tensorbit.runtime.runner import Runner
@@ -56,7 +56,7 @@ class Model:
         ids = runner.encode(prompt, chat)
         is_chat = chat or not isinstance(prompt, str)
         ends = () if ignore_eos else runner.ends(is_chat)
-        text = Text(runner.vocabulary, ids, stop)
+        text = Detokenizer(runner.vocabulary, ids, stop)
         generation = Generation(ids, max_tokens, runner.engine.context, sampling, seed, ends, text)
         return (output.text for output in runner.run(generation) if output.text)
 

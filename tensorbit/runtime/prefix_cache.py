@@ -23,7 +23,7 @@ class PrefixCache:
         donor = None
         count = 0
         for cache in (*self.entries, *running):
-            lent = cache.lends(len(shared_prefix([reusable, cache.tokens])))
+            lent = cache.reusable_prefix(len(shared_prefix([reusable, cache.tokens])))
             if donor is None or lent > count:
                 donor = cache
                 count = lent

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tensorbit.models import tasks
-from tensorbit.runtime.detokenizer import Text
+from tensorbit.runtime.detokenizer import Detokenizer
 from tensorbit.runtime.generation import Generation
 from tensorbit.runtime.runner import Runner
 from tensorbit.runtime.sampler import Sampling
@@ -41,7 +41,7 @@ def make_generations(runner: Runner, request: ChatRequest | CompletionRequest, l
         ids = runner.encode(prompt) if isinstance(prompt, str) else runner.checked(prompt)
         for choice in range(request.n):
             seed = None if request.seed is None else (request.seed + choice) % (1 << 64)
-            text = Text(runner.vocabulary, ids, request.stop)
+            text = Detokenizer(runner.vocabulary, ids, request.stop)
             generation = Generation(ids, max_tokens, runner.engine.context, sampling, seed, ends, text, top, scored)
             generations.append(generation)
     return generations

@@ -15,7 +15,7 @@ from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, read_header
 from tensorbit.matmul import rough_dtype
 from tensorbit.models.network import CPU, Network
-from tensorbit.models.rehearsal import Blank, rehearse
+from tensorbit.models.rehearsal import PlaceholderStore, rehearse
 from tensorbit.models.source import open_side_files
 from tensorbit.models.tasks import IMAGES
 from tensorbit.models.vocabulary import Vocabulary
@@ -47,7 +47,7 @@ def check(job: JobContext[CheckSettings]) -> None:
     inventory.write(job.output / "inventory.json")
 
 
-def _blank_model(job: JobContext[CheckSettings]) -> Blank:
+def _blank_model(job: JobContext[CheckSettings]) -> PlaceholderStore:
     """The model without its weights. Files that have not been downloaded yet are read from the Hub."""
     identity = job.settings.source
     repository = hub.Repository(identity.name, identity.revision) if identity.revision else None
@@ -61,8 +61,8 @@ def _blank_model(job: JobContext[CheckSettings]) -> Blank:
         else:
             write_bytes(job.output / name, path.read_bytes())
     if repository:
-        return Blank(Path(identity.name), "blank", entries, open_side_files(job.output).files)
-    return Blank(job.source, "blank", entries, open_side_files(job.source).files)
+        return PlaceholderStore(Path(identity.name), "blank", entries, open_side_files(job.output).files)
+    return PlaceholderStore(job.source, "blank", entries, open_side_files(job.source).files)
 
 
 def _tensors(path: Path, size: int, repository: hub.Repository | None) -> dict[str, Entry]:

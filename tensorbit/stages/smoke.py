@@ -23,7 +23,7 @@ from tensorbit.models.modality import Modality
 from tensorbit.models.skeleton import plain_model
 from tensorbit.pattern import SPAN
 from tensorbit.pipeline.definitions import SmokeSettings
-from tensorbit.runtime.detokenizer import Text
+from tensorbit.runtime.detokenizer import Detokenizer
 from tensorbit.runtime.engine import replay
 from tensorbit.runtime.generation import Generation
 from tensorbit.runtime.generic import GenericEngine
@@ -122,7 +122,7 @@ def _check_products(store: Store, device: torch.device, threads: int) -> None:
 def _generate(prompt: str, max_tokens: int, model: Runner, reference: PreTrainedModel) -> SmokeResult:
     chat = bool(model.vocabulary.turn)
     prompt_tokens = model.encode(prompt, chat)
-    text = Text(model.vocabulary, prompt_tokens)
+    text = Detokenizer(model.vocabulary, prompt_tokens)
     generation = Generation(prompt_tokens, max_tokens, model.engine.context, ends=model.ends(chat), text=text)
     generated = model.complete(generation).tokens[len(prompt_tokens) :]
     compared = generated[:COMPARED_TOKENS]
@@ -154,7 +154,7 @@ def _predict(samples: Tensor, model: Runner, modality: Modality, reference: PreT
     actual = model.engine.predict(samples)
     expected = modality.rows(reference(**modality.arguments(samples)), samples).numpy()
 
-    unpadded = modality.real(samples)
+    unpadded = modality.token_mask(samples)
     if unpadded is None:
         token_ids = []
         prompt = "The first evaluation image shows: "

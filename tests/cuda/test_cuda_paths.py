@@ -18,7 +18,7 @@ from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.models import attention
 from tensorbit.models.network import OUTSIDE, Network
 from tensorbit.runtime import cuda_graph
-from tensorbit.runtime.engine import Feed, replay
+from tensorbit.runtime.engine import SequenceInput, replay
 from tensorbit.runtime.generic import GenericEngine
 
 SDPA = torch.nn.functional.scaled_dot_product_attention
@@ -42,10 +42,10 @@ def test_cuda_graph_of_the_token_step_or_the_plain_path(tmp_path, monkeypatch, c
     assert engine.graphs == works == ("cannot be a CUDA graph" not in capsys.readouterr().err)
     first = engine.cache(40)
     for part in (tokens[:5], tokens[5:6], tokens[6:9]):
-        engine.step([Feed(first, part)])
+        engine.step([SequenceInput(first, part)])
     assert bool(first.graph) == works
-    second = engine.cache(40, first, count := first.lends(7))
-    np.testing.assert_allclose(engine.step([Feed(second, tokens[count:])])[0][0], wanted[-1], atol=1e-4)
+    second = engine.cache(40, first, count := first.reusable_prefix(7))
+    np.testing.assert_allclose(engine.step([SequenceInput(second, tokens[count:])])[0][0], wanted[-1], atol=1e-4)
 
 
 @pytest.mark.parametrize("fault", [None, "slow", "wrong", "unsupported"])

@@ -89,13 +89,13 @@ class Trainer:
         rows = self.student.streamer.head(samples, ours)
         with torch.no_grad():
             target = self.teacher.streamer.head(samples, theirs)
-        errors, real = (ours - theirs).square().sum(-1) / theirs.square().sum(-1), self.modality.real(samples)
+        errors, real = (ours - theirs).square().sum(-1) / theirs.square().sum(-1), self.modality.token_mask(samples)
         errors = errors if real is None else errors[real.to(errors.device)]
         return len(samples) * (self.modality.distance(rows, target) / len(rows) + HIDDEN_WEIGHT * errors.mean())
 
     def step(self, windows: Tensor, rate: float, step: int, lesson: int | None = None) -> bool:
         """`windows` are this process's own, and `lesson` names them if they come again. False for a NaN or infinity."""
-        if (real := self.modality.real(windows)) is None:
+        if (real := self.modality.token_mask(windows)) is None:
             batches = [windows[batch] for batch in self.student.streamer.batches]
         else:  # documents of about equal length go together
             order = real.sum(1).argsort(stable=True)
