@@ -13,7 +13,7 @@ import tiny
 import transformers
 
 from tensorbit import TensorbitError
-from tensorbit.data import records, windows
+from tensorbit.data import readers, windows
 from tensorbit.data.documents import Corpus
 from tensorbit.data.folders import list_folder
 from tensorbit.formats.arrays import load_array
@@ -56,7 +56,7 @@ def read(vocabulary, tmp_path):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_text(read, name, monkeypatch):
-    monkeypatch.setattr(records, "PIECE", 7 if "jsonl" not in name else 99)
+    monkeypatch.setattr(readers, "PIECE", 7 if "jsonl" not in name else 99)
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
         for ending in ("\n", "\r\n", "\r"):
             data = FORMS[name].replace("\n", ending).encode(encoding)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from tensorbit.data import records
+from tensorbit.data import readers
 from tensorbit.data.decoding import open_text
 from tensorbit.data.shapes import Document, needed_columns, read_documents
 from tensorbit.errors import TensorbitError
 from tensorbit.models.vocabulary import Vocabulary
 
-STRUCTURED = *records.JSON, *records.TABLES, *records.COLUMNAR
+STRUCTURED = *readers.JSON, *readers.TABLES, *readers.COLUMNAR
 SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])")
 
 
@@ -53,7 +53,7 @@ class Corpus:
                     separator = "\n\n"
 
     def _records(self, path: Path) -> Iterator[Document]:
-        for record in records.read_records(path, partial(needed_columns, column=self.column)):
+        for record in readers.read_records(path, partial(needed_columns, column=self.column)):
             for document in read_documents(record, self.column, path):
                 for name in document.columns:
                     if name not in self.columns_read:
@@ -62,7 +62,7 @@ class Corpus:
 
 
 def _is_structured(path: Path) -> bool:
-    return records.suffix_of(path.name) in STRUCTURED
+    return readers.suffix_of(path.name) in STRUCTURED
 
 
 def _render(document: Document, vocabulary: Vocabulary) -> str:
@@ -82,7 +82,7 @@ def _render(document: Document, vocabulary: Vocabulary) -> str:
 
 def _sentences(path: Path) -> Iterator[Document]:
     with open_text(path) as file:
-        while line := file.readline(records.PIECE):
+        while line := file.readline(readers.PIECE):
             for sentence in SENTENCE_END.split(line):
                 if sentence.strip():
                     yield Document((sentence.strip(),))
@@ -93,10 +93,10 @@ def _plain_pieces(path: Path) -> Iterator[str]:
     with open_text(path) as file:
         at_start = True
         line_ends = ""  # held back until more text follows them
-        while piece := file.read(records.PIECE):
+        while piece := file.read(readers.PIECE):
             piece = piece.lstrip("\n") if at_start else line_ends + piece
             body = piece.rstrip("\n")
             if body:
                 yield body
                 at_start = False
-            line_ends = piece[len(body) : len(body) + records.PIECE]
+            line_ends = piece[len(body) : len(body) + readers.PIECE]
