@@ -20,6 +20,7 @@ class NumberFormat:
     bits: int
     # The values that a weight can take, rising: all the integers of its bits, or any table of int8 values.
     # A table without 0 can hold only a dense or a 2:4 matrix, since other patterns store zeros.
+    # On AVX2, dense products are faster if no two levels are more than 128 apart, as from -64 to 64.
     levels: tuple[int, ...]
     # The solver tries a scale for each of these. It puts a span's largest weight that far beyond the lowest level,
     # so above 0 the weight is clipped.

@@ -85,6 +85,12 @@ class Packing(NamedTuple):
     sparse: bool  # whether it stores two of each four columns, and their positions
 
     @property
+    def levels(self) -> tuple[int, ...]:
+        """The level of each code, whether or not there is a table."""
+        half = 2 ** (self.bits - 1)
+        return self.table or (*range(half), *range(-half, 0))
+
+    @property
     def steps(self) -> int:
         stored = STRIP // 2 if self.sparse else STRIP
         return stored // STEP

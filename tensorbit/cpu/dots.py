@@ -4,10 +4,12 @@ A step is 64 bytes: four levels for each of a tile's 16 rows. Every number forma
 Then there are three forms of the same arithmetic:
 
 - AVX-512 VNNI multiplies unsigned bytes by signed ones. Inputs get an offset of 128, which is taken off again.
-- AVX2 does too, but its sums of two saturate. So the weights' signs move onto the inputs.
+- AVX2 does too, but its sums of two saturate. So the weights' signs move onto the inputs. Or, which is faster,
+  dense levels that lie within 128 of each other count up from the lowest, and the inputs' sum makes up for that.
 - The portable form widens to 32 bits, and leaves the rest to LLVM.
 
-Rounded inputs lie in records. One holds a strip of each of GROUP tokens, and then their scales.
+Rounded inputs lie in records. One holds a strip of each of GROUP tokens, then their scales, and then for AVX2
+the sum of each half of each strip.
 """
 
 from collections.abc import Callable
@@ -38,6 +40,8 @@ from tensorbit.pattern import STEP, STRIP, TILE, Packing, Plane
 
 GROUP = 8  # tokens that share one unpacking of the weights
 RECORD = (GROUP + 1) * STRIP
+RECORD_SCALES = GROUP * STRIP  # where they start: an fp32 for each token
+RECORD_SUMS = RECORD_SCALES + 4 * GROUP  # two int16 for each token
 AHEAD = 4096  # bytes of values to prefetch ahead: the hardware's prefetcher stops at each page
 VECTOR_BYTES = TILE * STEP
 POSITION_BYTES = 2 * VECTOR_BYTES  # of a tile's strip
@@ -61,7 +65,13 @@ def _has_vnni(builder: ir.IRBuilder) -> bool:
 
 
 def _has_avx2(builder: ir.IRBuilder) -> bool:
-    return "+avx2" in builder.features
+    """Whether the AVX2 form is the best that the processor has."""
+    return "+avx2" in builder.features and not _has_vnni(builder)
+
+
+def _counts_up(builder: ir.IRBuilder, packing: Packing) -> bool:
+    """Whether levels are unpacked unsigned, less the lowest. At 2:4, each row would need its own sum of inputs."""
+    return _has_avx2(builder) and not packing.sparse and max(packing.levels) - min(packing.levels) <= 128
 
 
 def _constant(kind: ir.VectorType, *values: float) -> ir.Value:
@@ -96,8 +106,9 @@ def _masked(builder: ir.IRBuilder, value: ir.Value, mask: int) -> ir.Value:
 
 def _by_halves(builder: ir.IRBuilder, emit: Callable[..., ir.Value], *values: ir.Value) -> ir.Value:
     """Apply an AVX2 instruction to each half of 64-byte vectors."""
-    low = emit(*(emit_shuffle(builder, value, range(32)) for value in values))
-    high = emit(*(emit_shuffle(builder, value, range(32, 64)) for value in values))
+    count = values[0].type.count
+    low = emit(*(emit_shuffle(builder, value, range(count // 2)) for value in values))
+    high = emit(*(emit_shuffle(builder, value, range(count // 2, count)) for value in values))
     return emit_shuffle(builder, low, range(2 * low.type.count), high)
 
 
@@ -126,6 +137,19 @@ def _dot(builder: ir.IRBuilder, sums: ir.Value, inputs: ir.Value, weights: ir.Va
         products = builder.mul(_signed_bytes(builder, inputs, byte), _signed_bytes(builder, weights, byte))
         sums = builder.add(sums, products)
     return sums
+
+
+def _unsigned_dots(builder: ir.IRBuilder, sums: ir.Value, inputs: list[ir.Value], weights: list[ir.Value]) -> ir.Value:
+    """`_dot` on AVX2, for several steps of unsigned weights whose pairs of products add up within 16 bits."""
+
+    def multiply(weights: ir.Value, inputs: ir.Value) -> ir.Value:
+        return emit_call(builder, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), weights, inputs)
+
+    def widen(pairs: ir.Value) -> ir.Value:
+        return emit_call(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), pairs, _constant(pairs.type, 1))
+
+    pairs = [_by_halves(builder, multiply, *operands) for operands in zip(weights, inputs, strict=True)]
+    return builder.add(sums, _by_halves(builder, widen, reduce(builder.add, pairs)))
 
 
 def _shuffle_bytes(builder: ir.IRBuilder, table: ir.Value, indices: ir.Value) -> ir.Value:
@@ -165,7 +189,7 @@ def _look_up_portably(builder: ir.IRBuilder, table: tuple[int, ...], codes: ir.V
 
 
 def _levels(builder: ir.IRBuilder, vectors: list[ir.Value], packing: Packing, step: int) -> ir.Value:
-    """Unpack one step into signed bytes, each `_gain` times its level."""
+    """Unpack one step into bytes: `_gain` times its levels, or their heights above the lowest if it `_counts_up`."""
 
     def moved(plane: Plane, to_bit: int) -> ir.Value:
         vector, shift = plane.locate(step)
@@ -178,6 +202,10 @@ def _levels(builder: ir.IRBuilder, vectors: list[ir.Value], packing: Packing, st
         return reduce(builder.or_, [field(plane, to_bit + plane.low_bit) for plane in packing.planes])
 
     table = packing.table
+    if _counts_up(builder, packing):
+        if not table:
+            return builder.xor(codes(0), _constant(BYTES, 2 ** (packing.bits - 1)))
+        table = tuple(level - min(table) for level in table)
     if not table:
         return codes(8 - packing.bits)
     if not (_has_vnni(builder) or _has_avx2(builder)):
@@ -193,9 +221,9 @@ def _levels(builder: ir.IRBuilder, vectors: list[ir.Value], packing: Packing, st
     return builder.select(is_upper, upper, lower)
 
 
-def _gain(packing: Packing) -> int:
-    """Even levels are unpacked into the top of their bytes, which keeps their signs."""
-    return 1 if packing.table else 2 ** (8 - packing.bits)
+def _gain(builder: ir.IRBuilder, packing: Packing) -> int:
+    """Even levels that keep their signs are unpacked into the top of their bytes."""
+    return 1 if packing.table or _counts_up(builder, packing) else 2 ** (8 - packing.bits)
 
 
 def _prefetch(builder: ir.IRBuilder, at: ir.Value) -> None:
@@ -239,17 +267,40 @@ def _spans(builder: ir.IRBuilder, packing: Packing, values: ir.Value, scales: ir
     return spans
 
 
-def _span_sums(builder: ir.IRBuilder, inputs: ir.Value, span: Span, positions: list[ir.Value], alone: bool) -> ir.Value:
+def _step_inputs(builder: ir.IRBuilder, inputs: ir.Value, step: int, positions: list[ir.Value]) -> ir.Value:
+    """The input that each level of a step meets, from the address of a token's strip."""
+    if positions:
+        return _gathered(builder, _at(builder, inputs, 2 * STEP * step), positions[step])
+    four = emit_read(builder, _at(builder, inputs, STEP * step), I32)
+    return builder.bitcast(emit_splat(builder, four), BYTES)
+
+
+def _signed_sums(
+    builder: ir.IRBuilder, inputs: ir.Value, span: Span, positions: list[ir.Value], alone: bool
+) -> ir.Value:
     """One token's sum for each row. A token that is `alone` would wait for the excess, so it takes that off last."""
     sums = _constant(INTS, 0) if alone else builder.neg(span.excess)
     for step, levels in span.steps.items():
-        if positions:
-            step_inputs = _gathered(builder, _at(builder, inputs, 2 * STEP * step), positions[step])
-        else:
-            four = emit_read(builder, _at(builder, inputs, STEP * step), I32)
-            step_inputs = builder.bitcast(emit_splat(builder, four), BYTES)
-        sums = _dot(builder, sums, step_inputs, levels)
+        sums = _dot(builder, sums, _step_inputs(builder, inputs, step, positions), levels)
     return builder.sub(sums, span.excess) if alone else sums
+
+
+def _unsigned_sums(
+    builder: ir.IRBuilder, inputs: ir.Value, half_sums: ir.Value, span: Span, packing: Packing
+) -> ir.Value:
+    """The same, for levels that count up: sum(level * input) = lowest * sum(input) + sum(height * input)."""
+    lowest = min(packing.levels)
+    steps = list(span.steps)
+    halves = sorted({2 * step // packing.steps for step in steps})
+    input_sums = [builder.sext(emit_read(builder, _at(builder, half_sums, 2 * half), I16), I32) for half in halves]
+    sums = emit_splat(builder, builder.mul(reduce(builder.add, input_sums), I32(lowest)))
+    largest_pair = 2 * 127 * (max(packing.levels) - lowest)
+    at_once = (2**15 - 1) // largest_pair
+    for start in range(0, len(steps), at_once):
+        some = steps[start : start + at_once]
+        step_inputs = [_step_inputs(builder, inputs, step, []) for step in some]
+        sums = _unsigned_dots(builder, sums, step_inputs, [span.steps[step] for step in some])
+    return sums
 
 
 def tile_product(packing: Packing, tokens: int) -> Any:
@@ -270,14 +321,19 @@ def tile_product(packing: Packing, tokens: int) -> Any:
                 positions = _positions(builder, _stream(builder, tile_positions, loop.index, POSITION_BYTES, ahead))
             record = builder.add(records, builder.mul(loop.index, I64(RECORD)))
             for token, total in enumerate(totals):
+                inputs = _at(builder, record, token * STRIP)
+                half_sums = _at(builder, record, RECORD_SUMS + 4 * token)
                 for span in spans:
-                    sums = _span_sums(builder, _at(builder, record, token * STRIP), span, positions, tokens == 1)
-                    input_scale = emit_read(builder, _at(builder, record, GROUP * STRIP + 4 * token), F32)
+                    if _counts_up(builder, packing):
+                        sums = _unsigned_sums(builder, inputs, half_sums, span, packing)
+                    else:
+                        sums = _signed_sums(builder, inputs, span, positions, alone=tokens == 1)
+                    input_scale = emit_read(builder, _at(builder, record, RECORD_SCALES + 4 * token), F32)
                     scale = builder.fmul(span.scales, emit_splat(builder, input_scale))
                     terms = builder.sitofp(sums, FLOATS), scale, builder.load(total)
                     builder.store(emit_call(builder, "llvm.fmuladd.v16f32", FLOATS, *terms), total)
         for token, total in enumerate(totals):
-            result = builder.fmul(builder.load(total), _constant(FLOATS, 1 / _gain(packing)))
+            result = builder.fmul(builder.load(total), _constant(FLOATS, 1 / _gain(builder, packing)))
             _write(builder, _at(builder, out, 4 * TILE * token), result)
 
     return product
@@ -303,9 +359,15 @@ def round_strip(builder: ir.IRBuilder, source: ir.Value, factors: ir.Value, reco
     gain = emit_splat(builder, builder.fdiv(F32(127), peak))
     offset = 128 if _has_vnni(builder) else 0
     slot = builder.add(record, builder.mul(token, I64(STRIP)))
+    integers = []
     for index, floats in enumerate(vectors):
-        rounded = builder.fadd(builder.fmul(floats, gain), _constant(FLOATS, ROUNDER + offset))
-        low_bytes = builder.trunc(builder.bitcast(rounded, INTS), ir.VectorType(I8, LANES))
-        _write(builder, _at(builder, slot, LANES * index), low_bytes)
-    scale_slot = builder.add(_at(builder, record, GROUP * STRIP), builder.mul(token, I64(4)))
-    _write(builder, scale_slot, builder.fmul(peak, F32(1 / 127)))
+        rounded = builder.bitcast(builder.fadd(builder.fmul(floats, gain), _constant(FLOATS, ROUNDER + offset)), INTS)
+        _write(builder, _at(builder, slot, LANES * index), builder.trunc(rounded, ir.VectorType(I8, LANES)))
+        integers.append(rounded)
+    token_fields = builder.add(record, builder.mul(token, I64(4)))
+    _write(builder, _at(builder, token_fields, RECORD_SCALES), builder.fmul(peak, F32(1 / 127)))
+    if _has_avx2(builder):
+        for half in range(2):  # the bits of ROUNDER all lie above the low 16
+            lanes = builder.add(integers[2 * half], integers[2 * half + 1])
+            total = emit_call(builder, "llvm.vector.reduce.add.v16i32", I32, lanes)
+            _write(builder, _at(builder, token_fields, RECORD_SUMS + 2 * half), builder.trunc(total, I16))

@@ -214,12 +214,11 @@ def _field(strip: Array, width: int, first_vector: int, step: int, lane: int, i:
 
 @cache
 def _expander(packing: Packing) -> Any:
-    bits, table, _, sparse = packing
+    bits, sparse = packing.bits, packing.sparse
     steps, spans = packing.steps, packing.spans
     low_width = packing.planes[0].width
     high_vector = packing.planes[-1].first_vector
-    half = 2 ** (bits - 1)
-    level_of = np.array(table or [*range(half), *range(-half, 0)], np.float32)
+    level_of = np.array(packing.levels, np.float32)
 
     @kernel(variant=packing)
     def expand_rows(values: Array, positions: Array, scales: Array, factors: Array, first: int, out: Array) -> None:
