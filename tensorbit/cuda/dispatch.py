@@ -16,11 +16,11 @@ from torch import Tensor
 from tensorbit.devices import simulating
 
 MOST_KINDS = 4096
-_known: dict[tuple[Any, ...], Callable[..., None]] = {}
+_known: dict[tuple[object, ...], Callable[..., None]] = {}  # the direct launch of each kind
 
 
 def launch(kernel: Any, grid: tuple[int, ...], threads: int, *arguments: Any) -> None:
-    """Tensors arrive flat. Other arguments are ints, or numpy's scalars."""
+    """Start a kernel. Tensors reach it flat. Other arguments are ints, or numpy's scalars."""
     if 0 in grid:
         return
     if simulating():
@@ -28,17 +28,20 @@ def launch(kernel: Any, grid: tuple[int, ...], threads: int, *arguments: Any) ->
         return
     device = arguments[0].device
     stream = torch.cuda.current_stream(device).cuda_stream
-    kind, parameters = [kernel, grid, threads, stream], list[Any]()
+    kind = [device, kernel, grid, threads, stream]
+    parameters: list[object] = []
     for item in arguments:
         if isinstance(item, Tensor):
             if not item.is_contiguous() or item.device != device:
                 raise ValueError("a kernel's tensors must be contiguous, and lie on one device")
-            count, dtype = item.numel(), item.dtype
+            count = item.numel()
+            dtype = item.dtype
             kind.append(dtype)
             parameters += 0, 0, count, dtype.itemsize, item.data_ptr(), count, dtype.itemsize  # as numba lays one out
         else:
             parameters.append(item)
-    if direct := _known.get(key := (device, *kind)):
+    key = tuple(kind)
+    if direct := _known.get(key):
         direct(*parameters)
         return
     if len(_known) >= MOST_KINDS:
@@ -47,16 +50,17 @@ def launch(kernel: Any, grid: tuple[int, ...], threads: int, *arguments: Any) ->
 
 
 def _through_numba(kernel: Any, grid: tuple[int, ...], threads: int, stream: int, arguments: Any) -> Any:
-    """Compile if need be, and launch. Returns the direct way."""
+    """Compile if need be, and launch. Returns a function that launches it again from raw parameters."""
     from cuda import core
 
     with cuda.gpus[arguments[0].device.index], warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Grid size")
-        configured, chosen = kernel[grid, threads, cuda.external_stream(stream)], list[Any]()
-        configured.pre_launch_callbacks.append(lambda overload, _: chosen.append(overload))
+        configured = kernel[grid, threads, cuda.external_stream(stream)]
+        overloads = []  # the one that numba chooses for these arguments
+        configured.pre_launch_callbacks.append(lambda overload, _: overloads.append(overload))
         try:
             configured(*(cuda.as_cuda_array(x.view(-1), sync=False) if isinstance(x, Tensor) else x for x in arguments))
         finally:
             configured.pre_launch_callbacks.pop()
-        function = chosen[0].library.get_cufunc().kernel
+        function = overloads[0].library.get_cufunc().kernel
     return partial(core.launch, configured.stream, core.LaunchConfig(grid=grid, block=threads), function)

@@ -6,59 +6,61 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorbit.cuda import kernels
+from tensorbit.cuda import kernels, products
 from tensorbit.cuda.dispatch import launch as _launch
 from tensorbit.cuda.kernels import ROW_THREADS, SWEEP_THREADS, THREADS
 from tensorbit.dtypes import PACKABLE
 from tensorbit.pattern import STRIP, Operand, Packed, Packing, ceil_div
 
 MAX_GRID_Y = 65535
+WARP = 32
 
 
-def _per_group(matrix: Tensor, m: int) -> tuple[int]:
-    return (-(-(matrix.numel() // m) // THREADS),)
+def _thread_per_group(matrix: Tensor, m: int) -> tuple[int]:
+    return (ceil_div(matrix.numel() // m, THREADS),)
 
 
-def select(weights: Tensor, unsigned: int, n: int, m: int, out: Tensor) -> None:
-    _launch(kernels.select(n, m), _per_group(weights, m), THREADS, weights, unsigned, out)
+def select(weights: Tensor, no_sign: int, n: int, m: int, out: Tensor) -> None:
+    _launch(kernels.select(n, m), _thread_per_group(weights, m), THREADS, weights, no_sign, out)
 
 
-def pack(weights: Tensor, unsigned: int, n: int, m: int, values: Tensor, positions: Tensor) -> None:
+def pack(weights: Tensor, no_sign: int, n: int, m: int, values: Tensor, positions: Tensor) -> None:
     tiles, groups = values.shape[:2]
-    grid = tiles, -(-groups // kernels.pack_span(n, m))
-    _launch(kernels.pack(n, m), grid, THREADS, weights, unsigned, len(weights), groups, values, positions)
+    grid = tiles, ceil_div(groups, kernels.pack_groups(n, m))
+    _launch(kernels.pack(n, m), grid, THREADS, weights, no_sign, len(weights), groups, values, positions)
 
 
 def unpack(values: Tensor, positions: Tensor, n: int, m: int, out: Tensor) -> None:
     tiles, groups = values.shape[:2]
-    _launch(kernels.unpack(n, m), (tiles, -(-groups // ROW_THREADS)), THREADS, values, positions, len(out), groups, out)
+    grid = tiles, ceil_div(groups, ROW_THREADS)
+    _launch(kernels.unpack(n, m), grid, THREADS, values, positions, len(out), groups, out)
 
 
-def check(weights: Tensor, unsigned: int, infinity: int, n: int, m: int, counts: Tensor) -> None:
-    _launch(kernels.check(n, m), _per_group(weights, m), THREADS, weights, unsigned, infinity, counts.zero_())
+def check(weights: Tensor, no_sign: int, infinity: int, n: int, m: int, counts: Tensor) -> None:
+    _launch(kernels.check(n, m), _thread_per_group(weights, m), THREADS, weights, no_sign, infinity, counts.zero_())
 
 
 def project(step: Tensor, target: Tensor, rescale: float, n: int, m: int, sparse: Tensor, dual: Tensor) -> None:
-    _launch(kernels.project(n, m), _per_group(step, m), THREADS, step, target, np.float32(rescale), sparse, dual)
+    _launch(kernels.project(n, m), _thread_per_group(step, m), THREADS, step, target, np.float32(rescale), sparse, dual)
 
 
 def sweep(weights: Tensor, factor: Tensor, n: int, m: int, errors: Tensor) -> None:
     width = weights.shape[1]
     if width > SWEEP_THREADS:
         raise ValueError(f"a sweep takes at most {SWEEP_THREADS} columns at once")
-    _launch(
-        kernels.sweep(n, m), (len(weights),), min(SWEEP_THREADS, -(-width // 32) * 32), weights, factor, width, errors
-    )
+    threads = ceil_div(width, WARP) * WARP
+    _launch(kernels.sweep(n, m), (len(weights),), threads, weights, factor, width, errors)
 
 
 def _in_grids(inputs: Tensor, out: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    """Split the tokens into runs that fit one grid."""
     if inputs.shape[0] <= MAX_GRID_Y:  # splitting takes as long as a launch
         return [(inputs, out)]
     return zip(inputs.split(MAX_GRID_Y), out.split(MAX_GRID_Y), strict=True)
 
 
 def multiply(inputs: Tensor, packed: Packed, out: Tensor) -> None:
-    kernel = kernels.multiply(*packed.pattern, PACKABLE.index(packed.dtype))
+    kernel = products.multiply(*packed.pattern, PACKABLE.index(packed.dtype))
     values = packed.values.view(torch.int32) if packed.pattern == (2, 4) else packed.values
     tiles, groups = values.shape[:2]
     for x, y in _in_grids(inputs, out):
@@ -77,12 +79,12 @@ def expand(
 ) -> None:
     steps = len(out) * len(factors) // STRIP * packing.steps
     arguments = *_words(values, positions), scales, factors, first, out.shape[1], out.zero_()
-    _launch(kernels.expand(packing), (ceil_div(steps, THREADS),), THREADS, *arguments)
+    _launch(products.expand(packing), (ceil_div(steps, THREADS),), THREADS, *arguments)
 
 
 def multiply_integers(inputs: Tensor, matrix: Operand, out: Tensor) -> None:
     assert matrix.scales is not None and matrix.factors is not None
-    kernel = kernels.multiply_integers(matrix.packing)
+    kernel = products.multiply_integers(matrix.packing)
     tiles, strips = matrix.values.shape[:2]
     weights = *_words(matrix.values, matrix.positions), matrix.scales
     for x, y in _in_grids(inputs, out):
@@ -90,5 +92,5 @@ def multiply_integers(inputs: Tensor, matrix: Operand, out: Tensor) -> None:
         rounded = x.new_empty(tokens, strips * STRIP, dtype=torch.int8)
         input_scales = x.new_empty(tokens, strips)
         grid = (ceil_div(tokens * strips, THREADS),)
-        _launch(kernels.round_inputs(), grid, THREADS, x, matrix.factors, matrix.columns, rounded, input_scales)
+        _launch(products.round_inputs(), grid, THREADS, x, matrix.factors, matrix.columns, rounded, input_scales)
         _launch(kernel, (tiles, tokens), THREADS, rounded, input_scales, *weights, out.shape[1], strips, y)

@@ -17,7 +17,7 @@ Product = Callable[[Tensor], Tensor]
 
 
 def convert(weight: Tensor) -> Any:
-    """Raises where the card, the type or the shape does not allow it."""
+    """Make a semi-structured tensor. Raises where the card, the type or the shape does not allow it."""
     free, total = torch.cuda.mem_get_info(weight.device)
     if torch.cuda.get_device_capability(weight.device) < (8, 0) or free - weight.nbytes < SPARE * total:
         raise RuntimeError("no sparse tensor cores, or no room")
@@ -26,7 +26,7 @@ def convert(weight: Tensor) -> Any:
 
 
 def seconds(product: Product, inputs: Tensor) -> float:
-    """After a first call, which may compile."""
+    """Time a product, after a first call, which may compile."""
     product(inputs)[0, 0].item()
     began = time.perf_counter()
     product(inputs)[0, 0].item()
@@ -35,6 +35,8 @@ def seconds(product: Product, inputs: Tensor) -> float:
 
 @dataclass
 class Choice:
+    """A product that tries the tensor cores on its first large batch, and keeps the faster way."""
+
     plain: Product
     weight: Callable[[], Tensor]  # with its zeros, in 16 bits
     chosen: Product | None = None
@@ -42,18 +44,19 @@ class Choice:
     def __call__(self, inputs: Tensor) -> Tensor:
         if inputs.shape[0] < LEAST_TOKENS:
             return self.plain(inputs)
-        self.chosen = self.chosen or self._choose(inputs)
+        if self.chosen is None:
+            self.chosen = self._choose(inputs)
         return self.chosen(inputs)
 
     def _choose(self, inputs: Tensor) -> Product:
         with suppress(RuntimeError):
             sparse = convert(self.weight())
 
-            def product(given: Tensor) -> Tensor:
-                return torch.nn.functional.linear(given.to(sparse.dtype), sparse).float().contiguous()
+            def product(batch: Tensor) -> Tensor:
+                return torch.nn.functional.linear(batch.to(sparse.dtype), sparse).float().contiguous()
 
-            wanted = self.plain(inputs)
-            agrees = (product(inputs) - wanted).abs().max() <= TOLERANCE * wanted.abs().max()
+            expected = self.plain(inputs)
+            agrees = (product(inputs) - expected).abs().max() <= TOLERANCE * expected.abs().max()
             if agrees and seconds(product, inputs) < seconds(self.plain, inputs):
                 return product
         return self.plain

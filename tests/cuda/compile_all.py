@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 from numba import cuda, float32, int8, int16, int32, int64
 
-from tensorbit.cuda import kernels
+from tensorbit.cuda import kernels, products
 from tensorbit.pattern import Packing
 
 PATTERNS = [(2, 4), (8, 16), (31, 32)]
@@ -33,20 +33,20 @@ def signatures(n, m):
         yield "pack", kernels.pack(n, m), (stored, int64, int64, int64, stored, words)
         yield "unpack", kernels.unpack(n, m), (stored, words, int64, int64, stored)
         yield "check", kernels.check(n, m), (stored, int64, int64, int64[::1])
-    for kind in range(3):
-        stored = words if (n, m) == (2, 4) or kind == kernels.FP32 else int16[::1]
-        yield "multiply", kernels.multiply(n, m, kind), (floats, stored, words, int64, int64, floats)
+    for kind in (products.BF16, products.FP16, products.FP32):
+        stored = words if (n, m) == (2, 4) or kind == products.FP32 else int16[::1]
+        yield "multiply", products.multiply(n, m, kind), (floats, stored, words, int64, int64, floats)
 
 
 def integer_signatures(packing):
     floats, words, halves = float32[::1], int32[::1], int16[::1]
-    yield "expand", kernels.expand(packing), (words, words, halves, halves, int64, int64, floats)
+    yield "expand", products.expand(packing), (words, words, halves, halves, int64, int64, floats)
     arguments = int8[::1], floats, words, words, halves, int64, int64, floats
-    yield "multiply_integers", kernels.multiply_integers(packing), arguments
+    yield "multiply_integers", products.multiply_integers(packing), arguments
 
 
 def every_kernel():
-    yield "round_inputs", kernels.round_inputs(), (float32[::1], int16[::1], int64, int8[::1], float32[::1])
+    yield "round_inputs", products.round_inputs(), (float32[::1], int16[::1], int64, int8[::1], float32[::1])
     for pattern in PATTERNS:
         for name, kernel, signature in signatures(*pattern):
             yield f"{name} {pattern}", kernel, signature

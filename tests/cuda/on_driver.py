@@ -1,6 +1,7 @@
 """Run on the stand-in driver by test_cuda.py. A direct launch must give the bytes that numba's dispatcher gave."""
 
 import ctypes
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,26 +9,48 @@ import torch
 from benchmarks import stand_in
 from tensorbit.cuda import dispatch, launch
 
-driver, checked = stand_in.connect(), set()
-kept, count = ctypes.c_int.in_dll(driver, "kept_count"), ctypes.c_long.in_dll(driver, "launch_count")
+driver = stand_in.connect()
+kept_count = ctypes.c_int.in_dll(driver, "kept_count")
+launch_count = ctypes.c_long.in_dll(driver, "launch_count")
 latest = np.frombuffer((ctypes.c_char * (48 + 64 * 8)).in_dll(driver, "latest"), np.uint8)
+checked = set()
+
+
+class Launch(NamedTuple):
+    """What the driver was given."""
+
+    dimensions: list[int]  # of the grid and of the block, and the shared memory
+    handles: list[int]  # the stream first
+    parameters: list[bytes]
+
+
+def parameter_sizes(arguments):
+    """A flat array takes seven parameters of 8 bytes."""
+    sizes = []
+    for argument in arguments:
+        sizes += [8] * 7 if isinstance(argument, torch.Tensor) else [np.asarray(argument).nbytes]
+    return sizes
 
 
 def twice(kernel, grid, threads, *arguments):
-    sizes = [size for x in arguments for size in ([8] * 7 if isinstance(x, torch.Tensor) else [np.asarray(x).nbytes])]
-    kept.value, before, seen = len(sizes), count.value, []
+    sizes = parameter_sizes(arguments)
+    kept_count.value = len(sizes)
+    launches_before = launch_count.value
     dispatch._known.clear()
-    for _ in range(2):
+
+    def observe():
         latest[:] = 0
         dispatch.launch(kernel, grid, threads, *arguments)
         parameters = [bytes(latest[48 + 8 * index :][:size]) for index, size in enumerate(sizes)]
-        seen.append((latest[:28].view(np.uint32).tolist(), latest[32:48].view(np.uint64).tolist(), parameters))
-    assert seen[0] == seen[1] and count.value == before + 2 and len(dispatch._known) == 1
-    assert seen[0][0] == [*grid, *[1] * (3 - len(grid)), threads, 1, 1, 0]
-    assert (
-        seen[0][1][0] == stand_in.STREAM.cuda_stream
-        and int.from_bytes(parameters[4], "little") == arguments[0].data_ptr()
-    )
+        return Launch(latest[:28].view(np.uint32).tolist(), latest[32:48].view(np.uint64).tolist(), parameters)
+
+    through_numba = observe()
+    direct = observe()
+    assert direct == through_numba
+    assert launch_count.value == launches_before + 2 and len(dispatch._known) == 1
+    assert direct.dimensions == [*grid, *[1] * (3 - len(grid)), threads, 1, 1, 0]
+    assert direct.handles[0] == stand_in.STREAM.cuda_stream
+    assert int.from_bytes(direct.parameters[4], "little") == arguments[0].data_ptr()
     checked.add(kernel.py_func.__qualname__.partition(".")[0])
 
 

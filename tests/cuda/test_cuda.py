@@ -10,13 +10,17 @@ import torch
 
 from benchmarks import stand_in
 from tensorbit.compress.block import BlockPruner
-from tensorbit.cuda import kernels
+from tensorbit.cuda import kernels, products
 from tensorbit.devices import choose_device
 from tensorbit.errors import TensorbitError
 
 HERE = Path(__file__).parent
 ON_DEVICE = [sys.executable, "-m", "pytest", "-q", HERE / "on_device.py"]
-FACTORIES = [name for name, value in vars(kernels).items() if hasattr(value, "cache_info") and name[0] != "_"]
+FACTORIES = [
+    name
+    for name, value in (vars(kernels) | vars(products)).items()
+    if hasattr(value, "cache_info") and not name.startswith("_")
+]
 
 
 @pytest.mark.slow
