@@ -1,1 +1,5 @@
-"""numba kernels for the CPU."""
+"""numba kernels for the CPU, reached through tensorbit.kernels and the compiled Llama step.
+
+Start with program.py, which runs lists of ops on threads. sparsity.py has the kernels that pruning uses.
+simd.py and jit.py are the tools that all are written with.
+"""

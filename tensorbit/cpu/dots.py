@@ -29,11 +29,15 @@ from tensorbit.cpu.simd import (
     I64,
     INTS,
     LANES,
+    ROUNDER,
     address,
     emit_call,
+    emit_prefetch,
     emit_read,
+    emit_read_bf16s,
     emit_shuffle,
     emit_splat,
+    emit_write,
     operation,
 )
 from tensorbit.pattern import STEP, STRIP, TILE, Packing, Plane
@@ -48,7 +52,6 @@ POSITION_BYTES = 2 * VECTOR_BYTES  # of a tile's strip
 SCALE_BYTES = 2 * TILE  # of a tile's span
 BYTES = ir.VectorType(I8, VECTOR_BYTES)
 WORDS = ir.VectorType(I16, VECTOR_BYTES // 2)
-ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 LEAST_PEAK = 27 << 23  # the bits of 2^-100, the smallest peak that a strip of inputs is given
 
 
@@ -81,15 +84,6 @@ def _constant(kind: ir.VectorType, *values: float) -> ir.Value:
 
 def _at(builder: ir.IRBuilder, base: ir.Value, offset: int) -> ir.Value:
     return builder.add(base, I64(offset))
-
-
-def _write(builder: ir.IRBuilder, at: ir.Value, value: ir.Value) -> None:
-    builder.store(value, builder.inttoptr(at, value.type.as_pointer()), align=1)
-
-
-def _read_bf16s(builder: ir.IRBuilder, at: ir.Value) -> ir.Value:
-    wide = builder.zext(emit_read(builder, at, ir.VectorType(I16, LANES)), INTS)
-    return builder.bitcast(builder.shl(wide, _constant(INTS, 16)), FLOATS)
 
 
 def _shifted(builder: ir.IRBuilder, value: ir.Value, left: int) -> ir.Value:
@@ -226,15 +220,11 @@ def _gain(builder: ir.IRBuilder, packing: Packing) -> int:
     return 1 if packing.table or _counts_up(builder, packing) else 2 ** (8 - packing.bits)
 
 
-def _prefetch(builder: ir.IRBuilder, at: ir.Value) -> None:
-    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.inttoptr(at, I8.as_pointer()), I32(0), I32(3), I32(1))
-
-
 def _stream(builder: ir.IRBuilder, base: ir.Value, strip: ir.Value, size: int, ahead: int) -> ir.Value:
     """The address of a strip's `size` bytes. Those of `ahead` strips later are prefetched."""
     at = builder.add(base, builder.mul(strip, I64(size)))
     for line in range(0, size, VECTOR_BYTES):
-        _prefetch(builder, _at(builder, at, ahead * size + line))
+        emit_prefetch(builder, _at(builder, at, ahead * size + line))
     return at
 
 
@@ -263,7 +253,7 @@ def _spans(builder: ir.IRBuilder, packing: Packing, values: ir.Value, scales: ir
         if _has_vnni(builder):
             for levels in steps.values():
                 excess = _dot(builder, excess, _constant(BYTES, 128), levels)
-        spans.append(Span(steps, _read_bf16s(builder, _at(builder, scales, index * SCALE_BYTES)), excess))
+        spans.append(Span(steps, emit_read_bf16s(builder, _at(builder, scales, index * SCALE_BYTES)), excess))
     return spans
 
 
@@ -334,7 +324,7 @@ def tile_product(packing: Packing, tokens: int) -> Any:
                     builder.store(emit_call(builder, "llvm.fmuladd.v16f32", FLOATS, *terms), total)
         for token, total in enumerate(totals):
             result = builder.fmul(builder.load(total), _constant(FLOATS, 1 / _gain(builder, packing)))
-            _write(builder, _at(builder, out, 4 * TILE * token), result)
+            emit_write(builder, _at(builder, out, 4 * TILE * token), result)
 
     return product
 
@@ -354,7 +344,7 @@ def round_strip(builder: ir.IRBuilder, source: ir.Value, factors: ir.Value, reco
     vectors = []
     for column in range(0, STRIP, LANES):
         inputs = emit_read(builder, _at(builder, source, 4 * column), FLOATS)
-        vectors.append(builder.fmul(inputs, _read_bf16s(builder, _at(builder, factors, 2 * column))))
+        vectors.append(builder.fmul(inputs, emit_read_bf16s(builder, _at(builder, factors, 2 * column))))
     peak = _peak(builder, vectors)
     gain = emit_splat(builder, builder.fdiv(F32(127), peak))
     offset = 128 if _has_vnni(builder) else 0
@@ -362,12 +352,12 @@ def round_strip(builder: ir.IRBuilder, source: ir.Value, factors: ir.Value, reco
     integers = []
     for index, floats in enumerate(vectors):
         rounded = builder.bitcast(builder.fadd(builder.fmul(floats, gain), _constant(FLOATS, ROUNDER + offset)), INTS)
-        _write(builder, _at(builder, slot, LANES * index), builder.trunc(rounded, ir.VectorType(I8, LANES)))
+        emit_write(builder, _at(builder, slot, LANES * index), builder.trunc(rounded, ir.VectorType(I8, LANES)))
         integers.append(rounded)
     token_fields = builder.add(record, builder.mul(token, I64(4)))
-    _write(builder, _at(builder, token_fields, RECORD_SCALES), builder.fmul(peak, F32(1 / 127)))
+    emit_write(builder, _at(builder, token_fields, RECORD_SCALES), builder.fmul(peak, F32(1 / 127)))
     if _has_avx2(builder):
         for half in range(2):  # the bits of ROUNDER all lie above the low 16
             lanes = builder.add(integers[2 * half], integers[2 * half + 1])
             total = emit_call(builder, "llvm.vector.reduce.add.v16i32", I32, lanes)
-            _write(builder, _at(builder, token_fields, RECORD_SUMS + 2 * half), builder.trunc(total, I16))
+            emit_write(builder, _at(builder, token_fields, RECORD_SUMS + 2 * half), builder.trunc(total, I16))

@@ -4,62 +4,79 @@ Each stretch of a row is scaled to a length of `LENGTH` and rounded. By Cauchy-S
 An operand is kept as [stretches, panels of 16 rows, pairs of columns, 16] words of two integers.
 """
 
-from typing import Any
-
 import numpy as np
 from llvmlite import ir
 from numba import prange, types
 
 from tensorbit.cpu import simd
 from tensorbit.cpu.jit import helper, kernel, routine
-from tensorbit.cpu.simd import FLOATS, I16, I32, I64, INTS, LANES, Vector, address, floats, fma, load, splat, vector
-from tensorbit.cpu.simd import emit_read as read
-from tensorbit.cpu.simd import emit_shuffle as shuffle
+from tensorbit.cpu.simd import (
+    FLOATS,
+    I16,
+    I32,
+    I64,
+    INTS,
+    LANES,
+    ROUNDER,
+    Vector,
+    address,
+    emit_read,
+    emit_shuffle,
+    floats,
+    fma,
+    load,
+    splat,
+    vector,
+)
 from tensorbit.pattern import Array
 
 STRETCH = 384  # columns at most, so that a panel of each operand fits the first cache
 LENGTH = 32700.0
 SHORTEST = 1e-15  # the length taken for a stretch whose squares underflow
-ROUNDER = 1.5 * 2**23  # once this is added, a float's low bits are the nearest integer
-TASK_ROWS, TASK_COLUMNS = 4, 12  # panels
+TASK_ROWS = 4  # panels of the left operand in one task
+TASK_COLUMNS = 12  # and of the right
 LINE = 4 * LANES  # bytes
 AHEAD = 12  # columns to prefetch, where each is in another page
 Matrix = tuple[int, int, int, int, int]  # of floats: its address, rows and columns, and their strides in bytes
 
 
 @simd.operation(vector, vector, vector)
-def _paired(builder: Any, low: Any, high: Any) -> Any:
+def _paired(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
     """The low halves of two vectors' lanes, side by side."""
-    a, b = (builder.bitcast(x, ir.VectorType(I16, 2 * LANES)) for x in (low, high))
-    halves = [lane - lane % 2 + 2 * LANES * (lane % 2) for lane in range(2 * LANES)]
-    return builder.bitcast(shuffle(builder, a, halves, b), FLOATS)
+    first, second = (builder.bitcast(x, ir.VectorType(I16, 2 * LANES)) for x in (first, second))
+    low_halves = [index for lane in range(LANES) for index in (2 * lane, 2 * (LANES + lane))]
+    return builder.bitcast(emit_shuffle(builder, first, low_halves, second), FLOATS)
 
 
 @simd.operation(vector, address, vector, vector)
-def _dot_pairs(builder: Any, at: Any, pairs: Any, sums: Any) -> Any:
+def _dot_pairs(builder: ir.IRBuilder, at: ir.Value, pairs: ir.Value, sums: ir.Value) -> ir.Value:
     """Add each lane's pair times the pair at `at`. LLVM finds the one instruction for this."""
-    operands = simd.emit_splat(builder, read(builder, at, I32)), pairs
+    operands = simd.emit_splat(builder, emit_read(builder, at, I32)), pairs
     narrow, wide = (ir.VectorType(kind, 2 * LANES) for kind in (I16, I32))
     both = builder.mul(*(builder.sext(builder.bitcast(x, narrow), wide) for x in operands))
-    dots = builder.add(*(shuffle(builder, both, range(start, 2 * LANES, 2)) for start in (0, 1)))
+    dots = builder.add(*(emit_shuffle(builder, both, range(start, 2 * LANES, 2)) for start in (0, 1)))
     return builder.bitcast(builder.add(builder.bitcast(sums, INTS), dots), FLOATS)
 
 
 @simd.operation(vector, vector)
-def _as_floats(builder: Any, sums: Any) -> Any:
+def _as_floats(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
     return builder.sitofp(builder.bitcast(sums, INTS), FLOATS)
 
 
 @simd.operation(types.void, address, types.int64, address)
-def _transpose(builder: Any, source: Any, stride: Any, target: Any) -> None:
-    """8 by 8 floats, into lines of 16."""
+def _transpose(builder: ir.IRBuilder, source: ir.Value, stride: ir.Value, target: ir.Value) -> None:
+    """Transpose 8 by 8 floats, into lines of 16."""
     kind = ir.VectorType(simd.F32, 8)
-    rows = [read(builder, builder.add(source, builder.mul(stride, I64(i))), kind) for i in range(8)]
-    for bit in (1, 2, 4):
-        lanes = [[(j & ~bit | side) + 8 * bool(j & bit) for j in range(8)] for side in (0, bit)]
-        rows = [shuffle(builder, rows[i & ~bit], lanes[bool(i & bit)], rows[i | bit]) for i in range(8)]
-    for i, row in enumerate(rows):
-        builder.store(row, builder.inttoptr(builder.add(target, I64(i * LINE)), kind.as_pointer()), align=1)
+    rows = [emit_read(builder, builder.add(source, builder.mul(stride, I64(i))), kind) for i in range(8)]
+    for bit in (1, 2, 4):  # each round swaps one bit of the row's number with that of the column's
+        swapped = []
+        for row in range(8):
+            columns = [(column & ~bit) | (row & bit) for column in range(8)]
+            lanes = [lane + 8 if column & bit else lane for column, lane in enumerate(columns)]
+            swapped.append(emit_shuffle(builder, rows[row & ~bit], lanes, rows[row | bit]))
+        rows = swapped
+    for i, line in enumerate(rows):
+        simd.emit_write(builder, builder.add(target, I64(i * LINE)), line)
 
 
 @helper
@@ -79,24 +96,28 @@ def _gather(source: int, down: int, across: int, rows: int, columns: int, lines:
                 _transpose(source + row * down + 4 * column, down, lines + column * LINE + 4 * row)
     for column in range(done, count):
         simd.store(lines + column * LINE, splat(0))
-        for row in range(min(rows, LANES) if column < columns else 0):
+        if column >= columns:
+            continue
+        for row in range(min(rows, LANES)):
             floats(lines + column * LINE)[row] = floats(source + row * down + column * across)[0]
 
 
 @helper
 def _round_panel(lines: int, pairs: int, words: int, scales: int) -> None:
+    """Find each row's scale from its length, and round its lines into words."""
     even = odd = splat(0)
     for pair in range(pairs):
-        a, b = load(lines + 2 * pair * LINE), load(lines + (2 * pair + 1) * LINE)
-        even, odd = fma(a, a, even), fma(b, b, odd)
+        first, second = load(lines + 2 * pair * LINE), load(lines + (2 * pair + 1) * LINE)
+        even, odd = fma(first, first, even), fma(second, second, odd)
     simd.store(scales, simd.add(even, odd))
     for row in range(LANES):
         floats(scales)[row] = (np.sqrt(floats(scales)[row]) + np.float32(SHORTEST)) / np.float32(LENGTH)
         floats(words)[row] = np.float32(1) / floats(scales)[row]
-    factors, rounder = load(words), splat(ROUNDER)
+    gains = load(words)  # which served as scratch
+    rounder = splat(ROUNDER)
     for pair in range(pairs):
-        a, b = load(lines + 2 * pair * LINE), load(lines + (2 * pair + 1) * LINE)
-        simd.store(words + pair * LINE, _paired(fma(a, factors, rounder), fma(b, factors, rounder)))
+        first, second = load(lines + 2 * pair * LINE), load(lines + (2 * pair + 1) * LINE)
+        simd.store(words + pair * LINE, _paired(fma(first, gains, rounder), fma(second, gains, rounder)))
 
 
 @helper
@@ -105,7 +126,7 @@ def _counter() -> Array:
 
 
 @helper
-def _take(counter: Array) -> int:
+def _next_task(counter: Array) -> int:
     """The next task. No thread owns a share, so a slow core holds up no other."""
     at = np.int64(counter.ctypes.data)
     task = simd.atomic_read(at)
@@ -121,16 +142,21 @@ def _panel(array: Array, stretch: int, panel: int) -> int:
 
 @routine
 def _round_some(matrix: Matrix, words: Array, scales: Array, scratch: Array, counter: Array) -> None:
-    (start, rows, columns, down, across), (stretches, panels, pairs, _) = matrix, words.shape
+    start, rows, columns, down, across = matrix
+    stretches, panels, pairs, _ = words.shape
     lines = np.int64(scratch.ctypes.data)
     while True:
-        first = _take(counter) * TASK_ROWS
+        first = _next_task(counter) * TASK_ROWS
         if first >= stretches * panels:
             break
         for index in range(first, min(first + TASK_ROWS, stretches * panels)):
             # Neighbours in memory come one after the other.
-            stretch, panel = divmod(index, panels) if down == 4 else (index % stretches, index // stretches)
-            row, column = panel * LANES, stretch * 2 * pairs
+            if down == 4:
+                stretch, panel = divmod(index, panels)
+            else:
+                panel, stretch = divmod(index, stretches)
+            row = panel * LANES
+            column = stretch * 2 * pairs
             width = max(0, min(2 * pairs, columns - column))
             _gather(start + row * down + column * across, down, across, rows - row, width, lines, 2 * pairs)
             _round_panel(lines, pairs, _panel(words, stretch, panel), _panel(scales, stretch, panel))
@@ -138,59 +164,90 @@ def _round_some(matrix: Matrix, words: Array, scales: Array, scratch: Array, cou
 
 @kernel(parallel=True)
 def round_rows(matrix: Matrix, words: Array, scales: Array, scratch: Array) -> None:
-    """`scratch` has a row of `STRETCH` lines for each thread."""
+    """Round a matrix into `words` and `scales`. `scratch` has a row of `STRETCH` lines for each thread."""
     counter = _counter()
     for thread in prange(len(scratch)):
         _round_some(matrix, words, scales, scratch[thread], counter)
 
 
 @helper
-def _emit(at: int, sums: Vector, scale: float, scales: Vector, onto: bool) -> None:
-    simd.store(at, fma(simd.multiply(_as_floats(sums), splat(scale)), scales, load(at) if onto else splat(0)))
+def _write_sums(at: int, sums: Vector, scale: float, scales: Vector, onto: bool) -> None:
+    scaled = simd.multiply(_as_floats(sums), splat(scale))
+    simd.store(at, fma(scaled, scales, load(at) if onto else splat(0)))
 
 
 @helper
-def _rows(
-    count: int, left: int, right: int, pairs: int, own: int, scales: Vector, out: int, stride: int, onto: bool
+def _multiply_rows(
+    count: int,
+    left: int,
+    right: int,
+    pairs: int,
+    left_scales: int,
+    right_scales: Vector,
+    out: int,
+    stride: int,
+    onto: bool,
 ) -> None:
-    """5 or 6 rows of a panel against a whole one: as many sums as AVX2 has registers for."""
-    a = b = c = d = e = f = splat(0)
+    """Multiply 5 or 6 rows of a panel by a whole one: as many sums as AVX2 has registers for."""
+    sum0 = sum1 = sum2 = sum3 = sum4 = sum5 = splat(0)
     for row in range(count):
         simd.prefetch(out + row * stride)
     for pair in range(pairs):
-        at, line = left + pair * LINE, load(right + pair * LINE)
-        a, b, c = _dot_pairs(at, line, a), _dot_pairs(at + 4, line, b), _dot_pairs(at + 8, line, c)
-        d, e = _dot_pairs(at + 12, line, d), _dot_pairs(at + 16, line, e)
+        at = left + pair * LINE
+        line = load(right + pair * LINE)
+        sum0 = _dot_pairs(at, line, sum0)
+        sum1 = _dot_pairs(at + 4, line, sum1)
+        sum2 = _dot_pairs(at + 8, line, sum2)
+        sum3 = _dot_pairs(at + 12, line, sum3)
+        sum4 = _dot_pairs(at + 16, line, sum4)
         if count == 6:
-            f = _dot_pairs(at + 20, line, f)
-    sums = a, b, c, d, e, f
+            sum5 = _dot_pairs(at + 20, line, sum5)
+    sums = sum0, sum1, sum2, sum3, sum4, sum5
     for row in range(count):
-        _emit(out + row * stride, sums[row], floats(own)[row], scales, onto)
+        _write_sums(out + row * stride, sums[row], floats(left_scales)[row], right_scales, onto)
+
+
+@helper
+def _multiply_panels(
+    left: int, right: int, pairs: int, left_scales: int, right_scales: Vector, out: int, stride: int, onto: bool
+) -> None:
+    _multiply_rows(6, left, right, pairs, left_scales, right_scales, out, stride, onto)
+    for i in range(6, LANES, 5):
+        _multiply_rows(5, left + 4 * i, right, pairs, left_scales + 4 * i, right_scales, out + i * stride, stride, onto)
 
 
 @routine
-def _multiply_some(left: Array, own: Array, right: Array, other: Array, out: Array, counter: Array) -> None:
-    (stretches, rows, pairs, _), columns, stride = left.shape, right.shape[1], out.strides[0]
-    down, across = (rows + TASK_ROWS - 1) // TASK_ROWS, (columns + TASK_COLUMNS - 1) // TASK_COLUMNS
+def _multiply_some(
+    left: Array, left_scales: Array, right: Array, right_scales: Array, out: Array, counter: Array
+) -> None:
+    stretches, rows, pairs, _ = left.shape
+    columns = right.shape[1]
+    tasks_down = (rows + TASK_ROWS - 1) // TASK_ROWS
+    tasks_across = (columns + TASK_COLUMNS - 1) // TASK_COLUMNS
     while True:
-        task = _take(counter)
-        if task >= down * across:
+        task = _next_task(counter)
+        if task >= tasks_down * tasks_across:
             break
-        top, first = task % down * TASK_ROWS, task // down * TASK_COLUMNS
+        first_row = task % tasks_down * TASK_ROWS
+        first_column = task // tasks_down * TASK_COLUMNS
         for stretch in range(stretches):
-            for row in range(top, min(top + TASK_ROWS, rows)):
-                a, scale, onto = _panel(left, stretch, row), _panel(own, stretch, row), stretch > 0
-                for column in range(first, min(first + TASK_COLUMNS, columns)):
-                    b, scales = _panel(right, stretch, column), load(_panel(other, stretch, column))
-                    at = _panel(out, row * LANES, column * LANES)
-                    _rows(6, a, b, pairs, scale, scales, at, stride, onto)
-                    for i in range(6, LANES, 5):
-                        _rows(5, a + 4 * i, b, pairs, scale + 4 * i, scales, at + i * stride, stride, onto)
+            for row in range(first_row, min(first_row + TASK_ROWS, rows)):
+                for column in range(first_column, min(first_column + TASK_COLUMNS, columns)):
+                    _multiply_panels(
+                        _panel(left, stretch, row),
+                        _panel(right, stretch, column),
+                        pairs,
+                        _panel(left_scales, stretch, row),
+                        load(_panel(right_scales, stretch, column)),
+                        _panel(out, row * LANES, column * LANES),
+                        out.strides[0],
+                        stretch > 0,
+                    )
 
 
 @kernel(parallel=True)
-def multiply(left: Array, own: Array, right: Array, other: Array, out: Array, threads: int) -> None:
+def multiply(left: Array, left_scales: Array, right: Array, right_scales: Array, out: Array, threads: int) -> None:
     """out = left @ right.T, in whole panels, each with its scales. The threads change the order of no sum."""
     counter = _counter()
     for _ in prange(threads):
-        _multiply_some(left, own, right, other, out, counter)
+        _multiply_some(left, left_scales, right, right_scales, out, counter)

@@ -13,7 +13,7 @@ from tensorbit.cpu import simd
 from tensorbit.cpu.jit import helper, routine
 from tensorbit.cpu.simd import LANES, Four, Vector, floats, fma, load, multiply, splat
 from tensorbit.cpu.transformer import exponentiate, normalise
-from tensorbit.pattern import Array
+from tensorbit.pattern import Array, ceil_div
 
 PAIR = 2 * LANES  # the capacity and the values' width are multiples of it
 QUERIES = 4  # that share one reading of the cache
@@ -27,7 +27,7 @@ class Batch(NamedTuple):
     places: int  # [tokens, 3]: each token's position, and its cache's address and capacity
 
 
-class Step(NamedTuple):
+class SequenceState(NamedTuple):
     """One sequence's part of a batch. Its tokens lie side by side."""
 
     position: int  # of the batch's first token, were that one of them
@@ -36,6 +36,8 @@ class Step(NamedTuple):
 
 
 class Heads(NamedTuple):
+    """The op that remembers, or attends, for some key heads and tokens."""
+
     first: int  # key head
     last: int
     first_token: int
@@ -50,7 +52,7 @@ class Heads(NamedTuple):
     kv_heads: int
     width: int
     slot: int  # of the block's first key head, in the cache
-    size: int
+    size: int  # bytes of a cached number
     window: int  # 0 if it does not slide
 
 
@@ -58,8 +60,8 @@ FIELDS = len(Heads._fields)
 
 
 def cache_numbers(width: int, capacity: int) -> int:
-    """For one key head."""
-    return capacity * (width + -width % PAIR + width)
+    """The numbers that one key head's keys and padded values take."""
+    return capacity * (width + ceil_div(width, PAIR) * PAIR)
 
 
 def scratch_floats(width: int, capacity: int) -> int:
@@ -67,7 +69,7 @@ def scratch_floats(width: int, capacity: int) -> int:
 
 
 @helper
-def cached(at: int, size: int) -> Vector:
+def load_cached(at: int, size: int) -> Vector:
     return simd.load_bf16(at) if size == 2 else load(at)
 
 
@@ -80,31 +82,34 @@ def _write(at: int, index: int, value: float, size: int) -> None:
 
 
 @helper
-def _step(batch: Batch, token: int) -> Step:
+def _sequence(batch: Batch, token: int) -> SequenceState:
     at = batch.places + 24 * token
-    return Step(simd.atomic_read(at) - token, simd.atomic_read(at + 8), simd.atomic_read(at + 16))
+    return SequenceState(simd.atomic_read(at) - token, simd.atomic_read(at + 8), simd.atomic_read(at + 16))
 
 
 @helper
-def _head_cache(op: Heads, step: Step, head: int) -> tuple[int, int, int]:
+def _head_cache(op: Heads, sequence: SequenceState, head: int) -> tuple[int, int, int]:
+    """The addresses of a head's keys and values, and the values' padded width."""
     padded = (op.width + PAIR - 1) // PAIR * PAIR
-    keys = step.cache + op.size * (op.slot + head) * step.capacity * (op.width + padded)
-    return keys, keys + op.size * step.capacity * op.width, padded
+    keys = sequence.cache + op.size * (op.slot + head) * sequence.capacity * (op.width + padded)
+    return keys, keys + op.size * sequence.capacity * op.width, padded
 
 
 @helper
-def _rotate(at: int, weight: int, angles: int, width: int, epsilon: float) -> None:
-    if weight:
-        normalise(at, weight, at, width, epsilon)
+def _rotate(at: int, norm_weight: int, angles: int, width: int, epsilon: float) -> None:
+    """Apply RoPE to one head in place, after its norm if it has one. `angles` are cosines, and then sines."""
+    if norm_weight:
+        normalise(at, norm_weight, at, width, epsilon)
     half = width // 2
     for i in range(0, half - LANES + 1, LANES):
         low, high = load(at + 4 * i), load(at + 4 * (half + i))
         cos, sin = load(angles + 4 * i), load(angles + 4 * (half + i))
         simd.store(at + 4 * i, fma(low, cos, multiply(multiply(high, sin), splat(-1))))
         simd.store(at + 4 * (half + i), fma(high, cos, multiply(low, sin)))
-    x, c, s = floats(at), floats(angles), floats(angles + 4 * half)
+    x = floats(at)
+    cosines, sines = floats(angles), floats(angles + 4 * half)
     for i in range(half - half % LANES, half):
-        x[i], x[half + i] = x[i] * c[i] - x[half + i] * s[i], x[half + i] * c[i] + x[i] * s[i]
+        x[i], x[half + i] = x[i] * cosines[i] - x[half + i] * sines[i], x[half + i] * cosines[i] + x[i] * sines[i]
 
 
 @routine
@@ -112,23 +117,26 @@ def remember(raw: Array, batch: Batch, epsilon: float) -> None:
     """Rotate the queries and keys of some tokens, and put their keys and values in the cache."""
     op = Heads(*to_fixed_tuple(raw[1:], FIELDS))
     width = op.width
+    group = op.heads // op.kv_heads
     for token in range(op.first_token, min(op.last_token, batch.tokens)):
-        step = _step(batch, token)
-        turn, place, group = op.angles + 4 * token * width, step.position + token, op.heads // op.kv_heads
+        sequence = _sequence(batch, token)
+        angles = op.angles + 4 * token * width
+        position = sequence.position + token
         for head in range(op.first * group, op.last * group):
-            _rotate(op.q + 4 * (token * op.heads + head) * width, op.q_norm, turn, width, epsilon)
+            _rotate(op.q + 4 * (token * op.heads + head) * width, op.q_norm, angles, width, epsilon)
         for head in range(op.first, op.last):
             offset = 4 * (token * op.kv_heads + head) * width
-            _rotate(op.k + offset, op.k_norm, turn, width, epsilon)
-            keys, values, padded = _head_cache(op, step, head)
+            _rotate(op.k + offset, op.k_norm, angles, width, epsilon)
+            keys, values, padded = _head_cache(op, sequence, head)
             for i in range(width):
-                _write(keys, (place // LANES * width + i) * LANES + place % LANES, floats(op.k + offset)[i], op.size)
+                index = (position // LANES * width + i) * LANES + position % LANES
+                _write(keys, index, floats(op.k + offset)[i], op.size)
             for i in range(width):
-                _write(values, place * padded + i, floats(op.v + offset)[i], op.size)
+                _write(values, position * padded + i, floats(op.v + offset)[i], op.size)
 
 
 @helper
-def _added(sums: Four, rows: tuple[int, int, int, int], index: int, vector: Vector) -> Four:
+def _add_scaled(sums: Four, rows: tuple[int, int, int, int], index: int, vector: Vector) -> Four:
     """Each of four sums, plus the vector times a number from its own row."""
     return (
         fma(splat(floats(rows[0])[index]), vector, sums[0]),
@@ -140,21 +148,19 @@ def _added(sums: Four, rows: tuple[int, int, int, int], index: int, vector: Vect
 
 @helper
 def combine(
-    rows: tuple[int, int, int, int], span: tuple[int, int], at: int, steps: tuple[int, int, int], size: int
+    rows: tuple[int, int, int, int], start: int, stop: int, at: int, stride: int, gap: int, ahead: int, size: int
 ) -> tuple[Four, Four]:
-    """For each row, the sums over `span` of its numbers times two columns of cached vectors.
+    """For each of four rows, add up its numbers from `start` to `stop` times two columns of cached vectors.
 
-    `steps` are the bytes from one vector to the next, to the second column, and to what is prefetched.
+    In bytes, a column's vectors are `stride` apart, the second column is `gap` further on, and `ahead` is prefetched.
     """
     low = high = (splat(0), splat(0), splat(0), splat(0))
-    for index in range(span[0], span[1]):
-        here = at + index * steps[0]
-        simd.prefetch(here + steps[2])
-        simd.prefetch(here + steps[1] + steps[2])
-        low, high = (
-            _added(low, rows, index, cached(here, size)),
-            _added(high, rows, index, cached(here + steps[1], size)),
-        )
+    for index in range(start, stop):
+        here = at + index * stride
+        simd.prefetch(here + ahead)
+        simd.prefetch(here + gap + ahead)
+        low = _add_scaled(low, rows, index, load_cached(here, size))
+        high = _add_scaled(high, rows, index, load_cached(here + gap, size))
     return low, high
 
 
@@ -167,55 +173,79 @@ def store_sums(at: int, stride: int, sums: tuple[Four, Four]) -> None:
 
 @helper
 def _query(op: Heads, head: int, index: int) -> tuple[int, int]:
-    """A key head's queries go token by token. Returns one's token and address."""
+    """The token and the address of one of a key head's queries, which go token by token."""
     group = op.heads // op.kv_heads
-    return index // group, op.q + 4 * op.width * (index // group * op.heads + head * group + index % group)
+    token = index // group
+    return token, op.q + 4 * op.width * (token * op.heads + head * group + index % group)
 
 
 @helper
-def _attend_four(op: Heads, step: Step, head: int, first: int, count: int, scratch: int, size: int) -> None:
-    keys, values, padded = _head_cache(op, step, head)
-    last, row, tile = first + count - 1, 4 * step.capacity, size * LANES * op.width
-    (earliest, a), (latest, d) = _query(op, head, first), _query(op, head, last)
-    queries = a, _query(op, head, min(first + 1, last))[1], _query(op, head, min(first + 2, last))[1], d
-    stop, mixed = step.position + latest + 1, scratch + QUERIES * row
-    start = max(0, step.position + earliest + 1 - op.window) if op.window else 0
-    for place in range(start - start % PAIR, stop, PAIR):
-        sums = combine(queries, (0, op.width), keys + place // LANES * tile, (size * LANES, tile, 2 * tile), size)
-        store_sums(scratch + 4 * place, row, sums)
-    masses = splat(1)
+def _attend_four(
+    op: Heads, sequence: SequenceState, head: int, first: int, count: int, scratch: int, size: int
+) -> None:
+    """Attend for `count` queries of a key head. The scratch holds a row of scores for each, and then their outputs."""
+    keys, values, padded = _head_cache(op, sequence, head)
+    row_bytes = 4 * sequence.capacity
+    outputs = scratch + QUERIES * row_bytes
+    last = first + count - 1
+    first_token, first_query = _query(op, head, first)
+    last_token, last_query = _query(op, head, last)
+    # With fewer than four, the last is repeated.
+    queries = (
+        first_query,
+        _query(op, head, min(first + 1, last))[1],
+        _query(op, head, min(first + 2, last))[1],
+        last_query,
+    )
+    start = max(0, sequence.position + first_token + 1 - op.window) if op.window else 0
+    stop = sequence.position + last_token + 1
+
+    tile_bytes = size * LANES * op.width  # the keys of 16 positions
+    for position in range(start - start % PAIR, stop, PAIR):
+        tile = keys + position // LANES * tile_bytes
+        sums = combine(queries, 0, op.width, tile, size * LANES, tile_bytes, 2 * tile_bytes, size)
+        store_sums(scratch + 4 * position, row_bytes, sums)
+
+    denominators = splat(1)
     for query in range(count):
-        own_stop, scores = step.position + _query(op, head, first + query)[0] + 1, scratch + query * row
-        own_start = max(0, own_stop - op.window) if op.window else 0
-        mass = exponentiate(scores + 4 * own_start, own_stop - own_start, np.float32(1 / np.sqrt(op.width)))
-        masses = simd.with_lane(masses, query, mass)
-        for place in range(start, own_start):
-            floats(scores)[place] = 0
-        for place in range(own_stop, stop):
-            floats(scores)[place] = 0
-    shares = scratch, scratch + row, scratch + 2 * row, scratch + 3 * row
+        scores = scratch + query * row_bytes
+        seen_stop = sequence.position + _query(op, head, first + query)[0] + 1
+        seen_start = max(0, seen_stop - op.window) if op.window else 0
+        total = exponentiate(scores + 4 * seen_start, seen_stop - seen_start, np.float32(1 / np.sqrt(op.width)))
+        denominators = simd.with_lane(denominators, query, total)
+        for position in range(start, seen_start):
+            floats(scores)[position] = 0
+        for position in range(seen_stop, stop):
+            floats(scores)[position] = 0
+
+    numerators = scratch, scratch + row_bytes, scratch + 2 * row_bytes, scratch + 3 * row_bytes
     for i in range(0, padded, PAIR):
-        sums = combine(shares, (start, stop), values + size * i, (size * padded, size * LANES, AHEAD), size)
-        store_sums(mixed + 4 * i, 4 * padded, sums)
+        sums = combine(numerators, start, stop, values + size * i, size * padded, size * LANES, AHEAD, size)
+        store_sums(outputs + 4 * i, 4 * padded, sums)
     for query in range(count):
-        out, share = floats(_query(op, head, first + query)[1]), np.float32(1) / simd.lane(masses, query)
+        out = floats(_query(op, head, first + query)[1])
+        scale = np.float32(1) / simd.lane(denominators, query)
         for i in range(op.width):
-            out[i] = floats(mixed)[query * padded + i] * share
+            out[i] = floats(outputs)[query * padded + i] * scale
 
 
 @routine
 def attend(raw: Array, batch: Batch, scratch: int) -> None:
     """Attention for some key heads and tokens. The result takes the query's place."""
     op = Heads(*to_fixed_tuple(raw[1:], FIELDS))
-    group, start, end = op.heads // op.kv_heads, op.first_token, min(op.last_token, batch.tokens)
-    while start < end:
-        step, stop = _step(batch, start), start + 1
-        while stop < end and _step(batch, stop).cache == step.cache:
+    group = op.heads // op.kv_heads
+    start = op.first_token
+    end = min(op.last_token, batch.tokens)
+    while start < end:  # one sequence's tokens at a time
+        sequence = _sequence(batch, start)
+        stop = start + 1
+        while stop < end and _sequence(batch, stop).cache == sequence.cache:
             stop += 1
         for head in range(op.first, op.last):
             for first in range(group * start, group * stop, QUERIES):
-                if op.size == 2:
-                    _attend_four(op, step, head, first, min(QUERIES, group * stop - first), scratch, 2)
+                count = min(QUERIES, group * stop - first)
+                if op.size == 2:  # as a constant, so that each size gets loops of its own
+                    _attend_four(op, sequence, head, first, count, scratch, 2)
                 else:
-                    _attend_four(op, step, head, first, min(QUERIES, group * stop - first), scratch, 4)
+                    _attend_four(op, sequence, head, first, count, scratch, 4)
         start = stop

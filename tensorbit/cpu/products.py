@@ -18,8 +18,8 @@ BF16, FP16, FP32 = range(3)
 AHEAD = 2048  # bytes to prefetch ahead: the hardware's prefetcher stops at each page
 
 
-class Fields(NamedTuple):
-    """A product's op, after its code."""
+class Product(NamedTuple):
+    """The op that multiplies `x` by some rows of a matrix of floats."""
 
     first: int  # row
     last: int
@@ -35,22 +35,30 @@ class Fields(NamedTuple):
     onto: int  # add to what `out` holds
 
 
-FIELDS = len(Fields._fields)
+FIELDS = len(Product._fields)
 
 
 @helper
-def _width(kind: int) -> int:
+def _itemsize(kind: int) -> int:
     return 4 if kind == FP32 else 2
 
 
 @helper
-def _one(kind: int, at: int) -> float:
-    return simd.read_bf16(at) if kind == BF16 else simd.read_fp16(at) if kind == FP16 else floats(at)[0]
+def _read(kind: int, at: int) -> float:
+    if kind == BF16:
+        return simd.read_bf16(at)
+    if kind == FP16:
+        return simd.read_fp16(at)
+    return floats(at)[0]
 
 
 @helper
-def _many(kind: int, at: int) -> Vector:
-    return simd.load_bf16(at) if kind == BF16 else simd.load_fp16(at) if kind == FP16 else load(at)
+def _load(kind: int, at: int) -> Vector:
+    if kind == BF16:
+        return simd.load_bf16(at)
+    if kind == FP16:
+        return simd.load_fp16(at)
+    return load(at)
 
 
 @helper
@@ -59,12 +67,14 @@ def _pair(kind: int, at: int) -> tuple[Vector, Vector]:
     if kind == BF16:
         both = load(at)
         return simd.low_bf16(both), simd.high_bf16(both)
-    a, b = _many(kind, at), _many(kind, at + TILE * _width(kind))
-    return simd.evens(a, b), simd.odds(a, b)
+    low_rows = _load(kind, at)
+    high_rows = _load(kind, at + TILE * _itemsize(kind))
+    return simd.evens(low_rows, high_rows), simd.odds(low_rows, high_rows)
 
 
 @helper
 def write_tile(at: int, sums: Vector, rows: int, onto: int) -> None:
+    """Write a tile's sums, or add them `onto` what is there. `rows` are left in the matrix."""
     if rows >= TILE:
         simd.store(at, add(sums, load(at)) if onto else sums)
     else:
@@ -73,32 +83,39 @@ def write_tile(at: int, sums: Vector, rows: int, onto: int) -> None:
 
 
 @helper
-def _group(kind: int, values: int, codes: Vector, x: int, a: Vector, b: Vector) -> tuple[Vector, Vector]:
+def _add_group(
+    kind: int, values: int, codes: Vector, x: int, first_sums: Vector, second_sums: Vector
+) -> tuple[Vector, Vector]:
+    """A group's two kept values each have a sum of their own, so that neither waits for the other."""
     simd.prefetch(values + AHEAD)
     if kind == FP32:
         simd.prefetch(values + AHEAD + 64)
     first, second = _pair(kind, values)
-    return fma(first, pick(x, codes), a), fma(second, pick(x, shift(codes, 2)), b)
+    return fma(first, pick(x, codes), first_sums), fma(second, pick(x, shift(codes, 2)), second_sums)
 
 
 @helper
 def _tile_one_token(kind: int, values: int, positions: int, groups: int, x: int) -> Vector:
-    a = b = splat(0)
-    size = 2 * TILE * _width(kind)
-    for _ in range(groups // 8):
+    first_sums = second_sums = splat(0)
+    group_bytes = 2 * TILE * _itemsize(kind)
+    for _ in range(groups // 8):  # a word of positions covers eight groups
         codes = load(positions)
         simd.prefetch(positions + AHEAD // 4)
         for _ in range(8):
-            a, b = _group(kind, values, codes, x, a, b)
-            values, codes, x = values + size, shift(codes, 4), x + 16
+            first_sums, second_sums = _add_group(kind, values, codes, x, first_sums, second_sums)
+            values += group_bytes
+            codes = shift(codes, 4)
+            x += 16
         positions += 4 * TILE
-    for g in range(groups % 8):
-        a, b = _group(kind, values + g * size, shift(load(positions), 4 * g), x + 16 * g, a, b)
-    return add(a, b)
+    for group in range(groups % 8):
+        codes = shift(load(positions), 4 * group)
+        at = values + group * group_bytes
+        first_sums, second_sums = _add_group(kind, at, codes, x + 16 * group, first_sums, second_sums)
+    return add(first_sums, second_sums)
 
 
 @helper
-def _picked(sums: Four, kept: Vector, codes: Vector, x: int, stride: int) -> Four:
+def _add_picked(sums: Four, kept: Vector, codes: Vector, x: int, stride: int) -> Four:
     return (
         fma(kept, pick(x, codes), sums[0]),
         fma(kept, pick(x + stride, codes), sums[1]),
@@ -110,84 +127,99 @@ def _picked(sums: Four, kept: Vector, codes: Vector, x: int, stride: int) -> Fou
 @helper
 def _tile_four_tokens(kind: int, values: int, positions: int, groups: int, x: int) -> Four:
     """It sums in the order of `_tile_one_token`, so that a token's result does not depend on its batch."""
-    a = b = (splat(0), splat(0), splat(0), splat(0))
+    first_sums = second_sums = (splat(0), splat(0), splat(0), splat(0))
+    token_bytes = 16 * groups
     for start in range(0, groups, 8):
         codes = load(positions + 8 * start)
         for _ in range(min(8, groups - start)):
             first, second = _pair(kind, values)
-            a, b = _picked(a, first, codes, x, 16 * groups), _picked(b, second, shift(codes, 2), x, 16 * groups)
-            values, codes, x = values + 2 * TILE * _width(kind), shift(codes, 4), x + 16
-    return add(a[0], b[0]), add(a[1], b[1]), add(a[2], b[2]), add(a[3], b[3])
+            first_sums = _add_picked(first_sums, first, codes, x, token_bytes)
+            second_sums = _add_picked(second_sums, second, shift(codes, 2), x, token_bytes)
+            values += 2 * TILE * _itemsize(kind)
+            codes = shift(codes, 4)
+            x += 16
+    return (
+        add(first_sums[0], second_sums[0]),
+        add(first_sums[1], second_sums[1]),
+        add(first_sums[2], second_sums[2]),
+        add(first_sums[3], second_sums[3]),
+    )
 
 
 @helper
-def _two_of_four(kind: int, op: Fields, tokens: int) -> None:
-    first, last, _, _, _, values, positions, columns, x, out, stride, onto = op
-    groups = columns // 4
-    for row in range(first, last, TILE):
-        tile = values + row * groups * 2 * _width(kind)
-        codes, at = positions + row * ((groups + 7) // 8) * 4, out + 4 * row
+def _two_of_four(kind: int, op: Product, tokens: int) -> None:
+    groups = op.columns // 4
+    words = (groups + 7) // 8
+    for row in range(op.first, op.last, TILE):
+        values = op.values + row * groups * 2 * _itemsize(kind)
+        positions = op.positions + row * words * 4
+        out = op.out + 4 * row
         for token in range(0, tokens - 3, 4):
-            sums = _tile_four_tokens(kind, tile, codes, groups, x + 4 * token * columns)
+            sums = _tile_four_tokens(kind, values, positions, groups, op.x + 4 * token * op.columns)
             for i in range(4):
-                write_tile(at + 4 * (token + i) * stride, sums[i], last - row, onto)
+                write_tile(out + 4 * (token + i) * op.stride, sums[i], op.last - row, op.onto)
         for token in range(tokens - tokens % 4, tokens):
-            single = _tile_one_token(kind, tile, codes, groups, x + 4 * token * columns)
-            write_tile(at + 4 * token * stride, single, last - row, onto)
+            single = _tile_one_token(kind, values, positions, groups, op.x + 4 * token * op.columns)
+            write_tile(out + 4 * token * op.stride, single, op.last - row, op.onto)
 
 
 @helper
-def _any_pattern(kind: int, op: Fields, tokens: int) -> None:
+def _any_pattern(kind: int, op: Product, tokens: int) -> None:
     """Decode a row's values and columns once, then use them for every token."""
-    first, last, _, n, m, values, positions, columns, x, out, stride, onto = op
-    groups, per_word = columns // m, 32 // m
+    n, m = op.n, op.m
+    groups = op.columns // m
+    per_word = 32 // m
     words = (groups + per_word - 1) // per_word
-    kept, where = np.empty(groups * n, np.float32), np.empty(groups * n, np.uint32)
-    for row in range(first, last):
+    kept = np.empty(groups * n, np.float32)
+    kept_columns = np.empty(groups * n, np.uint32)
+    for row in range(op.first, op.last):
         tile, lane = row // TILE, row % TILE
         for word in range(words):
-            mask = np.int64(simd.read_word(positions + 4 * ((tile * words + word) * TILE + lane)))
-            for g in range(word * per_word, min(groups, (word + 1) * per_word)):
-                at = values + ((tile * groups + g) * TILE + lane) * n * _width(kind)
-                left, mask = mask, mask >> m
-                for k in range(n):
-                    kept[g * n + k] = _one(kind, at + k * _width(kind))
-                    where[g * n + k] = g * m + min(simd.trailing_zeros(left), m - 1)
-                    left &= left - 1
+            codes = np.int64(simd.read_word(op.positions + 4 * ((tile * words + word) * TILE + lane)))
+            for group in range(word * per_word, min(groups, (word + 1) * per_word)):
+                at = op.values + ((tile * groups + group) * TILE + lane) * n * _itemsize(kind)
+                mask = codes
+                for slot in range(n):
+                    kept[group * n + slot] = _read(kind, at + slot * _itemsize(kind))
+                    kept_columns[group * n + slot] = group * m + min(simd.trailing_zeros(mask), m - 1)
+                    mask &= mask - 1  # clears the lowest bit that is set
+                codes >>= m
         for token in range(tokens):
-            target = floats(out + 4 * (token * stride + row))
-            target[0] = _gathered_dot(kept, where, x + 4 * token * columns) + (target[0] if onto else 0)
+            result = _gathered_dot(kept, kept_columns, op.x + 4 * token * op.columns)
+            target = floats(op.out + 4 * (token * op.stride + row))
+            target[0] = result + (target[0] if op.onto else 0)
 
 
 @routine
-def _gathered_dot(kept: Array, where: Array, x: int) -> float:
+def _gathered_dot(kept: Array, columns: Array, x: int) -> float:
     result = np.float32(0)
     for i in range(len(kept)):
-        result += kept[i] * floats(x)[where[i]]
+        result += kept[i] * floats(x)[columns[i]]
     return result
 
 
 @helper
-def _dense(kind: int, op: Fields, tokens: int) -> None:
-    first, last, _, _, _, values, _, columns, x, out, stride, onto = op
-    size, whole = _width(kind), columns - columns % 32
-    for row in range(first, last):
-        weights = values + row * columns * size
+def _dense(kind: int, op: Product, tokens: int) -> None:
+    size = _itemsize(kind)
+    in_vectors = op.columns - op.columns % 32
+    for row in range(op.first, op.last):
+        weights = op.values + row * op.columns * size
         for token in range(tokens):
-            inputs, a, b = x + 4 * token * columns, splat(0), splat(0)
-            for i in range(0, whole, 32):
+            inputs = op.x + 4 * token * op.columns
+            low = high = splat(0)
+            for i in range(0, in_vectors, 32):
                 simd.prefetch(weights + i * size + AHEAD)
-                a = fma(_many(kind, weights + i * size), load(inputs + 4 * i), a)
-                b = fma(_many(kind, weights + (i + 16) * size), load(inputs + 4 * i + 64), b)
-            result = simd.total(add(a, b))
-            for i in range(whole, columns):
-                result += _one(kind, weights + i * size) * floats(inputs)[i]
-            target = floats(out + 4 * (token * stride + row))
-            target[0] = result + target[0] if onto else result
+                low = fma(_load(kind, weights + i * size), load(inputs + 4 * i), low)
+                high = fma(_load(kind, weights + (i + 16) * size), load(inputs + 4 * i + 64), high)
+            result = simd.total(add(low, high))
+            for i in range(in_vectors, op.columns):
+                result += _read(kind, weights + i * size) * floats(inputs)[i]
+            target = floats(op.out + 4 * (token * op.stride + row))
+            target[0] = result + target[0] if op.onto else result
 
 
 @helper
-def _by_pattern(kind: int, op: Fields, tokens: int) -> None:
+def _by_pattern(kind: int, op: Product, tokens: int) -> None:
     if op.m == 0:
         _dense(kind, op, tokens)
     else:
@@ -196,7 +228,7 @@ def _by_pattern(kind: int, op: Fields, tokens: int) -> None:
 
 @routine
 def product(raw: Array, tokens: int) -> None:
-    op = Fields(*to_fixed_tuple(raw[1:], FIELDS))
+    op = Product(*to_fixed_tuple(raw[1:], FIELDS))
     if op.m != 0 and not (op.n == 2 and op.m == 4):
         _any_pattern(op.kind, op, tokens)
     elif op.kind == BF16:

@@ -11,35 +11,46 @@ from functools import cache, partial
 
 import numpy as np
 
-from tensorbit.cpu import integers, products, simd, transformer
-from tensorbit.cpu import kv_cache as kv
+from tensorbit.cpu import integers, kv_cache, products, simd, transformer
 from tensorbit.cpu.jit import kernel
 from tensorbit.dtypes import PACKABLE
 from tensorbit.pattern import STRIP, TILE, Array, Operand, ceil_div
 
 PRODUCT, NORM, BIAS, GATE, REMEMBER, ATTEND, ROUND, INTEGER_PRODUCT = range(8)
-OP_WIDTH = 1 + kv.FIELDS
+OP_WIDTH = 1 + kv_cache.FIELDS  # the code, and the fields of the longest op
 LEAST_SCRATCH = 256  # floats, which the integer kernels need
 SPINS = 200  # checks between offers of the core to another process
 TASKS_PER_THREAD = 4
 
-Op = Sequence[int]
+Op = Sequence[int]  # one of the codes above, and then its fields
 
 
 @kernel()
 def _work(
-    tasks: Array, ops: Array, counters: Array, numbers: tuple[int, ...], epsilon: float, room: int, wait: bool
+    tasks: Array,
+    ops: Array,
+    counters: Array,
+    batch_fields: tuple[int, int],
+    epsilon: float,
+    scratch_floats: int,
+    wait: bool,
 ) -> float:
-    """A task is: how many tasks must be done before it, its first op, its last op."""
-    batch, held = kv.Batch(*numbers), np.empty(room + 16, np.float32)
-    tokens, scratch = batch.tokens, (np.int64(held.ctypes.data) + 63) // 64 * 64
-    taken = np.int64(counters.ctypes.data)
-    done, idle = taken + 128, 0  # in separate cache lines
+    """Run tasks until none is left to claim, or with `wait` until all are done.
+
+    A row of `tasks` says how many tasks must be done before it, and gives its range of `ops`.
+    """
+    batch = kv_cache.Batch(*batch_fields)
+    tokens = batch.tokens
+    buffer = np.empty(scratch_floats + 16, np.float32)
+    scratch = (np.int64(buffer.ctypes.data) + 63) // 64 * 64
+    claimed = np.int64(counters.ctypes.data)
+    done = claimed + 128  # in another cache line
+    idle = 0
     while True:
-        task = simd.atomic_read(taken)
+        task = simd.atomic_read(claimed)
         if task == len(tasks) and (not wait or simd.atomic_read(done) == task):
-            return held[0]  # keeps it alive, since the kernels have only its address
-        if task == len(tasks) or simd.atomic_read(done) < tasks[task, 0] or not simd.claim(taken, task):
+            return buffer[0]  # keeps it alive, since the kernels have only its address
+        if task == len(tasks) or simd.atomic_read(done) < tasks[task, 0] or not simd.claim(claimed, task):
             idle += 1
             if idle % SPINS == 0:
                 simd.yield_core()
@@ -59,19 +70,20 @@ def _work(
             elif op[0] == GATE:
                 transformer.gate(op, tokens)
             elif op[0] == REMEMBER:
-                kv.remember(op, batch, epsilon)
+                kv_cache.remember(op, batch, epsilon)
             else:
-                kv.attend(op, batch, scratch)
+                kv_cache.attend(op, batch, scratch)
         simd.atomic_increment(done)
 
 
 @cache
-def _helpers(count: int, _process: int) -> ThreadPoolExecutor:
+def _pool(count: int, _process: int) -> ThreadPoolExecutor:
+    """Each process has its own, since threads do not survive a fork."""
     return ThreadPoolExecutor(count, "tensorbit")
 
 
 class Program:
-    """Holds addresses only: its builder keeps the arrays alive."""
+    """Phases of tasks, each a list of ops. It holds addresses only, so its builder must keep the arrays alive."""
 
     def __init__(self, phases: Iterable[Iterable[Sequence[Op]]], threads: int, epsilon: float = 0.0) -> None:
         tasks: list[tuple[int, int, int]] = []
@@ -81,14 +93,18 @@ class Program:
             for task in phase:
                 tasks.append((before, len(ops), len(ops) + len(task)))
                 ops += [(*op, *[0] * (OP_WIDTH - len(op))) for op in task]
-        self.tasks, self.ops = np.array(tasks, np.int64), np.array(ops, np.int64)
-        self.threads, self.epsilon = threads, float(epsilon)
+        self.tasks = np.array(tasks, np.int64)
+        self.ops = np.array(ops, np.int64)
+        self.threads = threads
+        self.epsilon = float(epsilon)
 
     def run(self, tokens: int, places: int = 0, scratch: int = 0) -> None:
-        counters, room = np.zeros(32, np.int64), max(scratch, LEAST_SCRATCH)
-        work = partial(_work, self.tasks, self.ops, counters, (tokens, places), self.epsilon, room)
+        """`places` is as in `kv_cache.Batch`, and `scratch` is the floats that each thread needs."""
+        counters = np.zeros(32, np.int64)
+        scratch = max(scratch, LEAST_SCRATCH)
+        work = partial(_work, self.tasks, self.ops, counters, (tokens, places), self.epsilon, scratch)
         for _ in range(self.threads - 1):
-            _helpers(self.threads - 1, os.getpid()).submit(work, False)
+            _pool(self.threads - 1, os.getpid()).submit(work, False)
         work(True)
 
 
@@ -96,14 +112,18 @@ def address(array: Array | None) -> int:
     return 0 if array is None else int(np.asarray(array).ctypes.data)
 
 
-def spans(count: int, threads: int, unit: int = TILE) -> Iterator[tuple[int, int]]:
+def task_ranges(count: int, threads: int, unit: int = TILE) -> Iterator[tuple[int, int]]:
     """Cut a range into tasks that shrink, so that reads are long and threads still end together."""
-    start, least = 0, max(unit, count // (threads * TASKS_PER_THREAD * 4))
+    shortest = max(unit, count // (threads * TASKS_PER_THREAD * 4))
+    start = 0
     while start < count:
-        length = count if threads == 1 else max(least, (count - start) // (threads + 1))
+        length = count if threads == 1 else max(shortest, (count - start) // (threads + 1))
         stop = min(count, start + ceil_div(length, unit) * unit)
         yield start, stop
         start = stop
+
+
+spans = task_ranges
 
 
 def product_op(
@@ -127,7 +147,7 @@ def product_op(
             onto=onto,
         )
     n, m = matrix.pattern or (0, 0)
-    return PRODUCT, *products.Fields(
+    return PRODUCT, *products.Product(
         first=rows[0],
         last=rows[1],
         kind=PACKABLE.index(matrix.dtype),
@@ -144,13 +164,21 @@ def product_op(
 
 
 def round_op(matrix: Operand, tokens: tuple[int, int], columns: tuple[int, int], x: Array, records: Array) -> Op:
+    """Round a part of x into `records`, for a matrix of integers."""
     return ROUND, *integers.Rounding(
-        *tokens, *columns, x.shape[1], address(x), address(matrix.factors), address(records)
+        *tokens, *columns, columns=x.shape[1], x=address(x), factors=address(matrix.factors), records=address(records)
     )
 
 
 def multiply(x: Array, matrix: Operand, out: Array, threads: int) -> None:
-    records = integers.empty_records(*x.shape) if matrix.bits else None
-    rounding = [[round_op(matrix, (0, len(x)), (0, x.shape[1]), x, records)]] if matrix.bits else []
-    code, _, _, *operands = product_op(matrix, (0, out.shape[1]), x, out, records=records)
-    Program([rounding, [[(code, *rows, *operands)] for rows in spans(out.shape[1], threads)]], threads).run(len(x))
+    """out = x @ matrix.T"""
+    tokens, columns = x.shape
+    phases = []
+    records = None
+    if matrix.bits:
+        records = integers.empty_records(tokens, columns)
+        phases.append([[round_op(matrix, (0, tokens), (0, columns), x, records)]])
+    # The tasks differ only in their rows, so the addresses are looked up once.
+    code, _first, _last, *fields = product_op(matrix, (0, out.shape[1]), x, out, records=records)
+    phases.append([[(code, *rows, *fields)] for rows in task_ranges(out.shape[1], threads)])
+    Program(phases, threads).run(tokens)

@@ -1,7 +1,8 @@
 """N:M selection, packing, checking and the solvers' inner steps. `tensorbit.kernels` documents each.
 
 Magnitudes are compared as integers: with the sign bit cleared, the bits of a float order as it does.
-2:4 has branch-free loops of its own, which LLVM vectorises.
+`no_sign` is the mask that clears it. 2:4 has branch-free loops of its own, which LLVM vectorises.
+That is also why these loops count and multiply with booleans.
 """
 
 from functools import cache
@@ -27,7 +28,7 @@ def _top_two(a: float, b: float, c: float, d: float) -> tuple[bool, bool, bool, 
 
 
 @helper
-def _top(scores: Array, n: int) -> int:
+def _top_mask(scores: Array, n: int) -> int:
     """A bit for each of the n highest scores."""
     mask = 0
     for i in range(len(scores)):
@@ -39,163 +40,191 @@ def _top(scores: Array, n: int) -> int:
 
 
 @kernel(parallel=True)
-def select(weights: Array, unsigned: int, n: int, m: int, out: Array) -> None:
+def select(weights: Array, no_sign: int, n: int, m: int, out: Array) -> None:
     for row in prange(weights.shape[0]):
-        w, kept = weights[row], out[row]
+        w = weights[row]
+        kept = out[row]
         if n == 2 and m == 4:
-            for g in range(len(w) // 4):
-                a, b, c, d = w[4 * g], w[4 * g + 1], w[4 * g + 2], w[4 * g + 3]
-                ka, kb, kc, kd = _top_two(a & unsigned, b & unsigned, c & unsigned, d & unsigned)
-                kept[4 * g], kept[4 * g + 1], kept[4 * g + 2], kept[4 * g + 3] = (a * ka, b * kb, c * kc, d * kd)
+            for group in range(len(w) // 4):
+                a, b, c, d = w[4 * group], w[4 * group + 1], w[4 * group + 2], w[4 * group + 3]
+                keep_a, keep_b, keep_c, keep_d = _top_two(a & no_sign, b & no_sign, c & no_sign, d & no_sign)
+                kept[4 * group] = a * keep_a
+                kept[4 * group + 1] = b * keep_b
+                kept[4 * group + 2] = c * keep_c
+                kept[4 * group + 3] = d * keep_d
             continue
         scores = np.empty(m, np.int32)
         for start in range(0, len(w), m):
             for i in range(m):
-                scores[i] = w[start + i] & unsigned
-            mask = _top(scores, n)
+                scores[i] = w[start + i] & no_sign
+            mask = _top_mask(scores, n)
             for i in range(m):
                 kept[start + i] = w[start + i] * (mask >> i & 1)
 
 
 @helper
-def _pack_row_2of4(w: Array, unsigned: int, pairs: Array, codes: Array) -> None:
-    for g in range(len(w) // 4):
-        a, b, c, d = w[4 * g], w[4 * g + 1], w[4 * g + 2], w[4 * g + 3]
-        ka, kb, kc, kd = _top_two(
-            np.int32(a & unsigned), np.int32(b & unsigned), np.int32(c & unsigned), np.int32(d & unsigned)
-        )
-        pairs[2 * g] = a if ka else b if kb else c
-        pairs[2 * g + 1] = d if kd else c if kc else b
-        codes[g] = (0 if ka else 1 if kb else 2) | (12 if kd else 8 if kc else 4)
+def _first_of(one: int, take_one: bool, two: int, take_two: bool, otherwise: int) -> int:
+    if take_one:
+        return one
+    return two if take_two else otherwise
 
 
 @helper
-def _pack_row(w: Array, unsigned: int, n: int, scores: Array, kept: Array, codes: Array) -> None:
-    m, slot = len(scores), 0
-    for g in range(len(w) // m):
+def _pack_row_2of4(w: Array, no_sign: int, pairs: Array, codes: Array) -> None:
+    for group in range(len(w) // 4):
+        a, b, c, d = w[4 * group], w[4 * group + 1], w[4 * group + 2], w[4 * group + 3]
+        keep_a, keep_b, keep_c, keep_d = _top_two(
+            np.int32(a & no_sign), np.int32(b & no_sign), np.int32(c & no_sign), np.int32(d & no_sign)
+        )
+        pairs[2 * group] = _first_of(a, keep_a, b, keep_b, c)
+        pairs[2 * group + 1] = _first_of(d, keep_d, c, keep_c, b)
+        codes[group] = _first_of(0, keep_a, 1, keep_b, 2) | (_first_of(3, keep_d, 2, keep_c, 1) << 2)
+
+
+@helper
+def _pack_row(w: Array, no_sign: int, n: int, scores: Array, kept: Array, codes: Array) -> None:
+    m = len(scores)
+    slot = 0
+    for group in range(len(w) // m):
         for i in range(m):
-            scores[i] = w[g * m + i] & unsigned
-        mask = _top(scores, n)
-        codes[g] = mask
+            scores[i] = w[group * m + i] & no_sign
+        mask = _top_mask(scores, n)
+        codes[group] = mask
         for i in range(m):
             if mask >> i & 1:
-                kept[slot] = w[g * m + i]
+                kept[slot] = w[group * m + i]
                 slot += 1
 
 
 @kernel(parallel=True)
-def pack(weights: Array, unsigned: int, n: int, m: int, values: Array, positions: Array) -> None:
-    groups, per_word = values.shape[1], 32 // m
+def pack(weights: Array, no_sign: int, n: int, m: int, values: Array, positions: Array) -> None:
+    groups = values.shape[1]
+    per_word = 32 // m
     for tile in prange(values.shape[0]):
         kept = np.empty((TILE, groups * n), weights.dtype)
         codes = np.zeros(positions.shape[1] * per_word, np.uint32)
-        scores, padding = np.empty(m, np.int32), np.zeros(weights.shape[1], weights.dtype)
+        scores = np.empty(m, np.int32)
+        padding = np.zeros(weights.shape[1], weights.dtype)
         for lane in range(TILE):
             w = weights[tile * TILE + lane] if tile * TILE + lane < len(weights) else padding
             if n == 2 and m == 4:
-                _pack_row_2of4(w, unsigned, kept[lane], codes)
+                _pack_row_2of4(w, no_sign, kept[lane], codes)
             else:
-                _pack_row(w, unsigned, n, scores, kept[lane], codes)
+                _pack_row(w, no_sign, n, scores, kept[lane], codes)
             for word in range(positions.shape[1]):
                 joined = 0
                 for i in range(per_word):
                     joined |= np.int64(codes[np.uint64(word * per_word + i)]) << (i * m)
                 positions[tile, word, lane] = joined
         if n * weights.itemsize == 4:  # a group's values move as one word
-            source, target = kept.view(np.int32), values[tile].reshape(groups, TILE * n).view(np.int32)
-            for g in range(groups):
+            source = kept.view(np.int32)
+            target = values[tile].reshape(groups, TILE * n).view(np.int32)
+            for group in range(groups):
                 for lane in range(TILE):
-                    target[g, lane] = source[lane, g]
+                    target[group, lane] = source[lane, group]
             continue
-        for g in range(groups):
+        for group in range(groups):
             for lane in range(TILE):
                 for k in range(n):
-                    values[tile, g, lane, k] = kept[lane, g * n + k]
+                    values[tile, group, lane, k] = kept[lane, group * n + k]
 
 
 @kernel(parallel=True)
 def unpack(values: Array, positions: Array, n: int, m: int, out: Array) -> None:
     per_word = 32 // m
     for row in prange(out.shape[0]):
-        tile, lane, w = row // TILE, row % TILE, out[row]
+        tile, lane = row // TILE, row % TILE
+        w = out[row]
         w[:] = 0
-        for g in range(values.shape[1]):
+        for group in range(values.shape[1]):
             if n == 2 and m == 4:
-                code = positions[tile, g >> 3, lane] >> (4 * (g & 7))
-                w[4 * g + (code & 3)] = values[tile, g, lane, 0]
-                w[4 * g + (code >> 2 & 3)] = values[tile, g, lane, 1]
+                code = positions[tile, group >> 3, lane] >> (4 * (group & 7))
+                w[4 * group + (code & 3)] = values[tile, group, lane, 0]
+                w[4 * group + (code >> 2 & 3)] = values[tile, group, lane, 1]
                 continue
-            code, slot = positions[tile, g // per_word, lane] >> (m * (g % per_word)), 0
+            code = positions[tile, group // per_word, lane] >> (m * (group % per_word))
+            slot = 0
             for i in range(m):
                 if code >> i & 1 and slot < n:
-                    w[g * m + i] = values[tile, g, lane, slot]
+                    w[group * m + i] = values[tile, group, lane, slot]
                     slot += 1
 
 
 @helper
-def _faults(w: Array, unsigned: int, infinity: int, n: int, m: int) -> tuple[int, int]:
-    crowded = broken = 0
+def _faults(w: Array, no_sign: int, infinity: int, n: int, m: int) -> tuple[int, int]:
+    crowded = not_finite = 0
     for i in range(len(w)):
-        broken += (w[i] & unsigned) >= infinity
-    for g in range(len(w) // m if n < m else 0):
+        not_finite += (w[i] & no_sign) >= infinity
+    if n == m:
+        return crowded, not_finite
+    for group in range(len(w) // m):
         used = 0
         for i in range(m):
-            used += (w[g * m + i] & unsigned) != 0
+            used += (w[group * m + i] & no_sign) != 0
         crowded += used > n
-    return crowded, broken
+    return crowded, not_finite
 
 
 @kernel(parallel=True)
-def check(weights: Array, unsigned: int, infinity: int, n: int, m: int, counts: Array) -> None:
+def check(weights: Array, no_sign: int, infinity: int, n: int, m: int, counts: Array) -> None:
     by_row = np.empty((2, len(weights)), np.int64)  # prange loses a sum that is added to under a condition
     for row in prange(len(weights)):
-        by_row[0, row], by_row[1, row] = _faults(weights[row], unsigned, infinity, n, m)
+        by_row[0, row], by_row[1, row] = _faults(weights[row], no_sign, infinity, n, m)
     counts[0], counts[1] = by_row[0].sum(), by_row[1].sum()
 
 
 @helper
-def _settle(v: float, keep: bool, target: float, rescale: float) -> tuple[float, float, float]:
-    z = v if keep else np.float32(0)
-    u = (v - z) * rescale
-    return z, u, z - u - target
+def _admm_update(value: float, keep: bool, target: float, rescale: float) -> tuple[float, float, float]:
+    """One weight's next sparse value, dual and step."""
+    sparse = value if keep else np.float32(0)
+    dual = (value - sparse) * rescale
+    return sparse, dual, sparse - dual - target
 
 
 @kernel(parallel=True)
 def project(step: Array, target: Array, rescale: float, n: int, m: int, sparse: Array, dual: Array) -> None:
     for row in prange(step.shape[0]):
-        s, t, z, u = step[row], target[row], sparse[row], dual[row]
-        v, keep = t + s + u, np.empty(len(s), np.bool_)
+        step_row = step[row]
+        target_row = target[row]
+        sparse_row = sparse[row]
+        dual_row = dual[row]
+        values = target_row + step_row + dual_row
+        keep = np.empty(len(values), np.bool_)
         if n == 2 and m == 4:
-            for g in range(len(s) // 4):
-                keep[4 * g], keep[4 * g + 1], keep[4 * g + 2], keep[4 * g + 3] = _top_two(
-                    abs(v[4 * g]), abs(v[4 * g + 1]), abs(v[4 * g + 2]), abs(v[4 * g + 3])
+            for group in range(len(values) // 4):
+                i = 4 * group
+                keep[i], keep[i + 1], keep[i + 2], keep[i + 3] = _top_two(
+                    abs(values[i]), abs(values[i + 1]), abs(values[i + 2]), abs(values[i + 3])
                 )
         else:
-            scores = np.abs(v)
-            for start in range(0, len(s), m):
-                mask = _top(scores[start : start + m], n)
+            scores = np.abs(values)
+            for start in range(0, len(values), m):
+                mask = _top_mask(scores[start : start + m], n)
                 for i in range(m):
                     keep[start + i] = mask >> i & 1
-        for i in range(len(s)):
-            z[i], u[i], s[i] = _settle(v[i], keep[i], t[i], np.float32(rescale))
+        for i in range(len(values)):
+            update = _admm_update(values[i], keep[i], target_row[i], np.float32(rescale))
+            sparse_row[i], dual_row[i], step_row[i] = update
 
 
 @kernel(parallel=True, fastmath={"contract"})
 def sweep(weights: Array, factor: Array, n: int, m: int, errors: Array) -> None:
     for row in prange(weights.shape[0]):
-        w, scores = weights[row], np.empty(m, np.float32)
+        w = weights[row]
+        scores = np.empty(m, np.float32)
         for start in range(0, len(w), m):
             for i in range(m):
                 scores[i] = abs(w[start + i] / factor[start + i, start + i])
-            mask = _top(scores, n)
+            mask = _top_mask(scores, n)
             for j in range(start, start + m):
                 if mask >> (j - start) & 1:
                     errors[row, j] = 0
                     continue
                 error = errors[row, j] = w[j] / factor[j, j]
-                later, slope = w[j + 1 :], factor[j, j + 1 :]
+                later = w[j + 1 :]
+                coupling = factor[j, j + 1 :]
                 for k in range(len(later)):
-                    later[k] -= error * slope[k]
+                    later[k] -= error * coupling[k]
                 w[j] = 0
 
 

@@ -9,10 +9,12 @@ from tensorbit.cpu.jit import helper, routine
 from tensorbit.cpu.simd import LANES, floats, larger, largest, load, splat
 from tensorbit.pattern import Array
 
-F = np.float32
+f32 = np.float32  # a plain constant would widen its sum to fp64
 
 
 class Norm(NamedTuple):
+    """The op that applies RMSNorm to some tokens."""
+
     first: int  # token
     last: int
     source: int
@@ -22,7 +24,7 @@ class Norm(NamedTuple):
 
 
 class Elementwise(NamedTuple):
-    """Changes some columns of `out`, by those of `other`."""
+    """The op that changes some columns of `out`, by those of `other`."""
 
     first: int
     last: int
@@ -31,29 +33,30 @@ class Elementwise(NamedTuple):
     stride: int
 
 
-NORM_FIELDS, ELEMENTWISE_FIELDS = len(Norm._fields), len(Elementwise._fields)
+NORM_FIELDS = len(Norm._fields)
+ELEMENTWISE_FIELDS = len(Elementwise._fields)
 
 
 @helper
 def exp(x: float) -> float:
     """exp as a polynomial, which vectorises where libm's call does not. Relative error 3e-7."""
-    x = min(max(x, F(-87)), F(88))
-    whole = np.floor(x * F(1.442695041) + F(0.5))
-    r = x - whole * F(0.693359375) + whole * F(2.12194440e-4)
-    tail = F(1 / 24) + r * (F(1 / 120) + r * F(1 / 720))
-    series = F(1) + r * (F(1) + r * (F(0.5) + r * (F(1 / 6) + r * tail)))
-    return series * np.int32((np.int32(whole) + 127) << 23).view(np.float32)
+    x = min(max(x, f32(-87)), f32(88))
+    whole = np.floor(x * f32(1.442695041) + f32(0.5))  # x / ln 2, rounded
+    rest = x - whole * f32(0.693359375) + whole * f32(2.12194440e-4)  # ln 2 in two parts, for precision
+    tail = f32(1 / 24) + rest * (f32(1 / 120) + rest * f32(1 / 720))
+    series = f32(1) + rest * (f32(1) + rest * (f32(0.5) + rest * (f32(1 / 6) + rest * tail)))
+    return series * np.int32((np.int32(whole) + 127) << 23).view(np.float32)  # times 2^whole
 
 
 @routine
 def normalise(source: int, weight: int, target: int, width: int, epsilon: float) -> None:
-    x, w, out = floats(source), floats(weight), floats(target)
-    energy = F(0)
+    x = floats(source)
+    squares = f32(0)
     for i in range(width):
-        energy += x[i] * x[i]
-    scale = F(1) / np.sqrt(energy / F(width) + F(epsilon))
+        squares += x[i] * x[i]
+    scale = f32(1) / np.sqrt(squares / f32(width) + f32(epsilon))
     for i in range(width):
-        out[i] = x[i] * scale * w[i]
+        floats(target)[i] = x[i] * scale * floats(weight)[i]
 
 
 @routine
@@ -77,20 +80,23 @@ def gate(raw: Array, tokens: int) -> None:
     op = Elementwise(*to_fixed_tuple(raw[1:], ELEMENTWISE_FIELDS))
     for token in range(tokens):
         start = 4 * (token * op.stride + op.first)
-        g, u = floats(op.out + start), floats(op.other + start)
+        gates = floats(op.out + start)
+        ups = floats(op.other + start)
         for i in range(op.last - op.first):
-            g[i] = g[i] * u[i] / (F(1) + exp(-g[i]))
+            gates[i] = gates[i] * ups[i] / (f32(1) + exp(-gates[i]))
 
 
 @routine
 def exponentiate(at: int, count: int, scale: float) -> float:
-    """Softmax's numerators, in place; returns their sum."""
-    scores, peaks, result = floats(at), splat(-np.inf), F(0)
+    """Turn scores into softmax's numerators, in place, and return their sum."""
+    scores = floats(at)
+    peaks = splat(-np.inf)
     for i in range(0, count - LANES + 1, LANES):
         peaks = larger(peaks, load(at + 4 * i))
     top = largest(peaks)
     for i in range(count - count % LANES, count):
         top = max(top, scores[i])
+    result = f32(0)
     for i in range(count):
         scores[i] = exp((scores[i] - top) * scale)
         result += scores[i]
