@@ -55,11 +55,14 @@ def visible_gpus() -> list[str]:
 
 
 def _cuda_problem() -> str | None:
+    """Why CUDA cannot be used, or None if it can."""
     import torch
 
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is built without CUDA"
-    if (driver := _driver_cuda()) and driver < int(torch.version.cuda.partition(".")[0]):
+    built_for = int(torch.version.cuda.partition(".")[0])
+    driver = _driver_cuda()
+    if driver and driver < built_for:
         return (
             f"torch is built for CUDA {torch.version.cuda}, and the driver runs only CUDA {driver}: install a driver "
             "of 580 or later, or torch's CUDA 12 build and the `cuda12` extra"
@@ -67,7 +70,8 @@ def _cuda_problem() -> str | None:
     if not torch.cuda.is_available():
         return "torch finds no CUDA device"
     if importlib.util.find_spec("numba_cuda") is None:
-        return f"numba-cuda, the `{'cuda12' if torch.version.cuda < '13' else 'cuda'}` extra, is not installed"
+        extra = "cuda12" if built_for < 13 else "cuda"
+        return f"numba-cuda, the `{extra}` extra, is not installed"
     return None
 
 

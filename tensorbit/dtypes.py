@@ -8,6 +8,8 @@ from tensorbit.pattern import Array
 
 
 class DType(NamedTuple):
+    """What each library calls a type."""
+
     safetensors: str
     numpy: str
     torch: str
@@ -26,7 +28,7 @@ DTYPES = {
     "uint8": DType("U8", "u1", "uint8"),
     "bool": DType("BOOL", "u1", "bool"),
 }
-PACKABLE = ("bf16", "fp16", "fp32")
+PACKABLE = ("bf16", "fp16", "fp32")  # the types that can be pruned and quantized
 BF16_MAX = float.fromhex("0x1.fep127")
 
 
@@ -62,11 +64,12 @@ def narrow(array: Array, dtype: str) -> Array:
     if not isinstance(array, np.ndarray):
         import torch
 
-        kind = torch_dtype(dtype)
-        return bits(array.clamp(-torch.finfo(kind).max, torch.finfo(kind).max).to(kind))
+        largest = torch.finfo(torch_dtype(dtype)).max
+        return bits(array.clamp(-largest, largest).to(torch_dtype(dtype)))
     if dtype == "bf16":
         raw = array.clip(-BF16_MAX, BF16_MAX).view(np.uint32)
-        return ((raw + 0x7FFF + (raw >> 16 & 1)) >> 16).astype(np.uint16).view(np.int16)
+        lowest_kept_bit = (raw >> 16) & 1  # a tie rounds to even
+        return ((raw + 0x7FFF + lowest_kept_bit) >> 16).astype(np.uint16).view(np.int16)
     limit = np.finfo(DTYPES[dtype].numpy).max
     return bits(array.clip(-limit, limit).astype(DTYPES[dtype].numpy))
 

@@ -19,6 +19,7 @@ def _on_cuda(array: Array) -> bool:
 
 
 def _run(name: str, *arguments: Any) -> None:
+    """Call the function of this name in cuda/launch.py, or its twin in cpu/sparsity.py."""
     if _on_cuda(arguments[0]):
         from tensorbit.cuda import launch
 
@@ -37,19 +38,20 @@ def _empty(like: Array, shape: tuple[int, ...], dtype: str) -> Array:
     return like.new_empty(shape, dtype=getattr(torch, dtype))
 
 
-def _integer(array: Array) -> str:
+def _int_type(array: Array) -> str:
+    """The name of the integer type that is as wide as an array's."""
     return f"int{8 * array.itemsize}"
 
 
-def _unsigned(array: Array) -> int:
+def _no_sign(array: Array) -> int:
     """The mask that clears a value's sign bit."""
     return (1 << (8 * array.itemsize - 1)) - 1
 
 
 def select(weights: Array, pattern: Pattern) -> Array:
-    """`weights` with all but the N largest magnitudes of each group zeroed. Ties keep the earlier."""
-    out = _empty(weights, weights.shape, _integer(weights))
-    _run("select", bits(weights), _unsigned(weights), *pattern, out)
+    """A copy of `weights` with all but the N largest magnitudes of each group zeroed. Ties keep the earlier."""
+    out = _empty(weights, weights.shape, _int_type(weights))
+    _run("select", bits(weights), _no_sign(weights), *pattern, out)
     return out.view(weights.dtype)
 
 
@@ -57,21 +59,21 @@ def choose_mask(scores: Array, pattern: Pattern) -> Array:
     """True for exactly N of each group: the largest magnitudes, and the earlier of a tie, even among zeros."""
     if scores.itemsize == 1:  # a mask that is to be filled up
         scores = scores.astype(np.int16)
-    ranks = (bits(scores) & _unsigned(scores)) + 1  # never 0, so only what `select` drops is
+    ranks = (bits(scores) & _no_sign(scores)) + 1  # never 0, so only what `select` drops is
     return select(ranks, pattern) != 0
 
 
 def pack(weights: Array, pattern: Pattern, dtype: str) -> Packed:
     """Store what `select` keeps. This loses nothing of a matrix that is already N:M."""
-    values = _empty(weights, pattern.values_shape(*weights.shape), _integer(weights))
+    values = _empty(weights, pattern.values_shape(*weights.shape), _int_type(weights))
     positions = _empty(weights, pattern.positions_shape(*weights.shape), "int32")
-    _run("pack", bits(weights), _unsigned(weights), *pattern, values, positions)
+    _run("pack", bits(weights), _no_sign(weights), *pattern, values, positions)
     return Packed(values, positions, len(weights), pattern, dtype)
 
 
 def unpack(packed: Packed) -> Array:
     """The bits of the whole [rows, columns] matrix."""
-    out = _empty(packed.values, (packed.rows, packed.columns), _integer(packed.values))
+    out = _empty(packed.values, (packed.rows, packed.columns), _int_type(packed.values))
     _run("unpack", packed.values, packed.positions, *packed.pattern, out)
     return out
 
@@ -79,7 +81,8 @@ def unpack(packed: Packed) -> Array:
 def check(weights: Array, pattern: Pattern | None, dtype: str) -> tuple[int, int]:
     """Count the groups with more than N non-zeros, and the values that are not finite."""
     counts = _empty(weights, (2,), "int64")
-    _run("check", bits(weights), _unsigned(weights), DTYPES[dtype].infinity, *(pattern or (1, 1)), counts)
+    n, m = pattern or (1, 1)  # no group of one is crowded
+    _run("check", bits(weights), _no_sign(weights), DTYPES[dtype].infinity, n, m, counts)
     return int(counts[0]), int(counts[1])
 
 
@@ -117,9 +120,10 @@ def multiply(inputs: Array, packed: Packed, threads: int = 1) -> Array:
 
 
 def product(packed: Packed, threads: int) -> Callable[[Array], Array]:
-    """`multiply`, or on a GPU whatever is faster."""
+    """A function that does what `multiply` does, on a GPU's sparse tensor cores if they are faster."""
     plain = partial(multiply, packed=packed, threads=threads)
-    if not (getattr(packed.values, "is_cuda", False) and packed.pattern == (2, 4) and packed.dtype != "fp32"):
+    on_gpu = getattr(packed.values, "is_cuda", False)
+    if not on_gpu or packed.pattern != (2, 4) or packed.dtype == "fp32":
         return plain
     from tensorbit.cuda.tensor_cores import Choice
 
@@ -127,23 +131,27 @@ def product(packed: Packed, threads: int) -> Callable[[Array], Array]:
 
 
 def concatenate(parts: list[Array]) -> Array:
-    if len(parts) == 1 or isinstance(parts[0], np.ndarray):
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
     import torch
 
     return torch.cat(parts)
 
 
 def expand(matrix: Operand, first: int, count: int) -> Array:
-    """`count` rows of a matrix of integers, in fp32."""
+    """Give `count` rows of a matrix of integers in fp32, from the row `first`."""
     out = _empty(matrix.values, (count, matrix.columns), "float32")
-    positions = _empty(matrix.values, (0, 0, 0, 0, 0), "uint8") if matrix.positions is None else matrix.positions
+    positions = matrix.positions
+    if positions is None:  # a compiled kernel needs an array
+        positions = _empty(matrix.values, (0, 0, 0, 0, 0), "uint8")
     _run("expand", matrix.values, positions, matrix.scales, matrix.factors, matrix.packing, first, out)
     return out
 
 
 def multiply_integers(inputs: Array, matrix: Operand, rows: int, threads: int = 1) -> Array:
-    """As `multiply`. The inputs take the columns' factors, and each span is then rounded to 8 bits."""
+    """As `multiply`. The inputs take the columns' factors, and each strip is then rounded to 8 bits."""
     out = _empty(inputs, (len(inputs), rows), "float32")
     if _on_cuda(inputs):
         from tensorbit.cuda import launch

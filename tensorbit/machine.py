@@ -12,29 +12,47 @@ from pathlib import Path
 
 import psutil
 
-CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+# The parameters of glibc's mallopt.
+TRIM_THRESHOLD = -1
+MMAP_THRESHOLD = -3
+MMAP_MAX = -4
 DEFAULT_MMAP_MAX = 65536
 GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 SPINS = 2000  # before an idle OpenMP thread sleeps. Its default of 300,000 starves a thread that shares its core.
 
 
-def _groups(controller: str) -> Iterator[Path]:
+def _control_groups(controller: str) -> Iterator[Path]:
     """This process's control group and those above it, in either version of the hierarchy."""
     with suppress(OSError):
-        for _, names, path in (line.split(":", 2) for line in MEMBERSHIP.read_text().splitlines()):
-            if not names or controller in names.split(","):
-                own = Path(path.lstrip("/"))
-                yield from (CGROUPS / (controller if names else "") / part for part in (own, *own.parents))
+        for line in MEMBERSHIP.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers:  # version 2 has one tree for all
+                root = CGROUPS
+            elif controller in controllers.split(","):
+                root = CGROUPS / controller
+            else:
+                continue
+            group = Path(path.lstrip("/"))
+            yield from (root / ancestor for ancestor in (group, *group.parents))
 
 
 def _words(group: Path, *files: str) -> list[str]:
-    return [word for file in files if (group / file).is_file() for word in (group / file).read_text().split()]
+    """The words in those of a group's files that exist."""
+    paths = [group / file for file in files]
+    return [word for path in paths if path.is_file() for word in path.read_text().split()]
+
+
+def _used_memory(group: Path) -> int:
+    words = _words(group, "memory.stat")  # each line is a name and a number
+    counts = dict(zip(words[0::2], words[1::2], strict=True))
+    return sum(int(counts.get(key, 0)) for key in ("anon", "total_rss", "shmem"))
 
 
 def available_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for group in _groups("cpu"):
+    for group in _control_groups("cpu"):
         match _words(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period] if quota.isdigit():
                 cores = min(cores, math.ceil(int(quota) / int(period)))
@@ -42,13 +60,12 @@ def available_cores() -> int:
 
 
 def free_memory() -> int:
-    """Bytes. Cached files count as free."""
+    """The bytes that this process could still take. Cached files count as free."""
     free = psutil.virtual_memory().available
-    for group in _groups("memory"):
+    for group in _control_groups("memory"):
         match _words(group, "memory.max", "memory.limit_in_bytes"):
             case [limit] if limit.isdigit():
-                counts = dict(zip(*[iter(_words(group, "memory.stat"))] * 2, strict=True))
-                free = min(free, int(limit) - sum(int(counts.get(key, 0)) for key in ("anon", "total_rss", "shmem")))
+                free = min(free, int(limit) - _used_memory(group))
     return free
 
 
@@ -61,7 +78,7 @@ def keep_freed_pages() -> None:
 
 @contextmanager
 def every_page_kept() -> Iterator[None]:
-    """For a loop whose every round needs the same gigabytes again."""
+    """Give no page back, during a loop whose every round needs the same gigabytes again."""
     if GLIBC:
         GLIBC.mallopt(TRIM_THRESHOLD, -1)
         GLIBC.mallopt(MMAP_MAX, 0)
@@ -80,7 +97,7 @@ def release_freed_pages() -> None:
 
 
 def prepare_process(threads: int) -> None:
-    """Call before torch and numba are imported."""
+    """Set the threads and the allocator. Call it before torch and numba are imported."""
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"):
         os.environ[name] = str(threads)
     if "OMP_WAIT_POLICY" not in os.environ:
@@ -93,5 +110,7 @@ def prepare_process(threads: int) -> None:
 def peak_bytes() -> int:
     """This process's peak resident memory. On Linux, getrusage would count its parent's at the fork."""
     with suppress(OSError):
-        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return 1024 * int(line.split()[1])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tensorbit.pattern import ceil_div
+
 
 @cache
 def _cpu_has(feature: str) -> bool:
@@ -25,36 +27,50 @@ def rough_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    """Subclasses, such as sharded tensors, may lack the special operators below."""
+    return type(tensor) is Tensor
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """inputs @ weight.T + bias, multiplied in the weight's type and returned in fp32."""
     if weight.dtype != torch.float32:
-        narrow = inputs.to(weight.dtype)
-        widens = type(narrow) is Tensor and not (narrow.is_cpu or narrow.requires_grad or weight.requires_grad)
-        if widens and narrow.ndim == 2:  # a GPU writes its fp32 sums as they are, which saves a kernel
-            out = torch.mm(narrow, weight.T, out_dtype=torch.float32)
-        else:
-            out = functional.linear(narrow, weight).float()
+        out = _narrow_linear(inputs.to(weight.dtype), weight)
         return out if bias is None else out + bias
-    if _onednn(inputs, weight):
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    if _prefers_onednn(inputs, weight):
+        return _onednn_linear(inputs, weight, bias)
     return functional.linear(inputs, weight, bias)
 
 
-def _onednn(inputs: Tensor, weight: Tensor) -> bool:
+def _narrow_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    needs_gradient = inputs.requires_grad or weight.requires_grad
+    if _is_plain(inputs) and inputs.ndim == 2 and not inputs.is_cpu and not needs_gradient:
+        return torch.mm(inputs, weight.T, out_dtype=torch.float32)  # a GPU writes its fp32 sums, which saves a kernel
+    return functional.linear(inputs, weight).float()
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def _prefers_onednn(inputs: Tensor, weight: Tensor) -> bool:
     """On AMD processors, MKL leaves AVX-512 unused and is slow on a few tokens. oneDNN has no gradient here."""
-    plain = type(inputs) is Tensor and inputs.is_cpu and not (inputs.requires_grad or weight.requires_grad)
-    few = 8 <= len(inputs) <= 64 and weight.numel() >= 1 << 19 and weight.is_contiguous() and _cpu_has("avx2")
-    return plain and (few or (inputs.numel() >= 1 << 16 and _cpu_has("avx512_f")))
+    if not _is_plain(inputs) or not inputs.is_cpu or inputs.requires_grad or weight.requires_grad:
+        return False
+    few_tokens = 8 <= len(inputs) <= 64 and weight.numel() >= 1 << 19 and weight.is_contiguous()
+    many_inputs = inputs.numel() >= 1 << 16
+    return (few_tokens and _cpu_has("avx2")) or (many_inputs and _cpu_has("avx512_f"))
 
 
 def prepared(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """`linear`, for a weight that meets many small batches. oneDNN would otherwise rearrange it for each."""
-    if not (type(weight) is Tensor and weight.is_cpu and _cpu_has("avx512_f")):
+    if not (_is_plain(weight) and weight.is_cpu and _cpu_has("avx512_f")):
         return partial(linear, weight=weight, bias=bias)
-    packed, dtype = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None), weight.dtype
+    reordered = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
+    dtype = weight.dtype  # so that the closure does not keep the weight alive
 
     def product(inputs: Tensor) -> Tensor:
-        out = torch.ops.mkldnn._linear_pointwise(inputs.to(dtype), packed, None, "none", [], "").float()
+        out = _onednn_linear(inputs.to(dtype), reordered, None).float()
         return out if bias is None else out + bias
 
     return product
@@ -63,8 +79,9 @@ def prepared(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
 def measured_flops(
     device: torch.device, dtype: torch.dtype, product: Callable[..., Tensor] = functional.linear
 ) -> float:
-    """Operations a second, in a large product."""
-    width, times = 1024 if device.type == "cpu" else 8192, []
+    """Time a large product, and return its operations a second."""
+    width = 1024 if device.type == "cpu" else 8192
+    times = []
     matrix = torch.ones(width, width, dtype=dtype, device=device)
     for _ in range(4):
         began = time.perf_counter()
@@ -74,13 +91,13 @@ def measured_flops(
 
 
 def transposed(matrix: Tensor) -> Tensor:
-    """An operand for `linear`. Only oneDNN needs a copy."""
-    return matrix.T.contiguous() if _onednn(matrix, matrix) else matrix.T
+    """Transpose an operand for `linear`. Only oneDNN needs a copy."""
+    return matrix.T.contiguous() if _prefers_onednn(matrix, matrix) else matrix.T
 
 
 def add_gram(gram: Tensor, columns: Tensor) -> None:
-    """Add columns @ columns.T to the lower triangle of `gram`, in strips that skip most of the rest."""
-    width = max(96, -(-len(gram) // 12))
+    """Add columns @ columns.T to the lower triangle of `gram`, in bands that skip most of the rest."""
+    width = max(96, ceil_div(len(gram), 12))
     for start in range(0, len(gram), width):
         stop = start + width
         gram[start:stop, :stop] += linear(columns[start:stop], columns[:stop])
@@ -94,7 +111,8 @@ def mirror(lower: Tensor) -> Tensor:
 @contextmanager
 def tf32() -> Iterator[None]:
     """Let a GPU round the inputs of products to TF32. Sums over many tokens bear it; factorisations do not."""
-    previous, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    previous = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
     try:
         yield
     finally:

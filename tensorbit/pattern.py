@@ -1,4 +1,4 @@
-"""The N:M pattern, and the shapes of a matrix packed in it (docs/format.md)."""
+"""The N:M pattern, and how a matrix of pruned floats or of integers is laid out (docs/format.md)."""
 
 import re
 from dataclasses import dataclass
@@ -53,7 +53,8 @@ class Pattern(NamedTuple):
         return ceil_div(rows, TILE), columns // self.m, TILE, self.n
 
     def positions_shape(self, rows: int, columns: int) -> tuple[int, int, int]:
-        return ceil_div(rows, TILE), ceil_div(columns // self.m, 32 // self.m), TILE
+        groups_per_word = 32 // self.m
+        return ceil_div(rows, TILE), ceil_div(columns // self.m, groups_per_word), TILE
 
 
 def parse_sparsity(value: object) -> Pattern | None:
@@ -121,7 +122,7 @@ class Operand(NamedTuple):
     values: Array
     pattern: Pattern | None = None
     positions: Array | None = None
-    bits: int = 0  # of each value, if they are integers; these then have the scales below
+    bits: int = 0  # of each value, if they are integers; these then have the fields below
     scales: Array | None = None
     factors: Array | None = None
     table: tuple[int, ...] = ()
@@ -151,5 +152,5 @@ class Packed:
 
     def tiles(self, first: int, last: int) -> "Packed":
         """A view of the rows from the start of `first`'s tile up to `last`."""
-        span = slice(first // TILE, ceil_div(last, TILE))
-        return Packed(self.values[span], self.positions[span], last - span.start * TILE, self.pattern, self.dtype)
+        tiles = slice(first // TILE, ceil_div(last, TILE))
+        return Packed(self.values[tiles], self.positions[tiles], last - tiles.start * TILE, self.pattern, self.dtype)

@@ -37,7 +37,7 @@ class Encoded(ABC):
     @staticmethod
     @abstractmethod
     def fields(entry: Entry) -> dict[str, int | str]:
-        """What `parse` reads."""
+        """The index's fields for an entry, as `parse` reads them."""
 
     @staticmethod
     @abstractmethod
@@ -71,10 +71,10 @@ class Encoded(ABC):
 
     @abstractmethod
     def product(self, first: int, last: int, threads: int) -> Product:
-        """fp32 tensors [tokens, columns] times the transpose of some rows of the matrix, which is never expanded."""
+        """A function that multiplies fp32 [tokens, columns] by some rows of the matrix, without expanding them."""
 
     def to(self, device: Any) -> Self:
-        """With torch tensors on a device."""
+        """A copy whose blobs are torch tensors on a device."""
         import torch
 
         return replace(self, blobs={key: torch.as_tensor(blob, device=device) for key, blob in self.blobs.items()})

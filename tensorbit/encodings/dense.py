@@ -18,8 +18,9 @@ NOT_FINITE = "holds NaN or infinity. Start from a sound copy of the model."
 def is_finite(values: np.ndarray, dtype: str) -> bool:
     if dtype not in PACKABLE or not values.size:
         return bool(np.isfinite(values).all())
-    rows = np.ascontiguousarray(values).reshape(len(values) if values.ndim > 1 else 1, -1)
-    return kernels.check(rows, None, dtype)[1] == 0
+    rows = len(values) if values.ndim > 1 else 1
+    _, not_finite = kernels.check(np.ascontiguousarray(values).reshape(rows, -1), None, dtype)
+    return not_finite == 0
 
 
 class Dense(Encoded):

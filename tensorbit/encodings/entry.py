@@ -34,32 +34,37 @@ class Entry:
 
     @property
     def matrix(self) -> tuple[int, int]:
-        """The shape with groups along the rows."""
+        """The tensor's shape as [outputs, inputs], in which groups run along the rows."""
         if self.transposed:
             return math.prod(self.shape[:-2]) * self.shape[-1], self.shape[-2]
-        return math.prod(self.shape[:-1]), self.shape[-1] if self.shape else 1
+        if not self.shape:
+            return 1, 1
+        return math.prod(self.shape[:-1]), self.shape[-1]
 
     @property
     def packable(self) -> bool:
+        """Whether it has a pattern that the `nm` encoding can store."""
         if self.pattern is None or self.dtype not in PACKABLE or not self.count:
             return False
         return len(self.shape) >= 2 and self.matrix[1] % self.pattern.m == 0
 
     def to_matrix(self, array: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(array.swapaxes(-1, -2) if self.transposed else array).reshape(self.matrix)
+        if self.transposed:
+            array = array.swapaxes(-1, -2)
+        return np.ascontiguousarray(array).reshape(self.matrix)
 
     def from_matrix(self, matrix: Array) -> Array:
-        """Or from the rows that `matrix_rows` gives."""
+        """Give the source's shape back to the matrix, or to the rows that `matrix_rows` names."""
         if not self.transposed:
-            return matrix.reshape(len(matrix) // max(1, math.prod(self.shape[1:-1])), *self.shape[1:])
-        flipped = (
-            matrix.reshape(-1, *self.shape[1:-2], self.shape[-1], self.shape[-2]) if len(self.shape) > 2 else matrix
-        )
-        return flipped.swapaxes(-1, -2)
+            rows_each = max(1, math.prod(self.shape[1:-1]))
+            return matrix.reshape(len(matrix) // rows_each, *self.shape[1:])
+        if len(self.shape) > 2:
+            matrix = matrix.reshape(-1, *self.shape[1:-2], self.shape[-1], self.shape[-2])
+        return matrix.swapaxes(-1, -2)
 
     def matrix_rows(self, start: int, stop: int) -> tuple[int, int] | None:
-        """Those that hold a range of the first dimension. None if every row has a part of it."""
+        """The matrix's rows that hold a range of the first dimension. None if every row has a part of it."""
         if self.transposed and len(self.shape) == 2:
             return None
-        each = self.matrix[0] // self.shape[0]
-        return start * each, min(stop, self.shape[0]) * each
+        rows_each = self.matrix[0] // self.shape[0]
+        return start * rows_each, min(stop, self.shape[0]) * rows_each

@@ -11,16 +11,18 @@ from tensorbit.dtypes import itemsize
 from tensorbit.encodings.base import Encoded, Layout, Product
 from tensorbit.encodings.dense import NOT_FINITE, is_finite
 from tensorbit.encodings.entry import Entry
-from tensorbit.pattern import MAX_M, TILE, Array, Operand, Packed, Pattern
+from tensorbit.pattern import MAX_M, TILE, Array, Operand, Packed, Pattern, ceil_div
 
 
 def positions_valid(positions: np.ndarray, pattern: Pattern, groups: int) -> bool:
-    """Every group names exactly N different places, in rising order."""
-    (n, m), words = pattern, positions.view(np.uint32)
-    per_word = 32 // m
-    for i in range(min(per_word, groups)):
-        codes = words[:, : -(-(groups - i) // per_word)] >> (i * m) & (1 << m) - 1
-        if not ((codes & 3) < (codes >> 2) if (n, m) == (2, 4) else np.bitwise_count(codes) == n).all():
+    """Whether every group names exactly N different columns, in rising order."""
+    words = positions.view(np.uint32)
+    per_word = 32 // pattern.m
+    for slot in range(min(per_word, groups)):
+        words_in_use = ceil_div(groups - slot, per_word)
+        codes = (words[:, :words_in_use] >> (slot * pattern.m)) & (2**pattern.m - 1)
+        valid = (codes & 3) < (codes >> 2) if pattern == (2, 4) else np.bitwise_count(codes) == pattern.n
+        if not valid.all():
             return False
     return True
 
@@ -30,11 +32,11 @@ class Sparse(Encoded):
 
     @staticmethod
     def parse(plain: Entry, fields: Mapping[str, object]) -> Entry | None:
-        match fields:
-            case {"n": n, "m": m, "transposed": bool(flipped)} if type(n) is type(m) is int and 0 < n < m <= MAX_M:
-                entry = replace(plain, pattern=Pattern(n, m), transposed=flipped)
-                return entry if entry.packable else None
-        return None
+        n, m, transposed = (fields.get(key) for key in ("n", "m", "transposed"))
+        if type(n) is not int or type(m) is not int or not isinstance(transposed, bool) or not 0 < n < m <= MAX_M:
+            return None
+        entry = replace(plain, pattern=Pattern(n, m), transposed=transposed)
+        return entry if entry.packable else None
 
     @staticmethod
     def fields(entry: Entry) -> dict[str, int | str]:
@@ -68,13 +70,17 @@ class Sparse(Encoded):
         return self.entry.from_matrix(kernels.unpack(self.packed))
 
     def rows(self, start: int, stop: int) -> Array:
-        if not (rows := self.entry.matrix_rows(start, stop)):
+        rows = self.entry.matrix_rows(start, stop)
+        if rows is None:
             return self.decode()[start:stop]
-        return self.entry.from_matrix(kernels.unpack(self.packed.tiles(*rows))[rows[0] % TILE :])
+        first, last = rows
+        whole_tiles = kernels.unpack(self.packed.tiles(first, last))
+        return self.entry.from_matrix(whole_tiles[first % TILE :])
 
     def mask(self) -> np.ndarray:
-        packed = self.packed
-        return kernels.unpack(replace(packed, values=np.ones_like(packed.values))) != 0
+        """Scatter a 1 to each stored position."""
+        ones = np.ones(self.blobs["values"].shape, np.int16)
+        return kernels.unpack(replace(self.packed, values=ones)) == 1
 
     def fault(self) -> str | None:
         packed = self.packed
@@ -87,6 +93,8 @@ class Sparse(Encoded):
         return self.packed.operand()
 
     def product(self, first: int, last: int, threads: int) -> Product:
-        multiply, skipped = kernels.product(self.packed.tiles(first, last), threads), first % TILE
-        # The first tile may begin with rows of another expert.
-        return (lambda inputs: multiply(inputs)[:, skipped:].contiguous()) if skipped else multiply
+        multiply = kernels.product(self.packed.tiles(first, last), threads)
+        skipped = first % TILE  # the first tile may begin with rows of another expert
+        if not skipped:
+            return multiply
+        return lambda inputs: multiply(inputs)[:, skipped:].contiguous()
