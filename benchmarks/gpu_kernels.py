@@ -3,16 +3,15 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from tensorbit import kernels
-from tensorbit.compress.quantize import round_to_nearest
 from tensorbit.dtypes import to_numpy
 from tensorbit.encodings import Entry, Integer
 from tensorbit.number_formats import INT4
-from tensorbit.pattern import Pattern
+from tensorbit.pattern import Pattern, ceil_div
 from tests import twins
 
 PATTERN = Pattern(2, 4)
@@ -20,7 +19,13 @@ HEADING = "Kernel", "ms", "torch, ms", "Speed-up", "Of copy bandwidth", "Target"
 TARGETS = {"select": "70%", "pack": "70%", "multiply": "1.4 times", "multiply, 4 bits": "3 times"}
 
 
-def seconds(work: Callable[[], Any], device: torch.device, calls: int) -> float:
+class Case(NamedTuple):
+    bytes_moved: int
+    kernel: Callable[[], object]
+    in_torch: Callable[[], object]
+
+
+def seconds(work: Callable[[], object], device: torch.device, calls: int) -> float:
     """Calls are queued back to back, so launches overlap as they do in use."""
     times = []
     for _ in range(3):
@@ -33,57 +38,69 @@ def seconds(work: Callable[[], Any], device: torch.device, calls: int) -> float:
     return statistics.median(times)
 
 
+def _random_integers(mask: torch.Tensor) -> Integer:
+    rows, columns = mask.shape
+    levels = torch.randint(INT4.levels[0], INT4.levels[-1] + 1, mask.shape, dtype=torch.int8)
+    scales = torch.rand(rows, ceil_div(columns, INT4.span)).bfloat16()
+    factors = torch.ones(columns).bfloat16()
+    entry = Entry((rows, columns), "bf16", PATTERN, number_format=INT4)
+    return Integer.of(entry, levels.numpy(), to_numpy(scales), to_numpy(factors), mask.cpu().numpy())
+
+
 def kernel_rows(device: torch.device, rows: int = 14336, columns: int = 4096, calls: int = 20) -> Iterator[list[str]]:
-    weights, x = torch.randn(rows, columns, device=device).bfloat16(), torch.randn(1, columns, device=device)
+    weights = torch.randn(rows, columns, device=device).bfloat16()
+    x = torch.randn(1, columns, device=device)
+    x_bf16 = x.bfloat16()
     step, target, sparse, dual = (torch.randn(rows, columns, device=device) for _ in range(4))
     block = target[:, :128].contiguous()
-    factor, half = twins.upper_factor(block.shape[1]).to(device), x.bfloat16()
-    packed, mask = kernels.pack(weights, PATTERN, "bf16"), twins.mask(weights.abs(), 2, 4)
-    kept, dense, small = weights[mask], weights.nbytes, packed.values.nbytes + packed.positions.nbytes
-    entry = Entry((rows, columns), "bf16", PATTERN, number_format=INT4)
-    rounded = round_to_nearest(kernels.select(weights, PATTERN), 4)
-    integers = Integer.of(
-        entry, *map(to_numpy, (rounded.levels, rounded.scales, rounded.factors)), mask.cpu().numpy()
-    ).to(device)
-    integer_product, smallest = integers.product(0, rows, 1), sum(blob.nbytes for blob in integers.blobs.values())
-    cases = {  # bytes moved, ours, torch's
-        "select": (2 * dense, lambda: kernels.select(weights, PATTERN), lambda: twins.select(weights, 2, 4)),
-        "pack": (
-            dense + small,
+    factor = twins.upper_factor(block.shape[1]).to(device)
+    packed = kernels.pack(weights, PATTERN, "bf16")
+    mask = twins.mask(weights.abs(), 2, 4)
+    kept = weights[mask]
+    integers = _random_integers(mask).to(device)
+    integer_product = integers.product(0, rows, 1)
+    dense_bytes = weights.nbytes
+    packed_bytes = packed.values.nbytes + packed.positions.nbytes
+    integer_bytes = integers.stored_bytes(integers.entry)
+    cases = {
+        "select": Case(2 * dense_bytes, lambda: kernels.select(weights, PATTERN), lambda: twins.select(weights, 2, 4)),
+        "pack": Case(
+            dense_bytes + packed_bytes,
             lambda: kernels.pack(weights, PATTERN, "bf16"),
             lambda: weights[twins.mask(weights.abs(), 2, 4)],
         ),
-        "unpack": (
-            dense + small,
+        "unpack": Case(
+            dense_bytes + packed_bytes,
             lambda: kernels.unpack(packed),
             lambda: torch.zeros_like(weights).masked_scatter_(mask, kept),
         ),
-        "check": (
-            dense,
+        "check": Case(
+            dense_bytes,
             lambda: kernels.check(weights, PATTERN, "bf16"),
             lambda: int(((weights != 0).view(-1, 4).sum(1) > 2).sum() + (~weights.isfinite()).sum()),
         ),
-        "project": (
+        "project": Case(
             6 * step.nbytes,
             lambda: kernels.project(step, target, 0.5, PATTERN, sparse, dual),
             lambda: twins.project(step, target, 0.5, 2, 4, dual),
         ),
-        "sweep": (
+        "sweep": Case(
             3 * block.nbytes,
             lambda: kernels.sweep(block.clone(), factor, PATTERN),
             lambda: twins.sweep(block, factor, 2, 4),
         ),
-        "multiply": (small, lambda: kernels.multiply(x, packed), lambda: half @ weights.T),
-        "multiply, 4 bits": (smallest, lambda: integer_product(x), lambda: half @ weights.T),
+        "multiply": Case(packed_bytes, lambda: kernels.multiply(x, packed), lambda: x_bf16 @ weights.T),
+        "multiply, 4 bits": Case(integer_bytes, lambda: integer_product(x), lambda: x_bf16 @ weights.T),
     }
     bandwidth = 2 * step.nbytes / seconds(lambda: sparse.copy_(step), device, calls)
-    for name, (moved, *works) in cases.items():
-        ours, theirs = (seconds(work, device, calls) for work in works)
+    for name, case in cases.items():
+        kernel_seconds = seconds(case.kernel, device, calls)
+        torch_seconds = seconds(case.in_torch, device, calls)
         yield [
             name,
-            f"{ours * 1e3:.3f}",
-            f"{theirs * 1e3:.3f}",
-            f"{theirs / ours:.2f}",
-            f"{moved / ours / bandwidth:.0%}",
+            f"{kernel_seconds * 1e3:.3f}",
+            f"{torch_seconds * 1e3:.3f}",
+            f"{torch_seconds / kernel_seconds:.2f}",
+            f"{case.bytes_moved / kernel_seconds / bandwidth:.0%}",
             TARGETS.get(name, ""),
         ]

@@ -26,9 +26,10 @@ def _rows() -> Iterator[tuple[str, ...]]:
         with patch.object(launch, "_launch", wraps=dispatch.launch) as spy:
             call()
         kernel, grid, threads, *arguments = spy.call_args.args
-        first = partial(dispatch._through_numba, kernel, grid, threads, stand_in.STREAM.cuda_stream, arguments)
-        times = micros(partial(dispatch.launch, *spy.call_args.args)), micros(partial(call)) / spy.call_count
-        yield name, *(f"{x:.0f}" for x in (*times, micros(first, 20)))
+        through_numba = partial(dispatch._through_numba, kernel, grid, threads, stand_in.STREAM.cuda_stream, arguments)
+        direct = micros(partial(dispatch.launch, *spy.call_args.args))
+        with_allocation = micros(partial(call)) / spy.call_count
+        yield name, f"{direct:.0f}", f"{with_allocation:.0f}", f"{micros(through_numba, 20):.0f}"
 
 
 def main() -> None:

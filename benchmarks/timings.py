@@ -33,18 +33,19 @@ def _seconds(work: Callable[[], Any], rounds: int) -> float:
 def speed(threads: int, file: str, prompt: str, tokens: str) -> list[float]:
     """Tokens a second, of the prompt and then of greedy decoding."""
     model = Runner(open_runnable(Path(file)), threads=threads)
-    for ids, count in ((range(16), 2), (range(1000, 1000 + int(prompt)), int(tokens) + 1)):  # the first warms up
-        model.complete(Generation(ids, count, model.engine.context))
+    model.complete(Generation(range(16), 2, model.engine.context))  # warms up
+    model.complete(Generation(range(1000, 1000 + int(prompt)), int(tokens) + 1, model.engine.context))
     return [int(prompt) / model.statistics.prompt_seconds, model.statistics.tokens_per_second]
 
 
 def rounding(threads: int, file: str, text: str, count: str) -> float:
     """Perplexity through the runtime, which rounds its inputs, on the windows that perplexity.py takes."""
-    model, total = Runner(open_runnable(Path(file)), threads=threads), 0.0
+    model = Runner(open_runnable(Path(file)), threads=threads)
+    total = 0.0
     tokens = model.vocabulary.encode(Path(text).read_text("utf-8"), special=False)
     for start in np.linspace(0, len(tokens) // 512 - 1, int(count)).astype(int) * 512:
         window = Generation(tokens[start : start + 512], 0, model.engine.context, scored=1)
-        total -= sum(chance.logprob for chance in model.complete(window).scores)
+        total -= sum(score.logprob for score in model.complete(window).scores)
     return float(np.exp(total / (511 * int(count))))
 
 
@@ -64,21 +65,23 @@ def forward(threads: int, source: str, windows_file: str) -> float:
 
 @kernel()
 def _read(at: int, size: int) -> float:
-    a = b = simd.splat(0)
+    first = second = simd.splat(0)
     for place in range(at, at + size, 128):
         simd.prefetch(place + 2048)
         simd.prefetch(place + 2112)
-        a, b = simd.add(a, simd.load(place)), simd.add(b, simd.load(place + 64))
-    return simd.total(simd.add(a, b))
+        first, second = simd.add(first, simd.load(place)), simd.add(second, simd.load(place + 64))
+    return simd.total(simd.add(first, second))
 
 
 def bandwidth(threads: int) -> float:
     """Bytes a second, of reading a gigabyte and doing nothing else."""
     floats = np.ones((threads, (1 << 28) // threads), np.float32)
+
+    def read_share(share: np.ndarray) -> float:
+        return _read(program.address(share), share.nbytes)
+
     with ThreadPoolExecutor(threads) as pool:
-        return floats.nbytes / _seconds(
-            lambda: list(pool.map(lambda x: _read(program.address(x), x.nbytes), floats)), 9
-        )
+        return floats.nbytes / _seconds(lambda: list(pool.map(read_share, floats)), 9)
 
 
 if __name__ == "__main__":
