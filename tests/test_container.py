@@ -56,14 +56,16 @@ def read_by_the_spec(data, name):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_round_trip(tmp_path, seed):
-    chance = random.Random(seed)
-    m, dtype, flipped = chance.choice([4, chance.randint(2, 32)]), chance.choice(list(twins.DTYPES)), seed % 3 == 0
-    pattern = Pattern(2 if m == 4 else chance.randint(1, m - 1), m)
-    matrix = twins.select(twins.awkward(chance.randint(1, 40), m * chance.randint(1, 12), dtype, seed), *pattern)
-    source = to_numpy(matrix.T if flipped else matrix)
+    rng = random.Random(seed)
+    m, dtype, transposed = rng.choice([4, rng.randint(2, 32)]), rng.choice(list(twins.DTYPES)), seed % 3 == 0
+    pattern = Pattern(2 if m == 4 else rng.randint(1, m - 1), m)
+    matrix = twins.select(twins.awkward(rng.randint(1, 40), m * rng.randint(1, 12), dtype, seed), *pattern)
+    source = to_numpy(matrix.T if transposed else matrix)
     dense = {"steps": np.arange(seed, dtype=np.int64), "scalar": np.array(seed, np.int64)}
     with write_container(tmp_path / "a.tbm", {"note": "é"}) as writer:
-        writer.add("w", Sparse.of(Entry(source.shape, dtype, pattern, flipped), kernels.pack(matrix, pattern, dtype)))
+        writer.add(
+            "w", Sparse.of(Entry(source.shape, dtype, pattern, transposed), kernels.pack(matrix, pattern, dtype))
+        )
         for name, array in dense.items():
             writer.add(name, Dense.encode(Entry(array.shape, "int64"), array))
         writer.add_file("config.json", b"{}" * seed)
@@ -130,8 +132,8 @@ def test_integers_are_stored_as_documented(name, pattern, tmp_path, monkeypatch)
         with pytest.raises(ValueError, match="0 is not a level"):
             twins.integers(16, 64, row, pattern)
         return
-    chance = random.Random(f"{name} {pattern}")
-    encoded, weights = twins.integers(chance.randint(1, 40), 4 * chance.randint(1, 40), row, pattern)
+    rng = random.Random(f"{name} {pattern}")
+    encoded, weights = twins.integers(rng.randint(1, 40), 4 * rng.randint(1, 40), row, pattern)
     store = Container(write_integers(tmp_path / "a.tbm", encoded))
     assert store.entries["w"] == encoded.entry
     assert store.stored_bytes("w") == Integer.stored_bytes(encoded.entry)
@@ -259,32 +261,32 @@ def test_verify_looks_behind_sound_checksums(tmp_path):
             verify_store(Container(tmp_path / "a.tbm"))
 
 
-def mutated(value, chance):
-    if isinstance(value, dict | list) and value and chance.random() < 0.9:
-        value, key = value.copy(), chance.choice(list(value) if isinstance(value, dict) else range(len(value)))
-        if chance.random() < 0.1:
+def mutated(value, rng):
+    if isinstance(value, dict | list) and value and rng.random() < 0.9:
+        value, key = value.copy(), rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        if rng.random() < 0.1:
             del value[key]
         else:
-            value[key] = mutated(value[key], chance)
+            value[key] = mutated(value[key], rng)
         return value
-    return chance.choice([None, True, -1, 0, 1, 3, 64, 1 << 40, 1 << 70, 0.5, "", "nm", "bf16", "../x", [], [0, 8], {}])
+    return rng.choice([None, True, -1, 0, 1, 3, 64, 1 << 40, 1 << 70, 0.5, "", "nm", "bf16", "../x", [], [0, 8], {}])
 
 
-def fuzzed(kind, whole, chance):
+def fuzzed(kind, whole, rng):
     """Random bytes meet the checksums first, so most cases change the index and seal it again."""
-    if chance.random() < 0.3:
-        at = chance.choice([chance.randrange(50), chance.randrange(len(whole))])
-        return whole[:at] + chance.randbytes(chance.randint(0, 4)) + whole[at + chance.choice([1, 4, len(whole)]) :]
+    if rng.random() < 0.3:
+        at = rng.choice([rng.randrange(50), rng.randrange(len(whole))])
+        return whole[:at] + rng.randbytes(rng.randint(0, 4)) + whole[at + rng.choice([1, 4, len(whole)]) :]
     if kind in ("packed", "integer"):
         body, index = split(whole)
-        return seal(body, mutated(index, chance))
+        return seal(body, mutated(index, rng))
     if kind == "safetensors":
         end = 8 + int.from_bytes(whole[:8], "little")
-        text = json.dumps(mutated(json.loads(whole[8:end]), chance)).encode()
+        text = json.dumps(mutated(json.loads(whole[8:end]), rng)).encode()
         return len(text).to_bytes(8, "little") + text + whole[end:]
     start = len(whole) - 4 - int.from_bytes(whole[-4:], "little")
     index = {key: value for key, value in json.loads(whole[start:-4]).items() if kind == "tb01" or key != "tensorbit"}
-    text = json.dumps(mutated(index, chance)).encode()
+    text = json.dumps(mutated(index, rng)).encode()
     return whole[:start] + text + len(text).to_bytes(4, "little")
 
 

@@ -13,7 +13,6 @@ from tensorbit import kernels
 from tensorbit.cpu import program
 from tensorbit.dtypes import bits, to_numpy
 from tensorbit.encodings import Entry, Integer
-from tensorbit.number_formats import INT8
 from tensorbit.pattern import Operand, Pattern
 
 PATTERNS = [Pattern(*p) for p in [(2, 4), (1, 2), (1, 4), (3, 4), (2, 3), (4, 8), (3, 7), (8, 16), (16, 32), (31, 32)]]
@@ -98,16 +97,18 @@ def test_every_kind_of_number_format(pattern, name):
 
 
 @pytest.mark.parametrize(
-    "name, pattern", [("test-table5", None), ("test-table4-span32", Pattern(2, 4)), ("test-even6", None)], ids=str
+    "name, pattern", [("test-table5", None), ("test-table4-span32", Pattern(2, 4)), ("test-narrow5", None)], ids=str
 )
 def test_products_of_tables_and_bit_planes(name, pattern):
     check_integer_products(twins.NUMBER_FORMATS[name], pattern)
 
 
-def test_products_of_the_largest_integers_do_not_saturate():
-    levels = np.repeat(np.array([[-128], [127]], np.int8), 64, axis=1)
+@pytest.mark.parametrize("name", ["int4", "int8", "test-narrow4-span32", "test-narrow5"])
+def test_products_of_the_largest_integers_do_not_saturate(name):
+    row = twins.NUMBER_FORMATS[name]
+    levels = np.repeat(np.array([[row.levels[0]], [row.levels[-1]]], np.int8), 64, axis=1)
     ones = to_numpy(torch.ones(2, 64, dtype=torch.bfloat16))
-    matrix = Integer.of(Entry((2, 64), "fp32", number_format=INT8), levels, ones[:, :1], ones[0])
+    matrix = Integer.of(Entry((2, 64), "fp32", number_format=row), levels, ones[:, : 64 // row.span], ones[0])
     inputs = torch.tensor([[127.0], [-127.0]]).repeat(1, 64)
     torch.testing.assert_close(matrix.product(0, 2, 1)(inputs), inputs @ torch.from_numpy(levels).float().T)
 
@@ -154,3 +155,8 @@ def test_the_avx512_form_compiles(tmp_path):
     )
     target = {"NUMBA_CPU_NAME": "cascadelake", "NUMBA_CPU_FEATURES": "+avx2,+avx512f,+avx512bw,+avx512vnni"}
     tiny.call([sys.executable, "-c", script], tiny.ROOT, NUMBA_CACHE_DIR=str(tmp_path), **target)
+
+
+@pytest.mark.slow
+def test_the_avx512_form_is_right_when_emulated(tmp_path):
+    tiny.call([sys.executable, tiny.ROOT / "tests/emulated_vnni.py"], tiny.ROOT, NUMBA_CACHE_DIR=str(tmp_path))

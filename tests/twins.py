@@ -25,6 +25,8 @@ NUMBER_FORMATS = FORMATS | {
         _row("test-ternary", 2, (-90, 0, 90)),
         _row("test-table3", 3, (-128, -70, -31, -9, 0, 22, 61, 127)),
         _row("test-table4-span32", 4, IQ4_NL, span=32),
+        _row("test-narrow4-span32", 4, (-64, -50, -39, -30, -22, -15, -9, -4, 0, 4, 10, 17, 26, 37, 50, 64), span=32),
+        _row("test-narrow5", 5, tuple(range(-32, 32, 2))),
         _row("test-table5", 5, (*(-(i * i + 1) // 2 for i in range(15, 0, -1)), *(i * i // 3 + i for i in range(17)))),
     )
 }
