@@ -49,7 +49,6 @@ def test_cuda_is_refused_without_a_gpu_and_auto_says_why(llama, tmp_path):
     assert choose_device("auto").name == "cpu" and "CUDA" in choose_device("auto").reason
 
 
-@pytest.mark.slow
 def test_cuda_out_of_memory_names_the_setting_and_keeps_blocks(llama, tmp_path, monkeypatch):
     run = BlockPruner.run
 
