@@ -6,7 +6,10 @@ import tiny
 import transformers
 from loopback_hub import Hub
 
+from tensorbit import matmul
 from tensorbit.cli import main, tb_prune, tb_run
+
+COMMANDS = {"tb-prune": tb_prune.main, "tb-run": tb_run.main}
 
 transformers.logging.disable_progress_bar()
 
@@ -52,14 +55,15 @@ def cli(capsys):
     """Runs a command in this process. Checks its exit status, and returns what it printed."""
 
     def run(*words, status=0):
-        entry = {"tb-prune": tb_prune.main, "tb-run": tb_run.main}.get(words[0])
+        arguments = [str(word) for word in words]
+        entry = COMMANDS[arguments.pop(0)] if arguments[0] in COMMANDS else main.main
         capsys.readouterr()
         try:
-            found = (entry or main.main)([str(word) for word in words[bool(entry) :]])
+            exit_status = entry(arguments)
         except SystemExit as stop:
-            found = stop.code
+            exit_status = stop.code
         printed = capsys.readouterr()
-        assert found == status, printed
+        assert exit_status == status, printed
         return printed
 
     return run
@@ -67,3 +71,21 @@ def cli(capsys):
 
 def pytest_addoption(parser):
     parser.addoption("--fuzz", type=int, default=300, help="cases for each container reader")
+    parser.addoption(
+        "--products",
+        choices=["bf16", "fp32"],
+        help="multiply as a processor with bf16 does, or as one with plain fp32 and no 16-bit integer products",
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forced_products(request):
+    """Follows --products in this process only. Torch emulates bf16 where the processor lacks it."""
+    products = request.config.getoption("--products")
+    with pytest.MonkeyPatch.context() as patch:
+        if products:
+            cpu_has = matmul._cpu_has
+            forced = {"avx512_bf16": products == "bf16"}
+            patch.setattr(matmul, "_cpu_has", lambda feature: forced.get(feature, cpu_has(feature)))
+            patch.setattr("tensorbit.compress.distill.products.only_avx2", lambda: False)
+        yield
