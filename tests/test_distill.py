@@ -16,7 +16,7 @@ from tensorbit import TensorbitError
 from tensorbit.compress.distill import attention, budget
 from tensorbit.compress.distill.checkpoints import Checkpoints
 from tensorbit.compress.distill.process_group import Team
-from tensorbit.compress.distill.resident import Resident
+from tensorbit.compress.distill.sharded_model import Resident
 from tensorbit.compress.distill.trainer import Trainer
 from tensorbit.formats.arrays import load_array
 from tensorbit.formats.container import Container

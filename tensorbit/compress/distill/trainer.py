@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tensorbit.compress.distill.process_group import Team, local
-from tensorbit.compress.distill.resident import Resident
+from tensorbit.compress.distill.sharded_model import Resident
 from tensorbit.compress.distill.weights import Floats, Integers
 from tensorbit.compress.storing import read_solved
 from tensorbit.dtypes import torch_dtype
