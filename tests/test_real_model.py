@@ -1,15 +1,20 @@
-"""One real model, from the Hub to text. distilgpt2 has six blocks, so it is quick."""
+"""One real model, from the Hub to text. distilgpt2 has only six blocks."""
 
-import math
 from pydoc_data.topics import topics
 
+import pytest
 import tiny
 import torch
 import transformers
 
 import tensorbit
 
+# Of the pruned model's perplexity to the dense one's. It is 1.31 with fp32 products, and the rest is room for
+# another processor's rounding, which leads the solver to slightly different masks.
+MAX_PERPLEXITY_RATIO = 1.42
 
+
+@pytest.mark.slow
 @torch.no_grad()
 def test_distilgpt2(cli, tmp_path):
     for name, topic in (("calibration", "specialnames"), ("evaluation", "compound")):
@@ -20,9 +25,11 @@ def test_distilgpt2(cli, tmp_path):
     assert tensorbit.load(run.model).generate(settings["prompt"], 8, temperature=0).strip()
     cli("export", run.model, "--output", tmp_path / "hf")
 
-    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")(
-        topics["formatstrings"][:2000], return_tensors="pt"
-    )
-    dense = tiny.reference(next(run.results.glob("*/files")))
-    before, after = (model(**ids, labels=ids["input_ids"]).loss for model in (dense, tiny.reference(tmp_path / "hf")))
-    assert before < after < before + math.log(2.5)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
+    inputs = tokenizer(topics["formatstrings"][:2000], return_tensors="pt")
+
+    def perplexity(folder):
+        return tiny.reference(folder)(**inputs, labels=inputs["input_ids"]).loss.exp().item()
+
+    dense = perplexity(next(run.results.glob("*/files")))
+    assert dense < perplexity(tmp_path / "hf") < MAX_PERPLEXITY_RATIO * dense
