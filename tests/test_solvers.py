@@ -40,6 +40,7 @@ def best_on(system, support, row):
 def test_the_posed_target_is_the_unconstrained_optimum():
     problem, system, _ = layer(5, 12)
     optimum = torch.linalg.lstsq(*system).solution.T
+    # It is solved in fp32, whose rounding the Hessian's condition number magnifies.
     torch.testing.assert_close((problem.target / problem.scale).double(), optimum, atol=1e-3, rtol=1e-3)
 
 
@@ -50,7 +51,7 @@ def test_against_every_mask():
     iterative, one_shot = (
         loss(system, solve(problem, PATTERN).weights).sum() for solve in (solvers.admm, solvers.obs_sweep)
     )
-    assert optimum <= iterative < 1.25 * optimum
+    assert optimum <= iterative < 1.25 * optimum  # ADMM is a heuristic: it finds a good mask, not the best
     assert iterative < one_shot < loss(system, twins.select(weight, 2, 4)).sum()
 
 
@@ -60,13 +61,14 @@ def test_iterative_is_optimal_on_its_support(pattern):
     weights, mask = solvers.admm(problem, pattern)
     assert (mask.view(-1, pattern.m).sum(1) == pattern.n).all() and torch.equal(mask, weights != 0)
     exact = torch.stack([best_on(system, weights[row] != 0, row) for row in range(6)])
-    assert (loss(system, weights) < 1.01 * exact).all()
+    assert (loss(system, weights) < 1.01 * exact).all()  # it takes a fixed number of steps, perhaps in bf16
 
 
 def test_the_blocked_sweep_equals_one_plain_sweep():
     problem, _, _ = layer(7, 300)
     upper = torch.linalg.cholesky(torch.linalg.inv(problem.hessian.double()), upper=True)
     expected = twins.sweep(problem.target.double(), upper, 2, 4)[0] / problem.scale
+    # fp32's rounding builds up over 300 columns. Another mask would differ by whole weights, of about 30.
     torch.testing.assert_close(solvers.obs_sweep(problem, PATTERN).weights.double(), expected, atol=1e-2, rtol=1e-3)
 
 
@@ -77,15 +79,15 @@ def test_restored_rows_give_outputs_of_the_dense_size():
     assert mask[0].sum() == 8  # a row of zeros has a mask too
     restored = solvers.restore_energy(pruned, weight, x.T @ x)
     dense, before, after = ((x @ matrix.T).norm(dim=0) for matrix in (weight, pruned, restored))
-    assert before.sum() < 0.98 * dense.sum()
-    torch.testing.assert_close(after, dense, rtol=1e-2, atol=0)
+    assert before.sum() < 0.98 * dense.sum()  # so that the check below cannot pass with nothing restored
+    torch.testing.assert_close(after, dense, rtol=1e-2, atol=0)  # the energies may be taken in bf16, of 8 bits
     assert torch.equal(restored != 0, pruned != 0)
 
 
 def test_a_metric_moves_error_to_where_it_costs_less():
     problem, _, _ = layer(32, 32)
-    slopes = correlated(100, 32, 5)
-    metric = slopes.T @ slopes
+    gradients = correlated(100, 32, 5)
+    metric = gradients.T @ gradients
 
     def harm(weights):
         error = weights * problem.scale - problem.target
@@ -93,7 +95,7 @@ def test_a_metric_moves_error_to_where_it_costs_less():
 
     weighted = solvers.weighted_admm(problem, PATTERN, [metric]).weights
     assert (weighted != 0).view(-1, 4).sum(1).max() == 2
-    assert harm(weighted) < 0.9 * harm(solvers.admm(problem, PATTERN).weights)
+    assert harm(weighted) < 0.9 * harm(solvers.admm(problem, PATTERN).weights)  # a gain well beyond any rounding
 
 
 @pytest.mark.parametrize("solve", [solvers.admm, solvers.obs_sweep])
@@ -106,6 +108,7 @@ def test_duplicate_and_dead_channels(solve):
     assert (x @ (weights - weight).T).norm() < 0.2 * (x @ (twins.select(weight, 2, 4) - weight).T).norm()
 
 
+@pytest.mark.slow
 def test_each_strategy_loses_less_than_magnitude(llama, tmp_path):
     run = tiny.run_jobs(llama, tmp_path, "evaluate", method="magnitude", evaluation_samples=16)
     crude = run.record("evaluate", "quality.json")["kl_divergence"]
