@@ -1,11 +1,11 @@
 """Quality by tokens of distillation, and its speed beside a plain transformers loop."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import texts as corpus
 from benchmarks.common import WORK, machine, model_folder, planned, print_table, probe, workflow
+from tensorbit.stages.training import SPEED_FILE, TRAINING_FOLDER, TrainingSpeed
 
 ROWS = (
     "distill_tokens=32k",
@@ -23,20 +23,24 @@ def _rows(recipes: list[str], model: Path, texts: corpus.Texts, threads: int) ->
         settings = texts.settings() | dict(word.split("=") for word in recipe.split())
         workflow(RESULTS, "verify_distilled", threads, model=model, **settings)
         (folder,) = planned(RESULTS, "distill")
-        speed = json.loads((folder / "training/speed.json").read_text())
-        times = f"{speed['tokens'] / speed['seconds']:.0f}", f"{speed['checkpoint_seconds'] / speed['seconds']:.1%}"
-        yield [f"`{recipe}`", *texts.score(folder / "model.tbm"), *times]
+        speed = TrainingSpeed.read(folder / TRAINING_FOLDER / SPEED_FILE)
+        tokens_per_second = f"{speed.tokens / speed.seconds:.0f}"
+        checkpoint_share = f"{speed.checkpoint_seconds / speed.seconds:.1%}"
+        yield [f"`{recipe}`", *texts.score(folder / "model.tbm"), tokens_per_second, checkpoint_share]
 
 
 def main() -> None:
     parser = corpus.parser(__doc__)
     parser.add_argument("--rows", nargs="+", default=ROWS, help="each is settings, such as 'distill_tokens=64k bits=8'")
     options = parser.parse_args()
-    texts, model, threads = corpus.Texts.find(options.data), model_folder(options.model), options.threads
+    texts = corpus.Texts.find(options.data)
+    model = model_folder(options.model)
+    threads = options.threads
     print(f"{model.name}; {machine(threads)}")
     print_table(("Recipe", "Wiki", "Docs", "Tokens/s", "Checkpoints"), _rows(options.rows, model, texts, threads))
-    ours, plain = probe("training", threads, model, planned(RESULTS, "distill")[0] / "one-shot.tbm")
-    print_table(("Tokens/s", "A plain loop's", "Ratio"), [(f"{ours:.0f}", f"{plain:.0f}", f"{ours / plain:.2f}")])
+    speed, plain_speed = probe("training", threads, model, planned(RESULTS, "distill")[0] / "one-shot.tbm")
+    row = (f"{speed:.0f}", f"{plain_speed:.0f}", f"{speed / plain_speed:.2f}")
+    print_table(("Tokens/s", "A plain loop's", "Ratio"), [row])
 
 
 if __name__ == "__main__":

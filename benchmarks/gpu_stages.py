@@ -1,5 +1,6 @@
 """Sampling, pruning, distilling and decoding, on two blocks of Mistral-7B's shape. No workflow takes part."""
 
+import itertools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 from benchmarks.gpu_kernels import PATTERN, seconds
 from benchmarks.synthetic import MISTRAL_7B, plan_of
 from tensorbit.compress.block import BlockPruner, Settings
-from tensorbit.compress.distill.process_group import Team
+from tensorbit.compress.distill.process_group import ProcessGroup
 from tensorbit.compress.distill.trainer import Trainer
 from tensorbit.compress.solved import by_magnitude
 from tensorbit.compress.storing import store_solved
@@ -48,20 +49,25 @@ class Bench:
         return torch.randint(256, (count, self.length), generator=torch.Generator().manual_seed(0))
 
     def compressed(self, bits: int | None) -> Container:
-        """By magnitude, since speed ignores the values."""
-        network, path = self.network(), self.source.with_name(f"{bits}.tbm")
-        if not path.exists():
-            chosen = dict.fromkeys(network.block_layers(), Form(PATTERN, BY_BITS.get(bits)))
-            with write_container(path, {}) as writer:
-                store_solved(writer, network, {x: by_magnitude(network.matrix(x), chosen[x]) for x in chosen}, chosen)
-                for name in network.store.entries.keys() - {name for x in chosen for name in x.sources}:
-                    writer.copy(network.store, name)
-                writer.add_file("config.json", network.store.files["config.json"]())
+        """Prune by magnitude, since speed does not depend on the values."""
+        path = self.source.with_name(f"{bits}.tbm")
+        if path.exists():
+            return Container(path)
+        network = self.network()
+        forms = dict.fromkeys(network.block_layers(), Form(PATTERN, BY_BITS.get(bits)))
+        solved = {layer: by_magnitude(network.matrix(layer), form) for layer, form in forms.items()}
+        with write_container(path, {}) as writer:
+            store_solved(writer, network, solved, forms)
+            for name in network.store.entries.keys() - {name for layer in forms for name in layer.sources}:
+                writer.copy(network.store, name)
+            writer.add_file("config.json", network.store.files["config.json"]())
         return Container(path)
 
     def sampling(self) -> Rows:
-        residency.load_whole(network := self.network())
-        (decoder := Decoder(network))(self.tokens(1)[:, : self.length // 2])
+        network = self.network()
+        residency.load_whole(network)
+        decoder = Decoder(network)
+        decoder(self.tokens(1)[:, : self.length // 2])
         decoder.select([0] * self.windows, self.length)
         step = seconds(partial(decoder, self.tokens(self.windows)[:, :1]), self.device, 4)
         yield f"ms for a step of {self.windows} windows, half way", f"{1e3 * step:.1f}"
@@ -69,31 +75,34 @@ class Bench:
 
     @torch.no_grad()
     def block(self, bits: int | None) -> Rows:
-        """The first block compiles, on few windows."""
+        """Time the second block. The first has few windows, and only compiles the kernels."""
         for block, count in enumerate((2, self.windows)):
-            streamer = Streamer(network := self.network(), self.tokens(count))
-            dense, chosen = streamer.embed(), dict.fromkeys(network.layers(block), Form(PATTERN, BY_BITS.get(bits)))
+            network = self.network()
+            streamer = Streamer(network, self.tokens(count))
+            dense = streamer.embed()
+            forms = dict.fromkeys(network.layers(block), Form(PATTERN, BY_BITS.get(bits)))
             began = time.perf_counter()
             with network.loaded(block):
-                solved = BlockPruner(streamer, block, chosen, Settings(STRATEGIES["Iterative"], 0.3)).run(
-                    dense, dense.clone()
-                )
-        worst, taken = max(result.error for result in solved.values()), time.perf_counter() - began
-        assert worst < 1, "the solver did no better than zeros"
+                pruner = BlockPruner(streamer, block, forms, Settings(STRATEGIES["Iterative"], 0.3))
+                solved = pruner.run(dense, dense.clone())
+        taken = time.perf_counter() - began
+        assert max(result.error for result in solved.values()) < 1, "the solver did no better than zeros"
         yield f"Seconds, on {self.windows} x {self.length} tokens", f"{taken:.1f}"
         yield "Minutes for Mistral-7B, extrapolated", f"{taken * SCALE * BLOCKS / 60:.1f}"
 
     def distillation(self) -> Rows:
         windows = self.tokens(1)
         start = self.compressed(None)
-        trainer = Trainer(self.network(start), self.network(), plan_of(start), windows, Team(self.device), False)
-        before, steps = trainer.loss(windows), iter(range(99))
+        trainer = Trainer(self.network(start), self.network(), plan_of(start), windows, ProcessGroup(self.device))
+        before = trainer.loss(windows)
+        steps = itertools.count()
         step = seconds(lambda: trainer.step(windows, 1e-3, next(steps)), self.device, 3)
         assert trainer.loss(windows) < before, "the loss did not fall"
         yield "Tokens a second", f"{self.length / step:.0f}"
 
     def decoding(self) -> Rows:
-        prompt, following = self.tokens(1)[0, :32].tolist(), list(range(64))
+        prompt = self.tokens(1)[0, :32].tolist()
+        following = list(range(64))
         for bits in (None, 4):
             wanted = replay(GenericEngine(self.compressed(bits), torch.device("cpu"), 2), prompt, following[:4])
             engine = GenericEngine(self.compressed(bits), self.device, 2)
@@ -102,7 +111,5 @@ class Bench:
                 found = replay(engine, prompt, following)[:5]
                 assert abs(found - wanted).max() < 0.03 * (wanted.max() - wanted.min()), "the CPU gives other logits"
                 rate = len(following) / seconds(partial(replay, engine, prompt, following), self.device, 1)
-                yield (
-                    f"Tokens a second at {bits or 16} bits, {'as a graph' if engine.graphs else 'plain'}",
-                    f"{rate:.0f}",
-                )
+                mode = "as a graph" if engine.graphs else "plain"
+                yield f"Tokens a second at {bits or 16} bits, {mode}", f"{rate:.0f}"

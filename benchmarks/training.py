@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from benchmarks.synthetic import plan_of
-from tensorbit.compress.distill.process_group import Team
+from tensorbit.compress.distill.process_group import ProcessGroup
 from tensorbit.compress.distill.trainer import Trainer
 from tensorbit.formats.opening import open_store
 from tensorbit.machine import every_page_kept
@@ -21,19 +21,18 @@ ROUNDS = 5
 threads, source, container = sys.argv[1:]
 torch.set_num_threads(int(threads))
 windows = torch.randint(1000, (2, 512))
-networks = [open_network(open_store(Path(path)), "cpu") for path in (container, source)]
-trainer, precision = (
-    Trainer(*networks, plan_of(networks[0].store), windows, Team(torch.device("cpu")), False),
-    networks[0].precision,
-)
+compressed = open_network(open_store(Path(container)), "cpu")
+dense = open_network(open_store(Path(source)), "cpu")
+trainer = Trainer(compressed, dense, plan_of(compressed.store), windows, ProcessGroup(torch.device("cpu")))
+precision = compressed.precision
 student = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
 teacher = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=precision)
 student.get_input_embeddings().requires_grad_(False)
-optimizer = torch.optim.AdamW([x for x in student.parameters() if x.requires_grad], 1e-5, fused=True)
+optimizer = torch.optim.AdamW([weight for weight in student.parameters() if weight.requires_grad], 1e-5, fused=True)
 
 
-def plain() -> None:
-    """In torch's best type for this processor, with the same weights frozen. It keeps no mask."""
+def plain_step() -> None:
+    """Train in torch's best type for this processor, with the same weights frozen, and with no mask."""
     with torch.no_grad():
         target = teacher(windows, use_cache=False).logits.float().log_softmax(-1)
     with torch.autocast("cpu", precision, enabled=precision != torch.float32):
@@ -43,11 +42,14 @@ def plain() -> None:
     optimizer.zero_grad()
 
 
-times: list[list[float]] = [[], []]
+trainer_seconds = []
+plain_seconds = []
 with every_page_kept():
-    for step in range(1 + ROUNDS):
-        for own, work in zip(times, (lambda step=step: trainer.step(windows, 1e-4, step), plain), strict=True):
-            began = time.perf_counter()
-            work()
-            own.append(time.perf_counter() - began)
-print(json.dumps([windows.numel() / statistics.median(own[1:]) for own in times]))
+    for step in range(1 + ROUNDS):  # the first warms up
+        began = time.perf_counter()
+        trainer.step(windows, 1e-4, step)
+        between = time.perf_counter()
+        plain_step()
+        trainer_seconds.append(between - began)
+        plain_seconds.append(time.perf_counter() - between)
+print(json.dumps([windows.numel() / statistics.median(seconds[1:]) for seconds in (trainer_seconds, plain_seconds)]))

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from tensorbit.compress.distill import products
-from tensorbit.compress.distill.products import multiply, rounded
+from tensorbit.compress.distill.products import multiply, to_int16
 
 LAYOUTS = (
     lambda x: x,
@@ -18,11 +18,11 @@ LAYOUTS = (
 
 
 def product(left, right):
-    return multiply(rounded(left), rounded(right))
+    return multiply(to_int16(left), to_int16(right))
 
 
 def assert_near(found, left, right):
-    """Within a small share of the most that rows of these lengths could give."""
+    """Allow a share of the most that such rows could give. Integers of about 12 bits are each off by about 1e-4."""
     left, right = left.double(), right.double()
     assert found.shape == (len(left), len(right))
     assert ((found - left @ right.T).abs() <= 2e-4 * left.norm(dim=1)[:, None] * right.norm(dim=1)).all()
@@ -42,6 +42,7 @@ def test_any_shape_layout_and_scale(seed):
 def test_the_largest_sums_do_not_wrap():
     rows = torch.cat([torch.ones(1, 384), torch.eye(384)[:16], torch.ones(384, 384).tril()[:16], torch.zeros(1, 384)])
     rows = torch.cat([rows, -rows]).double()
+    # Equal values all round the same way, so their errors add up. A sum that wrapped would be off by all of itself.
     torch.testing.assert_close(product(rows.float(), rows.float()).double(), rows @ rows.T, rtol=1e-3, atol=0)
 
 
@@ -53,7 +54,9 @@ def test_what_is_not_finite_shows_in_its_own_row(value):
 
 
 def test_threads_change_no_bit(monkeypatch):
-    left, right, results = torch.randn(300, 900), torch.randn(500, 900), []
+    left = torch.randn(300, 900)
+    right = torch.randn(500, 900)
+    results = []
     for threads in (1, 3):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         results.append(product(left, right))
@@ -61,18 +64,19 @@ def test_threads_change_no_bit(monkeypatch):
 
 
 @pytest.mark.parametrize("tokens", [0, 21])
-def test_slopes_are_torch_s(tokens, monkeypatch):
+def test_gradients_are_torch_s(tokens, monkeypatch):
     """An expert may get no token."""
     monkeypatch.setattr(products, "only_avx2", lambda: True)
     torch.manual_seed(0)
     given = [torch.randn(shape, requires_grad=True) for shape in ((2, tokens, 400), (170, 400), (170,))]
-    slope = torch.randn(2, tokens, 170)
+    gradient = torch.randn(2, tokens, 170)
 
     def results(out, count):
-        return out, *torch.autograd.grad(out, given[:count], slope)
+        return out, *torch.autograd.grad(out, given[:count], gradient)
 
-    found = *results(products.linear(*given), 3), *results(products.frozen(given[1].detach())(given[0]), 1)
+    found = *results(products.linear(*given), 3), *results(products.frozen_linear(given[1].detach())(given[0]), 1)
     wanted = *results(functional.linear(*given), 3), *results(functional.linear(*given[:2]), 1)
     assert torch.equal(found[0], wanted[0]) == (tokens == 0)
-    for ours, theirs in zip(found, wanted, strict=True):
-        assert ours.shape == theirs.shape and (ours - theirs).norm() <= 5e-4 * theirs.norm()
+    for actual, expected in zip(found, wanted, strict=True):
+        assert actual.shape == expected.shape
+        assert (actual - expected).norm() <= 5e-4 * expected.norm()  # both operands are rounded to about 12 bits

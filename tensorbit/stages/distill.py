@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import distributed
 
-from tensorbit.compress.distill.process_group import Team
+from tensorbit.compress.distill.process_group import ProcessGroup
 from tensorbit.devices import choose_device
 from tensorbit.errors import DiskFull, TensorbitError, explained
 from tensorbit.machine import prepare_process
@@ -17,8 +17,10 @@ from tensorbit.pipeline.definitions import DistillJobSettings
 from tensorbit.pipeline.request import JobRequest, Watched
 from tensorbit.records import Record
 from tensorbit.stages.context import JobContext, Touched
-from tensorbit.stages.training import train
+from tensorbit.stages.training import SPEED_FILE, TRAINING_FOLDER, train
 from tensorbit.storage import open_results
+
+ERROR_FILE = "error.txt"  # in which a worker leaves its message for the launcher
 
 
 class TrainingJob(Record):
@@ -37,30 +39,33 @@ class TrainingJob(Record):
 
 
 def distill(job: JobContext[DistillJobSettings]) -> None:
-    """one-shot.tbm is a copy of the start. training/ holds the checkpoints, and at the end the speed."""
-    training = job.output / "training"
-    training.mkdir(parents=True, exist_ok=True)
-    place, devices = choose_device(job.device).torch(), job.settings.settings.devices
-    if place.type == "cuda" and torch.cuda.device_count() < devices:
+    """Write the trained model.tbm, and beside it one-shot.tbm, a copy of the model that training started from."""
+    folder = job.output / TRAINING_FOLDER
+    folder.mkdir(parents=True, exist_ok=True)
+    device = choose_device(job.device).torch()
+    devices = job.settings.settings.devices
+    if device.type == "cuda" and torch.cuda.device_count() < devices:
         raise TensorbitError(f"distill_devices is {devices}. Lower it to the {torch.cuda.device_count()} GPUs here.")
     if devices == 1:
-        train(job, Team(place))
+        train(job, ProcessGroup(device))
     else:
-        _launch(job, devices, max(1, job.threads // devices))
+        _launch_workers(job, devices)
     shutil.copyfile(job.input("start", "model.tbm"), job.output / "one-shot.tbm")
     job.confirm_inputs()
-    for path in training.iterdir():
-        if path.name != "speed.json":
+    for path in folder.iterdir():
+        if path.name != SPEED_FILE:
             path.unlink()
 
 
-def _launch(job: JobContext[DistillJobSettings], devices: int, threads: int) -> None:
-    """torchrun, from inside this process, which holds the job's lock."""
-    from torch.distributed import run
+def _launch_workers(job: JobContext[DistillJobSettings], devices: int) -> None:
+    """Run torchrun from inside this process, which holds the job's lock."""
+    from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    file, error = job.output / "training/job.json", job.output / "training/error.txt"
-    error.unlink(missing_ok=True)
+    threads = max(1, job.threads // devices)
+    job_file = job.output / TRAINING_FOLDER / "job.json"
+    error_file = job_file.with_name(ERROR_FILE)
+    error_file.unlink(missing_ok=True)
     TrainingJob(
         request=job.request,
         results=job.results.address,
@@ -68,43 +73,50 @@ def _launch(job: JobContext[DistillJobSettings], devices: int, threads: int) -> 
         output=job.output,
         threads=threads,
         watched=job.watched,
-    ).write(file)
-    loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    ).write(job_file)
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     try:
-        run.main([*loopback, f"--nproc-per-node={devices}", "-m", __name__, str(file)])
+        torchrun.main([*loopback, f"--nproc-per-node={devices}", "-m", __name__, str(job_file)])
     except ChildFailedError:
         job.confirm_inputs()
-        if not error.exists():
+        if not error_file.exists():
             raise TensorbitError("A training process died, perhaps for want of memory. Run again to go on.") from None
-        raise (TensorbitError(error.read_text("utf-8")) if error.stat().st_size else DiskFull()) from None
+        message = error_file.read_text("utf-8")
+        if not message:  # the worker had no room to write it
+            raise DiskFull from None
+        raise TensorbitError(message) from None
 
 
-def _member(file: Path) -> int:
-    """One of torchrun's processes."""
-    job, rank, parent = TrainingJob.read(file).context(), int(os.environ["RANK"]), os.getppid()
+def _run_worker(job_file: Path) -> int:
+    """Train as one of torchrun's processes, and return its exit status."""
+    job = TrainingJob.read(job_file).context()
+    rank = int(os.environ["RANK"])
+    launcher = os.getppid()
     prepare_process(job.threads)
     torch.set_num_threads(job.threads)
-    if (place := choose_device(job.device).torch()).type == "cuda":
-        torch.cuda.set_device(place := torch.device("cuda", rank))
+    device = choose_device(job.device).torch()
+    if device.type == "cuda":
+        device = torch.device("cuda", rank)
+        torch.cuda.set_device(device)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
-    distributed.init_process_group("nccl" if place.type == "cuda" else "gloo")
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
-    def leave_if_orphaned() -> None:
-        if os.getppid() != parent:  # after `kill -9`, and the lock is gone with it
+    def exit_if_orphaned() -> None:
+        if os.getppid() != launcher:  # it got `kill -9`, and the job's lock is gone with it
             os._exit(1)
 
     try:
         with explained():
-            train(job, Team(place, rank, distributed.get_world_size()), leave_if_orphaned)
+            train(job, ProcessGroup(device, rank, distributed.get_world_size()), after_step=exit_if_orphaned)
     except Touched:
         return 1
     except TensorbitError as error:
-        file.with_name("error.txt").write_text(str(error), "utf-8")
+        job_file.with_name(ERROR_FILE).write_text(str(error), "utf-8")
         return 1
     distributed.destroy_process_group()
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(_member(Path(sys.argv[1])))
+    sys.exit(_run_worker(Path(sys.argv[1])))

@@ -1,11 +1,11 @@
-"""What a run takes, and where it trades memory against time. Neither trade changes the result."""
+"""The memory and time that a run takes, and where it trades one for the other. Neither trade changes the result."""
 
 from typing import NamedTuple
 
 import torch
 
 from tensorbit.compress.distill import products
-from tensorbit.compress.distill.process_group import Team
+from tensorbit.compress.distill.process_group import ProcessGroup
 from tensorbit.compress.distill.schedule import PASSES, Schedule, memory
 from tensorbit.errors import TensorbitError, say
 from tensorbit.machine import free_memory
@@ -16,34 +16,46 @@ from tensorbit.progress import duration, size
 
 
 class Budget(NamedTuple):
-    recompute: bool  # activations are computed twice, to fit
-    remember: bool  # the teacher's last states stay on the host, for a text that is read again
+    recompute: bool  # activations are computed again in the backward pass, to fit
+    cache_teacher: bool  # the teacher's last hidden states stay on the host, for a text that is read again
 
 
-def announce(network: Network, schedule: Schedule, team: Team, windows: int, states: int) -> Budget:
-    """Say what the run takes, or refuse it. Each of the `windows` has that many last `states`."""
-    layers, width = network.block_layers(), network.precision.itemsize
-    inside = sum(layer.count for layer in layers)
-    outside = sum(entry.count for entry in network.store.entries.values()) - inside
-    fixed = memory(inside, outside, width, team.size)
-    saved = 2 * width * max(BATCH_TOKENS, schedule.length) * sum(sum(layer.shape) for layer in layers)
-    least = fixed + saved * (2 / len(network.blocks) + 0.05) + 2 * width * inside / len(network.blocks)
-    on_gpu = team.device.type == "cuda"
-    room = min(team.gather(torch.cuda.mem_get_info()[0] if on_gpu else free_memory() / team.size))
-    if least > room:
+def choose_budget(network: Network, schedule: Schedule, group: ProcessGroup, samples: int, states: int) -> Budget:
+    """Choose the trades and print the estimate, or refuse the run. `states` counts one sample's last hidden values."""
+    layers = network.block_layers()
+    blocks = len(network.blocks)
+    itemsize = network.precision.itemsize
+    block_weights = sum(layer.count for layer in layers)
+    all_weights = sum(entry.count for entry in network.store.entries.values())
+
+    # All of these are bytes on each device.
+    weight_bytes = memory(block_weights, all_weights - block_weights, itemsize, group.size)
+    activations_per_token = sum(sum(layer.shape) for layer in layers)
+    activation_bytes = 2 * itemsize * max(BATCH_TOKENS, schedule.length) * activations_per_token
+    gathered_block_bytes = 2 * itemsize * block_weights / blocks
+    least_bytes = weight_bytes + activation_bytes * (2 / blocks + 0.05) + gathered_block_bytes
+    on_gpu = group.device.type == "cuda"
+    free_bytes = min(group.gather(torch.cuda.mem_get_info()[0] if on_gpu else free_memory() / group.size))
+    if least_bytes > free_bytes:
         raise TensorbitError(
-            f"Distillation needs about {size(least)} on each device, and {size(room)} is free. Raise distill_devices, "
-            "or set distill_tokens to 0. The one-shot model is kept."
+            f"Distillation needs about {size(least_bytes)} on each device, and {size(free_bytes)} is free. "
+            "Raise distill_devices, or set distill_tokens to 0. The one-shot model is kept."
         )
-    recompute = fixed + saved > 0.9 * room
-    needed = least if recompute else fixed + saved
-    spare = min(team.gather(free_memory() / team.size)) if on_gpu else room - needed
-    repeats, targets = max(0, schedule.steps - schedule.lessons(windows)), 4 * states * windows / team.size
-    remember = repeats > 0 and targets < spare / 2
-    if team.rank == 0:
-        weights = PASSES * (inside + outside) * schedule.steps - remember * inside * repeats
-        flops = 2 * weights * schedule.batch * schedule.length
-        seconds = flops / team.size / measured_flops(team.device, network.precision, products.linear)
-        needed += targets if remember and not on_gpu else 0
-        say(f"distill: {schedule.steps} steps, in about {size(needed)} on each device and {duration(seconds)}.")
-    return Budget(recompute, remember)
+    recompute = weight_bytes + activation_bytes > 0.9 * free_bytes
+    needed_bytes = least_bytes if recompute else weight_bytes + activation_bytes
+
+    spare_host_bytes = min(group.gather(free_memory() / group.size)) if on_gpu else free_bytes - needed_bytes
+    cache_bytes = torch.float32.itemsize * states * samples / group.size
+    repeated_steps = max(0, schedule.steps - schedule.steps_per_epoch(samples))
+    cache_teacher = repeated_steps > 0 and cache_bytes < spare_host_bytes / 2
+    if cache_teacher and not on_gpu:
+        needed_bytes += cache_bytes
+
+    if group.rank == 0:
+        weight_uses = PASSES * all_weights * schedule.steps
+        if cache_teacher:
+            weight_uses -= block_weights * repeated_steps
+        flops = 2 * weight_uses * schedule.step_tokens
+        seconds = flops / group.size / measured_flops(group.device, network.precision, products.linear)
+        say(f"distill: {schedule.steps} steps, in about {size(needed_bytes)} on each device and {duration(seconds)}.")
+    return Budget(recompute, cache_teacher)

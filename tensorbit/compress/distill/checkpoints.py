@@ -2,60 +2,83 @@
 
 import json
 import zlib
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tensorbit.compress.distill.process_group import Team
+from tensorbit.compress.distill.process_group import ProcessGroup
+from tensorbit.records import Record
+
+LossCurve = list[tuple[int, float | None]]  # tokens trained on, and the held-out loss then; None if it is not finite
 
 
-def _checksum(state: dict[str, Tensor], facts: str) -> str:
-    total = zlib.crc32(facts.encode())
+class CheckpointFacts(Record):
+    step: int  # how many are done
+    curve: LossCurve
+    identity: str  # a digest of the run's settings and text
+
+
+class _Checkpoint(NamedTuple):
+    facts: CheckpointFacts
+    state: dict[str, Tensor]
+
+
+def _checksum(state: dict[str, Tensor], facts_json: str) -> str:
+    total = zlib.crc32(facts_json.encode())
     for name in sorted(state):
         total = zlib.crc32(state[name].cpu().numpy().data, total)
     return str(total)
 
 
 class Checkpoints:
-    """A kill may leave only some processes' newest files, so the ones before them are kept."""
+    """One run's checkpoints. A kill may leave only some processes' newest files, so the ones before them are kept."""
 
-    def __init__(self, folder: Path, team: Team, identity: str) -> None:
-        self.team, self.identity = team, identity
-        self.paths = [folder / f"checkpoint-{slot}-{team.rank}.safetensors" for slot in "ab"]
+    def __init__(self, folder: Path, group: ProcessGroup, identity: str) -> None:
+        self.group = group
+        self.identity = identity
+        self.paths = [folder / f"checkpoint-{slot}-{group.rank}.safetensors" for slot in "ab"]  # the newer one first
 
-    def save(self, state: dict[str, Tensor], facts: dict[str, Any]) -> Path:
-        """`facts` hold the `step`. Returns the new file."""
+    def save(self, state: dict[str, Tensor], step: int, curve: LossCurve) -> Path:
+        """Replace the older file, and return its path."""
         self.paths.reverse()
-        path, text = self.paths[0], json.dumps({**facts, "identity": self.identity})
+        path = self.paths[0]
+        facts_json = json.dumps(CheckpointFacts(step=step, curve=curve, identity=self.identity).as_json())
         temporary = path.with_name(f".{path.name}.tmp")
-        save_file(state, temporary, {"facts": text, "checksum": _checksum(state, text)})
+        save_file(state, temporary, {"facts": facts_json, "checksum": _checksum(state, facts_json)})
         return temporary.replace(path)
 
-    def restore(self, state: dict[str, Tensor]) -> dict[str, Any]:
-        """Fill `state` from the latest step that every process has whole. Returns its facts, or nothing."""
-        found = {path: self._read(path) for path in self.paths}
-        for path in sorted(self.paths, key=lambda path: (-min(self._steps(found[path])), path)):
-            if len(steps := set(self._steps(found[path]))) == 1 and steps != {0}:
-                facts, saved = found[path]
-                with torch.no_grad():
-                    for name, tensor in state.items():
-                        tensor.copy_(saved[name])
-                self.paths.sort(key=lambda other: other != path)
-                return facts
-        return {}
+    def restore(self, state: dict[str, Tensor]) -> CheckpointFacts | None:
+        """Fill `state` from the latest step that every process has whole, if there is one."""
+        usable = {}
+        for path in self.paths:
+            checkpoint = self._read(path)
+            steps = self.group.gather(checkpoint.facts.step if checkpoint else 0)
+            if checkpoint and len(set(steps)) == 1:
+                usable[path] = checkpoint
+        if not usable:
+            return None
+        latest = max(usable, key=lambda path: usable[path].facts.step)
+        with torch.no_grad():
+            for name, tensor in state.items():
+                tensor.copy_(usable[latest].state[name])
+        if latest != self.paths[0]:
+            self.paths.reverse()
+        return usable[latest].facts
 
-    def _steps(self, found: tuple[dict[str, Any], Any]) -> list[float]:
-        return self.team.gather(found[0].get("step", 0))
-
-    def _read(self, path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        with suppress(OSError, SafetensorError, KeyError, TypeError), safe_open(path, "pt") as file:
-            saved, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
-            if metadata["checksum"] == _checksum(saved, metadata["facts"]):
-                facts = json.loads(metadata["facts"])
-                return (facts, saved) if facts.pop("identity") == self.identity else ({}, {})
-        return {}, {}
+    def _read(self, path: Path) -> _Checkpoint | None:
+        """Return None for a file that is missing, damaged or of another run."""
+        try:
+            with safe_open(path, "pt") as file:
+                state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                facts_json = file.metadata()["facts"]
+                checksum = file.metadata()["checksum"]
+        except (OSError, SafetensorError, KeyError, TypeError):
+            return None
+        if checksum != _checksum(state, facts_json):
+            return None
+        facts = CheckpointFacts.model_validate_json(facts_json)
+        return _Checkpoint(facts, state) if facts.identity == self.identity else None

@@ -1,4 +1,4 @@
-"""A layer's product and its slopes: torch's, or in 16-bit integers on a CPU that has nothing wider than AVX2."""
+"""A layer's product and its gradients: torch's, or in 16-bit integers on a CPU that has nothing wider than AVX2."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,78 +13,87 @@ from tensorbit.cpu.simd import LANES
 from tensorbit.matmul import only_avx2
 from tensorbit.pattern import ceil_div
 
-FEWEST_WEIGHTS = 1 << 16  # below that, rounding costs more than it saves
+MIN_WEIGHTS = 1 << 16  # below that, rounding costs more than it saves
 
 
-class Rounded(NamedTuple):
-    words: Tensor
-    scales: Tensor
+class Int16Matrix(NamedTuple):
+    """A matrix in the layout of `int16.multiply`. Each row has a scale for each stretch of its columns."""
+
+    words: Tensor  # int32 [stretches, panels of rows, pairs of columns, LANES]
+    scales: Tensor  # fp32 [stretches, panels of rows, LANES]
     rows: int
 
 
-def _pays(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= FEWEST_WEIGHTS and only_avx2()
+def _int16_is_faster(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS and only_avx2()
 
 
-def rounded(matrix: Tensor) -> Rounded:
-    """Of fp32, with any strides."""
+def to_int16(matrix: Tensor) -> Int16Matrix:
+    """Round an fp32 matrix, which may have any strides."""
     rows, columns = matrix.shape
     stretches = max(1, ceil_div(columns, int16.STRETCH))
-    scales = torch.empty(stretches, ceil_div(rows, LANES), LANES)
-    words = torch.empty(*scales.shape[:2], max(1, ceil_div(columns, 2 * stretches)), LANES, dtype=torch.int32)
+    panels = ceil_div(rows, LANES)
+    pairs = max(1, ceil_div(columns, 2 * stretches))
+    scales = torch.empty(stretches, panels, LANES)
+    words = torch.empty(stretches, panels, pairs, LANES, dtype=torch.int32)
     scratch = torch.empty(torch.get_num_threads(), int16.STRETCH * LANES)
-    place = matrix.data_ptr(), rows, columns, 4 * matrix.stride(0), 4 * matrix.stride(1)
-    int16.round_rows(place, words.numpy(), scales.numpy(), scratch.numpy())
-    return Rounded(words, scales, rows)
+    row_bytes, column_bytes = (stride * matrix.itemsize for stride in matrix.stride())
+    layout = (matrix.data_ptr(), rows, columns, row_bytes, column_bytes)
+    int16.round_rows(layout, words.numpy(), scales.numpy(), scratch.numpy())
+    return Int16Matrix(words, scales, rows)
 
 
-def multiply(left: Rounded, right: Rounded) -> Tensor:
-    """left @ right.T"""
-    out = torch.empty(left.words.shape[1] * LANES, right.words.shape[1] * LANES)
-    arrays = (x.numpy() for x in (left.words, left.scales, right.words, right.scales, out))
+def multiply(left: Int16Matrix, right: Int16Matrix) -> Tensor:
+    """Return left @ right.T, in fp32."""
+    output = torch.empty(left.words.shape[1] * LANES, right.words.shape[1] * LANES)
+    arrays = [tensor.numpy() for tensor in (left.words, left.scales, right.words, right.scales, output)]
     int16.multiply(*arrays, torch.get_num_threads())
-    return out[: left.rows, : right.rows].contiguous()
+    return output[: left.rows, : right.rows].contiguous()
 
 
-class _Trained(torch.autograd.Function):
+class _TrainedProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
         context.save_for_backward(inputs, weight)
-        return multiply(rounded(inputs), rounded(weight))
+        return multiply(to_int16(inputs), to_int16(weight))
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
         inputs, weight = context.saved_tensors
-        pairs = zip(context.needs_input_grad, (slope, slope.T), (weight.T, inputs.T), strict=True)
-        return tuple(multiply(rounded(left), rounded(right)) if needed else None for needed, left, right in pairs)
+        inputs_need_it, weight_needs_it = context.needs_input_grad
+        inputs_gradient = multiply(to_int16(gradient), to_int16(weight.T)) if inputs_need_it else None
+        weight_gradient = multiply(to_int16(gradient.T), to_int16(inputs.T)) if weight_needs_it else None
+        return inputs_gradient, weight_gradient
 
 
-class _Frozen(torch.autograd.Function):
+class _FrozenProduct(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Rounded, transposed: Rounded) -> Tensor:
+    def forward(context: Any, inputs: Tensor, weight: Int16Matrix, transposed: Int16Matrix) -> Tensor:
         context.transposed = transposed
-        return multiply(rounded(inputs), weight)
+        return multiply(to_int16(inputs), weight)
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None, None]:
-        return multiply(rounded(slope), context.transposed), None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return multiply(to_int16(gradient), context.transposed), None, None
 
 
-def _by_rows(product: Any, inputs: Tensor, *weights: Any) -> Tensor:
-    out = product.apply(inputs.float().reshape(-1, inputs.shape[-1]), *weights)
-    return out.view(*inputs.shape[:-1], out.shape[1])
+def _apply_to_rows(product: type[torch.autograd.Function], inputs: Tensor, *weights: Tensor | Int16Matrix) -> Tensor:
+    output = product.apply(inputs.float().reshape(-1, inputs.shape[-1]), *weights)
+    return output.view(*inputs.shape[:-1], output.shape[1])
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not _pays(weight):
+    """Return inputs @ weight.T + bias."""
+    if not _int16_is_faster(weight):
         return functional.linear(inputs, weight, bias)
-    out = _by_rows(_Trained, inputs, weight)
-    return out if bias is None else out + bias
+    output = _apply_to_rows(_TrainedProduct, inputs, weight)
+    return output if bias is None else output + bias
 
 
-def frozen(weight: Tensor) -> Callable[[Tensor], Tensor]:
-    """`linear`, for a weight that is rounded only once."""
-    if not _pays(weight):
+def frozen_linear(weight: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return `linear` for a weight that is not trained, and so is rounded only once."""
+    if not _int16_is_faster(weight):
         return partial(functional.linear, weight=weight)
-    both = rounded(weight), rounded(weight.T)
-    return lambda inputs: _by_rows(_Frozen, inputs, *both)
+    rounded = to_int16(weight)
+    transposed = to_int16(weight.T)
+    return lambda inputs: _apply_to_rows(_FrozenProduct, inputs, rounded, transposed)

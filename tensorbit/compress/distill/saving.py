@@ -1,47 +1,53 @@
 """Write the trained model, under the names and in the encodings of the one that it started from."""
 
+from functools import partial
 from pathlib import Path
-from typing import Any
 
+from tensorbit.compress.distill.sharded_model import ShardedBlock
 from tensorbit.compress.distill.trainer import Trainer
-from tensorbit.compress.distill.weights import Integers
+from tensorbit.compress.distill.weights import IntegerWeights
 from tensorbit.compress.inventory import layer_forms
 from tensorbit.compress.solved import Solved
 from tensorbit.compress.storing import store_solved
 from tensorbit.encodings import Dense
 from tensorbit.formats.writer import write_container
 from tensorbit.models.layers import Layer
+from tensorbit.provenance import Provenance
 
 
-def _gathered(trainer: Trainer, block: int) -> dict[Layer, Solved]:
-    """Every process must call this."""
-    solved = {}
-    for layer in (layer for layer in trainer.student.units[block].layers if layer in trainer.matrices):
-        rows, join = trainer.matrices[layer][1], lambda own, count=layer.shape[0]: trainer.team.join(own, count)
-        quantized = rows.quantized().with_rows(join) if isinstance(rows, Integers) else None
-        mask = join(rows.kept).bool() if trainer.plan.tensors[layer.sources[0]].pattern else None
-        solved[layer] = Solved(join(rows.weights()), mask, quantized)
-    return solved
-
-
-def save(trainer: Trainer, path: Path, provenance: dict[str, Any], trained: bool) -> None:
-    """Unless `trained`, the weights are those of the start."""
-    network, entries = trainer.student.network, trainer.entries
-    blocks = (_gathered(trainer, block) for block in range(len(network.blocks) * trained))
-    if trainer.team.rank:
-        for _ in blocks:
-            pass
+def save_model(trainer: Trainer, path: Path, provenance: Provenance, use_trained: bool) -> None:
+    """Write the trained weights, or else those of the start. Every process must call this, and the first writes."""
+    network = trainer.student.network
+    blocks = trainer.student.blocks if use_trained else []
+    if trainer.group.rank != 0:
+        for block in blocks:
+            _gather_block(trainer, block)
         return
-    with write_container(path, provenance) as writer:
-        left = dict(entries)
-        for solved in blocks:
+    with write_container(path, provenance.as_json()) as writer:
+        written: set[str] = set()
+        for block in blocks:
+            solved = _gather_block(trainer, block)
             store_solved(writer, network, solved, layer_forms(trainer.plan, list(solved)))
-            for name in {name for layer in solved for name in layer.sources}:
-                del left[name]
-        for name, entry in left.items():
-            if trained and name in trainer.vectors:
-                writer.add(name, Dense.encode(entry, trainer.vectors[name][1].weights().reshape(entry.shape)))
-            else:
+            written.update(name for layer in solved for name in layer.sources)
+        for name, entry in network.store.entries.items():
+            if use_trained and name in trainer.vectors:
+                vector = trainer.vectors[name].weights.as_stored()
+                writer.add(name, Dense.encode(entry, vector.reshape(entry.shape)))
+            elif name not in written:
                 writer.copy(network.store, name)
         for name, read in network.store.files.items():
             writer.add_file(name, read())
+
+
+def _gather_block(trainer: Trainer, block: ShardedBlock) -> dict[Layer, Solved]:
+    """Put the block's trained layers together from every process's rows."""
+    solved = {}
+    for layer in block.layers:
+        if layer not in trainer.matrices:
+            continue
+        weights = trainer.matrices[layer].weights
+        gather = partial(trainer.group.gather_rows, count=layer.shape[0])
+        quantized = weights.quantized().with_rows(gather) if isinstance(weights, IntegerWeights) else None
+        mask = None if weights.mask is None else gather(weights.mask).bool()
+        solved[layer] = Solved(gather(weights.as_stored()), mask, quantized)
+    return solved

@@ -5,60 +5,73 @@ from dataclasses import dataclass
 from tensorbit.models import tasks
 from tensorbit.pattern import ceil_div
 
-STEP_TOKENS = 1024  # at least
-MOST_STEPS = 4096  # a longer run takes larger steps, which suit a GPU
-WARM_UP = 10  # steps
-WATCHED = 8  # windows that are held out of training
-WATCHED_DOCUMENTS = 64  # likewise, for an encoder
-MOST_DOCUMENTS = 1 << 18
-LOOKS = 8  # at the held-out loss, after the start
+MIN_STEP_TOKENS = 1024
+MAX_STEPS = 4096  # a longer run takes larger steps, which suit a GPU
+WARM_UP_STEPS = 10
+VALIDATION_WINDOWS = 8  # held out of training
+VALIDATION_DOCUMENTS = 64  # likewise, for an encoder
+VALIDATIONS = 8  # in a run, after the one at its start
+MAX_DOCUMENTS = 1 << 18
+MIN_IMAGE_TOKENS = 128
+MIN_SENTENCE_TOKENS = 16
 PASSES = 7  # a token's cost, in the products of a forward pass: four such, and the rest of a step
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The batch size, the number of steps and each step's learning rate, for a number of tokens to train on."""
+
     tokens: int
-    length: int  # of a sample, on average
+    length: int  # tokens in a sample, on average
     devices: int
-    peak: float
-    watched: int = WATCHED
+    peak_rate: float
+    validation_samples: int
 
     @property
-    def batch(self) -> int:
-        """Windows in a step, on all devices together."""
-        tokens = min(self.tokens, max(STEP_TOKENS, self.tokens // MOST_STEPS))
+    def batch_size(self) -> int:
+        """The samples in a step, on all devices together."""
+        tokens = min(self.tokens, max(MIN_STEP_TOKENS, self.tokens // MAX_STEPS))
         return ceil_div(tokens, self.length * self.devices) * self.devices
 
     @property
+    def step_tokens(self) -> int:
+        return self.batch_size * self.length
+
+    @property
     def steps(self) -> int:
-        return ceil_div(self.tokens, self.batch * self.length)
+        return ceil_div(self.tokens, self.step_tokens)
 
-    def lessons(self, windows: int) -> int:
-        """Steps in one reading of the text. Every reading deals the windows out alike."""
-        return ceil_div(windows, self.batch)
+    def steps_per_epoch(self, samples: int) -> int:
+        """Return the steps in one reading of the text. Every epoch has the same batches."""
+        return ceil_div(samples, self.batch_size)
 
-    def rate(self, step: int) -> float:
-        return self.peak * min(1, (step + 1) / WARM_UP) * (1 - step / self.steps)
+    def learning_rate(self, step: int) -> float:
+        """Warm up, and decay linearly to 0."""
+        return self.peak_rate * min(1, (step + 1) / WARM_UP_STEPS) * (1 - step / self.steps)
 
-    def looks_after(self, done: int) -> bool:
-        """Looking takes at most a tenth of the time."""
-        return done == self.steps or done % max(self.steps // LOOKS, ceil_div(5 * self.watched, self.batch)) == 0
+    def validates_after(self, steps_done: int) -> bool:
+        """Return whether the held-out loss is due. It is spaced to take at most a tenth of the time."""
+        interval = max(self.steps // VALIDATIONS, ceil_div(5 * self.validation_samples, self.batch_size))
+        return steps_done == self.steps or steps_done % interval == 0
 
 
-def watched(task: str) -> int:
-    return WATCHED_DOCUMENTS if task in tasks.ENCODERS else WATCHED
+def validation_size(task: str) -> int:
+    """Return how many samples are held out of training."""
+    return VALIDATION_DOCUMENTS if task in tasks.ENCODERS else VALIDATION_WINDOWS
 
 
 def samples_needed(tokens: int, length: int, task: str) -> int:
-    """Enough for a run, even of short sentences or small images."""
+    """Return enough samples for a run, even if they are short sentences or small images."""
     if task == tasks.LANGUAGE:
-        return ceil_div(tokens, length) + WATCHED
-    return min(MOST_DOCUMENTS, ceil_div(tokens, 128 if task == tasks.IMAGES else min(16, length))) + watched(task)
+        return ceil_div(tokens, length) + VALIDATION_WINDOWS
+    shortest = MIN_IMAGE_TOKENS if task == tasks.IMAGES else min(MIN_SENTENCE_TOKENS, length)
+    return min(MAX_DOCUMENTS, ceil_div(tokens, shortest)) + validation_size(task)
 
 
-def memory(inside: float, outside: float, width: int, devices: int) -> float:
-    """Bytes on each device, without activations, for weights in and outside the blocks and products of `width` bytes.
-
-    A trained weight has its value and two moments in fp32, its mask, and its rounded value, slope and teacher.
-    """
-    return inside * (12 + 2 + 3 * width) / devices + 2 * width * outside
+def memory(block_weights: float, other_weights: float, itemsize: int, devices: int) -> float:
+    """Return the bytes on each device, without activations, where products have `itemsize` bytes a number."""
+    master_and_moments = 3 * 4
+    mask = 2
+    student_gradient_and_teacher = 3 * itemsize
+    per_block_weight = master_and_moments + mask + student_gradient_and_teacher
+    return block_weights * per_block_weight / devices + 2 * itemsize * other_weights

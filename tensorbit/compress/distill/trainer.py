@@ -1,13 +1,14 @@
-"""One step of distillation: the KL divergence from the dense model's logits, and Adam."""
+"""One step of distillation: the KL divergence from the teacher's logits, and Adam."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tensorbit.compress.distill.process_group import Team, local
-from tensorbit.compress.distill.sharded_model import Resident
-from tensorbit.compress.distill.weights import Floats, Integers
+from tensorbit.compress.distill.process_group import ProcessGroup, local_shard
+from tensorbit.compress.distill.sharded_model import ShardedModel
+from tensorbit.compress.distill.weights import FloatWeights, IntegerWeights
 from tensorbit.compress.storing import read_solved
 from tensorbit.dtypes import torch_dtype
 from tensorbit.models.layers import Layer
@@ -16,137 +17,191 @@ from tensorbit.models.network import Network
 from tensorbit.planning.plan import Plan
 
 HEAD_TOKENS = 256  # whose logits exist at once
-HIDDEN_WEIGHT = 1.0
-DOCUMENT_BATCHES = 3  # in a step
+HIDDEN_LOSS_WEIGHT = 1.0
+DOCUMENT_MICRO_BATCHES = 3  # in a step
 SOFTMAX_ROWS = 8  # on a CPU, where they then stay in the cache
 
 
+class TrainedTensor(NamedTuple):
+    """A parameter that the student computes with, and the weights behind it that Adam moves."""
+
+    parameter: Tensor
+    weights: FloatWeights | IntegerWeights
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Set the parameter to the weights as they would be stored."""
+        local_shard(self.parameter).copy_(self.weights.as_stored())
+
+    def update(self, gradient: Tensor, rate: float, step: int) -> None:
+        self.weights.update(gradient, rate, step)
+        self.refresh()
+        self.parameter.grad = None
+
+
 class Trainer:
-    """Trains the compressed layers of `student`, and its norms and biases."""
+    """Trains the layers of `student` that the plan compressed, and its norms and biases."""
 
     def __init__(
-        self, student: Network, teacher: Network, plan: Plan, sample: Tensor, team: Team, recompute: bool
+        self,
+        student: Network,
+        teacher: Network,
+        plan: Plan,
+        example_batch: Tensor,
+        group: ProcessGroup,
+        recompute: bool = False,
     ) -> None:
-        self.team, self.entries, self.modality = team, student.store.entries, student.modality
+        self.group = group
         self.plan = plan
-        self.teacher = Resident(teacher, sample, team, lambda _: False)
-        self.student = Resident(student, sample, team, self._is_compressed, recompute)
-        self.targets: dict[tuple[int, int], Tensor] = {}  # the teacher's last states, by lesson and batch
-        self.matrices: dict[Layer, tuple[nn.Parameter, Floats | Integers]] = {
-            layer: (parameter, self._rows(student, layer))
-            for unit in self.student.units
-            for layer, parameter in zip(unit.layers, unit.matrices, strict=True)
-            if parameter.requires_grad
-        }
-        self.vectors = {
-            name: (vector.requires_grad_(), Floats(vector.detach(), torch_dtype(self.entries[name].dtype)))
-            for name, vector in student.vectors().items()
-        }
+        self.modality = student.modality
+        compressed = {layer for layer in student.block_layers() if plan.tensors[layer.sources[0]].changes}
+        self.teacher = ShardedModel(teacher, example_batch, group)
+        self.student = ShardedModel(student, example_batch, group, compressed, recompute)
+        self.teacher_cache: dict[tuple[int, int], Tensor] = {}  # its last hidden states, by batch and micro-batch
 
-    def _is_compressed(self, layer: Layer) -> bool:
-        return self.plan.tensors[layer.sources[0]].changes
+        self.matrices: dict[Layer, TrainedTensor] = {}
+        for block in self.student.blocks:
+            for layer, parameter in zip(block.layers, block.matrices, strict=True):
+                if layer in compressed:
+                    self.matrices[layer] = TrainedTensor(parameter, self._read_weights(student, layer))
+        self.vectors: dict[str, TrainedTensor] = {}
+        for name, vector in student.vectors().items():
+            weights = FloatWeights(vector.detach(), torch_dtype(student.store.entries[name].dtype))
+            self.vectors[name] = TrainedTensor(vector.requires_grad_(), weights)
 
-    def _rows(self, network: Network, layer: Layer) -> Floats | Integers:
-        dtype = torch_dtype(self.entries[layer.sources[0]].dtype)
-        start = read_solved(network.store, layer, network.device)
-        mask = None if start.mask is None else self.team.rows(start.mask)
-        if start.quantized:
-            return Integers(start.quantized.with_rows(self.team.rows), dtype, mask)
-        return Floats(self.team.rows(start.weight), dtype, mask)
+    def _read_weights(self, network: Network, layer: Layer) -> FloatWeights | IntegerWeights:
+        """Read this process's rows of a layer, and of its mask, from the container."""
+        dtype = torch_dtype(network.store.entries[layer.sources[0]].dtype)
+        stored = read_solved(network.store, layer, network.device)
+        mask = None if stored.mask is None else self.group.local_rows(stored.mask)
+        if stored.quantized:
+            return IntegerWeights(stored.quantized.with_rows(self.group.local_rows), dtype, mask)
+        return FloatWeights(self.group.local_rows(stored.weight), dtype, mask)
 
     def state(self) -> dict[str, Tensor]:
-        """All that a step changes, as this process holds it. Call `publish` after changing it."""
-        named = {layer.name: rows for layer, (_, rows) in self.matrices.items()}
-        named |= {name: vector for name, (_, vector) in self.vectors.items()}
-        return {
-            f"{name}.{index}.{key}": getattr(latent, key)
-            for name, rows in named.items()
-            for index, latent in enumerate(rows.latents)
-            for key in ("values", "mean", "square")
-        }
+        """Return this process's part of all that a step changes, by its names in a checkpoint.
+
+        Call `refresh_parameters` after changing it.
+        """
+        by_name = {layer.name: trained for layer, trained in self.matrices.items()} | self.vectors
+        state = {}
+        for name, trained in by_name.items():
+            for index, master in enumerate(trained.weights.masters):
+                state[f"{name}.{index}.values"] = master.values
+                state[f"{name}.{index}.mean"] = master.first_moment
+                state[f"{name}.{index}.square"] = master.second_moment
+        return state
+
+    def refresh_parameters(self) -> None:
+        for trained in (*self.matrices.values(), *self.vectors.values()):
+            trained.refresh()
+
+    def step(self, samples: Tensor, rate: float, step: int, batch_index: int | None = None) -> bool:
+        """Train on this process's samples, and return whether the gradients were finite.
+
+        With a `batch_index`, the teacher's states are cached for when the same batch comes again.
+        """
+        for index, micro_batch in enumerate(self._micro_batches(samples)):
+            cache_key = None if batch_index is None else (batch_index, index)
+            self._backward(micro_batch, self._teacher_hidden(micro_batch, cache_key))
+        return self._update(rate, step)
 
     @torch.no_grad()
-    def publish(self) -> None:
-        for parameter, rows in (*self.matrices.values(), *self.vectors.values()):
-            local(parameter).copy_(rows.weights())
-
-    @torch.no_grad()
-    def loss(self, windows: Tensor) -> float:
-        """In nats a token, or as `_sample_loss` has it. The processes share the windows, and all take equally many."""
+    def loss(self, samples: Tensor) -> float:
+        """Return the mean loss, which for a language model is in nats a token. The processes share the samples."""
         total = 0.0
-        for start in range(0, len(windows), self.team.size):
-            own = self.modality.trimmed(windows[min(start + self.team.rank, len(windows) - 1)][None])
-            finals = self.student.final(own), self.teacher.final(own)
-            if self.modality.causal:
-                found = sum(kl_divergence(*pair).item() for pair in self._logits(own, *finals)) / own.numel()
-            else:
-                found = self._sample_loss(own, *finals).item()
-            total += found if start + self.team.rank < len(windows) else 0.0
-        return sum(self.team.gather(total)) / len(windows)
+        for start in range(0, len(samples), self.group.size):
+            index = start + self.group.rank
+            # FSDP needs every process to run equally often, so one that has no sample left repeats the last.
+            loss = self._sample_loss(self.modality.trimmed(samples[min(index, len(samples) - 1)][None]))
+            if index < len(samples):
+                total += loss
+        return sum(self.group.gather(total)) / len(samples)
 
-    def _sample_loss(self, samples: Tensor, ours: Tensor, theirs: Tensor) -> Tensor:
-        """A label says little, so the last hidden states count too: their squared error, as a share of their energy."""
-        rows = self.student.streamer.head(samples, ours)
-        with torch.no_grad():
-            target = self.teacher.streamer.head(samples, theirs)
-        errors, real = (ours - theirs).square().sum(-1) / theirs.square().sum(-1), self.modality.token_mask(samples)
-        errors = errors if real is None else errors[real.to(errors.device)]
-        return len(samples) * (self.modality.distance(rows, target) / len(rows) + HIDDEN_WEIGHT * errors.mean())
-
-    def step(self, windows: Tensor, rate: float, step: int, lesson: int | None = None) -> bool:
-        """`windows` are this process's own, and `lesson` names them if they come again. False for a NaN or infinity."""
-        if (real := self.modality.token_mask(windows)) is None:
-            batches = [windows[batch] for batch in self.student.streamer.batches]
-        else:  # documents of about equal length go together
-            order = real.sum(1).argsort(stable=True)
-            batches = [self.modality.trimmed(windows[part]) for part in order.chunk(DOCUMENT_BATCHES)]
-        for index, batch in enumerate(batches):
-            self._backward(batch, self._target(batch, None if lesson is None else (lesson, index)))
-        return self._move(rate, step)
-
-    @torch.no_grad()
-    def _target(self, windows: Tensor, key: tuple[int, int] | None) -> Tensor:
-        if key in self.targets:
-            return self.targets[key].to(self.team.device)
-        target = self.teacher.final(windows)
-        if key is not None:
-            self.targets[key] = target.cpu()
-        return target
-
-    @torch.no_grad()
-    def _move(self, rate: float, step: int) -> bool:
-        slopes = [torch.zeros_like(x) if x.grad is None else x.grad for x, _ in self.vectors.values()]
-        shared = self.team.mean(torch.cat(slopes)).split([*map(len, slopes)]) if slopes else ()
-        moves = [(pair, local(pair[0].grad)) for pair in self.matrices.values() if pair[0].grad is not None]
-        for (parameter, rows), slope in (*moves, *zip(self.vectors.values(), shared, strict=True)):
-            rows.move(slope, rate, step)
-            local(parameter).copy_(rows.weights())
-            parameter.grad = None
-        return all(slope.isfinite().all() for slope in shared)
-
-    def _backward(self, windows: Tensor, target: Tensor) -> None:
-        final = self.student.final(windows)
+    def _sample_loss(self, sample: Tensor) -> float:
+        student_hidden = self.student.last_hidden(sample)
+        teacher_hidden = self.teacher.last_hidden(sample)
         if not self.modality.causal:
-            self._sample_loss(windows, final, target).backward()
-            return
-        cut = final.detach().requires_grad_()
-        for ours, theirs in self._logits(windows, cut, target):
-            ours.backward(_slope(ours.detach(), theirs))
-        assert cut.grad is not None
-        final.backward(cut.grad)
+            return self._encoder_loss(sample, student_hidden, teacher_hidden).item()
+        chunks = self._logit_chunks(sample, student_hidden, teacher_hidden)
+        return sum(kl_divergence(student, teacher).item() for student, teacher in chunks) / sample.numel()
 
-    def _logits(self, windows: Tensor, ours: Tensor, theirs: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def _encoder_loss(self, samples: Tensor, student_hidden: Tensor, teacher_hidden: Tensor) -> Tensor:
+        """Sum the outputs' distance, and since a label says little, the hidden states' relative squared error."""
+        outputs = self.student.head(samples, student_hidden)
+        with torch.no_grad():
+            targets = self.teacher.head(samples, teacher_hidden)
+        errors = (student_hidden - teacher_hidden).square().sum(-1) / teacher_hidden.square().sum(-1)
+        token_mask = self.modality.token_mask(samples)
+        if token_mask is not None:
+            errors = errors[token_mask.to(errors.device)]
+        output_loss = self.modality.distance(outputs, targets) / len(outputs)
+        return len(samples) * (output_loss + HIDDEN_LOSS_WEIGHT * errors.mean())
+
+    def _micro_batches(self, samples: Tensor) -> list[Tensor]:
+        token_mask = self.modality.token_mask(samples)
+        if token_mask is None:
+            return [samples[rows] for rows in self.student.streamer.batches]
+        by_length = token_mask.sum(1).argsort(stable=True)  # documents of about equal length need little padding
+        return [self.modality.trimmed(samples[rows]) for rows in by_length.chunk(DOCUMENT_MICRO_BATCHES)]
+
+    @torch.no_grad()
+    def _teacher_hidden(self, samples: Tensor, cache_key: tuple[int, int] | None) -> Tensor:
+        if cache_key in self.teacher_cache:
+            return self.teacher_cache[cache_key].to(self.group.device)
+        hidden = self.teacher.last_hidden(samples)
+        if cache_key is not None:
+            self.teacher_cache[cache_key] = hidden.cpu()
+        return hidden
+
+    def _backward(self, samples: Tensor, teacher_hidden: Tensor) -> None:
+        """Add the samples' gradients to the parameters'."""
+        student_hidden = self.student.last_hidden(samples)
+        if not self.modality.causal:
+            self._encoder_loss(samples, student_hidden, teacher_hidden).backward()
+            return
+        # The head's backward pass runs chunk by chunk, and the blocks' only once.
+        head_inputs = student_hidden.detach().requires_grad_()
+        for student_logits, teacher_logits in self._logit_chunks(samples, head_inputs, teacher_hidden):
+            student_logits.backward(_kl_gradient_(student_logits.detach(), teacher_logits))
+        assert head_inputs.grad is not None
+        student_hidden.backward(head_inputs.grad)
+
+    def _logit_chunks(
+        self, windows: Tensor, student_hidden: Tensor, teacher_hidden: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the student's and the teacher's logits, for HEAD_TOKENS at a time."""
         for window in range(len(windows)):
             for start in range(0, windows.shape[1], HEAD_TOKENS):
-                part = slice(window, window + 1), slice(start, start + HEAD_TOKENS)
+                chunk = (slice(window, window + 1), slice(start, start + HEAD_TOKENS))
                 with torch.no_grad():
-                    target = self.teacher.streamer.head(windows[part], theirs[part])
-                yield self.student.streamer.head(windows[part], ours[part]), target
+                    teacher_logits = self.teacher.head(windows[chunk], teacher_hidden[chunk])
+                yield self.student.head(windows[chunk], student_hidden[chunk]), teacher_logits
+
+    @torch.no_grad()
+    def _update(self, rate: float, step: int) -> bool:
+        """Take Adam's step. A NaN anywhere reaches the vectors' gradients, so only those are checked."""
+        vector_gradients = self._mean_vector_gradients()
+        for matrix in self.matrices.values():
+            if matrix.parameter.grad is not None:
+                matrix.update(local_shard(matrix.parameter.grad), rate, step)
+        for vector, gradient in zip(self.vectors.values(), vector_gradients, strict=True):
+            vector.update(gradient, rate, step)
+        return all(gradient.isfinite().all() for gradient in vector_gradients)
+
+    def _mean_vector_gradients(self) -> list[Tensor]:
+        """Average the norms' and biases' gradients over the processes. FSDP does so only for the matrices."""
+        parameters = [vector.parameter for vector in self.vectors.values()]
+        if not parameters:
+            return []
+        gradients = [torch.zeros_like(vector) if vector.grad is None else vector.grad for vector in parameters]
+        lengths = [len(gradient) for gradient in gradients]
+        return list(self.group.mean(torch.cat(gradients)).split(lengths))
 
 
-def _slope(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Of the divergence, by our logits. It takes the place of `theirs`."""
-    rows = SOFTMAX_ROWS if ours.is_cpu else len(ours)
-    for own, target in zip(ours.split(rows), theirs.split(rows), strict=True):
-        torch.sub(own.softmax(-1, torch.float32), target.softmax(-1, torch.float32), out=target)
-    return theirs
+def _kl_gradient_(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
+    """Return the KL divergence's gradient by the student's logits. It overwrites the teacher's."""
+    rows = SOFTMAX_ROWS if student_logits.is_cpu else len(student_logits)
+    for student, teacher in zip(student_logits.split(rows), teacher_logits.split(rows), strict=True):
+        torch.sub(student.softmax(-1, torch.float32), teacher.softmax(-1, torch.float32), out=teacher)
+    return teacher_logits

@@ -1,7 +1,5 @@
 """What the optimizer moves, and how that becomes weights which the container can hold exactly."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
@@ -9,71 +7,113 @@ from torch.optim.adam import adam
 from tensorbit.compress.levels import Quantized, in_spans, nearest_levels_
 from tensorbit.compress.solvers import round_to
 
-ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-12, "weight_decay": 0.0}
-ADAM |= {"fused": True, "amsgrad": False, "maximize": False}
-SCALE_PACE = 2.0
-LEAST_VECTOR = 0.02  # the size taken for a bias or a norm that starts near 0
+SCALE_RATE_FACTOR = 2.0
+MIN_MATRIX_RMS = 1e-20
+MIN_VECTOR_RMS = 0.02  # the size taken for a bias or a norm that starts near 0
 
 
-class Latent:
-    """fp32 values, with Adam's moments."""
+class MasterValues:
+    """The fp32 values that Adam moves, and its moments. Their learning rate is `rate_factor` times the run's."""
 
-    def __init__(self, values: Tensor, pace: float = 1.0) -> None:
-        self.values, self.pace = values, pace
-        self.mean, self.square = torch.zeros_like(values), torch.zeros_like(values)
+    def __init__(self, values: Tensor, rate_factor: float = 1.0) -> None:
+        self.values = values
+        self.rate_factor = rate_factor
+        self.first_moment = torch.zeros_like(values)
+        self.second_moment = torch.zeros_like(values)
 
-    def move(self, slope: Tensor, rate: float, step: int) -> None:
-        """`step` counts from 0. Values whose slope is always 0 stay as they are."""
-        state = [self.values], [slope], [self.mean], [self.square]
-        adam(*state, [], [slope.new_tensor(step)], lr=rate * self.pace, **ADAM)
+    def update(self, gradient: Tensor, rate: float, step: int) -> None:
+        """Take Adam's step, counted from 0. A value whose gradient is always 0 stays as it is."""
+        adam(
+            params=[self.values],
+            grads=[gradient],
+            exp_avgs=[self.first_moment],
+            exp_avg_sqs=[self.second_moment],
+            max_exp_avg_sqs=[],
+            state_steps=[gradient.new_tensor(step)],
+            lr=rate * self.rate_factor,
+            beta1=0.9,
+            beta2=0.99,
+            eps=1e-12,
+            weight_decay=0.0,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+        )
 
 
-def _rms(rows: Tensor) -> Tensor:
+def _row_rms(rows: Tensor) -> Tensor:
     return rows.square().mean(-1, keepdim=True).sqrt()
 
 
-class Floats:
-    """Rows of 16 or 32 bits, in units of each row's rms. A matrix keeps its zeros."""
+def _as_factor(mask: Tensor | None) -> Tensor | None:
+    """Convert a mask to ones and zeros in bf16, which widens no gradient that it multiplies."""
+    return None if mask is None else mask.to(torch.bfloat16)
+
+
+def _masked(gradient: Tensor, mask: Tensor | None) -> Tensor:
+    """Return a copy of the gradient in fp32, with 0 for every pruned weight."""
+    if mask is None:
+        return gradient.to(torch.float32, copy=True)
+    return (gradient * mask).float()
+
+
+class FloatWeights:
+    """Rows of 16 or 32 bits, trained in units of each row's rms. Pruned weights stay 0."""
 
     def __init__(self, start: Tensor, dtype: torch.dtype, mask: Tensor | None = None) -> None:
-        start, self.dtype, matrix = start.float(), dtype, start.ndim > 1
-        self.unit = _rms(start).clamp(min=1e-20 if matrix else LEAST_VECTOR)
-        self.kept = start.new_ones(1) if mask is None else mask.to(torch.bfloat16)
-        self.latents = [Latent(start / self.unit)]
+        start = start.float()
+        self.dtype = dtype
+        self.mask = _as_factor(mask)
+        self.row_rms = _row_rms(start).clamp(min=MIN_MATRIX_RMS if start.ndim > 1 else MIN_VECTOR_RMS)
+        self.master = MasterValues(start / self.row_rms)
+        self.masters = [self.master]
 
-    def move(self, slope: Tensor, rate: float, step: int) -> None:
-        self.latents[0].move((slope * self.kept).float(), rate, step)
+    def update(self, gradient: Tensor, rate: float, step: int) -> None:
+        self.master.update(_masked(gradient, self.mask), rate, step)
 
-    def weights(self) -> Tensor:
-        return round_to(self.latents[0].values * self.unit, self.dtype)
+    def as_stored(self) -> Tensor:
+        return round_to(self.master.values * self.row_rms, self.dtype)
 
 
-class Integers:
-    """Rows of integers. The slope passes straight through the rounding, and the scales train too."""
+class IntegerWeights:
+    """Rows of integer levels, whose gradient passes straight through the rounding. Their scales train too."""
 
     def __init__(self, start: Quantized, dtype: torch.dtype, mask: Tensor | None) -> None:
-        levels, self.dtype, self.number_format = start.levels.float(), dtype, start.number_format
-        self.scales, self.factors = start.scales.float(), start.factors
-        self.unit = _rms(levels).clamp(min=1)
-        self.kept = levels.new_ones(1) if mask is None else mask.to(torch.bfloat16)
-        self.signs = self.scales.sign()[..., None]
-        self.latents = [Latent(levels / self.unit, self.number_format.level_pace)]
-        self.latents.append(Latent(torch.ones_like(self.scales), SCALE_PACE))
+        levels = start.levels.float()
+        self.dtype = dtype
+        self.mask = _as_factor(mask)
+        self.number_format = start.number_format
+        self.factors = start.factors
+        self.start_scales = start.scales.float()
+        self.scale_signs = self.start_scales.sign()[..., None]
+        self.row_rms = _row_rms(levels).clamp(min=1)
+        self.master_levels = MasterValues(levels / self.row_rms, self.number_format.level_pace)
+        self.scale_ratios = MasterValues(torch.ones_like(self.start_scales), SCALE_RATE_FACTOR)  # to the start's
+        self.masters = [self.master_levels, self.scale_ratios]
 
-    def _levels(self) -> Tensor:
-        return nearest_levels_(self.latents[0].values * self.unit, self.number_format)
-
-    def _scales(self) -> Tensor:
-        return (self.scales * self.latents[1].values).bfloat16()
-
-    def move(self, slope: Tensor, rate: float, step: int) -> None:
-        slope = in_spans((slope * self.kept).float().mul_(self.factors), self.number_format.span).mul_(self.signs)
-        self.latents[1].move(torch.linalg.vecdot(slope, in_spans(self._levels(), self.number_format.span)), rate, step)
-        self.latents[0].move(slope.flatten(1)[:, : len(self.factors)].contiguous(), rate, step)
+    def update(self, gradient: Tensor, rate: float, step: int) -> None:
+        # Adam ignores a gradient's size, so of each scale only its sign matters.
+        by_level = self._in_spans(_masked(gradient, self.mask).mul_(self.factors)).mul_(self.scale_signs)
+        by_scale = torch.linalg.vecdot(by_level, self._in_spans(self._levels()))
+        self.scale_ratios.update(by_scale, rate, step)
+        self.master_levels.update(self._in_rows(by_level).contiguous(), rate, step)
 
     def quantized(self) -> Quantized:
         return Quantized(self.number_format, self._levels().to(torch.int8), self._scales(), self.factors)
 
-    def weights(self) -> Tensor:
-        spans = in_spans(self._levels(), self.number_format.span).mul_(self._scales().float()[..., None])
-        return round_to(spans.flatten(1)[:, : len(self.factors)].mul_(self.factors), self.dtype)
+    def as_stored(self) -> Tensor:
+        spans = self._in_spans(self._levels()).mul_(self._scales().float()[..., None])
+        return round_to(self._in_rows(spans).mul_(self.factors), self.dtype)
+
+    def _levels(self) -> Tensor:
+        return nearest_levels_(self.master_levels.values * self.row_rms, self.number_format)
+
+    def _scales(self) -> Tensor:
+        return (self.start_scales * self.scale_ratios.values).bfloat16()
+
+    def _in_spans(self, rows: Tensor) -> Tensor:
+        return in_spans(rows, self.number_format.span)
+
+    def _in_rows(self, spans: Tensor) -> Tensor:
+        """Undo `_in_spans`."""
+        return spans.flatten(1)[:, : len(self.factors)]
