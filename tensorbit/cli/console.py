@@ -23,7 +23,7 @@ AGAIN = "Run the same command to go on: finished work is kept."
 
 
 def only_errors(record: logging.LogRecord) -> bool:
-    """A filter for what Snakemake says at every start, before it reads the Snakefile."""
+    """A filter for what Snakemake says at every start, before it builds its graph."""
     return record.levelno >= logging.ERROR
 
 
@@ -34,6 +34,7 @@ class Console(logging.Filter):
         super().__init__()
         self.session = session
         self.quiet = quiet
+        self.planning = False  # whether Snakemake has begun to build its graph
         self.running = False
         self.interrupted = False
         self.job_failed = False
@@ -46,6 +47,8 @@ class Console(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         if getattr(record, "event", None) == LogEvent.JOB_ERROR:
             self.job_failed = True
+        if self.quiet and not (self.planning or self.running):
+            return only_errors(record)
         is_hidden = self.quiet and self.running
         if is_hidden and record.levelno >= logging.ERROR:
             self.hidden_errors.append(record.getMessage())

@@ -101,6 +101,7 @@ class _Hooks:
 
     def prepare(self, original: Callable[..., None], **options: Any) -> None:
         """Around the building of Snakemake's graph."""
+        self.console.planning = True
         with _refusing():
             self._find_rules()
             self._spell_out_targets()
