@@ -9,7 +9,6 @@ from tensorbit.errors import TensorbitError
 TILE = 16  # rows stored side by side: one cache line of 16-bit pairs
 MAX_M = 32
 STRIP = 64  # columns of integers that are packed together, and whose inputs are rounded together
-SPAN = STRIP
 STEP = 4  # neighbouring stored integers of a row, which one instruction multiplies and adds up
 
 Array = Any  # a numpy array or a torch tensor

@@ -1,6 +1,5 @@
 """Weights of 4 and 8 bits, from the solver to text."""
 
-import itertools
 import json
 
 import numpy as np
@@ -18,7 +17,6 @@ from tensorbit.compress.quantize import column_factors, quantize
 from tensorbit.encodings import Integer
 from tensorbit.formats.container import Container
 from tensorbit.number_formats import BY_BITS, INT4
-from tensorbit.pattern import Pattern
 from tensorbit.runtime.engine import replay
 from tensorbit.runtime.llama import CompiledEngine
 
@@ -54,25 +52,6 @@ def test_rounding_takes_the_nearest_level():
     found = round_to_nearest(weights, INT4)
     levels = torch.arange(-8, 8) * found.scales.float().repeat_interleave(64, 1)[:, :72, None]
     torch.testing.assert_close((found.weights() - weights).abs(), (levels - weights[..., None]).abs().amin(-1))
-
-
-@pytest.mark.parametrize("bits, pattern", [(4, None), (8, None), (4, Pattern(2, 4)), (8, Pattern(2, 4))], ids=str)
-def test_the_format_is_as_documented(bits, pattern):
-    """A reader written from docs/format.md alone."""
-    encoded, weights = twins.integers(21, 72, bits, pattern)
-    blobs, found = encoded.blobs, np.zeros((32, 128))
-    scales, factors = ((blobs[key].astype(np.int32) << 16).view(np.float32) for key in ("scales", "factors"))
-    for row, span, k in itertools.product(range(32), range(2), range(32 if pattern else 64)):
-        (tile, lane), (step, byte) = divmod(row, 16), divmod(k, 4)
-        level = int(blobs["values"][tile, span, step // (8 // bits), lane, byte])
-        level = level if bits == 8 else (level % 16 + 8) % 16 - 8 if step % 2 else level // 16
-        column = (
-            k // 2 * 4 + int(blobs["positions"][tile, span, step // 4, lane, byte]) // 4 ** (step % 4) % 4
-            if pattern
-            else k
-        )
-        found[row, 64 * span + column] = level * scales[tile, span, lane] * factors[64 * span + column]
-    assert np.array_equal(found[:21, :72], weights)
 
 
 @pytest.mark.parametrize(

@@ -123,9 +123,6 @@ def task_ranges(count: int, threads: int, unit: int = TILE) -> Iterator[tuple[in
         start = stop
 
 
-spans = task_ranges
-
-
 def product_op(
     matrix: Operand, rows: tuple[int, int], x: Array, out: Array, onto: bool = False, records: Array = None
 ) -> Op:

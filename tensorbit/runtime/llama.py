@@ -13,14 +13,26 @@ import numpy as np
 
 from tensorbit.cpu.integers import empty_records
 from tensorbit.cpu.kv_cache import Heads, scratch_floats
-from tensorbit.cpu.program import ATTEND, BIAS, GATE, NORM, REMEMBER, Op, Program, address, product_op, round_op, spans
+from tensorbit.cpu.program import (
+    ATTEND,
+    BIAS,
+    GATE,
+    NORM,
+    REMEMBER,
+    Op,
+    Program,
+    address,
+    product_op,
+    round_op,
+    task_ranges,
+)
 from tensorbit.cpu.simd import LANES
 from tensorbit.cpu.transformer import Elementwise, Norm
 from tensorbit.dtypes import DTYPES, PACKABLE, decode
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape
 from tensorbit.formats.store import Store, require_blocks, require_tensors
-from tensorbit.pattern import SPAN, Operand
+from tensorbit.pattern import STRIP, Operand
 from tensorbit.runtime.engine import SequenceInput
 from tensorbit.runtime.kv_cache import CompiledCache, cache_bytes, round_up
 from tensorbit.runtime.rope import SCALINGS, frequencies, rope_settings
@@ -187,7 +199,7 @@ class CompiledEngine:
         """Cut layers that share an input into tasks, as if their matrices were stacked."""
         heights = {layer: round_up(output.width, LANES) for layer, output in outputs.items()}
         phase = []
-        for first, last in spans(sum(heights.values()), self.threads):
+        for first, last in task_ranges(sum(heights.values()), self.threads):
             task = []
             offset = 0  # of this layer in the stack
             for layer, output in outputs.items():
@@ -202,9 +214,9 @@ class CompiledEngine:
         """Apply RMSNorm to the residual stream, and round the result for the layers that read it."""
         weight = self._vector(f"{name}.weight")
         phase = []
-        for span in spans(tokens, self.threads, NORM_TOKENS):
-            norm = Norm(*span, self._residual.address, weight, self._normed.address, self.shape.hidden)
-            phase.append([(NORM, *norm), *self._round(readers, self._normed, span)])
+        for token_range in task_ranges(tokens, self.threads, NORM_TOKENS):
+            norm = Norm(*token_range, self._residual.address, weight, self._normed.address, self.shape.hidden)
+            phase.append([(NORM, *norm), *self._round(readers, self._normed, token_range)])
         return phase
 
     def _blocks(self, tokens: int) -> Iterator[Phase]:
@@ -219,18 +231,18 @@ class CompiledEngine:
         yield self._norm(f"model.layers.{block}.input_layernorm", tokens, list(projections))
         yield self._linears(self._normed, projections)
 
-        # A task can round its own output only if the queries of one key head fill whole spans.
+        # A task can round its own output only if the queries of one key head fill whole strips.
         group_width = self.shape.heads // self.shape.kv_heads * self.shape.width
-        whole_spans = group_width % SPAN == 0
+        whole_strips = group_width % STRIP == 0
         store_kv: Phase = []
         attend: Phase = []
         for first in reversed(range(0, tokens, ATTENTION_TOKENS)):  # later tokens take longer
-            span = first, min(first + ATTENTION_TOKENS, tokens)
+            token_range = first, min(first + ATTENTION_TOKENS, tokens)
             for head in range(self.shape.kv_heads):
-                operands = self._attention_operands(block, head, span)
+                operands = self._attention_operands(block, head, token_range)
                 task: Task = [(ATTEND, *operands)]
-                if whole_spans:
-                    task += self._round([o_proj], self._q, span, (head * group_width, (head + 1) * group_width))
+                if whole_strips:
+                    task += self._round([o_proj], self._q, token_range, (head * group_width, (head + 1) * group_width))
                 store_kv.append([(REMEMBER, *operands)])
                 attend.append(task)
         if tokens == 1:  # a head then needs nothing of other tasks
@@ -238,8 +250,11 @@ class CompiledEngine:
         else:
             yield store_kv
             yield attend
-        if not whole_spans:
-            rounding = [self._round([o_proj], self._q, span) for span in spans(tokens, self.threads, NORM_TOKENS)]
+        if not whole_strips:
+            rounding = [
+                self._round([o_proj], self._q, token_range)
+                for token_range in task_ranges(tokens, self.threads, NORM_TOKENS)
+            ]
             yield [task for task in rounding if task]
         yield self._linears(self._q, {o_proj: self._residual})
 
@@ -275,7 +290,7 @@ class CompiledEngine:
                 (GATE, *Elementwise(*rows, self._up.address, self._gate.address, self.shape.inner)),
                 *self._round([down], self._gate, (0, tokens), rows),
             ]
-            for rows in spans(self.shape.inner, self.threads, SPAN)
+            for rows in task_ranges(self.shape.inner, self.threads, STRIP)
         ]
         yield self._linears(self._gate, {down: self._residual})
 

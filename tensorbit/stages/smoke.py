@@ -21,7 +21,7 @@ from tensorbit.matmul import linear
 from tensorbit.models import tasks
 from tensorbit.models.modality import Modality
 from tensorbit.models.skeleton import plain_model
-from tensorbit.pattern import SPAN
+from tensorbit.pattern import STRIP
 from tensorbit.pipeline.definitions import SmokeSettings
 from tensorbit.runtime.detokenizer import Detokenizer
 from tensorbit.runtime.engine import replay
@@ -38,7 +38,7 @@ ROUNDED_TOLERANCE = 0.1  # the inputs have 8 bits and the cache 16, so `_check_p
 
 PRODUCT_TOLERANCE = 1e-4  # of a row's largest output
 CHECKED_ROWS = 4096  # of a matrix at a time
-LARGEST_INPUT = 127  # the runtime rounds each span of inputs to int8
+LARGEST_INPUT = 127  # the runtime rounds each strip of inputs to int8
 COMPARED_TOKENS = 16  # of those that are generated
 BYTES_PER_WEIGHT = 10  # with plain transformers: as stored, in fp32, and the runtime's own
 GPU_HEADROOM = 1.3  # times the file's size
@@ -107,7 +107,7 @@ def _check_products(store: Store, device: torch.device, threads: int) -> None:
         rows, columns = entry.matrix
         tokens = GROUP + 1  # a batch, and a lone token
         levels = torch.randint(-LARGEST_INPUT, LARGEST_INPUT + 1, (tokens, columns), generator=generator)
-        levels[:, ::SPAN] = LARGEST_INPUT  # so each span's scale is 1
+        levels[:, ::STRIP] = LARGEST_INPUT  # so each strip's scale is 1
         factors = to_torch(encoded.blobs["factors"], "bf16")[:columns].float()
         inputs = levels.to(device) / factors
         actual = encoded.product(0, rows, threads)(inputs)
