@@ -62,6 +62,7 @@ def test_the_sampler_s_cache_equals_the_whole_forward_pass(source, length):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["Iterative", "BlockOBS"])
 @torch.no_grad()
 def test_folder_to_text(source, tmp_path, strategy):
@@ -104,6 +105,7 @@ def test_vision_transformer(tmp_path, strategy):
     assert tensorbit.load(run.model).classify(images / "1.png") == exported.config.id2label[best]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["jamba", "bamba", "nemotron_h", "gpt_oss", "llama4_text", "deepseek_v3", "gemma4_text", "openai-gpt"]
 )

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 import tiny
 
 from benchmarks import gpu
@@ -9,6 +10,7 @@ from benchmarks import gpu
 ABSENT = "snakemake", "pandas", "pydantic", "pyarrow", "ijson", "pyzstd", "tenacity", "charset_normalizer"
 
 
+@pytest.mark.slow
 def test_a_dry_run_of_the_gpu_check_needs_little_and_one_failure_hides_nothing(tmp_path):
     blocked = f"import sys\nsys.modules.update(dict.fromkeys({(*ABSENT, 'pytest')}))"  # so the first part fails
     (tmp_path / "sitecustomize.py").write_text(blocked)

@@ -69,6 +69,7 @@ def test_gated_and_misspelt(hub, tmp_path):
             tiny.run_jobs(name, tmp_path / "results")
 
 
+@pytest.mark.slow
 def test_a_finished_download_works_offline(hub, tmp_path):
     tiny.run_jobs("org/tiny", tmp_path / "results", "download")
     hub.close()
@@ -132,6 +133,7 @@ def test_the_download_command(hub, llama, cli, tmp_path):
     assert weights(tmp_path / "out") == weights(llama)
 
 
+@pytest.mark.slow
 def test_a_killed_download_resumes_and_the_token_is_never_written(hub, llama, tmp_path):
     (home := tmp_path / "home").mkdir()
     environment = {"HF_ENDPOINT": hub.url, "HF_TOKEN": hub.token, "HF_HOME": str(home / "hf")}

@@ -43,6 +43,7 @@ def test_draws_follow_the_model_s_probabilities(llama, draw):
     assert ((counts - expected).abs() <= allowed).all()
 
 
+@pytest.mark.slow
 # As a share of the logits' range: fp32 differs in the order of its sums, and bf16 rounds each value by up to 0.4%.
 @pytest.mark.parametrize("precision, bound", [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
 @torch.no_grad()

@@ -54,6 +54,7 @@ def test_rounding_takes_the_nearest_level():
     torch.testing.assert_close((found.weights() - weights).abs(), (levels - weights[..., None]).abs().amin(-1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case, settings",
     [
@@ -104,6 +105,7 @@ def test_folder_to_text(tmp_path, cli, case, settings):
     assert {row["name"]: row["bits"] for row in listed} == {name: entry.bits for name, entry in entries.items()}
 
 
+@pytest.mark.slow
 def test_a_sweep_of_bits_with_the_dense_control(tmp_path):
     source = tiny.make_model(
         tmp_path / "source", hidden_size=128, intermediate_size=192, head_dim=64, initializer_range=0.05

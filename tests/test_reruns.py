@@ -67,6 +67,7 @@ def test_a_sweep_gives_one_table(llama, results):
     assert table["kl_divergence"][:2].max() < table["kl_divergence"][2:].min()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(1))
 def test_no_sequence_of_changes_leaves_a_stale_result(tmp_path, seed):
     chance, settings = random.Random(seed), {"calibration": tiny.make_text(tmp_path / "text"), "strategy": "OneShot"}
@@ -102,6 +103,7 @@ def flip(path):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stage, file",
     [
@@ -160,6 +162,7 @@ def test_clean_keeps_the_only_good_copy_and_writes_nothing(finished, results, cl
     assert len(list(results.rglob("block-*"))) == 4 and not list(results.rglob("states-*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy, bits, snapshot_seconds",
     [("Iterative", 16, 0), ("Iterative", 4, 999), ("BlockOBS", 16, 999), ("BlockOBS", 8, 999)],
@@ -182,6 +185,7 @@ def test_a_full_disk_loses_one_block(llama, tmp_path, monkeypatch, solved, strat
     assert solved == [0, 1, 2, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restored_at_once", [False, True])
 def test_weights_that_are_swapped_during_prune_never_reach_the_model(
     finished, llama, tmp_path, solved, restored_at_once
@@ -211,6 +215,7 @@ def test_weights_that_are_swapped_during_prune_never_reach_the_model(
     assert run.model.read_bytes() == finished.model.read_bytes() and len(solved) == 5
 
 
+@pytest.mark.slow
 def test_a_job_guards_only_what_it_reads(llama, text, tmp_path, solved):
     solved.during = text.touch
     tiny.run_jobs(llama, tmp_path / "results", evaluation=text)

@@ -24,6 +24,7 @@ def jobs(host, stage, states="all"):
     return [line.split()[:4] for line in table.splitlines() if f"rule_{stage}_" in line]
 
 
+@pytest.mark.slow
 def test_same_bytes_after_scancel_and_a_killed_controller(submit_host, llama, text, tmp_path):
     settings = {"calibration": text, "evaluation": text, "threads": 2}
     local = tiny.run_jobs(llama, tmp_path / "local", "merge", **settings).model.read_bytes()

@@ -13,6 +13,7 @@ def contents(folder):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_a_file_or_a_stage_as_the_target(finished, llama, tmp_path):
     name, results = finished.model.relative_to(finished.results), tmp_path / "results"
     assert tiny.run_jobs(llama, results, flags=["--nocolor", "download"]).ran == ["check", "download"]
@@ -31,6 +32,7 @@ def test_a_file_or_a_stage_as_the_target(finished, llama, tmp_path):
         tiny.run_jobs(llama, results, flags=["--nocolor", "gradients"])
 
 
+@pytest.mark.slow
 def test_forcing_remakes_only_what_is_asked_for(finished, llama, results):
     blocks = {path: path.stat().st_ino for path in results.rglob("block-*")}
     assert tiny.run_jobs(llama, results, "download", ["-F"]).made == ["check", "download"]
@@ -69,6 +71,7 @@ def test_summary_graph_and_report(finished, llama, results, tmp_path, capsys):
     assert run.model.parent.name in (tmp_path / "all.html").read_text()
 
 
+@pytest.mark.slow
 def test_another_workflow_imports_this_one(finished, llama, results, tmp_path):
     settings = {**tiny.QUICK, "model": str(llama), "results": str(results)}
     (tmp_path / "Snakefile").write_text(f"""

@@ -26,6 +26,7 @@ def planned(output):
     return set(re.findall(r"^(\w+) +\d+$", output.stdout + output.stderr, re.MULTILINE)) - {"all", "total"}
 
 
+@pytest.mark.slow
 def test_random_kills_end_with_the_same_bytes(tmp_path):
     source = tiny.make_model(tmp_path / "my modèle {x}", num_hidden_layers=8)
     settings = {"calibration": tiny.make_text(tmp_path / "a.txt"), "evaluation": tiny.make_text(tmp_path / "b.txt", 1)}
@@ -59,6 +60,7 @@ def test_random_kills_end_with_the_same_bytes(tmp_path):
     assert "Building DAG" in tiny.call([*command, "--verbose"], elsewhere).stderr
 
 
+@pytest.mark.slow
 def test_a_refusal_is_one_message(llama, tmp_path):
     """In a folder that holds a `default`, and with a home that cannot be written."""
     (tmp_path / "default").mkdir()
@@ -78,6 +80,7 @@ def test_a_refusal_is_one_message(llama, tmp_path):
         assert all(line.startswith("Using the CPU") for line in before), done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sign, message",
     [
@@ -98,6 +101,7 @@ def test_ctrl_c_and_a_job_that_is_killed_give_one_message(llama, tmp_path, sign,
     assert re.fullmatch(f"(.*(Killed|Segmentation).*\n)?error: {message}.*\n", run.log.read_text())
 
 
+@pytest.mark.slow
 def test_a_config_file_from_notepad(llama, tmp_path):
     (tmp_path / "mine.yaml").write_text(f"model: {llama}\r\nsparsity: 4:8\r\nmethod: Magnitude\r\n", "utf-16")
     (tmp_path / "empty.yaml").touch()
@@ -129,6 +133,7 @@ def test_each_job_gets_a_gpu_of_its_own(tmp_path, monkeypatch):
     assert (both, first[1], second[1], third.result()[1], waited) == ("3,5", "3", "5", "5", True)
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_outside_the_checkout(llama, tmp_path):
     tiny.call([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], tiny.ROOT)
     (wheel,) = tmp_path.glob("*.whl")
