@@ -95,7 +95,7 @@ def test_vision_transformer(tmp_path, strategy):
     images = tiny.make_images(tmp_path / "images")
     source = tiny.make_vit(tmp_path / "vit")
     run = tiny.run_jobs(source, tmp_path / "results", calibration=images, calibration_samples=6, strategy=strategy)
-    assert not run.graph.of("windows")[0].own.keys() & run.graph.of("windows")[1].own.keys()
+    assert not run.graph.of("windows")[0].user_files.keys() & run.graph.of("windows")[1].user_files.keys()
     assert main(["export", str(run.model), "--output", str(tmp_path / "hf")]) == 0
     exported = transformers.ViTForImageClassification.from_pretrained(tmp_path / "hf")
     assert (exported.vit.layers[1].mlp.fc2.weight == 0).float().mean() == 0.5
