@@ -28,6 +28,8 @@ class NumberFormat:
     # A column's factor is its weights' size to the first power, over its input's size to the second.
     # Rounding the inputs wants 0.5 of each, and coarse weights want less of the input's.
     factor_powers: tuple[float, float]
+    # The mean squared error that it leaves in weights of size 1. `python -m benchmarks.levels` measures it.
+    noise: float = 0.0
     level_pace: float = 1.0  # how much faster than distillation's rate the levels must move, to cross to the next
     span: int = 64  # columns of a row that share a scale
 
@@ -65,10 +67,55 @@ INT4 = NumberFormat(
     levels=even_levels(4),
     scale_trials=(0.0, -1.0, -0.5, 0.45, 0.9, 1.5, 2.2),
     factor_powers=(0.65, 0.25),
+    noise=9.1e-3,
     level_pace=4.0,
 )
-INT8 = NumberFormat(name="int8", bits=8, levels=even_levels(8), scale_trials=(-1.0,), factor_powers=(0.5, 0.5))
+INT6 = NumberFormat(
+    name="int6",
+    bits=6,
+    levels=even_levels(6),
+    scale_trials=(0.0, -1.0, 0.5, -2.0),
+    factor_powers=(0.65, 0.25),
+    noise=5.8e-4,
+    level_pace=2.0,
+)
+INT8 = NumberFormat(
+    name="int8", bits=8, levels=even_levels(8), scale_trials=(-1.0,), factor_powers=(0.5, 0.5), noise=3.9e-5
+)
+# These levels lie closer together near 0, where most weights are. They span at most 128, which AVX2 multiplies faster.
+UNEVEN3 = NumberFormat(
+    name="uneven3",
+    bits=3,
+    levels=(-74, -45, -27, -13, 0, 15, 31, 54),
+    scale_trials=(4.0, 16.0, -4.0, 8.0, 24.0, -8.0),
+    factor_powers=(0.65, 0.25),
+    noise=2.9e-2,
+    level_pace=6.0,
+)
+UNEVEN4 = NumberFormat(
+    name="uneven4",
+    bits=4,
+    levels=(-69, -53, -41, -32, -25, -18, -12, -6, 0, 6, 12, 19, 26, 35, 45, 59),
+    scale_trials=(0.0, 4.0, -4.0, 8.0, 2.0, -2.0),
+    factor_powers=(0.65, 0.25),
+    noise=7.0e-3,
+    level_pace=4.0,
+)
+UNEVEN5 = NumberFormat(
+    name="uneven5",
+    bits=5,
+    levels=(
+        *(-67, -57, -49, -43, -38, -33, -29, -25, -21, -18, -15, -12, -9, -6, -4, -2),
+        *(0, 2, 5, 8, 11, 14, 17, 20, 23, 27, 31, 35, 40, 46, 53, 61),
+    ),
+    scale_trials=(0.0, -2.0, 2.0, -4.0, -1.0, 1.0),
+    factor_powers=(0.65, 0.25),
+    noise=1.8e-3,
+    level_pace=3.0,
+)
 
-FORMATS = {row.name: row for row in (INT4, INT8)}
+FORMATS = {row.name: row for row in (UNEVEN3, INT4, UNEVEN4, UNEVEN5, INT6, INT8)}
 # What the settings `bits` and `table_bits` choose: the first row of each width.
 BY_BITS = {row.bits: row for row in reversed(FORMATS.values())}
+# What a goal chooses among.
+LEAST_NOISY = {row.bits: row for row in sorted(FORMATS.values(), key=lambda row: -row.noise)}
