@@ -2,14 +2,16 @@
 model: HuggingFaceTB/SmolLM2-135M
 revision: main
 
-sparsity: "2:4"
-bits: 16
+# An empty value takes its default, or is left to the goal. Without a goal, these are 2:4 and 16 bits.
+max_size:
+sparsity:
+bits:
 table_bits:
 method: ehap
 strategy: Iterative
 damping: 0.3
 ignore: []
-keep_dense: 0
+keep_dense:
 shards: 1
 
 calibration: self

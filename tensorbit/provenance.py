@@ -3,8 +3,12 @@
 Their JSON is in users' files and in the digests of their results, so a field keeps its name and its form.
 """
 
+import math
+
 from tensorbit.number_formats import SOURCE_BITS
 from tensorbit.records import Record
+
+MOST_ATTEMPTS = 3  # at a KL floor: one plan, and two corrections
 
 
 class ListedFile(Record):
@@ -98,6 +102,44 @@ class DistillSettings(Record):
     seed: int
 
 
+class Attempt(Record):
+    """An earlier plan for the same KL floor."""
+
+    estimated_kl: float  # from the measurements alone
+    measured_kl: float  # on the held-out text
+
+
+class Goal(Record):
+    """What the plan must reach, and what it may choose for that. It has one of the first three."""
+
+    max_bytes: int | None = None
+    max_share: float | None = None  # of the source's size
+    max_kl: float | None = None
+    free_bits: bool
+    free_table_bits: bool
+    free_pattern: bool  # whether it chooses which layers are pruned
+    attempts: list[Attempt] = []
+
+    def most_bytes(self, source_bytes: int) -> int | None:
+        return self.max_bytes if self.max_share is None else int(self.max_share * source_bytes)
+
+    def correction(self) -> float:
+        """By how much the estimate was off, in the attempt that came nearest to the floor."""
+        if not self.attempts or not self.max_kl:
+            return 1.0
+        floor = self.max_kl
+        nearest = min(self.attempts, key=lambda attempt: abs(math.log(attempt.measured_kl / floor)))
+        return nearest.measured_kl / nearest.estimated_kl
+
+    def __str__(self) -> str:
+        """As a user writes it."""
+        if self.max_bytes:
+            return f"max_size={self.max_bytes / 1e6:g}MB"
+        if self.max_share:
+            return f"max_size={self.max_share:g}"
+        return f"{'bits' if self.free_bits else 'keep_dense'}=auto max_kl={self.max_kl:g}"
+
+
 class Compression(Record):
     """The settings that shaped a model's weights. One that had no effect is left out."""
 
@@ -113,6 +155,7 @@ class Compression(Record):
     shards: int | list[int] = 1  # a count, for an even split, or the first block of each
     calibration: WindowSettings | None = None
     distill: DistillSettings | None = None
+    goal: Goal | None = None  # which chooses the bits, or the layers to prune, in place of the settings above
 
 
 class Distillation(Record):

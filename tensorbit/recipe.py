@@ -2,10 +2,19 @@
 
 import itertools
 import re
-from collections.abc import Collection, Mapping
-from typing import Annotated, Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Annotated, Any, Final, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter, ValidationError, WithJsonSchema
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+    WithJsonSchema,
+    WrapValidator,
+)
 from pydantic.dataclasses import dataclass
 from pydantic.fields import FieldInfo
 
@@ -16,18 +25,21 @@ from tensorbit.errors import TensorbitError, suggest
 from tensorbit.models.tasks import ENCODERS
 from tensorbit.number_formats import BY_BITS, SOURCE_BITS
 from tensorbit.pattern import Pattern, parse_sparsity
-from tensorbit.provenance import Compression
+from tensorbit.provenance import Compression, Goal
+from tensorbit.sizes import Size, has_decimal_comma, parse_size
 
 METHODS = ("ehap", "magnitude")
+AUTO: Final = "auto"  # for the goal to choose
 SELF = "self"  # text that the model samples
 TEXTS = "calibration", "evaluation", "distill_text"
 TEXT_KEYS = ("model", "revision", *TEXTS, "text_column", "prompt", "probes", "results")
-SWEPT = ("sparsity", "strategy", "bits", "keep_dense")
+SWEPT = ("sparsity", "strategy", "bits", "keep_dense", "max_size")
 MOST_TOKENS = 1 << 30  # to distill on, since their windows are held in memory
 # How many samples each use takes by default.
 WINDOWS = {"calibration": 64, "evaluation": 16}  # or images
 DOCUMENTS = {"calibration": 512, "evaluation": 256}  # for an encoder
 WIDTHS = (SOURCE_BITS, *sorted(BY_BITS, reverse=True))
+PLAIN_TABLE_WIDTHS = (SOURCE_BITS, 8, 4)  # without a goal, a table of these is rounded to nearest
 TOKEN_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "b": 1 << 30}
 
 
@@ -67,6 +79,21 @@ def _bits(value: Any) -> int:
     return int(found[1])
 
 
+def _is_auto(value: Any) -> bool:
+    return str(value).strip().lower() == AUTO
+
+
+def _bits_or_auto(value: Any) -> int | str:
+    try:
+        return AUTO if _is_auto(value) else _bits(value)
+    except ValueError as error:
+        raise ValueError(f"{error} With a goal, give auto.") from None
+
+
+def _share_or_auto(value: Any, validate: Callable[[Any], float]) -> float | str:
+    return AUTO if _is_auto(value) else validate(value)
+
+
 def _tokens(value: Any) -> int:
     plain = re.sub(r"(?<=\d)[_,](?=\d{3})|\s", "", str(value).lower())
     if found := re.fullmatch(r"(\d*\.?\d+(?:e\+?\d)?)([kmb]?)", plain):
@@ -100,6 +127,15 @@ Name = Annotated[str, PlainValidator(_name), WithJsonSchema({"type": ["string", 
 Names = Annotated[tuple[Name, ...], BeforeValidator(_items), WithJsonSchema({"type": ["string", "array"]})]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_percent)]
 Bits = Annotated[int, PlainValidator(_bits), WithJsonSchema({"type": ["integer", "string"]})]
+BitsOrAuto = Annotated[
+    int | Literal["auto"], PlainValidator(_bits_or_auto), WithJsonSchema({"type": ["integer", "string"]})
+]
+DenseShare = Annotated[
+    _number(below=1),
+    WrapValidator(_share_or_auto),
+    WithJsonSchema({"type": ["number", "string"], "minimum": 0, "exclusiveMaximum": 1}),
+]
+FileSize = Annotated[Size, PlainValidator(parse_size), WithJsonSchema({"type": ["string", "number"]})]
 Tokens = Annotated[int, PlainValidator(_tokens), WithJsonSchema({"type": ["string", "number"]})]
 Samples = Annotated[_whole(1) | None, Field(description="a whole number of 1 or more")]
 Sparsity = Annotated[Pattern | None, PlainValidator(parse_sparsity), WithJsonSchema({"type": ["string", "integer"]})]
@@ -111,14 +147,15 @@ class Recipe:
 
     model: Name = "HuggingFaceTB/SmolLM2-135M"
     revision: Name = "main"
+    max_size: FileSize | None = None
     sparsity: Sparsity = Pattern(2, 4)
-    bits: Bits = SOURCE_BITS
+    bits: BitsOrAuto = SOURCE_BITS
     table_bits: Bits | None = None
     method: _choice(METHODS) = "ehap"
     strategy: _choice(STRATEGIES) = "Iterative"
     damping: _number() = 0.3
     ignore: Names = ()
-    keep_dense: _number(below=1) = 0.0
+    keep_dense: DenseShare = 0.0
     shards: _whole(1, 1024) = 1
     calibration: Name = SELF
     calibration_samples: Samples = None
@@ -141,31 +178,58 @@ class Recipe:
     results: Name = "results"
 
     @property
+    def goal(self) -> Goal | None:
+        """None if the settings leave nothing to choose."""
+        free_bits = self.bits == AUTO
+        free_pattern = self.keep_dense == AUTO and self.sparsity is not None
+        if not (free_bits or free_pattern or self.max_size):
+            return None
+        goal = Goal(free_bits=free_bits, free_table_bits=free_bits and not self.table_bits, free_pattern=free_pattern)
+        if self.max_size is None:
+            return goal.replace(max_kl=self.max_kl)
+        if self.max_size.byte_count:
+            return goal.replace(max_bytes=self.max_size.byte_count)
+        return goal.replace(max_share=self.max_size.share)
+
+    @property
     def approach(self) -> Strategy:
-        changes_layers = self.sparsity is not None or self.bits < SOURCE_BITS
+        changes_layers = self.sparsity is not None or self.bits != SOURCE_BITS
         return strategy_of(self.method, self.strategy) if changes_layers else MAGNITUDE
+
+    @property
+    def width(self) -> int:
+        """`bits`, where they are fixed."""
+        return SOURCE_BITS if self.bits == AUTO else self.bits
 
     @property
     def table_width(self) -> int:
         """`table_bits`, or its default."""
         if self.table_bits:
             return self.table_bits
-        return 8 if self.bits < SOURCE_BITS else SOURCE_BITS
+        return 8 if self.width < SOURCE_BITS else SOURCE_BITS
 
     @property
     def dense_share(self) -> float:
-        """`keep_dense`, where it has an effect."""
-        return self.keep_dense if self.sparsity else 0.0
+        """`keep_dense`, where it is a number and has an effect."""
+        return self.keep_dense if self.sparsity and self.keep_dense != AUTO else 0.0
+
+    @property
+    def needs_measurements(self) -> bool:
+        """A goal is planned from them, and a table is solved from them."""
+        solves_table = self.approach.calibrated and self.table_width not in PLAIN_TABLE_WIDTHS
+        return self.goal is not None or solves_table
 
     @property
     def needs_calibration(self) -> bool:
-        return self.approach.calibrated or self.dense_share > 0
+        return self.approach.calibrated or self.dense_share > 0 or self.needs_measurements
 
     @property
     def label(self) -> str:
         """Starts the name of its folder."""
         form = str(self.sparsity or "dense").replace(":", "of")
-        if self.bits < SOURCE_BITS:
+        if self.goal:
+            form = re.sub(r"\W+", "_", str(self.goal).rpartition(" ")[2])
+        elif self.width < SOURCE_BITS:
             form += f"_int{self.bits}"
         return f"{form}-{self.approach.name.lower()}"
 
@@ -181,8 +245,10 @@ class Recipe:
             keep_dense=self.dense_share,
             method=MAGNITUDE.name,
         )
-        if self.bits < SOURCE_BITS:
-            settings = settings.replace(bits=self.bits)
+        if self.goal:
+            settings = settings.replace(goal=self.goal)
+        if self.width < SOURCE_BITS:
+            settings = settings.replace(bits=self.width)
         if self.table_width < SOURCE_BITS:
             settings = settings.replace(table_bits=self.table_width)
         if self.approach.calibrated:
@@ -230,14 +296,26 @@ def parse_recipes(config: Mapping[Any, Any]) -> list[Recipe]:
     swept = {key: _swept_values(key, given[key]) for key in SWEPT if key in given}
     recipes = []
     for combination in itertools.product(*swept.values()):
-        recipes.append(_recipe(given | dict(zip(swept, combination, strict=True))))
+        recipes.append(_recipe(_with_open_choices(given | dict(zip(swept, combination, strict=True)))))
     _require_sense(recipes)
     distinct = {str(recipe.compression()): recipe for recipe in recipes}
     return list(distinct.values())
 
 
+def _with_open_choices(settings: dict[str, Any]) -> dict[str, Any]:
+    """A goal of size chooses whatever the user has not: the bits, and whether to prune."""
+    if "max_size" in settings:
+        settings = {"bits": AUTO, **settings}
+    wants_small = "max_size" in settings or _is_auto(settings.get("bits"))
+    if wants_small and "sparsity" not in settings:
+        settings = {"keep_dense": AUTO, **settings}
+    return settings
+
+
 def _swept_values(key: str, value: Any) -> list[Any]:
     if key == "keep_dense" and re.fullmatch(r"\s*0,[1-9]\d*\s*", str(value)):  # a decimal comma, and no sweep
+        return [value]
+    if key == "max_size" and has_decimal_comma(str(value)):
         return [value]
     values = _items(value)
     if not values:
@@ -247,10 +325,29 @@ def _swept_values(key: str, value: Any) -> list[Any]:
 
 def _require_sense(recipes: list[Recipe]) -> None:
     """Refuse settings that are each allowed, and do not go together."""
-    if not any(recipe.sparsity or min(recipe.bits, recipe.table_width) < SOURCE_BITS for recipe in recipes):
+    for recipe in recipes:
+        _require_goal(recipe)
+    if all(recipe.keep_dense == AUTO and not recipe.goal for recipe in recipes):
+        raise TensorbitError("keep_dense=auto chooses the layers to prune, and sparsity is none. Use bits=auto.")
+    if not any(recipe.sparsity or recipe.bits != SOURCE_BITS or recipe.table_width < SOURCE_BITS for recipe in recipes):
         raise TensorbitError("With `sparsity: none` and 16 bits there is nothing to do. Set `bits` to 8 or 4.")
     recipe = recipes[0]
     if recipe.min_kept and recipe.probes.lower() == NONE:
         raise TensorbitError("min_kept is measured on the probes, and `probes` is none. Leave one of them out.")
     if recipe.probes in (recipe.calibration, recipe.distill_text):
         raise TensorbitError("The probes must stay out of calibration and training. Give them a file of their own.")
+
+
+def _require_goal(recipe: Recipe) -> None:
+    if recipe.goal is None:
+        return
+    if recipe.max_size is None and not recipe.max_kl:
+        choice = "bits=auto" if recipe.bits == AUTO else "keep_dense=auto"
+        raise TensorbitError(
+            f"{choice} needs a goal. Add the most that it may lose, such as max_kl=0.05, "
+            "or a size, such as max_size=100MB."
+        )
+    if recipe.method == MAGNITUDE.name:
+        raise TensorbitError(
+            "A goal is planned from the calibration text, which method=magnitude ignores. Leave it out."
+        )

@@ -9,6 +9,7 @@ import yaml
 from tensorbit import TensorbitError
 from tensorbit.pattern import Pattern
 from tensorbit.recipe import Recipe, config_schema, parse_recipes
+from tensorbit.sizes import Size
 
 
 def parse(text):
@@ -31,6 +32,11 @@ def parse(text):
         ("{sparsity: None, bits: int4}", "bits", 4),
         ("bits: 4", "table_width", 8),
         ("{bits: 8-bit, table_bits: 16}", "table_width", 16),
+        *((f"max_size: {size}", "max_size", Size(1_500_000_000)) for size in ("1.5 GB", "1,5GB", "1500mb", "1.5G")),
+        ("max_size: 1500MiB", "max_size", Size(1500 << 20)),
+        *((f"max_size: {size}", "max_size", Size(share=0.3)) for size in ("0.3", "30%", "30 %", "0,3", ".3")),
+        ("{bits: AUTO, max_kl: 0.1}", "keep_dense", "auto"),
+        ("{bits: 4, max_kl: 0.1}", "goal", None),
         ("min_kept: 80%", "min_kept", 0.8),
         ("shards:", "shards", Recipe.shards),
     ],
@@ -54,7 +60,14 @@ def test_as_meant(text, key, value):
         ("damping: 0,3", "a point for decimals"),
         ("keep_dense: 1", "not including, 1"),
         ("keep_dense: 0,25", "keep_dense: '0,25' is not allowed"),
-        ("bits: 3", "Give 16, 8 or 4"),
+        ("bits: 7", "Give 16, 8, 6, 5, 4 or 3"),
+        ("max_size: 10", "has no unit, and as a share it is above 1. Give a size such as 100MB"),
+        *((f"max_size: {size}", "Give a size such as 100MB") for size in ("-1GB", "0", "small", "100 parsecs", "120%")),
+        ("max_size: 1,500MB", "decimal comma or a thousands separator"),
+        ("bits: auto", "bits=auto needs a goal"),
+        ("{keep_dense: auto, max_kl: 0}", "keep_dense=auto needs a goal"),
+        ("{keep_dense: auto, sparsity: none, bits: 4, max_kl: 0.1}", "Use bits=auto"),
+        ("{max_size: 1GB, method: magnitude}", "method=magnitude ignores"),
         ("sparsity: none", "nothing to do"),
         ("min_kept: 80", "a share from 0 to 1"),
         ("{min_kept: 0.5, probes: none}", "measured on the probes"),
@@ -74,6 +87,11 @@ def test_lists_sweep():
         "4:8 OneShot",
         "4:8 Iterative",
     ]
+
+
+def test_sizes_sweep():
+    for written in ("80MB,1.5GB", "[80MB, 1.5GB]"):
+        assert [str(recipe.goal) for recipe in parse(f"max_size: {written}")] == ["max_size=80MB", "max_size=1500MB"]
 
 
 def test_the_shipped_configs_and_their_manual():

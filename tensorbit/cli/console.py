@@ -11,7 +11,7 @@ from types import FrameType
 from snakemake_interface_logger_plugins.common import LogEvent
 
 from tensorbit.errors import DiskFull, TensorbitError, explained, say
-from tensorbit.evaluate.results import Headline
+from tensorbit.evaluate.results import Headline, Quality
 from tensorbit.pipeline import events
 from tensorbit.pipeline.events import State
 from tensorbit.pipeline.graph import Outcome
@@ -20,6 +20,10 @@ from tensorbit.progress import tolerate_any_locale
 
 SNAKEMAKE = logging.getLogger("snakemake.logging")
 AGAIN = "Run the same command to go on: finished work is kept."
+
+
+class PlanAgain(BaseException):
+    """The same command must run again, for a corrected plan. Snakemake lets this pass."""
 
 
 def only_errors(record: logging.LogRecord) -> bool:
@@ -70,6 +74,7 @@ class Console(logging.Filter):
             raise
         finally:
             self.running = False
+        self._plan_again_if_needed()
         self._summarise()
         self._enforce_gates()
 
@@ -124,6 +129,17 @@ class Console(logging.Filter):
         except TensorbitError as error:
             return isinstance(error, DiskFull)
         return False
+
+    def _plan_again_if_needed(self) -> None:
+        session = self.session
+        superseded = [outcome for outcome in session.superseded() if outcome.quality in session.finished]
+        for outcome in superseded:
+            kl = Quality.read(session.results.fetch(f"{outcome.quality}/quality.json")).kl_divergence
+            say(f"The KL divergence came out at {kl:.3g}, for max_kl={session.recipe.max_kl:g}. Correcting the plan.")
+        if superseded and session.forced:
+            raise TensorbitError("Run the command again without forcing any job, to follow the corrected plan.")
+        if superseded:
+            raise PlanAgain
 
     def _read(self, folder: str, name: str) -> str:
         return self.session.results.fetch(f"{folder}/{name}").read_text("utf-8")

@@ -13,13 +13,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensorbit.cli.console import Console
+from tensorbit.cli.console import Console, PlanAgain
 from tensorbit.errors import TensorbitError, explained, say
 from tensorbit.pipeline.builder import KEY_LENGTH
 from tensorbit.pipeline.graph import Job
 from tensorbit.pipeline.session import Session
 from tensorbit.progress import printable
 from tensorbit.recipe import TEXT_KEYS, Recipe
+
+OUR_COMMAND = "tensorbit run"  # in sys.argv, where Snakemake runs under it
 
 
 @contextmanager
@@ -89,6 +91,10 @@ class _Hooks:
                     return original(**options)
                 finally:
                     self._finish()
+        except PlanAgain:
+            if sys.argv[0] == OUR_COMMAND:
+                raise
+            os.execv(sys.executable, sys.orig_argv)  # plain Snakemake builds one graph in a process
         finally:
             if self.session.lock:
                 self.session.lock.release()

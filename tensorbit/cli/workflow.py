@@ -2,8 +2,9 @@
 
 import io
 import os
+import re
 import sys
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from pathlib import Path
 
 import yaml
@@ -11,13 +12,15 @@ import yaml
 import tensorbit
 from tensorbit.artifacts import digest, user_cache, write_bytes
 from tensorbit.cli.common import Parser
-from tensorbit.cli.console import SNAKEMAKE, only_errors
+from tensorbit.cli.console import SNAKEMAKE, PlanAgain, only_errors
+from tensorbit.cli.hooks import OUR_COMMAND
 from tensorbit.data.decoding import open_text
 from tensorbit.errors import TensorbitError
 from tensorbit.machine import available_cores
 from tensorbit.pipeline.clean import clean as free_intermediates
 from tensorbit.progress import size
 from tensorbit.recipe import Recipe
+from tensorbit.sizes import UNIT
 from tensorbit.storage import open_results
 
 PROFILE_FLAGS = ("--profile", "--workflow-profile")
@@ -69,9 +72,12 @@ def _readable_config(path: Path) -> Path:
 
 def _snakemake_arguments(arguments: list[str]) -> list[str]:
     """The user's, after our Snakefile, profile and cores."""
-    resolved = []
+    resolved: list[str] = []
     flag = ""
     for word in arguments:
+        if resolved and resolved[-1].startswith("max_size=") and re.fullmatch(UNIT, word, re.IGNORECASE):
+            resolved[-1] += word  # the shell has split max_size=1.5 GB
+            continue
         if not word.startswith("-"):
             resolved.append(_resolve(word, flag))
             continue
@@ -86,11 +92,17 @@ def _snakemake_arguments(arguments: list[str]) -> list[str]:
 
 
 def run(arguments: list[str]) -> int:
+    while True:
+        with suppress(PlanAgain):
+            return _run_snakemake(arguments)
+
+
+def _run_snakemake(arguments: list[str]) -> int:
     from snakemake import cli
     from snakemake.exceptions import CliException, WorkflowError
     from snakemake_interface_common.exceptions import ApiError
 
-    sys.argv = ["snakemake", *_snakemake_arguments(arguments)]
+    sys.argv = [OUR_COMMAND, *_snakemake_arguments(arguments)]
     SNAKEMAKE.addFilter(only_errors)
     _lend_a_cache()
     complaints = io.StringIO()

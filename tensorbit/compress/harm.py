@@ -1,6 +1,7 @@
-"""Measure what pruning each layer of a block would cost, for `keep_dense`."""
+"""What changing a layer costs: the second-order rise in loss, from a trial and the gradients at its output."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,15 +16,42 @@ from tensorbit.models.streaming import Streamer
 from tensorbit.pattern import Pattern
 
 
+def pruned_on_trial(weight: Tensor, gram: Tensor | None, damping: float, pattern: Pattern) -> Tensor:
+    """By one OBS sweep, or by magnitude without the statistics of the inputs."""
+    if gram is None:
+        return kernels.select(weight, pattern)
+    return solvers.obs_sweep(solvers.pose(weight, gram, None, damping), pattern).weights
+
+
+def harm_of_changes(
+    streamer: Streamer,
+    block: int,
+    states: Tensor,
+    gradients: Tensor,
+    trials: Sequence[Mapping[Layer, Tensor]],
+    advance: bool = False,
+) -> list[dict[str, float]]:
+    """For each trial's changes of weights: the sum over tokens of (gradient . change in output)^2 / 2.
+
+    It is listed under each layer's first tensor. `advance` takes the states through the block on the way.
+    """
+    harms: list[dict[str, float]] = [defaultdict(float) for _ in trials]
+
+    def add_harm(layer: Layer, inputs: Tensor, gradient: Tensor) -> None:
+        for harm, changes in zip(harms, trials, strict=True):
+            if layer in changes:
+                by_token = (linear(inputs, changes[layer]) * gradient).sum(1)
+                harm[layer.sources[0]] += by_token.square().sum().item() / 2
+
+    visit_gradients(streamer, block, states, gradients, add_harm, advance)
+    return harms
+
+
 @torch.no_grad()
-def measure_harm(
+def pruning_harm(
     streamer: Streamer, block: int, states: Tensor, gradients: Tensor, pattern: Pattern, damping: float | None
 ) -> dict[str, float]:
-    """The second-order rise in loss: the sum over tokens of (gradient . change in output)^2 / 2.
-
-    Each layer is pruned alone on trial: by one OBS sweep, or by magnitude when `damping` is None.
-    The result is listed under each layer's first tensor.
-    """
+    """Of each layer alone, for `keep_dense`. If `damping` is None, the trial is by magnitude."""
     network = streamer.network
     stream = BlockPass(streamer, block, states, remember=False)
     layers = [layer for layer in stream.products if layer.shape[1] % pattern.m == 0]
@@ -31,24 +59,12 @@ def measure_harm(
     if damping is not None:
         for window in gradient_windows(streamer):
             stream.visit(slice(window, window + 1), layers, lambda layer, inputs: moments[layer].add(inputs))
-
     changes = {}
     for layer in layers:
         weight = network.matrix(layer).float()
         seen = moments.pop(layer)
-        if damping is None or not seen.tokens:
-            trial = kernels.select(weight, pattern)
-        else:
-            trial = solvers.obs_sweep(solvers.pose(weight, seen.gram(), None, damping), pattern).weights
+        trial = pruned_on_trial(weight, seen.gram() if seen.tokens else None, damping or 0.0, pattern)
         changes[layer] = (trial - weight).to(network.precision)
         layer.product = stream.products[layer]
-
-    harm: dict[str, float] = defaultdict(float)
-
-    def add_harm(layer: Layer, inputs: Tensor, gradient: Tensor) -> None:
-        if layer in changes:
-            by_token = (linear(inputs, changes[layer]) * gradient).sum(1)
-            harm[layer.sources[0]] += by_token.square().sum().item() / 2
-
-    visit_gradients(streamer, block, states, gradients, add_harm)
+    (harm,) = harm_of_changes(streamer, block, states, gradients, [changes])
     return harm

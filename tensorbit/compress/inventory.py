@@ -18,6 +18,7 @@ def take_inventory(network: Network) -> Inventory:
         parameters=list(network.sources),
         matrices=[_matrix(layers) for layers in by_tensors.values()],
         tables=_tables(network),
+        ties=network.ties,
     )
 
 

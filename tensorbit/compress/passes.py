@@ -160,8 +160,8 @@ class BlockPass:
             assert seen.inputs is not None and seen.output is not None
             seen.output.copy_(self.products[step.layers[0]](seen.inputs))
 
-    def visit(self, batch: slice, layers: list[Layer], visitor: Callable[[Layer, Tensor], None]) -> None:
-        """Run the whole block, and show `visitor` the inputs that reach the given layers."""
+    def visit(self, batch: slice, layers: list[Layer], visitor: Callable[[Layer, Tensor], None]) -> Tensor:
+        """The block's output. On the way, `visitor` is shown the inputs that reach the given layers."""
 
         def tap(layer: Layer) -> Product:
             def product(inputs: Tensor) -> Tensor:
@@ -170,7 +170,7 @@ class BlockPass:
 
             return product
 
-        self.run(batch, {layer: tap(layer) for layer in layers})
+        return self.run(batch, {layer: tap(layer) for layer in layers})
 
     def advance(self) -> None:
         """Take all the states through the block, in place."""

@@ -52,7 +52,13 @@ class _Objective:
 
 
 def quantize(
-    weights: Tensor, mask: Tensor, hessian: Tensor, input_sizes: Tensor, factors: Tensor, number_format: NumberFormat
+    weights: Tensor,
+    mask: Tensor,
+    hessian: Tensor,
+    input_sizes: Tensor,
+    factors: Tensor,
+    number_format: NumberFormat,
+    refits: int = REFITS,
 ) -> Quantized:
     """Minimise tr(E hessian E'), E = (quantized - weights) * input_sizes, over the weights that `mask` keeps.
 
@@ -75,7 +81,7 @@ def quantize(
     )
     del target
     levels, scales = _round_in_turn(objective)
-    for _ in range(REFITS):
+    for _ in range(refits):
         levels = _refit_levels(objective, levels, scales)
         scales = _refit_scales(objective, levels, scales)
     levels = levels.to(torch.int8)[:, columns.argsort()[: len(factors)]]

@@ -7,6 +7,7 @@ forward one. From it, a block can later find the gradients at its own layers, wi
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,21 +31,34 @@ def gradient_windows(streamer: Streamer) -> list[int]:
     return spread(range(len(streamer.inputs)), max(1, GRADIENT_TOKENS // streamer.shape[0]))
 
 
-def loss_gradient(streamer: Streamer, final: Tensor, seed: int) -> Tensor:
-    """The gradient of the loss at the last block's output."""
+def loss_gradient(streamer: Streamer, final: Tensor, seed: int, text_labels: bool = True) -> Tensor:
+    """The gradient of the loss at the last block's output.
+
+    The model's own samples are the labels. With `text_labels`, a language model takes the text's next tokens.
+    """
+    modality = streamer.network.modality
     random = torch.Generator().manual_seed(seed)
     gradient = torch.empty_like(final)
     with streamer.network.loaded(OUTSIDE), torch.enable_grad():
         for index, window in enumerate(streamer.inputs):
             hidden = final[index].clone().requires_grad_()
-            loss = streamer.network.modality.sampled_loss(streamer.logits(index, hidden), window, random)
+            rows = streamer.logits(index, hidden)
+            if text_labels and modality.causal:
+                loss = functional.cross_entropy(rows[:-1], window[1:].to(rows.device), reduction="sum")
+            else:
+                loss = modality.sampled_loss(rows, random)
             gradient[index] = torch.autograd.grad(loss, hidden)[0]
     return gradient
 
 
+class Backward(NamedTuple):
+    gradient: Tensor  # at the block's input
+    output: Tensor
+
+
 def backward(
     streamer: Streamer, block: int, window: int, hidden: Tensor, gradient: Tensor, visitor: Visitor | None = None
-) -> Tensor:
+) -> Backward:
     """Take one window's gradient from a loaded block's output to its input."""
     device = streamer.network.device
     products = {layer: layer.product for layer in streamer.network.layers(block) if layer.product}
@@ -70,12 +84,17 @@ def backward(
     if visitor:
         for (layer, inputs), at_output in zip(calls, at_outputs, strict=True):
             visitor(layer, inputs, at_output)
-    return at_start[0]
+    return Backward(at_start[0], end[0].detach())
 
 
-def visit_gradients(streamer: Streamer, block: int, states: Tensor, gradients: Tensor, visitor: Visitor) -> None:
+def visit_gradients(
+    streamer: Streamer, block: int, states: Tensor, gradients: Tensor, visitor: Visitor, advance: bool = False
+) -> None:
+    """`advance` also takes the states of those windows through the block."""
     for window, gradient in zip(gradient_windows(streamer), gradients, strict=True):
-        backward(streamer, block, window, states[window], gradient, visitor)
+        output = backward(streamer, block, window, states[window], gradient, visitor).output
+        if advance:
+            states[window] = output
 
 
 @dataclass

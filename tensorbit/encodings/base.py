@@ -20,6 +20,11 @@ class Layout(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
 
+    @property
+    def length(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
 
 @dataclass(frozen=True)
 class Encoded(ABC):
@@ -47,7 +52,7 @@ class Encoded(ABC):
     @classmethod
     def stored_bytes(cls, entry: Entry) -> int:
         """The size of the blobs, without a container's padding."""
-        return sum(math.prod(blob.shape) * np.dtype(blob.dtype).itemsize for blob in cls.layout(entry).values())
+        return sum(blob.length for blob in cls.layout(entry).values())
 
     @abstractmethod
     def decode(self) -> Array:

@@ -39,7 +39,13 @@ class _Sums:
 
 def divergence(dense: Streamer, dense_final: Tensor, compressed: Streamer, labels: Sequence[int] = ()) -> Quality:
     """Run the compressed model and compare it. `dense_final` is the output of the dense model's last block."""
-    compressed_final = compressed.through("evaluate")
+    return compare_finals(dense, dense_final, compressed, compressed.through("evaluate"), labels)
+
+
+def compare_finals(
+    dense: Streamer, dense_final: Tensor, compressed: Streamer, compressed_final: Tensor, labels: Sequence[int] = ()
+) -> Quality:
+    """Compare two models from the outputs of their last blocks."""
     modality = dense.network.modality
     samples = range(len(compressed_final))
     with dense.network.loaded(OUTSIDE), compressed.network.loaded(OUTSIDE):

@@ -18,6 +18,32 @@ from tensorbit.formats.store import Store
 from tensorbit.pattern import Array
 
 
+def _index_entry(entry: Entry, blobs: dict[str, Blob]) -> dict[str, object]:
+    encoding = encoding_of(entry)
+    return {"encoding": encoding.name, "dtype": entry.dtype, "shape": entry.shape, **encoding.fields(entry), **blobs}
+
+
+def _blob_of(length: int) -> Blob:
+    """It stands for any blob of that length in the index of a file below a terabyte."""
+    return Blob(10**12 - 1, length, "0" * 64)
+
+
+def _padded_bytes(length: int) -> int:
+    return length + -length % ALIGNMENT
+
+
+def tensor_bytes(name: str, entry: Entry) -> int:
+    """At most what a tensor adds to a container: its blobs, their padding, and its entry in the index."""
+    lengths = {part: blob.length for part, blob in encoding_of(entry).layout(entry).items()}
+    listed = _index_entry(entry, {part: _blob_of(length) for part, length in lengths.items()})
+    return sum(map(_padded_bytes, lengths.values())) + len(json.dumps({name: listed}, separators=(",", ":")))
+
+
+def file_bytes(name: str, length: int) -> int:
+    """Likewise, for a file that it carries."""
+    return _padded_bytes(length) + len(json.dumps({name: _blob_of(length)}))
+
+
 class Writer:
     """Appends blobs to an open container, and hashes each on another thread meanwhile. See `write_container`."""
 
@@ -41,9 +67,7 @@ class Writer:
         return Blob(offset, len(data), checksum.hexdigest())
 
     def _add_to_index(self, name: str, entry: Entry, blobs: dict[str, Blob]) -> None:
-        encoding = encoding_of(entry)
-        spec = {"encoding": encoding.name, "dtype": entry.dtype, "shape": entry.shape}
-        self._tensors[name] = {**spec, **encoding.fields(entry), **blobs}
+        self._tensors[name] = _index_entry(entry, blobs)
 
     def add(self, name: str, tensor: Encoded) -> None:
         self._add_to_index(name, tensor.entry, {part: self._write(blob) for part, blob in tensor.blobs.items()})

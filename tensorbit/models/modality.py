@@ -50,7 +50,7 @@ class Modality:
         """Return how far one model's rows are from another's, summed."""
         return kl_divergence(rows, target)
 
-    def sampled_loss(self, rows: Tensor, sample: Tensor, random: torch.Generator) -> Tensor:
+    def sampled_loss(self, rows: Tensor, random: torch.Generator) -> Tensor:
         """Return a loss whose squared gradient stands for the curvature of `distance`. The model gives the labels."""
         labels = torch.multinomial(rows.detach().softmax(-1).cpu(), 1, generator=random)[:, 0]
         return functional.cross_entropy(rows, labels.to(rows.device), reduction="sum")
@@ -66,9 +66,6 @@ class Language(Modality):
 
     def rows(self, output: Any, samples: Tensor) -> Tensor:
         return output.logits.flatten(0, 1)
-
-    def sampled_loss(self, rows: Tensor, sample: Tensor, random: torch.Generator) -> Tensor:
-        return functional.cross_entropy(rows[:-1], sample[1:].to(rows.device), reduction="sum")
 
 
 @dataclass(frozen=True)
@@ -109,7 +106,7 @@ class Scores(Sequences):
     def distance(self, rows: Tensor, target: Tensor) -> Tensor:
         return functional.smooth_l1_loss(rows.float(), target.float(), reduction="sum") / 10  # scores span about 10
 
-    def sampled_loss(self, rows: Tensor, sample: Tensor, random: torch.Generator) -> Tensor:
+    def sampled_loss(self, rows: Tensor, random: torch.Generator) -> Tensor:
         signs = torch.randn(rows.shape, generator=random).sign()
         return (rows * signs.to(rows.device)).sum()
 
@@ -126,8 +123,8 @@ class Embeddings(Scores):
     def distance(self, rows: Tensor, target: Tensor) -> Tensor:
         return (1 - functional.cosine_similarity(rows.float(), target.float())).sum()
 
-    def sampled_loss(self, rows: Tensor, sample: Tensor, random: torch.Generator) -> Tensor:
-        return super().sampled_loss(functional.normalize(rows), sample, random)
+    def sampled_loss(self, rows: Tensor, random: torch.Generator) -> Tensor:
+        return super().sampled_loss(functional.normalize(rows), random)
 
 
 def modality_of(store: Store, model: Any) -> Modality:

@@ -48,7 +48,7 @@ class Network:
         self._require_every_block()
         if device.type != "cpu":
             self.replace_attention(WIDE if precision == torch.float32 else NARROW)
-        self._tied = self._find_tied()
+        self.ties = dict(self._find_tied())  # each stored copy, with the tensor that it is tied to
 
         parts = range(OUTSIDE, len(self.blocks))
         in_tower = tuple(f"{tower}." for tower in self.towers)
@@ -205,7 +205,7 @@ class Network:
         """Return the stored tensors that only repeat the one that they are tied to."""
         return [
             copy
-            for copy, original in self._tied
+            for copy, original in self.ties.items()
             if np.array_equal(bits(self.store.read(copy)), bits(self.store.read(original)))
         ]
 

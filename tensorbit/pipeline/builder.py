@@ -12,6 +12,7 @@ from tensorbit.pipeline.costs import Cost, Workload
 from tensorbit.pipeline.graph import PLAN_ROLE, Job
 from tensorbit.pipeline.inputs import SourceModel
 from tensorbit.pipeline.texts import Text
+from tensorbit.provenance import Attempt
 from tensorbit.recipe import Recipe
 from tensorbit.records import Record
 
@@ -50,6 +51,7 @@ class Builder:
     probes: list[Probe]
     shards: int | list[int]  # a count, for an even split, or the first block of each
     jobs: dict[str, Job]
+    attempts: tuple[Attempt, ...] = ()  # earlier plans for the recipe's KL floor
 
     @property
     def model_folder(self) -> str:

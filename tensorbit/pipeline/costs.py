@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tensorbit.compress.distill import schedule
-from tensorbit.compress.strategies import GRADIENT_TOKENS, strategy_of
+from tensorbit.compress.strategies import GRADIENT_TOKENS, TRIAL_SHARE, strategy_of
 from tensorbit.number_formats import SOURCE_BITS
 from tensorbit.pattern import parse_sparsity
 from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job
@@ -79,6 +79,11 @@ class Workload:
     def packed(self, job: Job) -> float:
         """At most the size of that recipe's model.tbm."""
         recipe = self.compression(job)
+        if recipe.goal and (most_bytes := recipe.goal.most_bytes(self.weights)):
+            return min(most_bytes, self.weights)
+        if recipe.goal:
+            widest = 8 if recipe.goal.free_bits else recipe.bits
+            return self.weights * (widest / SOURCE_BITS + 1 / 64)
         share = recipe.bits / SOURCE_BITS
         pattern = parse_sparsity(recipe.sparsity)
         if recipe.bits < SOURCE_BITS:
@@ -117,12 +122,18 @@ def calibrate(job: Job, work: Workload) -> Cost:
 
 
 def gradients(job: Job, work: Workload) -> Cost:
-    disk = 4 * min(work.calibration_tokens, GRADIENT_TOKENS) * work.hidden_width * work.blocks
+    share = 1 / TRIAL_SHARE if job.settings.get("for_trials") else 1
+    disk = 4 * min(share * work.calibration_tokens, GRADIENT_TOKENS) * work.hidden_width * work.blocks
     return replace(stream(job, work, passes=4), disk=disk)
 
 
 def rank(job: Job, work: Workload) -> Cost:
     return stream(job, work, passes=3)
+
+
+def measure(job: Job, work: Workload) -> Cost:
+    cost = stream(job, work, passes=3)
+    return replace(cost, memory=cost.memory + 4 * work.tables, disk=work.stream)
 
 
 def prune(job: Job, work: Workload) -> Cost:

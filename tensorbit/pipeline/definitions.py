@@ -4,6 +4,7 @@ Such a function first calls those of the jobs that it needs, so `build_graph` on
 Settings and the roles in `needs` are in the digests that name users' folders, so they keep their spelling.
 """
 
+from collections.abc import Callable
 from functools import cache
 
 from tensorbit.artifacts import digest
@@ -31,9 +32,10 @@ class CheckSettings(Record):
     ignore: list[str]
     texts: list[TextRequest]
     device: str
+    size_goal: Compression | None = None
 
 
-CHECK = Stage("check", "check", "check the model and the settings", CheckSettings, costs.light, version=4)
+CHECK = Stage("check", "check", "check the model and the settings", CheckSettings, costs.light, version=5)
 
 
 def check(build: Builder, recipe: Recipe) -> str:
@@ -45,6 +47,8 @@ def check(build: Builder, recipe: Recipe) -> str:
         texts=[text.request for text in build.texts.values()],
         device=recipe.device,
     )
+    if recipe.max_size:
+        settings = settings.replace(size_goal=compression)
     return build.add(CHECK, settings)
 
 
@@ -114,13 +118,16 @@ def calibrate(build: Builder) -> str:
 
 class GradientSettings(Record):
     seed: int
+    for_trials: bool = False  # only on the windows that judge a trial, and with labels that the model samples
 
 
 GRADIENTS = Stage("gradients", "calibrate", "find the gradients", GradientSettings, costs.gradients, freed=Freed.ALWAYS)
 
 
-def gradients(build: Builder) -> str:
+def gradients(build: Builder, for_trials: bool = False) -> str:
     settings = GradientSettings(seed=build.recipe.seed)
+    if for_trials:
+        settings = settings.replace(for_trials=True)
     return build.add(GRADIENTS, settings, source_and_text(build, CALIBRATION), after=checks(build))
 
 
@@ -140,6 +147,31 @@ def rank(build: Builder) -> str:
     return build.add(RANK, settings, needs, after=checks(build))
 
 
+class MeasureSettings(Record):
+    sparsity: str
+
+
+MEASURE = Stage("measure", "measure", "measure what each layer can spare", MeasureSettings, costs.measure)
+
+
+def measure(build: Builder) -> str:
+    """It tries pruning even for a recipe that has none, so that the next goal finds all that it needs."""
+    settings = MeasureSettings(sparsity=str(build.recipe.sparsity or Recipe.sparsity))
+    needs = source_and_text(build, CALIBRATION) | {"gradients": gradients(build, for_trials=True)}
+    return build.add(MEASURE, settings, needs, after=checks(build))
+
+
+@cache
+def findings(build: Builder) -> dict[str, str]:
+    """The jobs that the recipe's plan is made from."""
+    needs = {}
+    if build.recipe.needs_measurements:
+        needs["measurements"] = measure(build)
+    if build.recipe.dense_share and not build.recipe.goal:
+        needs["ranking"] = rank(build)
+    return needs
+
+
 @cache
 def compression(build: Builder) -> Compression:
     """All the settings that shape the recipe's weights."""
@@ -149,6 +181,8 @@ def compression(build: Builder) -> Compression:
         settings = settings.replace(calibration=WindowSettings.model_validate(request.as_json()))
     if build.recipe.approach.calibrated:
         settings = settings.replace(shards=build.shards)
+    if settings.goal and build.attempts:
+        settings = settings.replace(goal=settings.goal.replace(attempts=list(build.attempts)))
     return settings
 
 
@@ -160,11 +194,9 @@ def evidence(build: Builder) -> dict[str, str]:
         needs["windows"] = windows(build, CALIBRATION)
     if build.recipe.approach.calibrated:
         needs["states"] = calibrate(build)
-    if build.recipe.approach.gradients or build.recipe.dense_share:
+    if build.recipe.approach.gradients or "ranking" in findings(build):
         needs["gradients"] = gradients(build)
-    if build.recipe.dense_share:
-        needs["ranking"] = rank(build)
-    return needs
+    return needs | findings(build)
 
 
 @cache
@@ -183,9 +215,8 @@ PLAN = Stage("plan", "plan", "plan what each tensor becomes", Compression, costs
 @cache
 def plan(build: Builder) -> dict[str, str]:
     """As an entry of other jobs' needs."""
-    needs = {"ranking": rank(build)} if build.recipe.dense_share else {}
     after = {"check": check(build, build.recipe)}
-    return {PLAN_ROLE: build.add(PLAN, compression(build), needs, after=after, parent=recipe_folder(build))}
+    return {PLAN_ROLE: build.add(PLAN, compression(build), findings(build), after=after, parent=recipe_folder(build))}
 
 
 class ShardSettings(Record):
@@ -314,14 +345,19 @@ def report(build: Builder) -> str:
 
 _ALL: tuple[Stage, ...] = (
     *(CHECK, DATASET, DOWNLOAD, WINDOWS),
-    *(CALIBRATE, GRADIENTS, RANK, PLAN, PRUNE, VERIFY, MERGE, DISTILL, VERIFY_DISTILLED),
+    *(CALIBRATE, GRADIENTS, RANK, MEASURE, PLAN, PRUNE, VERIFY, MERGE, DISTILL, VERIFY_DISTILLED),
     *(SMOKE, BASELINE, EVALUATE, ANSWER, REPORT, COMPARE),
 )
 STAGES = {stage.name: stage for stage in _ALL}
 
 
-def build_graph(recipes: list[Recipe], inputs: Inputs, starts: list[int] | None = None) -> Graph:
-    """`starts` gives the first block of each shard, in place of an even split."""
+def build_graph(
+    recipes: list[Recipe],
+    inputs: Inputs,
+    starts: list[int] | None = None,
+    current_attempt: Callable[[Builder], Builder] | None = None,
+) -> Graph:
+    """`starts` gives the first block of each shard, in place of an even split. attempts.py has `current_attempt`."""
     probes = load_probes(recipes[0].probes)
     model = inputs.model(recipes[0].model, recipes[0].revision)
     texts = choose_texts(recipes, inputs, model)
@@ -329,8 +365,12 @@ def build_graph(recipes: list[Recipe], inputs: Inputs, starts: list[int] | None 
     outcomes = []
     for recipe in recipes:
         build = Builder(recipe, recipes, model, texts, probes, starts or recipe.shards, jobs)
+        if current_attempt:
+            build = current_attempt(build)
         folder = report(build)
-        outcomes.append(Outcome(model=final_model(build)["model"], one_shot=merge(build), report=folder))
+        outcomes.append(
+            Outcome(model=final_model(build)["model"], one_shot=merge(build), quality=evaluate(build), report=folder)
+        )
     comparison = None
     if len(recipes) > 1:
         reports = {f"report {index}": outcome.report for index, outcome in enumerate(outcomes)}

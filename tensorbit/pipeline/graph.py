@@ -28,6 +28,7 @@ class Outcome(Record):
 
     model: str  # has the model.tbm that ships
     one_shot: str  # has that before any distillation
+    quality: str  # has quality.json
     report: str
 
 

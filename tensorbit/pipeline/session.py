@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ from filelock import BaseFileLock
 from tensorbit.artifacts import link, try_lock
 from tensorbit.errors import TensorbitError, say
 from tensorbit.pipeline import events, integrity, resources
+from tensorbit.pipeline.attempts import current_attempt
 from tensorbit.pipeline.builder import KEY_LENGTH
 from tensorbit.pipeline.costs import Workload
 from tensorbit.pipeline.definitions import DOWNLOAD, build_graph
-from tensorbit.pipeline.graph import Graph, Job
+from tensorbit.pipeline.graph import Graph, Job, Outcome
 from tensorbit.pipeline.inputs import Inputs
 from tensorbit.pipeline.request import JobRequest, RuleRequest
 from tensorbit.recipe import parse_recipes
@@ -76,7 +77,17 @@ class Session:
 
     @cached_property
     def graph(self) -> Graph:
-        return build_graph(self.recipes, self.inputs)
+        return self._graph_now()
+
+    def _graph_now(self) -> Graph:
+        return build_graph(self.recipes, self.inputs, current_attempt=partial(current_attempt, self.results))
+
+    def superseded(self) -> list[Outcome]:
+        """After a run: the outcomes whose measured KL divergence calls for another plan."""
+        if not any(recipe.goal and recipe.goal.max_kl for recipe in self.recipes):
+            return []
+        outcomes = zip(self.graph.outcomes, self._graph_now().outcomes, strict=True)
+        return [before for before, now in outcomes if before != now]
 
     @cached_property
     def cluster(self) -> bool:

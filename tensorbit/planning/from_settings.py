@@ -16,12 +16,7 @@ from tensorbit.provenance import Compression
 def plan_from_settings(inventory: Inventory, recipe: Compression, harm: Mapping[str, float]) -> Plan:
     """`harm` is what pruning each matrix costs. Only `keep_dense` needs it."""
     pattern = parse_sparsity(recipe.sparsity)
-    reasons = unprunable(inventory, pattern, recipe.ignore)
-    if recipe.keep_dense:
-        prunable = [matrix for matrix in inventory.matrices if matrix.key not in reasons]
-        for matrix in _most_harmed(prunable, harm, recipe.keep_dense):
-            reasons |= dict.fromkeys(matrix.tensors, "keep_dense: among the most harmed")
-
+    reasons = dense_reasons(inventory, recipe, harm)
     forms = dict.fromkeys(inventory.tensors, Form())
     for matrix in inventory.matrices:
         own_pattern = None if matrix.key in reasons else pattern
@@ -31,6 +26,15 @@ def plan_from_settings(inventory: Inventory, recipe: Compression, harm: Mapping[
         if can_round(inventory, [table]):
             forms[table] = Form(None, BY_BITS.get(recipe.table_bits))
     return Plan(tensors=forms, tables=inventory.tables, dense_reasons=reasons)
+
+
+def dense_reasons(inventory: Inventory, recipe: Compression, harm: Mapping[str, float]) -> dict[str, str]:
+    """The tensors of the matrices that the settings leave unpruned, each with the reason."""
+    reasons = unprunable(inventory, parse_sparsity(recipe.sparsity), recipe.ignore)
+    prunable = [matrix for matrix in inventory.matrices if matrix.key not in reasons]
+    for matrix in _most_harmed(prunable, harm, recipe.keep_dense):
+        reasons |= dict.fromkeys(matrix.tensors, "keep_dense: among the most harmed")
+    return reasons
 
 
 def can_round(inventory: Inventory, tensors: Sequence[str]) -> bool:

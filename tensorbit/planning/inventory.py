@@ -37,3 +37,11 @@ class Inventory(Record):
     parameters: list[str]  # all of transformers' names
     matrices: list[Matrix]
     tables: list[str]  # the tensors of a text model's embedding and head
+    ties: dict[str, str]  # tensors that the config ties to another, each with that one
+    source_bytes: int = 0  # of the safetensors files
+    carried_bytes: int = 0  # of all that a container holds besides tensors and settings
+
+    def sharing_weights(self, name: str) -> list[str]:
+        """The tensor, and all that are tied with it."""
+        original = self.ties.get(name, name)
+        return [original, *(copy for copy, its_original in self.ties.items() if its_original == original)]

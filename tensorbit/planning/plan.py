@@ -50,12 +50,22 @@ class Form:
         return f"{self.pattern or 'dense'} at {self.bits} bits"
 
 
+class Prediction(Record):
+    """What a plan for a goal is expected to give."""
+
+    size: int  # of model.tbm, at most
+    kl: float
+    correction: float  # the factor in `kl` that earlier attempts have taught
+    can_lose_more: bool  # whether a smaller or a sparser plan exists
+
+
 class Plan(Record):
     """plan.json"""
 
     tensors: dict[str, Form]  # every tensor of the source
     tables: list[str]  # those of them that are a text model's embedding and head
     dense_reasons: dict[str, str]  # for each tensor of a block's layers that the recipe's pattern passes over, why
+    prediction: Prediction | None = None
 
     @property
     def digest(self) -> str:

@@ -94,6 +94,8 @@ def recipe_settings(provenance: Provenance) -> list[Setting]:
     source = provenance.source
     recipe = provenance.recipe
     settings: dict[str, object] = {"model": source.name, "revision": source.revision or "a local folder"}
+    if recipe.goal:
+        settings["goal"] = str(recipe.goal)
     if windows := recipe.calibration:
         settings["calibration"] = windows.text.address or windows.text.name or "self"
         settings["calibration_samples"] = windows.count
@@ -106,7 +108,7 @@ def recipe_settings(provenance: Provenance) -> list[Setting]:
         settings["distill_devices"] = recipe.distill.devices
     if provenance.distillation:
         settings["distill_text"] = provenance.distillation.text.name
-    for name in sorted(recipe.model_fields_set - {"calibration", "distill"}):
+    for name in sorted(recipe.model_fields_set - {"calibration", "distill", "goal"}):
         settings[name] = getattr(recipe, name)
     settings["tensorbit"] = provenance.tensorbit
     return [Setting(name, value if isinstance(value, str) else json.dumps(value)) for name, value in settings.items()]

@@ -3,9 +3,10 @@
 import torch
 
 from tensorbit.artifacts import write_json
-from tensorbit.compress.harm import measure_harm
+from tensorbit.compress.harm import pruning_harm
 from tensorbit.compress.sensitivity import backward, gradient_windows, loss_gradient
 from tensorbit.compress.strategies import MAGNITUDE
+from tensorbit.compress.trials import split_for_trials
 from tensorbit.dtypes import to_torch
 from tensorbit.formats.arrays import load_array, save_array
 from tensorbit.models.streaming import Streamer
@@ -30,24 +31,32 @@ def calibrate(job: JobContext[CalibrateSettings]) -> None:
 
 
 def gradients(job: JobContext[GradientSettings]) -> None:
-    """Stream forward and then backward, and keep the gradient at each block's output."""
+    """Stream forward and then backward, and keep the gradient at each block's output.
+
+    For the trials, that at the embedding's output is kept too, as block -1.
+    """
+    for_trials = job.settings.for_trials
     network = source_network(job)
     windows = load_windows(job)
+    if for_trials:
+        windows = split_for_trials(windows).judging
     streamer = Streamer(network, windows[gradient_windows(Streamer(network, windows))])
     blocks = range(len(network.blocks))
     states = streamer.embed()
     for block in track(blocks, "gradients, forward"):
         save_array(job.output / f"input-{block}.part", states.to(torch.bfloat16))
         streamer.run(block, states)
-    gradient = loss_gradient(streamer, states, job.settings.seed)
+    gradient = loss_gradient(streamer, states, job.settings.seed, text_labels=not for_trials)
     for block in track(blocks[::-1], "gradients, backward"):
         save_array(job.output / f"gradient-{block}.part", gradient.to(torch.bfloat16))
         input_file = job.output / f"input-{block}.part"
-        if block > 0:
+        if block > 0 or for_trials:
             with network.loaded(block):
                 for window, hidden in enumerate(to_torch(load_array(input_file), "bf16")):
-                    gradient[window] = backward(streamer, block, window, hidden, gradient[window])
+                    gradient[window] = backward(streamer, block, window, hidden, gradient[window]).gradient
         input_file.unlink()
+    if for_trials:
+        save_array(job.output / "gradient--1.part", gradient.to(torch.bfloat16))
 
 
 def rank(job: JobContext[RankSettings]) -> None:
@@ -61,6 +70,6 @@ def rank(job: JobContext[RankSettings]) -> None:
     harm: dict[str, float] = {}
     for block in track(range(len(network.blocks)), "rank"):
         with network.loaded(block):
-            harm |= measure_harm(streamer, block, states, load_gradient(job, block), pattern, damping)
+            harm |= pruning_harm(streamer, block, states, load_gradient(job, block), pattern, damping)
             streamer.advance(block, states)
     write_json(job.output / "harm.json", harm)

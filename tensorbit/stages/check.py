@@ -1,5 +1,6 @@
 """Refuse what cannot work, before the weights are downloaded, and take the model's inventory."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from tensorbit.devices import choose_device
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, read_header
+from tensorbit.formats.writer import file_bytes
 from tensorbit.matmul import rough_dtype
 from tensorbit.models.network import CPU, Network
 from tensorbit.models.rehearsal import PlaceholderStore, rehearse
@@ -22,7 +24,9 @@ from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.pattern import parse_sparsity
 from tensorbit.pipeline.definitions import CheckSettings
 from tensorbit.pipeline.texts import CALIBRATION, EVALUATION, SETTING_OF_ROLE, TextRequest
+from tensorbit.planning.from_goal import require_reachable_size
 from tensorbit.planning.from_settings import unprunable
+from tensorbit.planning.inventory import Inventory
 from tensorbit.recipe import SELF
 from tensorbit.stages.context import JobContext
 
@@ -38,13 +42,26 @@ def check(job: JobContext[CheckSettings]) -> None:
         device = backend.torch()
     network = Network(_blank_model(job))
     rehearse(network, _blank_samples(network))
-    inventory = take_inventory(network)
+    inventory = _with_sizes(take_inventory(network), network, job)
     unprunable(inventory, parse_sparsity(settings.sparsity), settings.ignore)
+    if settings.size_goal:
+        require_reachable_size(inventory, settings.size_goal)
     network.device = device
     network.precision = rough_dtype(device)
     for text in settings.texts:
         _check_text(network, text, cluster)
     inventory.write(job.output / "inventory.json")
+
+
+def _with_sizes(inventory: Inventory, network: Network, job: JobContext[CheckSettings]) -> Inventory:
+    identity = job.settings.source
+    carried = {name: listed.size for name, listed in job.request.model.licence_files.items()}
+    carried |= {name: len(read()) for name, read in network.store.files.items()}
+    described = len(json.dumps([identity.as_json(), list(inventory.ties), network.tower_weights()]))
+    return inventory.replace(
+        source_bytes=sum(file.size for name, file in identity.files.items() if name.endswith(".safetensors")),
+        carried_bytes=described + sum(file_bytes(name, length) for name, length in carried.items()),
+    )
 
 
 def _blank_model(job: JobContext[CheckSettings]) -> PlaceholderStore:

@@ -16,19 +16,21 @@ from torch import Tensor
 import tensorbit
 from tensorbit.compress.block import BlockPruner, Settings, relax
 from tensorbit.compress.inventory import layer_forms
-from tensorbit.compress.levels import round_to_nearest
+from tensorbit.compress.levels import Quantized, round_to_nearest
 from tensorbit.compress.solved import Solved, by_magnitude
 from tensorbit.compress.storing import store_by_magnitude, store_solved, store_table
 from tensorbit.compress.strategies import strategy_of
+from tensorbit.compress.tables import read_table, solve_table
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.arrays import save_arrays
 from tensorbit.formats.container import Container
 from tensorbit.formats.writer import Writer, write_container
 from tensorbit.machine import release_freed_pages
 from tensorbit.matmul import linear
-from tensorbit.models.layers import Layer, read_matrix, read_tensors
+from tensorbit.models.layers import Layer, read_matrix
 from tensorbit.models.network import OUTSIDE, Product
 from tensorbit.models.streaming import Streamer
+from tensorbit.number_formats import NumberFormat
 from tensorbit.pipeline.definitions import ShardSettings
 from tensorbit.planning.plan import Form
 from tensorbit.progress import Progress
@@ -160,10 +162,18 @@ class _Shard:
             if home != part or name in stored or name in self.provenance.tied:
                 continue
             if number_format := self.plan.tensors[name].number_format:
-                table = read_tensors(network.store, [name], network.device).reshape(network.store.entries[name].matrix)
-                store_table(writer, network, name, round_to_nearest(table, number_format))
+                store_table(writer, network, name, self._round_table(name, number_format))
             else:
                 writer.copy(network.store, name)
+
+    def _round_table(self, name: str, number_format: NumberFormat) -> Quantized:
+        """It is solved if the head's inputs have been measured."""
+        table = read_table(self.network, name)
+        if not self.job.has("measurements"):
+            return round_to_nearest(table, number_format)
+        grams = Container(self.job.input("measurements", "head.part"))
+        gram = torch.from_numpy(grams.read(name)).to(table.device) if name in grams.entries else None
+        return solve_table(table, gram, number_format)
 
     def _result(self, block: int, layer: Layer, error: float | None, note: str | None) -> LayerResult:
         form = self.plan.tensors[layer.sources[0]]

@@ -42,7 +42,7 @@ def require_planned(store: Store, plan: Plan) -> None:
             )
 
 
-def _fault(part: Store, source: Store, name: str, is_table: bool) -> str | None:
+def _fault(part: Container, source: Store, name: str, is_table: bool) -> str | None:
     """A block's layer may be far from its source, since it repairs the layers before it."""
     entry = part.entries[name]
     original = source.entries[name]
@@ -50,21 +50,30 @@ def _fault(part: Store, source: Store, name: str, is_table: bool) -> str | None:
         return "has the wrong shape or type"
     if not Form.of(entry).changes and not np.array_equal(bits(part.read(name)), bits(source.read(name))):
         return "is not pruned, and yet differs from the source"
-    if is_table and entry.bits and _relative_error(part, source, name) > 4 / 2**entry.bits:
+    if is_table and entry.number_format and _error(part, source, name) > _one_level_off(part, name):
         return "is further from the source than rounding explains"
     return None
 
 
-def _relative_error(part: Store, source: Store, name: str) -> float:
+def _error(part: Store, source: Store, name: str) -> float:
+    """The sum of squares."""
     entry = part.entries[name]
-    lost = 0.0
-    whole = 1e-60
+    total = 0.0
     for start in range(0, entry.shape[0], ROWS):
         stored = decode(part.rows(name, start, start + ROWS), entry.dtype)
         original = decode(source.rows(name, start, start + ROWS), entry.dtype)
-        lost += np.square(stored - original).sum(dtype=float)
-        whole += np.square(original).sum(dtype=float)
-    return float(np.sqrt(lost / whole))
+        total += np.square(stored - original).sum(dtype=float)
+    return total
+
+
+def _one_level_off(part: Container, name: str) -> float:
+    """The error, as a sum of squares, if every weight had missed by its format's widest step. Rounding gives 1/12."""
+    table = part.encoded(name)
+    number_format = table.entry.number_format
+    assert number_format is not None
+    scales = np.square(decode(table.blobs["scales"], "bf16"), dtype=float).sum((0, 2))
+    factors = np.square(decode(table.blobs["factors"], "bf16"), dtype=float).reshape(len(scales), -1).sum(1)
+    return float(np.diff(number_format.levels).max() ** 2 * scales @ factors)
 
 
 def verify_distilled(job: JobContext) -> None:

@@ -7,6 +7,7 @@ rule prune:
         text=made_by("windows", "windows.json", role="windows"),
         states=made_by("calibrate"),
         gradients=made_by("gradients"),
+        measured=made_by("measure"),
         plan=planned,
         checked=made_by("check", many=True),
     output:

@@ -18,6 +18,13 @@ properties:
       - string
       - number
     - type: 'null'
+  max_size:
+    anyOf:
+    - type:
+      - string
+      - number
+    - type: 'null'
+    default: null
   sparsity:
     default: '2:4'
     anyOf:
@@ -93,12 +100,14 @@ properties:
     anyOf:
     - exclusiveMaximum: 1
       minimum: 0
-      type: number
+      type: &id003
+      - number
+      - string
     - type: array
       items:
         exclusiveMaximum: 1
         minimum: 0
-        type: number
+        type: *id003
     - type: 'null'
   shards:
     default: 1
