@@ -302,7 +302,9 @@ def smoke(build: Builder) -> str:
 
 
 BASELINE = Stage("baseline", "evaluate", "run the source on the held-out text", NoSettings, costs.stream)
-EVALUATE = Stage("evaluate", "evaluate", "measure the loss on the held-out text", NoSettings, costs.run_model)
+EVALUATE = Stage(
+    "evaluate", "evaluate", "measure the loss on the held-out text", NoSettings, costs.run_model, version=2
+)
 
 
 def evaluate(build: Builder) -> str:
@@ -315,7 +317,7 @@ class AnswerSettings(Record):
     probes: str  # their digest
 
 
-ANSWER = Stage("answer", "evaluate", "answer the probes", AnswerSettings, costs.answer)
+ANSWER = Stage("answer", "evaluate", "answer the probes", AnswerSettings, costs.answer, version=2)
 
 
 def answer(build: Builder, model: dict[str, str]) -> str:
@@ -327,12 +329,12 @@ class ReportSettings(Record):
     min_kept: float | None
 
 
-REPORT = Stage("report", "report", "write the report", ReportSettings, costs.light)
-COMPARE = Stage("compare", "report", "compare the recipes", NoSettings, costs.light)
+REPORT = Stage("report", "report", "write the report", ReportSettings, costs.light, version=2)
+COMPARE = Stage("compare", "report", "compare the recipes", NoSettings, costs.light, version=2)
 
 
 def report(build: Builder) -> str:
-    needs = {**final_model(build), **plan(build), "smoke": smoke(build), "evaluate": evaluate(build)}
+    needs = {**final_model(build), **findings(build), **plan(build), "smoke": smoke(build), "evaluate": evaluate(build)}
     if build.recipe.distill_tokens:
         needs["start"] = merge(build)
     if build.probes and build.model.task == LANGUAGE:
@@ -340,7 +342,8 @@ def report(build: Builder) -> str:
         needs["answers"] = answer(build, final_model(build))
     needs |= {role: windows(build, role) for role in build.texts}
     settings = ReportSettings(max_kl=build.recipe.max_kl, min_kept=build.recipe.min_kept)
-    return build.add(REPORT, settings, needs, parent=recipe_folder(build))
+    after = {"check": check(build, build.recipe)}
+    return build.add(REPORT, settings, needs, after=after, parent=recipe_folder(build))
 
 
 _ALL: tuple[Stage, ...] = (

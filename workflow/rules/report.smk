@@ -7,6 +7,8 @@ rule report:
     input:
         container=final_model,
         verified=final_check,
+        checked=made_by("check"),
+        measured=made_by("measure"),
         plan=planned,
         layers=made_by("merge", "layers.json"),
         smoke=made_by("smoke", "smoke.json"),
