@@ -9,6 +9,8 @@ class Quality(Record):
 
     kl_divergence: float
     top1_agreement: float
+    kl_error: float | None = None  # the standard error of the KL divergence
+    judged_by: str | None = None  # "runtime", or "streamed" for a model that is too large for memory
     # Of a language model:
     dense_perplexity: float | None = None
     pruned_perplexity: float | None = None
@@ -65,11 +67,13 @@ class SmokeResult(Record):
 class Headline(Record):
     """headline.json sums up one recipe. It is a row of a sweep's table."""
 
+    recipe: str = ""  # the goal, or the settings that differ from the defaults, as a user would type them
     sparsity: str
     bits: int = SOURCE_BITS
     keep_dense: float = 0.0
     strategy: str
     size_ratio: float  # of model.tbm to the source's weights
+    file_bytes: int = 0  # of model.tbm; 0 in the files of earlier releases
     perplexity: float | None = None
     dense_perplexity: float | None = None
     kl_divergence: float
