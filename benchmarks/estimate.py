@@ -30,7 +30,7 @@ from tensorbit.models.decoder import Decoder
 from tensorbit.models.network import Network
 from tensorbit.models.rehearsal import PlaceholderStore
 from tensorbit.models.streaming import Streamer
-from tensorbit.planning.plan import Form
+from tensorbit.planning.form import Form
 from tensorbit.recipe import parse_recipes
 
 # About 60% of the data sheet's rates, and 80% of its bandwidth.

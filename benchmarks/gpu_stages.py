@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu_kernels import PATTERN, seconds
-from benchmarks.synthetic import MISTRAL_7B, plan_of
+from benchmarks.synthetic import MISTRAL_7B, forms_of
 from tensorbit.compress.block import BlockPruner, Settings
 from tensorbit.compress.distill.process_group import ProcessGroup
 from tensorbit.compress.distill.trainer import Trainer
@@ -26,7 +26,7 @@ from tensorbit.models.decoder import Decoder
 from tensorbit.models.network import Network
 from tensorbit.models.streaming import Streamer
 from tensorbit.number_formats import BY_BITS
-from tensorbit.planning.plan import Form
+from tensorbit.planning.form import Form
 from tensorbit.runtime.engine import replay
 from tensorbit.runtime.generic import GenericEngine
 
@@ -93,7 +93,7 @@ class Bench:
     def distillation(self) -> Rows:
         windows = self.tokens(1)
         start = self.compressed(None)
-        trainer = Trainer(self.network(start), self.network(), plan_of(start), windows, ProcessGroup(self.device))
+        trainer = Trainer(self.network(start), self.network(), forms_of(start), windows, ProcessGroup(self.device))
         before = trainer.loss(windows)
         steps = itertools.count()
         step = seconds(lambda: trainer.step(windows, 1e-3, next(steps)), self.device, 3)

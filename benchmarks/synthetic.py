@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tensorbit.formats.llama import EMBEDDING, HEAD, Shape
 from tensorbit.formats.store import Store
-from tensorbit.planning.plan import Form, Plan
+from tensorbit.planning.form import Form
 
 MISTRAL_7B = {
     "model_type": "mistral",
@@ -31,9 +31,9 @@ POOL = 1 << 24  # random values, of which each tensor takes runs from random pla
 ONE = 0x3F80
 
 
-def plan_of(model: Store) -> Plan:
+def forms_of(model: Store) -> dict[str, Form]:
     """For a benchmark that starts from a container, and has no run beside it."""
-    return Plan(tensors={name: Form.of(entry) for name, entry in model.entries.items()}, tables=[], dense_reasons={})
+    return {name: Form.of(entry) for name, entry in model.entries.items()}
 
 
 def _write_file(path: Path, shapes: dict[str, tuple[int, ...]], random: np.random.Generator) -> None:

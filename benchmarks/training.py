@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.synthetic import plan_of
+from benchmarks.synthetic import forms_of
 from tensorbit.compress.distill.process_group import ProcessGroup
 from tensorbit.compress.distill.trainer import Trainer
 from tensorbit.formats.opening import open_store
@@ -23,7 +23,7 @@ torch.set_num_threads(int(threads))
 windows = torch.randint(1000, (2, 512))
 compressed = open_network(open_store(Path(container)), "cpu")
 dense = open_network(open_store(Path(source)), "cpu")
-trainer = Trainer(compressed, dense, plan_of(compressed.store), windows, ProcessGroup(torch.device("cpu")))
+trainer = Trainer(compressed, dense, forms_of(compressed.store), windows, ProcessGroup(torch.device("cpu")))
 precision = compressed.precision
 student = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
 teacher = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=precision)

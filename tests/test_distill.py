@@ -90,7 +90,7 @@ def test_gradients_are_autograds(family, recompute, tmp_path, cli, monkeypatch):
     trainer = Trainer(
         Network(Container(run.model)),
         Network(open_source(source)),
-        Plan.read(run.folder("plan") / "plan.json"),
+        Plan.read(run.folder("plan") / "plan.json").tensors,
         windows,
         ALONE,
         recompute,
@@ -124,8 +124,8 @@ def test_what_is_stored_is_what_was_trained(settings, text, tmp_path, cli):
     def stored_loss(precision):
         student = Network(Container(run.model), precision=precision)
         teacher = Network(open_source(source), precision=precision)
-        plan = Plan.read(run.folder("plan") / "plan.json")
-        return Trainer(student, teacher, plan, validation[:1], ALONE).loss(validation)
+        forms = Plan.read(run.folder("plan") / "plan.json").tensors
+        return Trainer(student, teacher, forms, validation[:1], ALONE).loss(validation)
 
     # Products in bf16 add a KL of their own, 6% of all of it at 8 bits. So each comparison is within one precision,
     # where only the order of sums can differ.
@@ -143,8 +143,8 @@ def test_a_kept_weight_that_was_rounded_to_zero_can_train(llama, tmp_path):
     run = tiny.run_jobs(llama, tmp_path / "results", "merge", method="magnitude", bits=4, sparsity="6:8", shards=1)
     start = Container(run.model)
     windows = torch.randint(256, (2, 16), generator=torch.Generator().manual_seed(0))
-    plan = Plan.read(run.folder("plan") / "plan.json")
-    trainer = Trainer(Network(start), Network(open_source(llama)), plan, windows, ALONE)
+    forms = Plan.read(run.folder("plan") / "plan.json").tensors
+    trainer = Trainer(Network(start), Network(open_source(llama)), forms, windows, ALONE)
     trainer.step(windows, rate=1.0, step=0)  # large enough to reach another level at once
     save_model(trainer, tmp_path / "trained.tbm", Provenance.model_validate(start.provenance), use_trained=True)
     trained = Container(tmp_path / "trained.tbm")

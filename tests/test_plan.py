@@ -13,7 +13,7 @@ from tensorbit import TensorbitError
 from tensorbit.formats.container import Container
 from tensorbit.number_formats import INT4, INT8
 from tensorbit.pattern import Pattern
-from tensorbit.planning.plan import Form
+from tensorbit.planning.form import Form
 from tensorbit.runtime.engine import replay
 from tensorbit.stages import plan as plan_stage
 

@@ -24,7 +24,7 @@ from tensorbit.models.network import Product
 from tensorbit.models.streaming import Streamer
 from tensorbit.number_formats import NumberFormat
 from tensorbit.pattern import Pattern
-from tensorbit.planning.plan import Form
+from tensorbit.planning.form import Form
 
 RELAXATION = 0.03  # the share of its drift that the compressed stream is forgiven after each block
 ROUNDING_DAMPING = 0.3

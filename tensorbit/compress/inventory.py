@@ -3,8 +3,9 @@
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import Network
 from tensorbit.models.tasks import IMAGES
+from tensorbit.planning.form import Form
 from tensorbit.planning.inventory import Inventory, Matrix, TensorShape
-from tensorbit.planning.plan import Form, Plan
+from tensorbit.planning.plan import Plan
 
 
 def take_inventory(network: Network) -> Inventory:

@@ -8,7 +8,7 @@ from torch import Tensor
 from tensorbit import kernels
 from tensorbit.compress.levels import Quantized, round_to_nearest
 from tensorbit.compress.solvers import round_to
-from tensorbit.planning.plan import Form
+from tensorbit.planning.form import Form
 
 
 @dataclass(frozen=True)

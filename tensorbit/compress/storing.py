@@ -18,7 +18,7 @@ from tensorbit.formats.writer import Writer
 from tensorbit.models.layers import Layer, read_matrix
 from tensorbit.models.network import Network
 from tensorbit.pattern import Packed
-from tensorbit.planning.plan import Form
+from tensorbit.planning.form import Form
 
 ERROR_ROWS = 64  # from which magnitude pruning's error is taken: reading all would double its time
 

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorbit.errors import TensorbitError
+from tensorbit.planning.form import Form
 from tensorbit.planning.inventory import Inventory
 from tensorbit.planning.knapsack import best_within, total
 from tensorbit.planning.measurements import Measurements
 from tensorbit.planning.options import Item, Options, open_options
-from tensorbit.planning.plan import Form, Plan, Prediction
+from tensorbit.planning.plan import Plan, Prediction
 from tensorbit.progress import size
 from tensorbit.provenance import Compression, Goal
 

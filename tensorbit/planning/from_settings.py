@@ -7,9 +7,10 @@ from tensorbit.encodings import Integer
 from tensorbit.errors import TensorbitError
 from tensorbit.number_formats import BY_BITS
 from tensorbit.pattern import Pattern, parse_sparsity
+from tensorbit.planning.form import Form
 from tensorbit.planning.globs import matches, require_matches
 from tensorbit.planning.inventory import Inventory, Matrix
-from tensorbit.planning.plan import Form, Plan
+from tensorbit.planning.plan import Plan
 from tensorbit.provenance import Compression
 
 

@@ -1,7 +1,7 @@
 """What compressing each matrix costs, and the KL divergence that follows from that for any form."""
 
 from tensorbit.number_formats import UNEVEN4
-from tensorbit.planning.plan import Form
+from tensorbit.planning.form import Form
 from tensorbit.records import Record
 
 TRIAL_FORMAT = UNEVEN4

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from tensorbit.formats.writer import tensor_bytes
 from tensorbit.number_formats import BY_BITS, LEAST_NOISY, SOURCE_BITS, NumberFormat
 from tensorbit.pattern import Pattern, parse_sparsity
+from tensorbit.planning.form import Form
 from tensorbit.planning.from_settings import can_round, dense_reasons
 from tensorbit.planning.inventory import Inventory
-from tensorbit.planning.plan import Form
 from tensorbit.provenance import Compression
 
 # Of the index and the provenance, beyond what is counted: the calibration text's facts, and a distillation's curve.

@@ -66,7 +66,7 @@ def train(
     budget = choose_budget(student, schedule, group, len(samples), max_length * width)
 
     example_batch = samples[:1].expand(schedule.batch_size // group.size, *samples.shape[1:])
-    trainer = Trainer(student, teacher, job.plan(), example_batch, group, budget.recompute)
+    trainer = Trainer(student, teacher, job.plan().tensors, example_batch, group, budget.recompute)
     identity = digest([settings.as_json(), text.as_json()])
     checkpoints = Checkpoints(job.output / TRAINING_FOLDER, group, identity)
     loop = _TrainingLoop(job, trainer, schedule, checkpoints, samples, validation, budget.cache_teacher, after_step)

@@ -6,7 +6,6 @@ from pathlib import Path
 from tensorbit.compress.distill.sharded_model import ShardedBlock
 from tensorbit.compress.distill.trainer import Trainer
 from tensorbit.compress.distill.weights import IntegerWeights
-from tensorbit.compress.inventory import layer_forms
 from tensorbit.compress.solved import Solved
 from tensorbit.compress.storing import store_solved
 from tensorbit.encodings import Dense
@@ -27,7 +26,7 @@ def save_model(trainer: Trainer, path: Path, provenance: Provenance, use_trained
         written: set[str] = set()
         for block in blocks:
             solved = _gather_block(trainer, block)
-            store_solved(writer, network, solved, layer_forms(trainer.plan, list(solved)))
+            store_solved(writer, network, solved, trainer.forms)
             written.update(name for layer in solved for name in layer.sources)
         for name, entry in network.store.entries.items():
             if use_trained and name in trainer.vectors:

@@ -1,6 +1,6 @@
 """One step of distillation: the KL divergence from the teacher's logits, and Adam."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from tensorbit.dtypes import torch_dtype
 from tensorbit.models.layers import Layer
 from tensorbit.models.modality import kl_divergence
 from tensorbit.models.network import Network
-from tensorbit.planning.plan import Plan
+from tensorbit.planning.form import Form
 
 HEAD_TOKENS = 256  # whose logits exist at once
 HIDDEN_LOSS_WEIGHT = 1.0
@@ -40,21 +40,21 @@ class TrainedTensor(NamedTuple):
 
 
 class Trainer:
-    """Trains the layers of `student` that the plan compressed, and its norms and biases."""
+    """Trains the layers of `student` that the plan's `forms` change, and its norms and biases."""
 
     def __init__(
         self,
         student: Network,
         teacher: Network,
-        plan: Plan,
+        forms: Mapping[str, Form],
         example_batch: Tensor,
         group: ProcessGroup,
         recompute: bool = False,
     ) -> None:
         self.group = group
-        self.plan = plan
+        self.forms = {layer: forms[layer.sources[0]] for layer in student.block_layers()}
         self.modality = student.modality
-        compressed = {layer for layer in student.block_layers() if plan.tensors[layer.sources[0]].changes}
+        compressed = {layer for layer, form in self.forms.items() if form.changes}
         self.teacher = ShardedModel(teacher, example_batch, group)
         self.student = ShardedModel(student, example_batch, group, compressed, recompute)
         self.teacher_cache: dict[tuple[int, int], Tensor] = {}  # its last hidden states, by batch and micro-batch
