@@ -1,16 +1,21 @@
 """Put the probes to a model, with greedy decoding, and record its answers."""
 
+from collections import deque
 from dataclasses import dataclass, field
 
 import torch
 
 from tensorbit.data.probes import Probe
 from tensorbit.evaluate.results import Answer, Answers
+from tensorbit.evaluate.shipped import open_runtime
 from tensorbit.models import residency
 from tensorbit.models.batch_generation import BatchRow, SampleToken, generate_batch
 from tensorbit.models.network import Network
 from tensorbit.models.vocabulary import Vocabulary, shared_prefix
 from tensorbit.progress import Progress, size
+from tensorbit.runtime.engine import Engine, SequenceInput
+from tensorbit.runtime.generation import Generation, advance
+from tensorbit.runtime.llama import CompiledEngine
 
 QUESTION_TOKENS = 20
 INSTRUCTION_TOKENS = 150
@@ -33,9 +38,26 @@ class _Reply:
     def positions(self) -> int:
         return len(self.prompt) + self.max_tokens
 
+    @property
+    def done(self) -> bool:
+        return self.ended or len(self.tokens) == self.max_tokens
 
-def ask(network: Network, probes: list[Probe], label: str) -> Answers:
-    """Answer each probe, or say why they are skipped. `label` names the progress bar."""
+    def add(self, token: int, vocabulary: Vocabulary) -> None:
+        """Take the model's next token, which may end the answer."""
+        if token in vocabulary.turn_ends:
+            self.ended = True
+            return
+        self.tokens.append(token)
+        if not vocabulary.turn:
+            self.ended = NEXT_QUESTION in vocabulary.tokenizer.decode(self.tokens[-NEXT_QUESTION_TOKENS:])
+
+
+def ask(network: Network, probes: list[Probe], label: str, runtime_threads: int | None = None) -> Answers:
+    """Answer each probe, or say why they are skipped. `label` names the progress bar.
+
+    With `runtime_threads`, the answers come from the runtime that serves the model. They are skipped wherever the
+    dense model's are, even if the packed weights would fit, since there is then nothing to compare them with.
+    """
     if not probes:
         return Answers(skipped="`probes` is none")
     if not network.modality.causal:
@@ -53,8 +75,15 @@ def ask(network: Network, probes: list[Probe], label: str) -> Answers:
     if too_long:
         return Answers(skipped=f"{len(too_long)} of them are longer than the model's {network.context} positions")
 
-    residency.load_whole(network)
-    _generate(network, vocabulary, replies, label)
+    runner = open_runtime(network, runtime_threads) if runtime_threads else None
+    if runner is None:
+        residency.load_whole(network)
+        _generate(network, vocabulary, replies, label)
+    elif isinstance(runner.engine, CompiledEngine):
+        rows = residency.batch_rows(network, max(reply.positions for reply in replies))
+        _generate_compiled(runner.engine, vocabulary, replies, min(rows, runner.engine.batch), label)
+    else:  # its own step takes one sequence at a time, so its network, with the packed products, takes the batch
+        _generate(runner.generic_engine.network, vocabulary, replies, label)
     return Answers(answers=[_as_answer(reply, vocabulary) for reply in replies], chat=bool(vocabulary.turn))
 
 
@@ -80,6 +109,34 @@ def _as_answer(reply: _Reply, vocabulary: Vocabulary) -> Answer:
     if not vocabulary.turn:
         text = text.partition(NEXT_QUESTION)[0]
     return Answer(prompt=reply.probe.prompt, answers=reply.probe.answers, text=text.strip(), ended=reply.ended)
+
+
+def _generate_compiled(engine: Engine, vocabulary: Vocabulary, replies: list[_Reply], rows: int, label: str) -> None:
+    """Keep `rows` answers running, as the server does. The longest start first, so that none is left to run alone."""
+    prefix = shared_prefix([reply.prompt[:-1] for reply in replies])
+    donor = engine.cache(len(prefix) + 1)
+    for start in range(0, len(prefix), engine.batch):
+        engine.step([SequenceInput(donor, list(prefix[start : start + engine.batch]), 0)])
+
+    progress = Progress(label, sum(reply.max_tokens for reply in replies))
+    waiting = deque(sorted(replies, key=lambda reply: reply.max_tokens, reverse=True))
+    running: dict[Generation, _Reply] = {}
+    while waiting or running:
+        while waiting and len(running) < rows:
+            reply = waiting.popleft()
+            generation = Generation(reply.prompt, reply.max_tokens, engine.context)
+            generation.cache = engine.cache(generation.capacity, donor, len(prefix))
+            running[generation] = reply
+        advance(engine, list(running))
+        for generation, reply in list(running.items()):
+            if generation.error:
+                raise generation.error
+            if generation.take():
+                reply.add(generation.tokens[-1], vocabulary)
+                progress.advance()
+            if reply.done:
+                progress.advance(reply.max_tokens - generation.statistics.tokens)
+                del running[generation]
 
 
 def _generate(network: Network, vocabulary: Vocabulary, replies: list[_Reply], label: str) -> None:
@@ -112,12 +169,9 @@ def _groups_with_a_prefix(batch: list[_Reply]) -> list[list[_Reply]]:
 
 def _decode(reply: _Reply, prefix_length: int, vocabulary: Vocabulary) -> BatchRow:
     yield from reply.prompt[prefix_length:]
-    while len(reply.tokens) < reply.max_tokens and not reply.ended:
+    while True:
         token = yield SampleToken(0)
-        if token in vocabulary.turn_ends:
-            reply.ended = True
+        reply.add(token, vocabulary)
+        if reply.done:
             return
-        reply.tokens.append(token)
-        if not vocabulary.turn:
-            reply.ended = NEXT_QUESTION in vocabulary.tokenizer.decode(reply.tokens[-NEXT_QUESTION_TOKENS:])
         yield token

@@ -1,19 +1,23 @@
 """Measure how far a model's predictions are from the dense model's, on held-out samples."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tensorbit.evaluate.agreement import agreement
 from tensorbit.evaluate.results import Quality
-from tensorbit.models.network import OUTSIDE
+from tensorbit.evaluate.shipped import predictions, window_logits
+from tensorbit.models.network import OUTSIDE, Network
 from tensorbit.models.streaming import Streamer
+from tensorbit.runtime.runner import Runner
 
 CHUNK_ROWS = 256  # of logits at a time
 MAX_LOSS = 700  # its exponential still fits in a float
+JACKKNIFE_GROUPS = 32
 
 
 @dataclass
@@ -37,9 +41,32 @@ class _Sums:
         self.compressed_loss -= compressed.gather(1, targets).sum().item()
 
 
-def divergence(dense: Streamer, dense_final: Tensor, compressed: Streamer, labels: Sequence[int] = ()) -> Quality:
-    """Run the compressed model and compare it. `dense_final` is the output of the dense model's last block."""
-    return compare_finals(dense, dense_final, compressed, compressed.through("evaluate"), labels)
+def divergence(
+    dense: Streamer, dense_final: Tensor, compressed: Network, runner: Runner | None, labels: Sequence[int] = ()
+) -> Quality:
+    """Run the compressed model in its `runner`, or without one a block at a time, and compare it.
+
+    `dense_final` is the output of the dense model's last block.
+    """
+    if runner is None:
+        streamer = Streamer(compressed, dense.inputs)
+        final = streamer.through("evaluate")
+        with compressed.loaded(OUTSIDE):
+            return _compare(dense, dense_final, _outputs(streamer, final), labels).replace(judged_by="streamed")
+    outputs: Iterable[Tensor]
+    if compressed.modality.causal:
+        outputs = window_logits(runner, compressed, dense.inputs)
+    else:
+        outputs = [predictions(runner, compressed, dense.inputs, dense.batches)]
+    return _compare(dense, dense_final, outputs, labels).replace(judged_by="runtime")
+
+
+def _compare(dense: Streamer, dense_final: Tensor, outputs: Iterable[Tensor], labels: Sequence[int]) -> Quality:
+    modality = dense.network.modality
+    with dense.network.loaded(OUTSIDE):
+        if modality.causal:
+            return _compare_next_tokens(dense.inputs, _outputs(dense, dense_final), outputs)
+        return _compare_samples(modality.task, list(_outputs(dense, dense_final)), _joined(outputs), labels)
 
 
 def compare_finals(
@@ -47,30 +74,65 @@ def compare_finals(
 ) -> Quality:
     """Compare two models from the outputs of their last blocks."""
     modality = dense.network.modality
-    samples = range(len(compressed_final))
+    dense_outputs = _outputs(dense, dense_final)
+    compressed_outputs = _outputs(compressed, compressed_final)
     with dense.network.loaded(OUTSIDE), compressed.network.loaded(OUTSIDE):
-        # Generators, since the logits of all windows would not fit in memory.
-        dense_logits = (dense.logits(index, dense_final[index]) for index in samples)
-        compressed_logits = (compressed.logits(index, compressed_final[index]) for index in samples)
         if modality.causal:
-            return _compare_next_tokens(dense.inputs, dense_logits, compressed_logits)
-        dense_rows = torch.cat(list(dense_logits)).cpu()
-        compressed_rows = torch.cat(list(compressed_logits)).cpu()
-        return agreement(modality.task, dense_rows, compressed_rows, torch.tensor(labels))
+            return _compare_next_tokens(dense.inputs, dense_outputs, compressed_outputs)
+        return agreement(modality.task, _joined(dense_outputs), _joined(compressed_outputs), torch.tensor(labels))
+
+
+def _outputs(streamer: Streamer, final: Tensor) -> Iterator[Tensor]:
+    """Yield each sample's rows in turn, since the logits of all windows would not fit. OUTSIDE must be loaded."""
+    for index in range(len(final)):
+        yield streamer.logits(index, final[index])
+
+
+def _joined(outputs: Iterable[Tensor]) -> Tensor:
+    return torch.cat(list(outputs)).cpu()
 
 
 def _compare_next_tokens(
     windows: Tensor, dense_logits: Iterable[Tensor], compressed_logits: Iterable[Tensor]
 ) -> Quality:
     sums = _Sums()
+    window_kls = []
     for window, dense, compressed in zip(windows, dense_logits, compressed_logits, strict=True):
         targets = window[1:]
+        before = sums.kl_divergence
         for start in range(0, len(targets), CHUNK_ROWS):
             rows = slice(start, min(start + CHUNK_ROWS, len(targets)))
             sums.add(dense[rows], compressed[rows], targets[rows])
+        window_kls.append((sums.kl_divergence - before) / len(targets))
     return Quality(
         kl_divergence=sums.kl_divergence / sums.tokens,
+        kl_error=_standard_error(window_kls),
         top1_agreement=sums.top1_matches / sums.tokens,
         dense_perplexity=math.exp(min(sums.dense_loss / sums.tokens, MAX_LOSS)),
         pruned_perplexity=math.exp(min(sums.compressed_loss / sums.tokens, MAX_LOSS)),
     )
+
+
+def _compare_samples(task: str, dense_outputs: list[Tensor], compressed: Tensor, labels: Sequence[int]) -> Quality:
+    """Compare models that write no text. The KL's error is a jackknife's, which leaves out each group in turn.
+
+    A sample's own KL would not do: it has any number of rows, and an embedding's depends on the other samples.
+    """
+    dense = _joined(dense_outputs)
+    quality = agreement(task, dense, compressed, torch.tensor(labels))
+    groups = min(JACKKNIFE_GROUPS, len(dense_outputs))
+    if groups < 2:
+        return quality
+    group_of_row = torch.cat([torch.full((len(rows),), index % groups) for index, rows in enumerate(dense_outputs)])
+    partial_kls = []
+    for group in range(groups):
+        kept = group_of_row != group
+        partial_kls.append(agreement(task, dense[kept], compressed[kept], torch.tensor(())).kl_divergence)
+    return quality.replace(kl_error=float(np.std(partial_kls)) * math.sqrt(groups - 1))
+
+
+def _standard_error(values: list[float]) -> float | None:
+    """Return the standard error of the mean, which one value does not give."""
+    if len(values) < 2:
+        return None
+    return float(np.std(values, ddof=1)) / math.sqrt(len(values))

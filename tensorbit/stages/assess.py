@@ -11,8 +11,10 @@ from tensorbit.data.spread import spread
 from tensorbit.errors import TensorbitError, warn
 from tensorbit.evaluate.answers import ask
 from tensorbit.evaluate.divergence import divergence
+from tensorbit.evaluate.shipped import open_runtime
 from tensorbit.evaluate.verdict import Assessment
 from tensorbit.formats.store import Store
+from tensorbit.machine import available_cores
 from tensorbit.models.network import Network
 from tensorbit.models.streaming import Streamer
 from tensorbit.models.tasks import IMAGES
@@ -43,13 +45,14 @@ def assess(source: Store, model: Store, recipe: Recipe, probes: list[Probe], exa
         warn(f"{recipe.evaluation} gives only {len(samples)} of the {count} samples.")
     dense_streamer = Streamer(dense, samples)
     dense_final = dense_streamer.through("dense evaluation")
-    quality = divergence(dense_streamer, dense_final, Streamer(compressed, samples), held_out.labels)
+    threads = recipe.threads or available_cores()
+    quality = divergence(dense_streamer, dense_final, compressed, open_runtime(compressed, threads), held_out.labels)
 
     dense_answers = ask(open_network(source, recipe.device), probes, "dense probes")
     if dense_answers.skipped:
         compressed_answers = dense_answers
     else:
-        compressed_answers = ask(open_network(model, recipe.device), probes, "probes")
+        compressed_answers = ask(open_network(model, recipe.device), probes, "probes", threads)
     return Assessment(quality, dense_answers, compressed_answers, _compression(model), recipe.max_kl, recipe.min_kept)
 
 

@@ -5,6 +5,7 @@ from tensorbit.data.probes import load_probes
 from tensorbit.errors import TensorbitError, say
 from tensorbit.evaluate.answers import ask
 from tensorbit.evaluate.divergence import divergence
+from tensorbit.evaluate.shipped import open_runtime
 from tensorbit.evaluate.speed import decoding_speeds
 from tensorbit.formats.arrays import save_array
 from tensorbit.formats.container import Container
@@ -32,9 +33,9 @@ def evaluate(job: JobContext) -> None:
     samples = load_windows(job)
     dense = Streamer(source_network(job, exact=True), samples)
     dense_final = load_tensor(job.input("baseline", "final.part"))
-    compressed = Streamer(open_network(Container(container), job.device, exact=True), samples)
+    compressed = open_network(Container(container), job.device, exact=True)
     labels = WindowsResult.read(job.input("windows", "windows.json")).labels
-    result = divergence(dense, dense_final, compressed, labels)
+    result = divergence(dense, dense_final, compressed, open_runtime(compressed, job.threads), labels)
     if result.is_language_model:
         runners = [Runner(store, threads=job.threads) for store in (open_source(job.source), Container(container))]
         dense_speed, speed = decoding_speeds(runners)
@@ -48,7 +49,8 @@ def answer(job: JobContext[AnswerSettings]) -> None:
     if digest(probes) != job.settings.probes:
         raise TensorbitError(f"{job.request.probes} changed during the run. Run the same command again.")
     if job.has("model"):
-        result = ask(open_network(Container(job.input("model", "model.tbm")), job.device), probes, "probes")
+        compressed = open_network(Container(job.input("model", "model.tbm")), job.device)
+        result = ask(compressed, probes, "probes", job.threads)
     else:
         result = ask(source_network(job), probes, "dense probes")
     if result.skipped:

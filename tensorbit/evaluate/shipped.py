@@ -1,0 +1,81 @@
+"""Open a compressed model in the runtime that serves it, so that its rounded inputs and its KV cache are judged too."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorbit.encodings.integer import TWO_OF_FOUR
+from tensorbit.errors import TensorbitError
+from tensorbit.machine import free_memory
+from tensorbit.models.network import Network
+from tensorbit.progress import track
+from tensorbit.runtime.engine import Engine, SequenceInput
+from tensorbit.runtime.runner import Runner
+
+HEADROOM = 1.3  # times the stored weights
+SLOW_SHARE = 0.1  # of the blocks' weights, at which a kernel that is ten times slower doubles the time
+
+
+def open_runtime(network: Network, threads: int) -> Runner | None:
+    """Return the runtime of a network's file, on its device, or None where torch's products must stand in for it."""
+    if not _fits(network) or _is_slow_for_nothing(network):
+        return None
+    return Runner(network.store, network.device.type, threads)
+
+
+def _fits(network: Network) -> bool:
+    """Return whether the packed weights fit in memory, beside the dense model's embedding and head in fp32."""
+    store = network.store
+    on_gpu = network.device.type == "cuda"
+    free = torch.cuda.mem_get_info(network.device)[0] if on_gpu else free_memory()
+    weights = sum(store.stored_bytes(name) for name in store.entries)
+    tables = 2 * torch.float32.itemsize * max(entry.count for entry in store.entries.values())
+    return HEADROOM * weights + tables < free
+
+
+def _is_slow_for_nothing(network: Network) -> bool:
+    """Return whether the runtime would only take longer to compute what torch does.
+
+    It rounds no input of a matrix of floats, and its kernels for those are made for one token. On a batch, that for
+    2:4 keeps up with torch. The dense one takes twice as long, and the one for other patterns ten times.
+    """
+    entries = network.store.entries
+    matrices = [entries[name] for name in {name for layer in network.block_layers() for name in layer.sources}]
+    floats = [entry for entry in matrices if not entry.bits]
+    in_other_patterns = sum(entry.count for entry in floats if entry.pattern not in (None, TWO_OF_FOUR))
+    if in_other_patterns > SLOW_SHARE * sum(entry.count for entry in matrices):
+        return True
+    has_integers = any(entry.bits for entry in entries.values())
+    return network.device.type == "cpu" and not has_integers and any(entry.pattern is None for entry in floats)
+
+
+def window_logits(runner: Runner, network: Network, windows: Tensor) -> Iterator[Tensor]:
+    """Yield each window's logits, [tokens, vocabulary], on the network's device."""
+    for window in track(windows.tolist(), "evaluate"):
+        yield _finite(_prefill(runner.engine, window), network).to(network.device)
+
+
+def _prefill(engine: Engine, tokens: list[int]) -> np.ndarray:
+    cache = engine.cache(len(tokens))
+    pieces = []
+    for start in range(0, len(tokens), engine.batch):
+        batch = tokens[start : start + engine.batch]
+        (logits,) = engine.step([SequenceInput(cache, batch, len(batch))])
+        pieces.append(logits.copy())
+    return np.concatenate(pieces)
+
+
+def predictions(runner: Runner, network: Network, samples: Tensor, batches: list[slice]) -> Tensor:
+    """Return the rows of output of a model that writes no text."""
+    trimmed = network.modality.trimmed
+    rows = [runner.generic_engine.predict(trimmed(samples[batch])) for batch in track(batches, "evaluate")]
+    return _finite(np.concatenate(rows), network)
+
+
+def _finite(outputs: np.ndarray, network: Network) -> Tensor:
+    if not np.isfinite(outputs).all():
+        network.require_finite()
+        raise TensorbitError("The model's outputs hold NaN or infinity. Check that it runs in transformers.")
+    return torch.from_numpy(outputs)
