@@ -75,4 +75,4 @@ def test_the_answers_are_the_runtimes(quantized, monkeypatch):
 
 def test_a_slow_pattern_at_16_bits_is_streamed(tmp_path):
     source = tiny.make_model(tmp_path / "source")
-    assert judge(source, compress(source, sparsity="4:8", bits=16)).judged_by == "streamed"
+    assert judge(source, compress(source, sparsity="4:8", bits=16)).judged_by == "equivalent"

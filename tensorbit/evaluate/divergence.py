@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tensorbit.evaluate.agreement import agreement
 from tensorbit.evaluate.results import Quality
-from tensorbit.evaluate.shipped import predictions, window_logits
+from tensorbit.evaluate.shipped import judge_name, predictions, window_logits
 from tensorbit.models.network import OUTSIDE, Network
 from tensorbit.models.streaming import Streamer
 from tensorbit.runtime.runner import Runner
@@ -48,17 +48,18 @@ def divergence(
 
     `dense_final` is the output of the dense model's last block.
     """
+    judged_by = judge_name(compressed, runner)
     if runner is None:
         streamer = Streamer(compressed, dense.inputs)
         final = streamer.through("evaluate")
         with compressed.loaded(OUTSIDE):
-            return _compare(dense, dense_final, _outputs(streamer, final), labels).replace(judged_by="streamed")
+            return _compare(dense, dense_final, _outputs(streamer, final), labels).replace(judged_by=judged_by)
     outputs: Iterable[Tensor]
     if compressed.modality.causal:
         outputs = window_logits(runner, compressed, dense.inputs)
     else:
         outputs = [predictions(runner, compressed, dense.inputs, dense.batches)]
-    return _compare(dense, dense_final, outputs, labels).replace(judged_by="runtime")
+    return _compare(dense, dense_final, outputs, labels).replace(judged_by=judged_by)
 
 
 def _compare(dense: Streamer, dense_final: Tensor, outputs: Iterable[Tensor], labels: Sequence[int]) -> Quality:

@@ -25,6 +25,17 @@ def open_runtime(network: Network, threads: int) -> Runner | None:
     return Runner(network.store, network.device.type, threads)
 
 
+def judge_name(network: Network, runner: Runner | None) -> str:
+    """Return "runtime", "streamed", or "equivalent" for a file that is streamed only since that gives the same."""
+    if runner:
+        return "runtime"
+    return "equivalent" if _fits(network) and not _has_integers(network) else "streamed"
+
+
+def _has_integers(network: Network) -> bool:
+    return any(entry.bits for entry in network.store.entries.values())
+
+
 def _fits(network: Network) -> bool:
     """Return whether the packed weights fit in memory, beside the dense model's embedding and head in fp32."""
     store = network.store
@@ -47,8 +58,8 @@ def _is_slow_for_nothing(network: Network) -> bool:
     in_other_patterns = sum(entry.count for entry in floats if entry.pattern not in (None, TWO_OF_FOUR))
     if in_other_patterns > SLOW_SHARE * sum(entry.count for entry in matrices):
         return True
-    has_integers = any(entry.bits for entry in entries.values())
-    return network.device.type == "cpu" and not has_integers and any(entry.pattern is None for entry in floats)
+    has_dense_floats = any(entry.pattern is None for entry in floats)
+    return network.device.type == "cpu" and has_dense_floats and not _has_integers(network)
 
 
 def window_logits(runner: Runner, network: Network, windows: Tensor) -> Iterator[Tensor]:
