@@ -24,6 +24,11 @@ FORMS = [
     TABLE.to_csv(sep=";", index=False) + ";\n\n",
     TABLE.to_csv(sep="\t", index=False),
     "question\tanswer\n" + "".join(f"{p.prompt}\t{' | '.join(p.answers)}".strip() + "\n" for p in PROBES),
+    "sep=;\n" + TABLE.to_csv(sep=";", index=False),
+    "Question, answer and more\n\n" + TABLE.to_csv(index=False),
+    "Our probes\n" + TABLE.to_csv(sep="\t", index=False),
+    TABLE.assign(answers=[p.answers for p in PROBES]).to_csv(),
+    TABLE.assign(answers=[json.dumps(p.answers) for p in PROBES]).to_csv(sep="\t"),
     TABLE.to_json(orient="records", indent=1),
     "\n".join(json.dumps(p._asdict(), ensure_ascii=False) for p in PROBES).replace('["4"]', "4"),
 ]
@@ -60,6 +65,48 @@ def test_refused(tmp_path, text, message):
     (tmp_path / "probes").write_text(text)
     with pytest.raises(TensorbitError, match=re.escape(message)):
         load_probes(str(tmp_path / "probes"))
+
+
+def test_a_column_that_is_not_used_is_named(tmp_path, capsys):
+    (tmp_path / "probes").write_text("id,prompt,answers,System\n1,Who?,Me,Be brief.\n")
+    for _ in range(2):
+        assert load_probes(str(tmp_path / "probes")) == [Probe("Who?", ["Me"])]
+    assert capsys.readouterr().err.count("has 'system', which no probe uses") == 1
+
+
+@pytest.mark.parametrize(
+    "text, answer, right",
+    [
+        ("It is 5.", "-5", False),
+        ("It is -5.", "5", False),
+        ("x = \u22125", "-5", True),
+        ("pages 3-5", "5", True),
+        ("- 5", "5", True),
+        ("C", "C++", False),
+        ("In C++.", "C", False),
+        ("In C#", "C++", False),
+        ("In c++, then", "C++", True),
+        ("a+b", "b", True),
+        ("1,000", "1000", True),
+        ("1000000", "1,000,000", True),
+        ("1,5", "15", False),
+        ("5.0", "5", True),
+        (".5", "5", False),
+        ("答案是5。", "5", True),
+        ("答案是-5。", "5", False),
+        ("서울입니다", "서울", True),
+        ("Hà Nội", "hà nội", True),
+    ],
+)
+def test_numbers_and_symbols_are_marked_by_their_meaning(text, answer, right):
+    assert is_right(text, [answer]) == right
+
+
+def test_loops_need_no_spaces():
+    for text in ("我不知道" * 25, "好的。" + "这是一个很好的问题，让我想一想。" * 4, "!" * 150, "Sure" + "ha" * 60):  # noqa: RUF001
+        assert loops(text)
+    for text in ("北京是中国的首都。它有很长的历史和许多名胜古迹。", "Wow!!!!!!", "Title\n" + "=" * 20):
+        assert not loops(text)
 
 
 def test_marking():

@@ -1,17 +1,19 @@
 """Questions with checkable answers, and plain instructions. Those in probes.tsv are model-labelled."""
 
+import ast
 import csv
 import io
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from tensorbit.data.decoding import open_text
-from tensorbit.errors import TensorbitError, first_line
+from tensorbit.data.readers import HEADER_LINES, Header, header_candidates
+from tensorbit.errors import TensorbitError, first_line, warn
 from tensorbit.storage import local_path
 
 SHIPPED = "shipped"
@@ -20,6 +22,9 @@ MAX_CHARACTERS = 4_000_000
 MAX_PROBES = 10_000
 PROMPT_KEYS = "prompt", "question", "instruction"
 ANSWER_KEYS = "answers", "answer"
+KNOWN_KEYS = {*PROMPT_KEYS, *ANSWER_KEYS, "id", ""}  # pandas gives its index no name
+QUOTED_TEXT = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
+LIST_CELL = re.compile(rf"\[\s*(?:{QUOTED_TEXT}[\s,]*)*\]")  # as JSON, Python or NumPy writes a list of strings
 QUOTED_CELL = re.compile(r'(^|\t)"[^\t]*"(\t|$)', re.MULTILINE)
 
 
@@ -29,7 +34,7 @@ class Probe(NamedTuple):
 
 
 def words(text: str) -> str:
-    """Give text as it is compared: without case, punctuation or spacing. A number stays whole."""
+    """Give a prompt as it is compared: without case, punctuation or spacing. A number stays whole."""
     return " ".join(re.findall(r"\d+(?:[.,]\d+)+|\w+", unicodedata.normalize("NFKC", text).casefold()))
 
 
@@ -53,10 +58,25 @@ def load_probes(name: str) -> list[Probe]:
         text = file.read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
         raise TensorbitError(f"{path} has over {MAX_CHARACTERS:,} characters. Give fewer probes.")
-    probes = [_probe(record, f"{path}, probe {number}") for number, record in enumerate(_records(text, path), 1)]
+    records = list(_records(text, path))
+    probes = [_probe(record, f"{path}, probe {number}") for number, record in enumerate(records, 1)]
     if not 0 < len(probes) <= MAX_PROBES:
         raise TensorbitError(f"{path} holds {len(probes)} probes. Give from 1 to {MAX_PROBES:,}.")
+    if unused := _unknown_keys(key for record in records if isinstance(record, dict) for key in record):
+        _warn_once(f"{path} has {unused}, which no probe uses. Only `prompt` and `answers` are read.")
     return probes
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """A run reads its probes each time that it builds its graph."""
+    warn(message)
+
+
+def _unknown_keys(keys: Iterable[str | None]) -> str:
+    """List them for a message. It is empty if there is none."""
+    unknown = {key.strip().lower() for key in keys if key is not None} - KNOWN_KEYS
+    return ", ".join(map(repr, sorted(unknown)))[:99]
 
 
 def _records(text: str, path: Path) -> Iterator[object]:
@@ -68,17 +88,32 @@ def _records(text: str, path: Path) -> Iterator[object]:
         elif text.lstrip().startswith("{"):
             yield from map(json.loads, lines)
         elif lines:
-            yield from _table_rows(text, lines)
+            yield from _table_rows(text)
     except (ValueError, RecursionError, csv.Error) as error:
         raise TensorbitError(f"{path} is not valid JSON, CSV or TSV ({first_line(error)}). Mend it.") from error
 
 
-def _table_rows(text: str, lines: list[str]) -> Iterator[object]:
-    delimiter = max("\t,;", key=lines[0].count)
-    if delimiter == "\t" and not QUOTED_CELL.search(text):  # then a stray quote is text
-        text = "\n".join("\t".join(map(_quoted, line.split("\t"))) for line in lines)
-    rows = csv.DictReader(io.StringIO(text.strip()), delimiter=delimiter, skipinitialspace=True, strict=True)
+def _table_rows(text: str) -> Iterator[object]:
+    lines = text.lstrip("\n").split("\n")
+    header = _find_header(lines[:HEADER_LINES])
+    lines = lines[header.line :]
+    table = "\n".join(lines)
+    if header.delimiter == "\t" and not QUOTED_CELL.search(table):  # then a stray quote is text
+        table = "\n".join("\t".join(map(_quoted, line.split("\t"))) for line in lines if line.strip())
+    rows = csv.DictReader(io.StringIO(table.rstrip()), delimiter=header.delimiter, skipinitialspace=True, strict=True)
     return (row for row in rows if any(row.values()))
+
+
+def _find_header(lines: list[str]) -> Header:
+    """Take the first line that names a prompt and answers, or else a prompt. Any lines above it are a title."""
+
+    def rank(header: Header) -> tuple[bool, bool, int, int]:
+        names = {cell.strip().lower() for cell in header.cells}
+        has_prompt = not names.isdisjoint(PROMPT_KEYS)
+        has_both = has_prompt and not names.isdisjoint(ANSWER_KEYS)
+        return has_both, has_prompt, -header.line, len(header.cells)
+
+    return max(header_candidates(lines, "\t"), key=rank, default=Header("\t", 0, []))
 
 
 def _quoted(cell: str) -> str:
@@ -97,8 +132,7 @@ def _probe(record: object, where: str) -> Probe:
     for key in ANSWER_KEYS:
         if key in cells:
             return Probe(prompt.strip(), _answers(cells[key], where))
-    if unknown_keys := cells.keys() - {*PROMPT_KEYS, "id", ""}:
-        names = ", ".join(map(repr, sorted(unknown_keys)))[:99]
+    if names := _unknown_keys(cells):
         raise TensorbitError(f"{where} has {names} but no `answers`. Rename or add that key.")
     return Probe(prompt.strip(), [])
 
@@ -107,7 +141,17 @@ def _answers(cell: object, where: str) -> list[str]:
     """Read a list of answers, or one text with `|` between them."""
     if cell is None:
         return []
+    if isinstance(cell, str) and LIST_CELL.fullmatch(cell.strip()):
+        cell = [_unquoted(text) for text in re.findall(QUOTED_TEXT, cell)]
     answers = cell if isinstance(cell, list) else str(cell).split("|")
     if isinstance(cell, dict) or any(isinstance(answer, dict | list) for answer in answers):
         raise TensorbitError(f"{where} has answers that are not text. Give a list of strings.")
     return [str(answer).strip() for answer in answers if str(answer).strip()]
+
+
+def _unquoted(text: str) -> str:
+    """Read a string as JSON or Python writes it."""
+    try:
+        return json.loads(text) if text.startswith('"') else ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text[1:-1]

@@ -143,7 +143,7 @@ def _is_quoted(rows: Iterator[list[str]], width: int) -> bool:
 
 def _find_header(lines: list[str], pick_columns: PickColumns, default_delimiter: str) -> Header:
     """Take the first line that names a text column, or else the first line, split into as many cells as it can be."""
-    candidates = _header_candidates(lines, default_delimiter)
+    candidates = header_candidates(lines, default_delimiter)
     if not candidates:
         return Header(default_delimiter, 0, [""])
 
@@ -157,7 +157,7 @@ def _find_header(lines: list[str], pick_columns: PickColumns, default_delimiter:
     return max(on_first_line, key=lambda header: len(header.cells))
 
 
-def _header_candidates(lines: list[str], default_delimiter: str) -> list[Header]:
+def header_candidates(lines: list[str], default_delimiter: str) -> list[Header]:
     """Split each line that is not empty by each delimiter, or by the one that Excel's `sep=` line states."""
     stated = re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE)
     delimiters = stated[1] if stated else default_delimiter + DELIMITERS

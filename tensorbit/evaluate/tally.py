@@ -1,14 +1,29 @@
 """Mark the answers to the probes, and count them."""
 
+import re
+import unicodedata
 from dataclasses import dataclass
 from typing import Self
 
-from tensorbit.data.probes import words
 from tensorbit.evaluate.results import Answer, Answers
 
 NGRAM = 4  # words
-LOOP_SHARE = 0.4  # an answer loops if over this share of its n-grams are repeats
-UNSPACED_SCRIPTS = "\u0e00"  # Thai, the first script in Unicode that has no spaces between words
+LOOP_SHARE = 0.4  # an answer loops if over this share of it is repeats
+SHORTEST_STUTTER = 40  # characters
+STUTTER = re.compile(r"(\S{1,30}?)\1{3,}")  # such as !!!! or hahahaha, which has no words to count
+# In these scripts no space marks the end of a word, so each character counts as one: Thai to Burmese, Khmer, and CJK.
+UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003ffff"
+WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
+ALPHANUMERIC = rf"[^\W{UNSPACED}]"
+TERM = re.compile(
+    rf"""
+    [{UNSPACED}]
+    | (?: (?<!{ALPHANUMERIC}) (?<![-)%]) - (?=\.?\d) )?  # a minus, and not the hyphen of 3-5
+      (?: \d+ (?:[.,]\d+)+ | (?<![\w.]) \.\d+ | \d{ALPHANUMERIC}* )
+    | {ALPHANUMERIC}+ (?: [+\#]+ (?![\w+\#]) )?  # C++ and C# are not C
+    """,
+    re.VERBOSE,
+)
 
 
 def is_right(text: str, answers: list[str]) -> bool:
@@ -16,18 +31,41 @@ def is_right(text: str, answers: list[str]) -> bool:
 
 
 def _contains(text: str, answer: str) -> bool:
-    """An answer must appear as whole words. Symbols, and scripts without spaces, match anywhere."""
-    answer_words = words(answer)
-    if not answer_words or max(answer_words) >= UNSPACED_SCRIPTS:
+    """An answer must appear as whole terms. One that has only symbols matches anywhere."""
+    answer_terms = _terms(answer)
+    if not answer_terms:
         return answer in text
-    return f" {answer_words} " in f" {words(text)} "
+    return f" {answer_terms} " in f" {_terms(text)} "
+
+
+def _terms(text: str) -> str:
+    """Give text as it is compared: its words and numbers, without case, punctuation or spacing."""
+    plain = re.sub("[\u2212\u2013]", "-", unicodedata.normalize("NFKC", text).casefold())
+    return " ".join(map(_plain_number, TERM.findall(plain)))
+
+
+def _plain_number(term: str) -> str:
+    """Write 1,000 as 1000, 5.0 as 5 and .5 as 0.5. Any other term is unchanged."""
+    if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", term):
+        term = term.replace(",", "")
+    term = re.sub(r"^(-?)\.", r"\g<1>0.", term)
+    return re.sub(r"^(-?\d+)\.00?$", r"\1", term)
 
 
 def loops(text: str) -> bool:
-    parts = text.split()
-    ngrams = [tuple(parts[start : start + NGRAM]) for start in range(len(parts) - NGRAM + 1)]
+    return _repeats_words(text) or _stutters(text)
+
+
+def _repeats_words(text: str) -> bool:
+    words = WORD.findall(text)
+    ngrams = [tuple(words[start : start + NGRAM]) for start in range(len(words) - NGRAM + 1)]
     repeats = len(ngrams) - len(set(ngrams))
     return repeats > LOOP_SHARE * len(ngrams)
+
+
+def _stutters(text: str) -> bool:
+    longest = max((len(match[0]) for match in STUTTER.finditer(text)), default=0)
+    return longest >= SHORTEST_STUTTER and longest > LOOP_SHARE * len(text)
 
 
 @dataclass(frozen=True)
