@@ -11,15 +11,18 @@ import tiny
 from test_report import Page
 
 from tensorbit import TensorbitError
+from tensorbit.cli.judge import Outcome
 from tensorbit.data.probes import load_probes
 from tensorbit.evaluate.advice import advice
 from tensorbit.evaluate.answers import ask
-from tensorbit.evaluate.results import Answer, Answers, Quality
+from tensorbit.evaluate.results import Answer, Answers, Headline, Quality
 from tensorbit.evaluate.verdict import Assessment
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.models.network import Network
+from tensorbit.planning.forecast import Forecast
 from tensorbit.provenance import Compression
 from tensorbit.report.summary import assessment_lines
+from tensorbit.report.sweep import SweepRow, sweep_summary, with_pick
 
 MAGNITUDE = Compression(sparsity="2:4", ignore=[], keep_dense=0, method="magnitude")
 
@@ -52,7 +55,76 @@ def test_the_worst_sign_decides(kl, compressed, verdict, reason):
     if verdict == "close":
         assert advice(assessment) == []
     else:
-        assert advice(assessment)[0] == "method=ehap"
+        assert advice(assessment)[0].startswith("method=ehap")
+
+
+def chat_model(kl, lost, looping):
+    """The counts are those of SmolLM2-135M-Instruct, which gets 143 right, ends 23 turns and loops once."""
+
+    def answered(right, loops):
+        questions = [Answer(prompt="?", answers=["a"], text="a" if i < right else "", ended=True) for i in range(200)]
+        turns = [Answer(prompt="!", answers=[], text="!" * 99 if i < loops else "", ended=i >= 17) for i in range(40)]
+        return Answers(answers=questions + turns, chat=True)
+
+    quality = Quality(kl_divergence=kl, kl_error=kl / 20, top1_agreement=1, dense_perplexity=3, pruned_perplexity=4)
+    return Assessment(quality, answered(143, 1), answered(143 - lost, looping), None)
+
+
+@pytest.mark.parametrize(
+    "kl, lost, looping, verdict, border",
+    [
+        (0.05, 17, 4, "close", None),  # dense 4 bits
+        (0.05, 17, 9, "close", "degraded"),  # the same, with another draw of the calibration text
+        (0.07, 26, 5, "close", "degraded"),  # 6:8
+        (0.078, 20, 4, "close", None),  # keep_dense=0.72 bits=8
+        (0.5, 89, 10, "degraded", None),  # 2:4
+        (0.29, 17, 4, "degraded", "close"),
+        (5.13, 143, 7, "damaged", None),  # method=magnitude
+    ],
+)
+def test_a_sign_counts_only_beyond_its_noise(kl, lost, looping, verdict, border):
+    assessment = chat_model(kl, lost, looping)
+    summary = "\n".join(assessment_lines(assessment))
+    assert (assessment.verdict, assessment.border) == (verdict, border)
+    assert "±" in summary and (f"on the border of {border}" in summary) == bool(border)
+
+
+def test_the_summary_says_what_could_not_count():
+    right = Answers(answers=[Answer(prompt="?", answers=["a"], text="a", ended=True)] * 9)
+    wrong = Answers(answers=[answer.replace(text="b") for answer in right.answers])
+    quality = Quality(kl_divergence=0.01, top1_agreement=1, judged_by="streamed")
+    summary = "\n".join(assessment_lines(Assessment(quality, right, wrong, None)))
+    assert "too few to count" in summary and "loses 9 of them" in summary and "not by the runtime" in summary
+
+
+def test_json_has_no_nan():
+    printed = json.dumps(Outcome(chat_model(math.nan, 0, 0)).as_json(), allow_nan=False)
+    assert ["KL divergence (nats)", 0, None] in json.loads(printed)["measures"]
+
+
+def sweep(*recipes, gated=False):
+    """Each recipe is its name, size, verdict and KL divergence. Returns the summary's lines below the table."""
+    rows = []
+    for name, size, verdict, kl in recipes:
+        forecast = Forecast(goal=f"max_size={size + 0.1:g}", size=1000, kl=kl / 3, rough=False)
+        headline = Headline(
+            **{"recipe": name, "sparsity": "2:4", "strategy": "", "size_ratio": size, "top1_agreement": 1},
+            **{"kl_divergence": kl, "verdict": verdict, "gated": gated, "passes": kl < 1, "forecasts": [forecast]},
+        )
+        rows.append(SweepRow(len(rows), headline, "folder"))
+    return [" ".join(line.split()) for line in sweep_summary(with_pick(rows)).splitlines()[len(rows) + 1 :]]
+
+
+def test_a_sweep_picks_the_best_verdict_and_advises_from_what_it_measured():
+    poor = [("a", 0.1, "damaged", 2), ("b", 0.2, "degraded", 0.6), ("c", 0.3, "degraded", 0.3)]
+    good = [("d", 0.5, "close", 0.05), ("e", 0.6, "close", 0.01)]
+    assert sweep(*poor, *good) == ["pick d in folder: the smallest that is close"]
+    assert sweep(*poor, *good, gated=True) == ["pick b in folder: the smallest that passes"]
+    assert sweep(*poor) == [
+        "pick b in folder: the smallest that is degraded, since none is close",
+        "try max_size=0.4: about 1.0 kB, KL about 0.1",
+    ]
+    assert sweep(poor[0])[0] == "pick none, since all are damaged"
 
 
 def test_a_divergence_that_is_not_finite_survives_its_file(tmp_path):
@@ -81,10 +153,15 @@ def test_a_run_and_eval_agree_and_gates_rerun_only_the_report(llama, results, pr
         pd.read_csv(run.folder("report") / "answers.tsv", sep="\t"),
     )
     assert "=<script>" in page.text and "script" not in page.tags and table["prompt"].iloc[-1] == "'=<script>"
-    assert page.text.index(f"Verdict: {verdict[1]}") < page.text.index("sparsity=6:8") < page.text.index("Perplexity")
+    assert (
+        page.text.index(f"Verdict: {verdict[1]}")
+        < page.text.index("Most likely to help")
+        < page.text.index("Perplexity")
+    )
 
     flags = "--against", llama, "--probes", probes, "--samples", 2, "--sequence-length", 16
-    assert printed.startswith(cli("eval", run.model, *flags).out)
+    evidence, _, suggestions = cli("eval", run.model, *flags).out.partition("\ntry ")
+    assert printed.startswith(evidence) and "bits=auto max_kl=" in suggestions
     cli("export", run.model, "--output", tmp_path / "hf")
     packed, folder, same = (
         json.loads(cli("eval", x, *flags, "--json").out) for x in (run.model, tmp_path / "hf", llama)

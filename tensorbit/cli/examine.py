@@ -11,6 +11,7 @@ from tensorbit.formats.opening import open_store
 from tensorbit.formats.store import Store
 from tensorbit.formats.verify import verify_store
 from tensorbit.progress import printable, size
+from tensorbit.report.weights import Weights
 
 
 class Overview(NamedTuple):
@@ -46,7 +47,7 @@ class Overview(NamedTuple):
         )
 
     def line(self) -> str:
-        patterns = " or ".join(self.patterns) or "pruned"
+        patterns = " or ".join(self.patterns) or "sparse"
         parts = [f"{self.tensor_count} tensors", f"{self.pruned_count} of them {patterns}"]
         if self.bits:
             parts.append(f"{self.quantized_count} in {' or '.join(map(str, self.bits))} bits")
@@ -63,16 +64,25 @@ class TensorRow(NamedTuple):
     sparsity: str
     bits: int | None
     bytes: int
+    number_format: str | None
 
     @classmethod
     def of(cls, store: Store, name: str) -> Self:
         entry = store.entries[name]
-        return cls(name, entry.shape, entry.dtype, str(entry.pattern or "dense"), entry.bits, store.stored_bytes(name))
+        return cls(
+            name=name,
+            shape=entry.shape,
+            dtype=entry.dtype,
+            sparsity=str(entry.pattern or "dense"),
+            bits=entry.bits,
+            bytes=store.stored_bytes(name),
+            number_format=entry.number_format.name if entry.number_format else None,
+        )
 
     def line(self, name_width: int) -> str:
         shape = " x ".join(map(str, self.shape))
-        stored_as = f"int{self.bits}" if self.bits else self.dtype
-        return f"{self.name:{name_width}}  {shape:>16}  {stored_as:5}  {self.sparsity:>5}  {size(self.bytes):>9}"
+        stored_as = self.number_format or self.dtype
+        return f"{self.name:{name_width}}  {shape:>16}  {stored_as:7}  {self.sparsity:>5}  {size(self.bytes):>9}"
 
 
 def _parser(name: str, description: str, *files: str) -> Parser:
@@ -117,6 +127,7 @@ def inspect(arguments: list[str]) -> None:
     for row in rows:
         print(row.line(name_width))
     print(f"\n{overview.line()}")
+    print(f"weights: {Weights.of(store.entries.values())}")
     print(f"files: {', '.join(store.files) or 'none'}")
     print(f"provenance: {json.dumps(store.provenance, indent=2)}")
 

@@ -17,12 +17,13 @@ from tensorbit.artifacts import holding, user_cache, wait_for_lock
 from tensorbit.cli.common import Parser, add_side_files, json_on_failure, path
 from tensorbit.data.probes import load_probes
 from tensorbit.errors import TensorbitError
+from tensorbit.evaluate.advice import advice
 from tensorbit.evaluate.verdict import Assessment
 from tensorbit.machine import available_cores, prepare_process
 from tensorbit.progress import printable
 from tensorbit.recipe import Recipe, parse_recipes
 from tensorbit.report.evidence import assessment_json
-from tensorbit.report.summary import assessment_lines, summary_line
+from tensorbit.report.summary import advice_lines, assessment_lines, summary_line
 
 if TYPE_CHECKING:
     from tensorbit.evaluate.harness import TaskMetrics
@@ -65,14 +66,16 @@ class Outcome:
                     continue
                 text = f"{task} {metric.removesuffix(',none')} {value:.4f}"
                 if "dense" in self.tasks:
-                    text += f" (dense {self.tasks['dense'][task][metric]:.4f})"
+                    text += f" (original {self.tasks['dense'][task][metric]:.4f})"
                 yield summary_line("task", text)
+        if self.assessment:
+            yield from advice_lines(advice(self.assessment))
 
 
 def _parser() -> Parser:
     parser = Parser(prog="tensorbit eval", description="Say whether a compressed model still works.")
     parser.add_argument("file", type=path, help="a container, or a transformers folder")
-    parser.add_argument("--against", metavar="SOURCE", help="the dense model: a folder, a container or a Hub id")
+    parser.add_argument("--against", metavar="SOURCE", help="the original model: a folder, a container or a Hub id")
     for flag, (setting, help_text) in SETTINGS.items():
         parser.add_argument(f"--{flag}", dest=setting, help=help_text)
     parser.add_argument("--tasks", nargs="+", default=[], help="lm-evaluation-harness's tasks (the `eval` extra)")
@@ -89,7 +92,7 @@ def eval(arguments: list[str]) -> None:
     options.tasks = [name for word in options.tasks for name in word.split(",") if name]
     needs_dense_model = not options.tasks or options.max_kl or options.min_kept
     if needs_dense_model and not options.against:
-        parser.error("name the dense model with --against")
+        parser.error("name the original model with --against")
     if options.limit is not None and options.limit < 1:
         parser.error("--limit must be 1 or more")
     with json_on_failure(options.json):
@@ -138,6 +141,8 @@ def _finite(value: object) -> object:
     """Replace NaN and infinity, which JSON lacks, by null."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value

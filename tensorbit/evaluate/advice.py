@@ -1,53 +1,76 @@
-"""Suggest the settings that would make a compressed model better."""
+"""Suggest the goals and settings that would make a compressed model better."""
 
-from collections.abc import Iterator
-from itertools import islice
+import math
+from collections.abc import Iterator, Sequence
 
 from tensorbit.evaluate.verdict import CLOSE, Assessment
-from tensorbit.number_formats import BY_BITS, INT4
-from tensorbit.pattern import Pattern, parse_sparsity
-from tensorbit.provenance import Compression
+from tensorbit.planning.forecast import Forecast, Forecaster
+from tensorbit.planning.from_goal import rounded_up
 
-MAX_SUGGESTIONS = 3
-PATTERNS = Pattern(2, 4), Pattern(6, 8), Pattern(7, 8)  # from the sparsest
-KEEP_DENSE_SHARES = 0.25, 0.5
-WIDEST_BITS = max(BY_BITS)
-ASSUMED_RECIPE = Compression(sparsity="2:4", ignore=[], keep_dense=0.0, method="ehap")  # for another tool's model
+CLOSE_KL = 0.05  # the language models that were measured at this are close, by their answers too
+LEAST_GAIN = 3  # a suggestion divides the KL divergence by this, unless only max_kl was missed
+GATE_MARGIN = 0.8  # of max_kl, to aim at
+PRUNING_ALLOWANCE = 1.5  # whoever prunes wants sparsity, and gets a floor so much nearer to the border
 
 
-def advice(assessment: Assessment) -> list[str]:
-    """Return settings to try, with the likeliest to help first. A model that is good enough gets none."""
-    if assessment.verdict == CLOSE and not assessment.missed_gates:
+def _needs_advice(assessment: Assessment) -> bool:
+    return assessment.verdict != CLOSE or assessment.misses_max_kl or assessment.misses_min_kept
+
+
+def forecasts(assessment: Assessment, forecaster: Forecaster | None) -> list[Forecast]:
+    """Forecast a goal of size that would be good enough, and for a model that was pruned, a goal of sparsity too."""
+    if forecaster is None or not _needs_advice(assessment):
         return []
-    return list(islice(_suggestions(assessment), MAX_SUGGESTIONS))
+    target = _target_kl(assessment)
+    candidates = [forecaster.smallest_under(target)]
+    if forecaster.recipe.sparsity != "none" and target > 0:
+        floor = min(rounded_up(PRUNING_ALLOWANCE * target, 1), assessment.max_kl or math.inf)
+        own_goal = forecaster.recipe.goal
+        if own_goal is None or own_goal.max_kl != floor:
+            candidates.append(forecaster.sparsest_under(floor))
+    kl = assessment.quality.kl_divergence
+    return [one for one in candidates if one and one.kl < kl]
 
 
-def _suggestions(assessment: Assessment) -> Iterator[str]:
-    recipe = assessment.recipe or ASSUMED_RECIPE
-    calibration = recipe.calibration
-    if recipe.method == "magnitude":
-        yield "method=ehap"
-    if assessment.dense_answers.chat and calibration and not calibration.text.chats:
-        yield "calibration=self"
-    if recipe.table_bits < WIDEST_BITS:
-        yield f"table_bits={WIDEST_BITS}"
+def advice(assessment: Assessment, goals: Sequence[Forecast] = ()) -> list[str]:
+    """Return settings to try, each with what to expect. A model that is good enough gets none."""
+    if not _needs_advice(assessment):
+        return []
+    recipe = assessment.recipe
+    suggestions = []
+    if recipe and recipe.method == "magnitude":
+        suggestions.append("method=ehap: it repairs each layer from sample text, and loses far less")
+    suggestions += map(str, goals)
+    target = _target_kl(assessment)
+    if not suggestions and target > 0:
+        suggestions.append(f"bits=auto max_kl={target:.2g}: the smallest file within that KL divergence")
+    return suggestions + list(_hints(assessment))
+
+
+def _target_kl(assessment: Assessment) -> float:
+    """The KL divergence at which the model would likely be close, and pass its gates."""
+    kl = assessment.quality.kl_divergence
+    targets = [CLOSE_KL]
+    if assessment.max_kl is not None:
+        targets.append(GATE_MARGIN * assessment.max_kl)
+    if not 0 < kl < math.inf:
+        return min(targets)
+    if assessment.verdict == CLOSE and not assessment.misses_min_kept:
+        return targets[-1]
+    targets.append(kl / LEAST_GAIN)
+    sign = assessment.deciding_sign
+    if not assessment.quality.is_language_model and sign.loss > 0:
+        # Labels change in proportion to the error in the logits, whose square the KL divergence follows.
+        targets.append(kl * (sign.limits.degraded / sign.loss) ** 2 / 2)
+    return min(targets)
+
+
+def _hints(assessment: Assessment) -> Iterator[str]:
+    """Name the settings that help, and that no goal chooses."""
+    recipe = assessment.recipe
+    if recipe is None:
+        return
+    if assessment.dense_answers.chat and recipe.calibration and not recipe.calibration.text.chats:
+        yield "calibration=self: a chat model does better when it is calibrated on chats"
     if not assessment.quality.is_language_model and not recipe.distill:
-        yield "distill_tokens=256k"
-    if pattern := parse_sparsity(recipe.sparsity):
-        yield from _ways_to_prune_less(pattern, recipe.keep_dense)
-    if recipe.bits < WIDEST_BITS:
-        yield f"bits={WIDEST_BITS}"
-    if recipe.strategy != "BlockOBS":
-        yield "strategy=BlockOBS"
-    if calibration:
-        yield f"calibration_samples={4 * calibration.count}"
-
-
-def _ways_to_prune_less(pattern: Pattern, keep_dense: float) -> Iterator[str]:
-    yield f"sparsity=none bits={INT4.bits}"
-    denser_patterns = [other for other in PATTERNS if other.n / other.m > pattern.n / pattern.m]
-    if denser_patterns:
-        yield f"sparsity={denser_patterns[0]}"
-    larger_shares = [share for share in KEEP_DENSE_SHARES if share > keep_dense]
-    if larger_shares:
-        yield f"keep_dense={larger_shares[0]}"
+        yield "distill_tokens=256k: a short training wins back some of the loss, at the same size"

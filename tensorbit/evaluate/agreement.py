@@ -25,14 +25,26 @@ def agreement(task: str, dense: Tensor, compressed: Tensor, labels: Tensor) -> Q
     return _with_accuracy(quality, dense, compressed, labels)
 
 
-def _share(hits: Tensor) -> float:
-    return hits.float().mean().item()
+def _standard_error(values: Tensor) -> float:
+    """Of their mean."""
+    return values.float().std(correction=0).item() / len(values) ** 0.5
+
+
+def _with_mean(quality: Quality, field: str, values: Tensor) -> Quality:
+    """Set a measure that is the mean of a value for each prediction."""
+    errors = quality.standard_errors | {field: _standard_error(values)}
+    return quality.replace(**{field: values.float().mean().item()}, standard_errors=errors)
 
 
 def _compare_logits(dense: Tensor, compressed: Tensor) -> Quality:
+    dense_log = dense.float().log_softmax(1)
+    row_divergences = (dense_log.exp() * (dense_log - compressed.float().log_softmax(1))).sum(1)
+    same_label = dense.argmax(1) == compressed.argmax(1)
     return Quality(
         kl_divergence=kl_divergence(compressed, dense).item() / len(dense),
-        top1_agreement=_share(dense.argmax(1) == compressed.argmax(1)),
+        kl_error=_standard_error(row_divergences),
+        top1_agreement=same_label.float().mean().item(),
+        standard_errors={"top1_agreement": _standard_error(same_label)},
     )
 
 
@@ -40,9 +52,12 @@ def _with_accuracy(quality: Quality, dense: Tensor, compressed: Tensor, labels: 
     labelled = labels >= 0
     if not labelled.any():
         return quality
+    dense_right = (dense.argmax(1) == labels)[labelled].float()
+    compressed_right = (compressed.argmax(1) == labels)[labelled].float()
     return quality.replace(
-        dense_accuracy=_share(dense.argmax(1)[labelled] == labels[labelled]),
-        pruned_accuracy=_share(compressed.argmax(1)[labelled] == labels[labelled]),
+        dense_accuracy=dense_right.mean().item(),
+        pruned_accuracy=compressed_right.mean().item(),
+        standard_errors=quality.standard_errors | {"pruned_accuracy": _standard_error(dense_right - compressed_right)},
     )
 
 
@@ -54,7 +69,7 @@ def _with_marked_agreement(quality: Quality, dense: Tensor, compressed: Tensor) 
     marked = (dense_labels != commonest) | (compressed_labels != commonest)
     if not marked.any():
         return quality
-    return quality.replace(marked_agreement=_share(dense_labels[marked] == compressed_labels[marked]))
+    return _with_mean(quality, "marked_agreement", dense_labels[marked] == compressed_labels[marked])
 
 
 def _compare_scores(dense: Tensor, compressed: Tensor) -> Quality:
@@ -72,14 +87,14 @@ def _compare_embeddings(dense: Tensor, compressed: Tensor) -> Quality:
     dense_logits = _retrieval_logits(dense)
     compressed_logits = _retrieval_logits(compressed)
     quality = _compare_logits(dense_logits, compressed_logits)
-    quality = quality.replace(cosine=(dense * compressed).sum(1).mean().item())
+    quality = _with_mean(quality, "cosine", (dense * compressed).sum(1))
     count = min(NEIGHBOURS, len(dense) - 1)
     if count == 0:
         return quality
     dense_neighbours = dense_logits.topk(count).indices  # [texts, count]
     compressed_neighbours = compressed_logits.topk(count).indices
     shared = (dense_neighbours[:, :, None] == compressed_neighbours[:, None]).any(2)
-    return quality.replace(neighbour_overlap=_share(shared))
+    return _with_mean(quality, "neighbour_overlap", shared.float().mean(1))
 
 
 def _retrieval_logits(embeddings: Tensor) -> Tensor:

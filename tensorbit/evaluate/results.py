@@ -1,6 +1,7 @@
 """The records that the stages after `merge` write. They also read the files of earlier releases."""
 
 from tensorbit.number_formats import SOURCE_BITS
+from tensorbit.planning.forecast import Forecast
 from tensorbit.records import Record
 
 
@@ -27,6 +28,8 @@ class Quality(Record):
     # Of an embedding model:
     cosine: float | None = None
     neighbour_overlap: float | None = None
+    # Of a model that writes no text, by the measure's field. That of pruned_accuracy is of the fall in accuracy.
+    standard_errors: dict[str, float] = {}
 
     @property
     def is_language_model(self) -> bool:
@@ -69,7 +72,7 @@ class Headline(Record):
 
     recipe: str = ""  # the goal, or the settings that differ from the defaults, as a user would type them
     sparsity: str
-    bits: int = SOURCE_BITS
+    bits: int = SOURCE_BITS  # for a goal, the width of most weights
     keep_dense: float = 0.0
     strategy: str
     size_ratio: float  # of model.tbm to the source's weights
@@ -81,5 +84,9 @@ class Headline(Record):
     tokens_per_second: float | None = None
     kept: float | None = None  # the share of the dense model's right answers
     verdict: str | None = None
+    border: str | None = None  # the verdict that another seed could give
+    decided_by: str = ""  # the measure that weighed most, with its value
+    gated: bool = False  # whether the user set a gate
     passes: bool = False
     missed: list[str] = []  # a sentence for each gate that it misses
+    forecasts: list[Forecast] = []  # goals that would do better

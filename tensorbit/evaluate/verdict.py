@@ -1,5 +1,6 @@
 """Judge whether a compressed model still works. docs/verdict.md gives the reasons for the limits."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,8 +15,8 @@ DEGRADED = "degraded"
 DAMAGED = "damaged"
 VERDICTS = CLOSE, DEGRADED, DAMAGED  # from best to worst
 MEANINGS = {
-    CLOSE: "it behaves much as the dense model does",
-    DEGRADED: "it still works, but is clearly worse than the dense model",
+    CLOSE: "it behaves much as the original does",
+    DEGRADED: "it still works, but is clearly worse than the original",
     DAMAGED: "it is not fit to ship",
 }
 
@@ -26,6 +27,13 @@ class Limits(NamedTuple):
     degraded: float
     damaged: float
 
+    def grade(self, loss: float) -> str:
+        if loss <= self.degraded:
+            return CLOSE
+        if loss <= self.damaged:
+            return DEGRADED
+        return DAMAGED  # also for NaN
+
 
 KL_LIMITS = Limits(0.25, 1.5)
 LOST_LIMITS = Limits(0.2, 0.75)  # on the share of the dense model's right answers that are lost
@@ -34,6 +42,8 @@ LOOP_LIMITS = Limits(0.15, 0.5)  # on the loops beyond its own, as a share of th
 LABEL_LIMITS = Limits(0.04, 0.2)  # on the share of labels that change
 ACCURACY_LIMITS = Limits(0.02, 0.15)  # on the fall in accuracy
 MIN_COUNT = 10  # a share of fewer answers says little
+DRAW_NOISE = 0.07  # another draw of the calibration text moves a loss by about this share of it
+BORDER = 2  # standard errors by which another seed could plausibly move a sign
 
 
 class Agreement(NamedTuple):
@@ -45,7 +55,7 @@ class Agreement(NamedTuple):
 
 
 AGREEMENTS = (
-    Agreement("cosine", "Cosine to the dense embeddings", Limits(0.03, 0.2)),
+    Agreement("cosine", "Cosine to the original's embeddings", Limits(0.03, 0.2)),
     Agreement("neighbour_overlap", "Overlap of the 10 nearest neighbours", Limits(0.2, 0.5)),
     Agreement("rank_correlation", "Rank correlation of the scores", Limits(0.03, 0.25)),
     Agreement("marked_agreement", "Agreement on tokens outside the commonest label", Limits(0.1, 0.4)),
@@ -60,19 +70,33 @@ def measured_agreements(quality: Quality) -> Iterator[tuple[Agreement, float]]:
 
 
 class Sign(NamedTuple):
-    """One piece of evidence about the compressed model."""
+    """One piece of evidence about the compressed model. Only the loss beyond one standard error counts against it."""
 
     loss: float  # 0 for the dense model
+    error: float  # the standard error of the loss
     limits: Limits
     text: str  # completes a sentence that opens with "It"
+    brief: str  # the measure and its value, for a table
+
+    @property
+    def counted_loss(self) -> float:
+        return self.loss - self.error
 
     @property
     def verdict(self) -> str:
-        if self.loss <= self.limits.degraded:
-            return CLOSE
-        if self.loss <= self.limits.damaged:
-            return DEGRADED
-        return DAMAGED  # also for NaN
+        return self.limits.grade(self.counted_loss)
+
+    @property
+    def lucky_verdict(self) -> str:
+        return self.limits.grade(self.counted_loss - BORDER * self.error)
+
+    @property
+    def unlucky_verdict(self) -> str:
+        return self.limits.grade(self.counted_loss + BORDER * self.error)
+
+
+def _worst(verdicts: Iterator[str]) -> str:
+    return max(verdicts, key=VERDICTS.index)
 
 
 @dataclass(frozen=True)
@@ -101,11 +125,27 @@ class Assessment:
 
     @cached_property
     def signs(self) -> list[Sign]:
-        return [*_probe_signs(self.counts, self.dense_answers.chat), *_quality_signs(self.quality)]
+        return [*_probe_signs(self.pairs, self.counts, self.dense_answers.chat), *_quality_signs(self.quality)]
 
     @property
     def verdict(self) -> str:
-        return max((sign.verdict for sign in self.signs), key=VERDICTS.index)
+        return _worst(sign.verdict for sign in self.signs)
+
+    @property
+    def border(self) -> str | None:
+        """The verdict that another seed could plausibly give in place of this one."""
+        place = VERDICTS.index(self.verdict)
+        if _worst(sign.unlucky_verdict for sign in self.signs) != self.verdict:
+            return VERDICTS[place + 1]
+        if _worst(sign.lucky_verdict for sign in self.signs) != self.verdict:
+            return VERDICTS[place - 1]
+        return None
+
+    @property
+    def deciding_sign(self) -> Sign:
+        """Of the signs that have the verdict, the one that lies furthest out, as a multiple of its first limit."""
+        deciding = [sign for sign in self.signs if sign.verdict == self.verdict]
+        return max(deciding, key=lambda sign: sign.counted_loss / sign.limits.degraded)
 
     @property
     def reason(self) -> str:
@@ -116,51 +156,134 @@ class Assessment:
         return f"it {'; '.join(deciding)}"
 
     @property
+    def border_note(self) -> str:
+        """It is empty if the verdict lies on no border."""
+        if self.border is None:
+            return ""
+        note = f"on the border of {self.border}, which another seed could give"
+        nearly_worse = [
+            sign.text for sign in self.signs if VERDICTS.index(sign.unlucky_verdict) > VERDICTS.index(self.verdict)
+        ]
+        if nearly_worse:
+            note += f": it {'; '.join(nearly_worse)}"
+        return note
+
+    @property
+    def caveats(self) -> list[str]:
+        """Say what the verdict could not take into account."""
+        caveats = list(_too_few(self.counts, self.dense_answers.chat))
+        if self.quality.judged_by == "streamed":
+            caveats.append(
+                "The model is too large for this machine's memory, so it was judged streamed, "
+                "one block at a time, and not by the runtime that serves it."
+            )
+        return caveats
+
+    @property
+    def misses_max_kl(self) -> bool:
+        return self.max_kl is not None and not self.quality.kl_divergence <= self.max_kl  # NaN misses it too
+
+    @property
+    def misses_min_kept(self) -> bool:
+        kept = self.counts.kept
+        return kept is not None and kept < (self.min_kept or 0)
+
+    @property
     def missed_gates(self) -> list[str]:
         """Describe each gate that the model misses. A gate that could not be measured is missed."""
         missed = []
         kl = self.quality.kl_divergence
-        if self.max_kl is not None and not kl <= self.max_kl:  # NaN misses it too
+        if self.misses_max_kl:
             missed.append(f"max_kl is {self.max_kl:g}, and the KL divergence is {kl:.3g}")
         if self.min_kept:
             kept = self.counts.kept
             if kept is None:
-                cause = self.skipped or "the dense model answers no question rightly"
+                cause = self.skipped or "the original answers no question rightly"
                 missed.append(f"min_kept is {self.min_kept:g}, and could not be measured: {cause}")
-            elif kept < self.min_kept:
+            elif self.misses_min_kept:
                 missed.append(f"min_kept is {self.min_kept:g}, and the share kept is {kept:.3f}")
         return missed
 
     @property
+    def gated(self) -> bool:
+        return self.max_kl is not None or self.min_kept is not None
+
+    @property
     def passes(self) -> bool:
         """The user's gates decide this. Without any, a model passes unless it is damaged."""
-        if self.max_kl is None and self.min_kept is None:
+        if not self.gated:
             return self.verdict != DAMAGED
         return not self.missed_gates
 
 
-def _probe_signs(counts: Counts, chat: bool) -> Iterator[Sign]:
+def _too_few(counts: Counts, chat: bool) -> Iterator[str]:
+    too_few = f"too few to count in the verdict, which needs {MIN_COUNT}"
+    if counts.questions and counts.dense.right < MIN_COUNT:
+        caveat = f"The original gets {counts.dense.right} of {counts.questions} questions right: {too_few}."
+        if lost := counts.dense.right - counts.kept_count:
+            caveat += f" This model loses {lost} of them."
+        yield caveat
+    if 0 < counts.instructions < MIN_COUNT:
+        yield f"Instructions are only {counts.instructions} of the probes: {too_few}."
+    elif chat and counts.instructions and counts.dense.ended < MIN_COUNT:
+        yield f"The original ends {counts.dense.ended} of {counts.instructions} turns: {too_few}."
+
+
+def _paired_error(changes: list[int]) -> float:
+    """The standard error of a sum of changes, each -1, 0 or 1. One more is assumed, since seeing none proves little."""
+    changed = sum(map(abs, changes)) + 1
+    return math.sqrt(changed - sum(changes) ** 2 / len(changes))
+
+
+def _probe_signs(pairs: list[AnswerPair], counts: Counts, chat: bool) -> Iterator[Sign]:
     dense = counts.dense
     compressed = counts.compressed
+    instructions = [pair for pair in pairs if not pair.expected]
     if dense.right >= MIN_COUNT:
-        lost = (dense.right - counts.kept_count) / dense.right
-        yield Sign(lost, LOST_LIMITS, f"keeps {counts.kept:.0%} of the dense model's right answers")
+        losses = [int(pair.change == "lost") for pair in pairs if pair.dense.right]
+        error = _paired_error(losses) / dense.right
+        text = f"keeps {counts.kept:.0%} (±{100 * error:.0f}) of the original's right answers"
+        yield Sign(sum(losses) / dense.right, error, LOST_LIMITS, text, f"keeps {counts.kept:.0%} of answers")
     if chat and dense.ended >= MIN_COUNT:  # a base model has no turns
-        unended = 1 - compressed.ended / dense.ended
-        yield Sign(unended, UNENDED_LIMITS, f"ends {compressed.ended} turns where the dense model ends {dense.ended}")
+        error = _paired_error([pair.dense.ended - pair.compressed.ended for pair in instructions])
+        text = f"ends {compressed.ended} turns (±{error:.0f}) where the original ends {dense.ended}"
+        brief = f"ends {compressed.ended} turns for {dense.ended}"
+        yield Sign(1 - compressed.ended / dense.ended, error / dense.ended, UNENDED_LIMITS, text, brief)
     if counts.instructions >= MIN_COUNT:
+        error = _paired_error([pair.compressed.loops - pair.dense.loops for pair in instructions])
         new_loops = (compressed.loops - dense.loops) / counts.instructions
-        text = f"loops on {compressed.loops} of {counts.instructions} instructions"
-        yield Sign(new_loops, LOOP_LIMITS, f"{text}, and the dense model on {dense.loops}")
+        brief = f"loops on {compressed.loops} of {counts.instructions}"
+        text = f"{brief} instructions (±{error:.0f}), and the original on {dense.loops}"
+        yield Sign(new_loops, error / counts.instructions, LOOP_LIMITS, text, brief)
+
+
+def _noise(loss: float, sampling_error: float | None) -> float:
+    """Join the noise of the held-out samples with that of the calibration text."""
+    noise = math.hypot(sampling_error or 0.0, DRAW_NOISE * loss)
+    return noise if math.isfinite(noise) else 0.0
+
+
+def kl_noise(quality: Quality) -> float:
+    return _noise(quality.kl_divergence, quality.kl_error)
 
 
 def _quality_signs(quality: Quality) -> Iterator[Sign]:
+    errors = quality.standard_errors
     for agreement, value in measured_agreements(quality):
-        yield Sign(1 - value, agreement.limits, f"has {value:.3f} for {agreement.title.lower()}")
+        error = _noise(1 - value, errors.get(agreement.field))
+        text = f"has {value:.3f} (±{error:.3f}) for {agreement.title.lower()}"
+        yield Sign(1 - value, error, agreement.limits, text, f"{agreement.field.replace('_', ' ')} {value:.3f}")
     if not quality.is_language_model and not quality.is_embedding_model:
-        same_label = quality.top1_agreement
-        yield Sign(1 - same_label, LABEL_LIMITS, f"gives the dense model's label {same_label:.1%} of the time")
+        same = quality.top1_agreement
+        error = _noise(1 - same, errors.get("top1_agreement"))
+        text = f"gives the original's label {same:.1%} (±{100 * error:.1f}) of the time"
+        yield Sign(1 - same, error, LABEL_LIMITS, text, f"same label {same:.1%}")
     if quality.dense_accuracy is not None and quality.pruned_accuracy is not None:
-        text = f"has an accuracy of {quality.pruned_accuracy:.1%}, and the dense model {quality.dense_accuracy:.1%}"
-        yield Sign(quality.dense_accuracy - quality.pruned_accuracy, ACCURACY_LIMITS, text)
-    yield Sign(quality.kl_divergence, KL_LIMITS, f"has a KL divergence of {quality.kl_divergence:.3f}")
+        fall = quality.dense_accuracy - quality.pruned_accuracy
+        error = _noise(fall, errors.get("pruned_accuracy"))
+        accuracy = f"{quality.pruned_accuracy:.1%}"
+        text = f"has an accuracy of {accuracy} (±{100 * error:.1f}), and the original {quality.dense_accuracy:.1%}"
+        yield Sign(fall, error, ACCURACY_LIMITS, text, f"accuracy {accuracy}")
+    kl = quality.kl_divergence
+    error = kl_noise(quality)
+    yield Sign(kl, error, KL_LIMITS, f"has a KL divergence of {kl:.3f} (±{error:.3f})", f"KL {kl:.3f}")

@@ -1,6 +1,7 @@
 """Write the model card: where a model comes from, how it was made, and what it lost."""
 
 import csv
+import math
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from tensorbit.formats.store import Store
 from tensorbit.provenance import Provenance
 from tensorbit.report.evidence import RIGHT_ANSWERS, Measure
 from tensorbit.report.findings import recipe_settings
+from tensorbit.report.weights import Weights, tensor_groups
 
 INHERITED_KEYS = "license", "license_name", "license_link", "language", "pipeline_tag"
 
@@ -28,6 +30,7 @@ class Evaluation(NamedTuple):
     verdict: str
     meaning: str
     measures: list[Measure]
+    border: str | None  # the verdict that another seed could give
 
     @property
     def has_questions(self) -> bool:
@@ -51,11 +54,10 @@ def model_card(store: Store, evaluation_file: Path | None, repository: str | Non
         loader=PackageLoader("tensorbit.export", "."), undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters["code"] = _code_span
-    entries = store.entries.values()
     body = environment.get_template("card.md").render(
         source=store.source_name,
-        patterns=sorted({str(entry.pattern) for entry in entries if entry.pattern}),
-        bits=sorted({entry.bits for entry in entries if entry.bits}),
+        weights=Weights.of(store.entries.values()),
+        tensor_groups=tensor_groups(store.entries),
         licence=metadata.get("license_name") or metadata.get("license"),
         licence_files=[name for name in store.files if re.fullmatch(LICENCES, name)],
         source_card=SOURCE_CARD if CARD in store.files else None,
@@ -101,10 +103,16 @@ def _inherited_metadata(store: Store) -> dict[str, object]:
 def _read_evaluation(file: Path) -> Evaluation:
     try:
         printed = read_json(file)
-        measures = [Measure(name, float(dense), float(pruned)) for name, dense, pruned in printed["measures"]]
-        return Evaluation(printed["verdict"], MEANINGS[printed["verdict"]], measures)
+        measures = [Measure(name, _number(dense), _number(pruned)) for name, dense, pruned in printed["measures"]]
+        border = printed.get("border") if printed.get("border") in MEANINGS else None
+        return Evaluation(printed["verdict"], MEANINGS[printed["verdict"]], measures, border)
     except (ValueError, LookupError, TypeError) as error:
         raise TensorbitError(f"{file} holds no verdict. Save the output of `tensorbit eval --json` there.") from error
+
+
+def _number(cell: str | float | None) -> float:
+    """JSON has null for a measure that is not finite, and a table has an empty cell."""
+    return math.nan if cell is None or cell == "" else float(cell)
 
 
 def _find_report(model: Path) -> Evaluation | None:
@@ -118,17 +126,17 @@ def _find_report(model: Path) -> Evaluation | None:
     tables = recipe_folder.glob("report-*/quality.tsv")
     for table in sorted(tables, key=lambda path: path.stat().st_mtime, reverse=True):
         report_inputs = read_sealed(table.with_name("receipt.json")).get("inputs", {})
-        verdict = _verdict(table.with_name("headline.json"))
-        if verdict in MEANINGS and report_inputs.get("model") == receipt["digest"]:
+        headline = _headline(table.with_name("headline.json"))
+        if headline and headline.verdict in MEANINGS and report_inputs.get("model") == receipt["digest"]:
             _, *rows = csv.reader(table.read_text("utf-8").splitlines(), delimiter="\t")
-            measures = [Measure(name, float(dense), float(pruned)) for name, dense, pruned in rows]
-            return Evaluation(verdict, MEANINGS[verdict], measures)
+            measures = [Measure(name, _number(dense), _number(pruned)) for name, dense, pruned in rows]
+            return Evaluation(headline.verdict, MEANINGS[headline.verdict], measures, headline.border)
     return None
 
 
-def _verdict(headline: Path) -> str:
-    """It is empty if the file is missing or damaged, or gives no verdict."""
+def _headline(file: Path) -> Headline | None:
+    """It is None if the file is missing or damaged."""
     try:
-        return Headline.read(headline).verdict or ""
+        return Headline.read(file)
     except (OSError, ValueError):
-        return ""
+        return None

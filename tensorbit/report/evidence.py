@@ -56,7 +56,9 @@ def assessment_json(assessment: Assessment) -> dict[str, object]:
     """Lay an assessment out as `tensorbit eval --json` prints it."""
     return {
         "verdict": assessment.verdict,
+        "border": assessment.border,
         "evidence": [{"verdict": sign.verdict, "text": sign.text} for sign in assessment.signs],
+        "caveats": assessment.caveats,
         **assessment.quality.as_json(),
         "probes": {"skipped": assessment.skipped} if assessment.skipped else asdict(assessment.counts),
         "measures": list(quality_measures(assessment)),

@@ -1,14 +1,20 @@
 """Everything that a run found about one recipe."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tensorbit.evaluate.advice import advice
 from tensorbit.evaluate.results import Headline, SmokeResult
 from tensorbit.evaluate.verdict import Assessment
-from tensorbit.planning.plan import Form, Plan
+from tensorbit.planning.forecast import Forecast
+from tensorbit.planning.form import Form
+from tensorbit.planning.plan import Plan
 from tensorbit.provenance import LayerResult, Provenance, WindowsResult
 from tensorbit.report.evidence import Measure, quality_measures
+from tensorbit.report.naming import recipe_name
+from tensorbit.report.weights import Weights
 
 MB = 1e6
 
@@ -29,7 +35,9 @@ class Findings:
     provenance: Provenance
     plan: Plan
     file_bytes: int  # of model.tbm
+    weights: Weights
     assessment: Assessment
+    forecasts: list[Forecast]  # of goals that would do better
     smoke: SmokeResult
     layers: list[LayerResult]
     texts: dict[str, WindowsResult]  # by their use: "calibration" or "evaluation"
@@ -48,15 +56,31 @@ class Findings:
         pruned = sum(layer.weights for layer in self.layers if self.form(layer).pattern)
         return pruned / sum(layer.weights for layer in self.layers)
 
+    @property
+    def commonest_bits(self) -> int:
+        """Most of the blocks' weights have this width."""
+        weights: Counter[int] = Counter()
+        for layer in self.layers:
+            weights[self.form(layer).bits] += layer.weights
+        return max(weights, key=lambda bits: weights[bits])
+
+    def advice(self) -> list[str]:
+        return advice(self.assessment, self.forecasts)
+
     def headline(self) -> Headline:
         recipe = self.provenance.recipe
         quality = self.assessment.quality
+        keep_dense = recipe.keep_dense
+        if recipe.goal and recipe.goal.free_pattern and self.pruned_share:
+            keep_dense = round(1 - self.pruned_share, 3)
         return Headline(
-            sparsity=recipe.sparsity,
-            bits=recipe.bits,
-            keep_dense=recipe.keep_dense,
+            recipe=recipe_name(recipe),
+            sparsity=recipe.sparsity if self.pruned_share else "none",
+            bits=self.commonest_bits if recipe.goal else recipe.bits,
+            keep_dense=keep_dense,
             strategy=recipe.strategy or recipe.method,
             size_ratio=self.size_ratio,
+            file_bytes=self.file_bytes,
             perplexity=quality.pruned_perplexity,
             dense_perplexity=quality.dense_perplexity,
             kl_divergence=quality.kl_divergence,
@@ -64,8 +88,12 @@ class Findings:
             tokens_per_second=quality.tokens_per_second,
             kept=self.assessment.counts.kept,
             verdict=self.assessment.verdict,
+            border=self.assessment.border,
+            decided_by=self.assessment.deciding_sign.brief,
+            gated=self.assessment.gated,
             passes=self.assessment.passes,
             missed=self.assessment.missed_gates,
+            forecasts=self.forecasts,
         )
 
     def measures(self) -> list[Measure]:
@@ -110,5 +138,9 @@ def recipe_settings(provenance: Provenance) -> list[Setting]:
         settings["distill_text"] = provenance.distillation.text.name
     for name in sorted(recipe.model_fields_set - {"calibration", "distill", "goal"}):
         settings[name] = getattr(recipe, name)
+    if recipe.goal and recipe.goal.free_pattern:
+        settings["keep_dense"] = "auto"
+    if recipe.goal and recipe.goal.free_bits:
+        settings["bits"] = "auto"
     settings["tensorbit"] = provenance.tensorbit
     return [Setting(name, value if isinstance(value, str) else json.dumps(value)) for name, value in settings.items()]

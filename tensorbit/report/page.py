@@ -3,13 +3,14 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from tensorbit.evaluate.advice import advice
 from tensorbit.evaluate.verdict import MEANINGS
-from tensorbit.number_formats import SOURCE_BITS
-from tensorbit.provenance import Compression, LayerResult
+from tensorbit.planning.form import Form
+from tensorbit.provenance import LayerResult
 from tensorbit.report.evidence import AnswerRow, Measure, answer_rows
 from tensorbit.report.findings import Findings, JobCost, recipe_settings
+from tensorbit.report.naming import recipe_name
 from tensorbit.report.rendering import Axes, Point, axis_top, render_template
+from tensorbit.report.weights import form_name
 
 SAMPLE_ANSWERS = 6  # shown before the reader unfolds the rest
 CURVE_HEIGHT = 160
@@ -46,9 +47,37 @@ class HeatCell(NamedTuple):
         return "#fff" if self.heat > 0.8 else "#000"
 
 
-class HeatMap(NamedTuple):
+class FormCell(NamedTuple):
+    """The forms of one layer of a block, or of all its experts."""
+
+    forms: list[Form]
+
+    @property
+    def bits(self) -> str:
+        """It is a dash for the source's type."""
+        widths = sorted({form.bits for form in self.forms if form.number_format})
+        return "/".join(map(str, widths)) or "-"
+
+    @property
+    def is_pruned(self) -> bool:
+        return any(form.pattern for form in self.forms)
+
+    @property
+    def title(self) -> str:
+        return "; ".join(sorted({form_name(form) for form in self.forms}))
+
+    @property
+    def background(self) -> str:
+        """Fewer bits are darker."""
+        narrowest = min(form.bits for form in self.forms)
+        return f"hsl(212 65% {min(96, 44 + 6 * narrowest)}%)"
+
+
+class LayerGrid(NamedTuple):
+    """Each cell holds a layer of a block, or all its experts. It is empty where a block has no such layer."""
+
     blocks: list[int]
-    rows: dict[str, list[HeatCell | None]]  # by layer; None where a block has no such layer
+    rows: dict[str, list[list[LayerResult]]]
 
 
 class LayerNote(NamedTuple):
@@ -61,31 +90,30 @@ def render_page(findings: Findings) -> str:
     provenance = findings.provenance
     assessment = findings.assessment
     answers = answer_rows(assessment)
+    grid = _layer_grid(findings.layers)
+    plan = findings.plan
     return render_template(
         "report.html",
-        title=f"{provenance.source.name} at {_describe_compression(provenance.recipe)}",
+        title=f"{provenance.source.name} at {findings.weights.brief}",
+        recipe=recipe_name(provenance.recipe),
+        model_label="Pruned" if findings.pruned_share else "Compressed",
         findings=findings,
         assessment=assessment,
         strategy=findings.headline().strategy,
         meaning=MEANINGS[assessment.verdict],
-        advice=advice(assessment),
+        advice=findings.advice(),
         measures=[_measure_bars(measure) for measure in findings.measures()],
         answers=answers,
         sample_answers=_evenly_spaced(answers),
         curve=_loss_curve(findings),
-        heat_map=_heat_map(findings.layers),
+        blocks=grid.blocks,
+        form_map=_form_map(grid, findings),
+        tables={name: form_name(plan.tensors[name]) for name in plan.tables if name not in provenance.tied},
+        heat_map=_heat_map(grid, worst=_worst_error(findings.layers) or 1),
         notes=_layer_notes(findings.layers),
         jobs=_job_bars(findings.jobs),
         settings=recipe_settings(provenance),
     )
-
-
-def _describe_compression(recipe: Compression) -> str:
-    if recipe.sparsity == "none":
-        return f"{recipe.bits} bits"
-    if recipe.bits == SOURCE_BITS:
-        return recipe.sparsity
-    return f"{recipe.sparsity} and {recipe.bits} bits"
 
 
 def _bar_width(value: float, longest: float) -> float:
@@ -122,16 +150,22 @@ def _loss_curve(findings: Findings) -> LossCurve | None:
     )
 
 
-def _heat_map(layers: list[LayerResult]) -> HeatMap:
-    """The experts of a block share one cell, which shows their worst error."""
+def _layer_grid(layers: list[LayerResult]) -> LayerGrid:
     grouped: dict[str, dict[int, list[LayerResult]]] = defaultdict(lambda: defaultdict(list))
     for layer in layers:
         name = ".".join("*" if part.isdigit() else part for part in layer.layer.split("."))
         grouped[name][layer.block].append(layer)
     blocks = sorted({layer.block for layer in layers})
-    worst = _worst_error(layers) or 1
-    rows = {name: [_heat_cell(by_block[block], worst) for block in blocks] for name, by_block in grouped.items()}
-    return HeatMap(blocks, rows)
+    return LayerGrid(blocks, {name: [by_block[block] for block in blocks] for name, by_block in grouped.items()})
+
+
+def _form_map(grid: LayerGrid, findings: Findings) -> dict[str, list[FormCell]]:
+    return {name: [FormCell(list(map(findings.form, cell))) for cell in row] for name, row in grid.rows.items()}
+
+
+def _heat_map(grid: LayerGrid, worst: float) -> dict[str, list[HeatCell | None]]:
+    """A cell of experts shows their worst error."""
+    return {name: [_heat_cell(cell, worst) for cell in row] for name, row in grid.rows.items()}
 
 
 def _heat_cell(layers: list[LayerResult], worst: float) -> HeatCell | None:

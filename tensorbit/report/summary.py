@@ -2,17 +2,17 @@
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from tensorbit.evaluate.advice import advice
 from tensorbit.evaluate.results import Quality
-from tensorbit.evaluate.verdict import Assessment, measured_agreements
+from tensorbit.evaluate.verdict import Assessment, kl_noise, measured_agreements
 from tensorbit.progress import printable, size
 from tensorbit.report.findings import Findings
 
 LABEL_WIDTH = 12
 LOST_EXAMPLES = 2
 EXAMPLE_WIDTH = 100
+ADVICE_LABEL = "try"  # these lines come last, so that a sweep can leave them out
 
 
 def summary_line(label: str, text: str) -> str:
@@ -21,12 +21,21 @@ def summary_line(label: str, text: str) -> str:
 
 def assessment_lines(assessment: Assessment) -> Iterator[str]:
     yield summary_line("verdict", f"{assessment.verdict}: {assessment.reason}")
-    yield summary_line("quality", ", ".join(_quality_phrases(assessment.quality)))
-    yield from _probe_lines(assessment)
-    if settings := advice(assessment):
-        yield summary_line("try", ", or ".join(settings))
+    if assessment.border:
+        yield summary_line("", assessment.border_note)
+    for caveat in assessment.caveats:
+        yield summary_line("note", caveat)
     for gate in assessment.missed_gates:
         yield summary_line("gate", gate)
+    quality = assessment.quality
+    divergence = f"KL divergence {quality.kl_divergence:.3f} (±{kl_noise(quality):.3f})"
+    yield summary_line("quality", f"{divergence}, where 0 would be the same as the original")
+    yield summary_line("", ", ".join(_quality_phrases(quality)))
+    yield from _probe_lines(assessment)
+
+
+def advice_lines(suggestions: Iterable[str]) -> list[str]:
+    return [summary_line(ADVICE_LABEL, suggestion) for suggestion in suggestions]
 
 
 def run_summary(findings: Findings) -> str:
@@ -37,14 +46,16 @@ def run_summary(findings: Findings) -> str:
 
 def _quality_phrases(quality: Quality) -> Iterator[str]:
     if quality.is_language_model:
-        yield f"perplexity {quality.pruned_perplexity:.2f} (dense {quality.dense_perplexity:.2f})"
-    yield f"KL {quality.kl_divergence:.3f}"
-    yield f"top-1 agreement {quality.top1_agreement:.1%}"
+        yield f"same next token {quality.top1_agreement:.1%} of the time"
+        yield f"perplexity {quality.pruned_perplexity:.2f} (original {quality.dense_perplexity:.2f})"
+    elif quality.is_embedding_model:
+        yield f"same nearest neighbour {quality.top1_agreement:.1%} of the time"
+    else:
+        yield f"same label {quality.top1_agreement:.1%} of the time"
     for agreement, value in measured_agreements(quality):
         yield f"{agreement.field.replace('_', ' ')} {value:.3f}"
     if quality.dense_accuracy is not None:
-        yield f"pruned accuracy {quality.pruned_accuracy:.3f}"
-        yield f"dense accuracy {quality.dense_accuracy:.3f}"
+        yield f"accuracy {quality.pruned_accuracy:.3f} (original {quality.dense_accuracy:.3f})"
 
 
 def _probe_lines(assessment: Assessment) -> Iterator[str]:
@@ -52,17 +63,17 @@ def _probe_lines(assessment: Assessment) -> Iterator[str]:
     if assessment.skipped and assessment.quality.is_language_model:
         yield summary_line("probes", f"skipped: {assessment.skipped}")
     if counts.questions:
-        right = f"{counts.compressed.right} (dense {counts.dense.right})"
-        yield summary_line("answers", f"right {right} of {counts.questions}, kept {counts.kept_count}")
+        right = f"{counts.compressed.right} of {counts.questions} right (original {counts.dense.right})"
+        yield summary_line("answers", f"{right}; {counts.kept_count} of the original's are still right")
     if counts.instructions:
-        ended = f"{counts.compressed.ended} (dense {counts.dense.ended})"
-        loops = f"{counts.compressed.loops} (dense {counts.dense.loops})"
-        yield summary_line("turns", f"ended {ended} and loops {loops} of {counts.instructions}")
+        ended = f"{counts.compressed.ended} come to an end (original {counts.dense.ended})"
+        loops = f"{counts.compressed.loops} loop (original {counts.dense.loops})"
+        yield summary_line("turns", f"of {counts.instructions} longer answers, {ended} and {loops}")
     lost = [pair for pair in assessment.pairs if pair.change == "lost"]
     for pair in lost[:LOST_EXAMPLES]:
         yield summary_line("lost", _shorten(pair.prompt))
-        yield summary_line("  dense", _shorten(pair.dense.text))
-        yield summary_line("  pruned", _shorten(pair.compressed.text))
+        yield summary_line("  original", _shorten(pair.dense.text))
+        yield summary_line("  now", _shorten(pair.compressed.text))
 
 
 def _shorten(text: str) -> str:
@@ -78,8 +89,14 @@ def _run_lines(findings: Findings) -> Iterator[str]:
         loss = "KL" if findings.assessment.quality.is_language_model else "loss"
         yield summary_line("distilled", f"on {tokens:,} tokens: held-out {loss} from {before:.3f} to {after:.3f}")
     for tower in findings.towers():
-        yield summary_line("left dense", tower)
-    yield summary_line("size", f"{size(findings.file_bytes)}, {findings.size_ratio:.3f} of the source")
+        yield summary_line("unchanged", f"{tower}, since text does not pass through it")
+    yield summary_line("weights", str(findings.weights))
+    source_size = size(findings.provenance.source.weight_bytes)
+    yield summary_line("size", f"{size(findings.file_bytes)}, {findings.size_ratio:.3f} of the source's {source_size}")
+    quality = findings.assessment.quality
+    if quality.tokens_per_second and quality.dense_tokens_per_second:
+        speed = f"{quality.tokens_per_second:.0f} tokens a second on this CPU"
+        yield summary_line("speed", f"{speed} (original {quality.dense_tokens_per_second:.0f})")
     for warning in findings.warnings():
         yield summary_line("warning", warning)
     smoke = findings.smoke
@@ -88,3 +105,4 @@ def _run_lines(findings: Findings) -> Iterator[str]:
         yield summary_line("text", smoke.text)
     else:
         yield summary_line("text", smoke.prompt + smoke.text)
+    yield from advice_lines(findings.advice())

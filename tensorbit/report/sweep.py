@@ -5,17 +5,25 @@ from typing import NamedTuple
 import pandas as pd
 
 from tensorbit.evaluate.results import Headline
+from tensorbit.evaluate.verdict import CLOSE, DEGRADED
+from tensorbit.report.findings import MB
 from tensorbit.report.rendering import Axes, Point, axis_top, render_template
+from tensorbit.report.summary import ADVICE_LABEL, summary_line
 
-PICK = "smallest that passes"
 PLOT_HEIGHT = 240
+# Those of comparison.tsv, in their order.
+COLUMNS = (
+    *("sparsity", "bits", "keep_dense", "strategy", "size_ratio", "perplexity", "dense_perplexity", "kl_divergence"),
+    *("top1_agreement", "tokens_per_second", "kept", "verdict", "passes", "pick", "folder"),
+    *("recipe", "size_mb", "border", "decided_by"),
+)
 
 
 class SweepRow(NamedTuple):
     number: int  # from 1
     headline: Headline
     folder: str
-    pick: str = ""  # PICK for one row at most
+    pick: str = ""  # why it is the one to take; one row at most has this
 
 
 class SweepPlot(NamedTuple):
@@ -25,20 +33,74 @@ class SweepPlot(NamedTuple):
 
 
 def with_pick(rows: list[SweepRow]) -> list[SweepRow]:
-    """Mark the smallest model that passes. Among those of nearly one size, the lowest KL divergence wins."""
-    passing = [row for row in rows if row.headline.passes]
-    best = min(passing, key=lambda row: (round(row.headline.size_ratio, 3), row.headline.kl_divergence), default=None)
-    return [row._replace(pick=PICK) if row is best else row for row in rows]
+    """Mark the smallest model that will do. Among those of nearly one size, the lowest KL divergence wins."""
+    candidates, reason = _candidates(rows)
+    best = min(
+        candidates, key=lambda row: (round(row.headline.size_ratio, 3), row.headline.kl_divergence), default=None
+    )
+    return [row._replace(pick=reason) if row is best else row for row in rows]
+
+
+def _candidates(rows: list[SweepRow]) -> tuple[list[SweepRow], str]:
+    """The user's gates decide what will do. Without any, the best verdict does, unless that is damaged."""
+    if any(row.headline.gated for row in rows):
+        return [row for row in rows if row.headline.passes], "smallest that passes"
+    if close := [row for row in rows if row.headline.verdict == CLOSE]:
+        return close, "smallest that is close"
+    return [row for row in rows if row.headline.verdict == DEGRADED], "smallest that is degraded, since none is close"
+
+
+def _conclusions(rows: list[SweepRow]) -> list[tuple[str, str]]:
+    """Name the recipe to take. If none is good enough, add the goals that the best one forecasts. Each has a label."""
+    gated = any(row.headline.gated for row in rows)
+    picked = next((row for row in rows if row.pick), None)
+    if picked is None:
+        conclusions = [("pick", "none, since every recipe misses a gate" if gated else "none, since all are damaged")]
+    else:
+        conclusions = [("pick", f"{picked.headline.recipe} in {picked.folder}: the {picked.pick}")]
+        if gated or picked.headline.verdict == CLOSE:
+            return conclusions
+    forecasting = [row.headline for row in rows if row.headline.forecasts]
+    if not forecasting:
+        return conclusions
+    best = min(forecasting, key=lambda headline: headline.kl_divergence)
+    measured = {row.headline.recipe for row in rows}
+    return conclusions + [(ADVICE_LABEL, str(one)) for one in best.forecasts if one.goal not in measured]
 
 
 def sweep_table(rows: list[SweepRow]) -> pd.DataFrame:
-    table = pd.DataFrame([{**row.headline.as_json(), "pick": row.pick, "folder": row.folder} for row in rows])
-    return table.drop(columns="missed").dropna(axis="columns", how="all")
+    records = [
+        {**row.headline.as_json(), "pick": row.pick, "folder": row.folder, "size_mb": row.headline.file_bytes / MB}
+        for row in rows
+    ]
+    return pd.DataFrame(records, columns=COLUMNS).dropna(axis="columns", how="all")
 
 
 def sweep_summary(rows: list[SweepRow]) -> str:
-    narrow = sweep_table(rows).drop(columns=["dense_perplexity", "top1_agreement"], errors="ignore")
-    return narrow.to_string(index=False, float_format="{:.3f}".format)
+    table = pd.DataFrame([_summary_row(row.headline) for row in rows]).dropna(axis="columns", how="all").fillna("")
+    cells = [list(table.columns), *table.to_numpy()]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+    return "\n".join(lines + [summary_line(label, text) for label, text in _conclusions(rows)])
+
+
+def _summary_row(headline: Headline) -> dict[str, str | None]:
+    verdict = headline.verdict
+    if headline.border:
+        verdict = f"{verdict}, on the border of {headline.border}"
+    row = {
+        "recipe": headline.recipe,
+        "MB": f"{headline.file_bytes / MB:.1f}",
+        "of source": f"{headline.size_ratio:.3f}",
+        "tokens/s": None if headline.tokens_per_second is None else f"{headline.tokens_per_second:.0f}",
+        "KL": f"{headline.kl_divergence:.3f}",
+        "kept": None if headline.kept is None else f"{headline.kept:.0%}",
+        "verdict": verdict,
+        "decided by": headline.decided_by,
+    }
+    if headline.gated:
+        row["passes"] = "yes" if headline.passes else "no"
+    return row
 
 
 def render_sweep(rows: list[SweepRow]) -> str:
@@ -47,11 +109,11 @@ def render_sweep(rows: list[SweepRow]) -> str:
     kept = [(row, row.headline.kept) for row in rows if row.headline.kept is not None]
     if kept:
         axes = Axes(PLOT_HEIGHT, largest_size, y_max=1.0)
-        plots.append(_plot("Share of the dense model's right answers kept", axes, kept))
+        plots.append(_plot("Share of the original's right answers kept", axes, kept))
     divergences = [(row, row.headline.kl_divergence) for row in rows]
     axes = Axes(PLOT_HEIGHT, largest_size, y_max=axis_top([kl for _, kl in divergences]))
     plots.append(_plot("KL divergence (lower is better)", axes, divergences))
-    return render_template("sweep.html", title="A sweep", rows=rows, plots=plots)
+    return render_template("sweep.html", title="A sweep", rows=rows, plots=plots, conclusions=_conclusions(rows))
 
 
 def _plot(title: str, axes: Axes, values: list[tuple[SweepRow, float]]) -> SweepPlot:

@@ -14,11 +14,15 @@ FORMULA_STARTS = "=", "+", "-", "@"
 def run_tables(findings: Findings) -> dict[str, pd.DataFrame]:
     """Return each table under the name of its file."""
     layers = pd.DataFrame([layer.as_json() for layer in findings.layers])
+    layers = layers.drop(columns="tensors").sort_index(axis="columns")
+    forms = [findings.form(layer) for layer in findings.layers]
+    layers["pattern"] = [str(form.pattern or "dense") for form in forms]
+    layers["number_format"] = [form.number_format.name if form.number_format else "source" for form in forms]
     jobs = [(job.name, job.seconds, job.peak_bytes / MB) for job in findings.jobs]
     return {
         "quality": pd.DataFrame(findings.measures(), columns=["measure", "dense", "pruned"]),
         "answers": pd.DataFrame(answer_rows(findings.assessment), columns=AnswerRow._fields),
-        "layers": layers.drop(columns="tensors").sort_index(axis="columns"),
+        "layers": layers,
         "stages": pd.DataFrame(jobs, columns=["job", "seconds", "peak_mb"]),
         "texts": pd.DataFrame([{"use": use, **text.record.as_json()} for use, text in findings.texts.items()]),
         "generated": pd.DataFrame([{"prompt": findings.smoke.prompt, "text": findings.smoke.text}]),

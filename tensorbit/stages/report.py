@@ -4,18 +4,23 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tensorbit.artifacts import read_json, write_bytes
+from tensorbit.evaluate.advice import forecasts
 from tensorbit.evaluate.results import Answers, Headline, Quality, SmokeResult
 from tensorbit.evaluate.verdict import Assessment
 from tensorbit.formats.container import Container
 from tensorbit.pipeline.definitions import MERGE, ReportSettings
 from tensorbit.pipeline.integrity import read_receipt
 from tensorbit.pipeline.texts import CALIBRATION, EVALUATION
+from tensorbit.planning.forecast import Forecaster
+from tensorbit.planning.inventory import Inventory
+from tensorbit.planning.measurements import Measurements
 from tensorbit.provenance import LayerResult, Provenance, WindowsResult
 from tensorbit.report.findings import Findings, JobCost
 from tensorbit.report.page import render_page
 from tensorbit.report.summary import run_summary
 from tensorbit.report.sweep import SweepRow, render_sweep, sweep_summary, sweep_table, with_pick
 from tensorbit.report.tables import run_tables, write_table
+from tensorbit.report.weights import Weights
 from tensorbit.stages.context import JobContext
 
 
@@ -30,8 +35,9 @@ def report(job: JobContext[ReportSettings]) -> None:
 
 
 def _findings(job: JobContext[ReportSettings]) -> Findings:
-    container = job.input("model", "model.tbm")
-    provenance = Provenance.model_validate(Container(container).provenance)
+    model_file = job.input("model", "model.tbm")
+    container = Container(model_file)
+    provenance = Provenance.model_validate(container.provenance)
     quality = Quality.read(job.input("evaluate", "quality.json"))
     assessment = Assessment(
         quality=quality,
@@ -43,16 +49,27 @@ def _findings(job: JobContext[ReportSettings]) -> Findings:
     )
     merged = "start" if job.has("start") else "model"  # a distilled model starts from the merged one
     uses = [use for use in (CALIBRATION, EVALUATION) if job.has(use)]
+    layers = [LayerResult.model_validate(row) for row in read_json(job.input(merged, "layers.json"))]
     return Findings(
         provenance=provenance,
         plan=job.plan(),
-        file_bytes=container.stat().st_size,
+        file_bytes=model_file.stat().st_size,
+        weights=Weights.of(container.entries.values(), block_weights=sum(layer.weights for layer in layers)),
         assessment=assessment,
+        forecasts=forecasts(assessment, _forecaster(job, provenance, quality)),
         smoke=SmokeResult.read(job.input("smoke", "smoke.json")),
-        layers=[LayerResult.model_validate(row) for row in read_json(job.input(merged, "layers.json"))],
+        layers=layers,
         texts={use: WindowsResult.read(job.input(use, "windows.json")) for use in uses},
         jobs=list(_job_costs(job)),
     )
+
+
+def _forecaster(job: JobContext, provenance: Provenance, quality: Quality) -> Forecaster | None:
+    inventory = Inventory.read(job.input("check", "inventory.json"))
+    measurements = None
+    if job.has("measurements"):
+        measurements = Measurements.read(job.input("measurements", "measurements.json"))
+    return Forecaster.of(inventory, provenance, job.plan(), quality.kl_divergence, measurements)
 
 
 def _read_answers(job: JobContext, role: str, quality: Quality) -> Answers:
