@@ -11,13 +11,15 @@ from tensorbit.errors import say, suggest
 
 
 class Command(NamedTuple):
-    module: str  # in tensorbit.cli, with a function of the command's name
+    module: str  # in tensorbit.cli
     purpose: str
+    function: str = ""  # in that module, if it does not have the command's name
 
 
 COMMANDS = {
-    "run": Command("workflow", "run the workflow in this folder; takes Snakemake's flags"),
-    "clean": Command("workflow", "free the intermediate files of finished runs"),
+    "run": Command("workflow", "compress a model: to a size, to a quality, or by a recipe"),
+    "list": Command("results", "show past runs, with their sizes and verdicts", "list_runs"),
+    "clean": Command("results", "free intermediate files, or remove a run"),
     "doctor": Command("doctor", "say which back end will be used, and why"),
     "download": Command("download", "fetch a model's weights, config and tokenizer"),
     "merge": Command("convert", "join pruned parts into one model.tbm"),
@@ -47,6 +49,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"error: unknown command {name!r}. {suggest(name, COMMANDS)}")
         return 2
     module = importlib.import_module(f"tensorbit.cli.{COMMANDS[name].module}")
-    run = getattr(module, name)
+    run = getattr(module, COMMANDS[name].function or name)
     trouble = 2 if name == "diff" else 1  # as with diff(1), 1 means that the models differ
     return guarded(lambda: run(rest), trouble)

@@ -1,44 +1,45 @@
-"""Free what no result needs. Nothing is written, so this works on a full disk."""
+"""Free what no result needs, or remove runs. Nothing is written, so this works on a full disk."""
 
-from collections.abc import Iterator
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from tensorbit.artifacts import holding, try_lock
 from tensorbit.errors import TensorbitError, warn
 from tensorbit.pipeline.builder import Freed
 from tensorbit.pipeline.definitions import MERGE, STAGES
-from tensorbit.pipeline.integrity import LARGE_FILES, RECEIPT, Receipt, is_sound, read_receipt
+from tensorbit.pipeline.integrity import LARGE_FILES, Receipt, is_sound
+from tensorbit.pipeline.runs import Run, jobs_that_read
 from tensorbit.storage import WORK, Folder
 
 
-def finished_jobs(results: Folder) -> dict[str, Receipt]:
-    """By folder. Refuses a folder that has none."""
-    receipts = {}
-    for name in results.names(""):
-        folder, _, file = name.rpartition("/")
-        if file == RECEIPT and WORK not in folder and (receipt := read_receipt(results, folder)):
-            receipts[folder] = receipt
-    if not receipts:
-        raise TensorbitError(f"{results.address} holds no results of Tensorbit. Name the folder with --results.")
-    return receipts
+class SpareFiles(NamedTuple):
+    """Files by their names under the results. Receipts stay, and prove that what was made from them is current."""
+
+    intermediates: list[str]
+    downloads: list[str]
+    unfinished: list[str]
 
 
-def clean(results: Folder, downloads: bool) -> int:
-    """Returns the bytes freed. Receipts stay, and prove that what was made from those files is current."""
-    receipts = finished_jobs(results)
+@contextmanager
+def locked(results: Folder) -> Iterator[None]:
+    """A cluster's jobs outlive a killed run, so their own locks count too."""
+    in_use = TensorbitError(f"A run is using {results.address}. Clean when it has ended.")
     lock = try_lock(results.root / ".lock")
     if lock is None:
-        raise TensorbitError(f"A run is using {results.address}. Clean when it has ended.")
-    freed = 0
+        raise in_use
     with holding(lock):
-        for name in _spare_files(results, receipts, downloads):
-            if stamp := results.stamp(name):
-                freed += stamp.size
-                results.remove(name)
-                results.remove(f"{WORK}/{name}")
-    return freed
+        for path in list((results.root / WORK).rglob("*.lock")):
+            job_lock = try_lock(path)
+            if job_lock is None:
+                raise in_use
+            job_lock.release()
+        yield
 
 
-def _spare_files(results: Folder, receipts: dict[str, Receipt], downloads: bool) -> Iterator[str]:
+def spare_files(results: Folder, receipts: dict[str, Receipt]) -> SpareFiles:
     merged = set()
     for folder, receipt in receipts.items():
         if receipt.stage != MERGE.name:
@@ -47,12 +48,72 @@ def _spare_files(results: Folder, receipts: dict[str, Receipt], downloads: bool)
             merged.add(folder)
         else:
             warn(f"{folder}/model.tbm is damaged or missing, so its shards are kept. Run again to merge them.")
+    spare = SpareFiles([], [], _unfinished_files(results))
     for folder, receipt in receipts.items():
-        is_spare = {
-            Freed.NEVER: False,
-            Freed.ALWAYS: True,
-            Freed.ONCE_MERGED: folder.rpartition("/")[0] in merged,
-            Freed.ON_REQUEST: downloads,
-        }
-        if receipt.stage in STAGES and is_spare[STAGES[receipt.stage].freed]:
-            yield from (name for name in receipt.files if name.endswith(LARGE_FILES))
+        freed = STAGES[receipt.stage].freed if receipt.stage in STAGES else Freed.NEVER
+        large = [name for name in receipt.files if name.endswith(LARGE_FILES)]
+        large += [f"{WORK}/{name}" for name in large]
+        if freed == Freed.ON_REQUEST:
+            spare.downloads.extend(large)
+        elif freed == Freed.ALWAYS or (freed == Freed.ONCE_MERGED and folder.rpartition("/")[0] in merged):
+            spare.intermediates.extend(large)
+    return spare
+
+
+def _unfinished_files(results: Folder) -> list[str]:
+    """What jobs have left in the work folder, but for the second names of finished files. Its top is the run's own."""
+    names = []
+    for name in results.names(WORK):
+        final_name = name.removeprefix(f"{WORK}/")
+        if "/" in final_name and not name.endswith(".lock") and results.stamp(name) != results.stamp(final_name):
+            names.append(name)
+    return names
+
+
+def run_files(results: Folder, receipts: dict[str, Receipt], run: Run) -> list[str]:
+    """All that belongs to this run alone, with its logs and its unfinished work."""
+    places = []
+    for folder in _folders_of(receipts, run):
+        path = PurePosixPath(folder)
+        log = f"{MERGE.name}-{path.name}" if folder == run.recipe_folder else path.name
+        places += [folder, f"{WORK}/{folder}", f"{path.parent}/logs/{log}.log", f"{path.parent}/logs/{log}.tsv"]
+    return sorted({name for place in places for name in results.names(place)})
+
+
+def _folders_of(receipts: dict[str, Receipt], run: Run) -> list[str]:
+    return [run.folder, *jobs_that_read(receipts, run.folder)]
+
+
+def require_unshared(chosen: Collection[Run], runs: list[Run]) -> None:
+    """A distilled model lies in the folder of the run that it started from, and is checked against that."""
+    for run in chosen:
+        distilled = [other.id for other in runs if other.folder.startswith(f"{run.folder}/") and other not in chosen]
+        if distilled:
+            ids = " ".join(distilled)
+            raise TensorbitError(f"{ids} was distilled from {run.id}. Keep both, or name both: {run.id} {ids}.")
+
+
+def remove_run(results: Folder, receipts: dict[str, Receipt], run: Run) -> int:
+    """Returns the bytes freed."""
+    freed = free(results, run_files(results, receipts, run))
+    for folder in _folders_of(receipts, run):  # empty folders, which Snakemake would take for outputs, and local copies
+        shutil.rmtree(results.root / folder, ignore_errors=True)
+        shutil.rmtree(results.root / WORK / folder, ignore_errors=True)
+    return freed
+
+
+def free(results: Folder, names: Collection[str]) -> int:
+    """Returns the bytes freed."""
+    freed = bytes_in(results, names)
+    for name in names:
+        results.remove(name)
+    return freed
+
+
+def bytes_in(results: Folder, names: Collection[str]) -> int:
+    """A file and its second name in the work folder count once."""
+    sizes = {}
+    for name in names:
+        if stamp := results.stamp(name):
+            sizes[name.removeprefix(f"{WORK}/"), *stamp] = stamp.size
+    return sum(sizes.values())

@@ -1,0 +1,182 @@
+"""The runs that results hold, found from their files alone. A run is one model.tbm, or the work towards one."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tensorbit.errors import TensorbitError
+from tensorbit.evaluate.results import Headline
+from tensorbit.formats.container import Container
+from tensorbit.number_formats import SOURCE_BITS
+from tensorbit.pipeline.definitions import DISTILL, PLAN, REPORT
+from tensorbit.pipeline.integrity import RECEIPT, Receipt, read_receipt
+from tensorbit.planning.plan import Plan
+from tensorbit.provenance import Compression
+from tensorbit.storage import WORK, Bucket, Folder, local_path
+
+KEY = "[0-9a-f]{12}"
+RECIPE_FOLDER = re.compile(rf"[\w.-]+-{KEY}/\w+-[a-z]+-{KEY}(?=/)")
+DISTILL_FOLDER = re.compile(rf"{RECIPE_FOLDER.pattern}/{DISTILL.name}-{KEY}(?=/)")
+ID_LENGTH = 6
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: str  # under the results: its recipe's, or its distillation's within that
+    recipe: str
+    file_bytes: int | None  # None until its model.tbm is finished
+    headline: Headline | None  # of its latest report
+    attempt: int | None = None  # at a KL floor, where there were several
+    superseded: bool = False  # by another of those attempts
+
+    @property
+    def key(self) -> str:
+        return self.folder.rpartition("-")[2]
+
+    @property
+    def id(self) -> str:
+        return self.key[:ID_LENGTH]
+
+    @property
+    def model(self) -> str:
+        return self.folder.partition("/")[0].rpartition("-")[0]
+
+    @property
+    def recipe_folder(self) -> str:
+        return "/".join(self.folder.split("/")[:2])
+
+    @property
+    def is_distilled(self) -> bool:
+        return self.folder != self.recipe_folder
+
+
+def finished_jobs(results: Folder) -> dict[str, Receipt]:
+    """By folder. Refuses a folder that has none."""
+    receipts = {}
+    for name in results.names(""):
+        folder, _, file = name.rpartition("/")
+        if file == RECEIPT and not name.startswith(f"{WORK}/") and (receipt := read_receipt(results, folder)):
+            receipts[folder] = receipt
+    if not receipts:
+        raise TensorbitError(f"{results.address} holds no results of Tensorbit. Name the folder with --results.")
+    return receipts
+
+
+def find_runs(results: Folder, receipts: dict[str, Receipt]) -> list[Run]:
+    folders = set()
+    for name in results.names(""):
+        for pattern in (RECIPE_FOLDER, DISTILL_FOLDER):
+            match = pattern.match(name.removeprefix(f"{WORK}/"))
+            if match and not name.endswith(".lock"):  # a lock outlives its job
+                folders.add(match[0])
+    runs = [_read_run(results, receipts, folder) for folder in sorted(folders)]
+    attempts = {run.folder: run for run in _attempts(results, receipts, runs)}
+    return [attempts.get(run.folder, run) for run in runs]
+
+
+def jobs_that_read(receipts: dict[str, Receipt], folder: str) -> list[str]:
+    """Those that run or judge the model.tbm in this folder. A digest covers names, so no other model has it."""
+    if folder not in receipts:
+        return []
+    return [reader for reader, receipt in receipts.items() if receipt.inputs.get("model") == receipts[folder].digest]
+
+
+def _read_run(results: Folder, receipts: dict[str, Receipt], folder: str) -> Run:
+    stamp = results.stamp(f"{folder}/model.tbm") if folder in receipts else None
+    headline = _latest_headline(results, receipts, folder) if stamp else None
+    label = folder.split("/")[1].rpartition("-")[0]
+    run = Run(folder, _recipe(headline) if headline else label, stamp.size if stamp else None, headline)
+    if run.is_distilled and "distill" not in run.recipe:
+        return replace(run, recipe=f"{run.recipe}, distilled")
+    return run
+
+
+def _latest_headline(results: Folder, receipts: dict[str, Receipt], folder: str) -> Headline | None:
+    """A model has a report for each evaluation text, gate and release that it was judged with."""
+    headlines = []
+    for reader in jobs_that_read(receipts, folder):
+        name = f"{reader}/headline.json"
+        if receipts[reader].stage == REPORT.name and (stamp := results.stamp(name)):
+            written = stamp[1]  # a time. A bucket has an ETag here, which only makes the choice stable.
+            headlines.append((receipts[reader].version, written, name))
+    if not headlines:
+        return None
+    *_, latest = max(headlines)
+    try:
+        return Headline.read(results.fetch(latest))
+    except (TensorbitError, ValueError):  # it is damaged, and the next run writes it again
+        return None
+
+
+def _recipe(headline: Headline) -> str:
+    """The reports of earlier releases have no name for it."""
+    if headline.recipe:
+        return headline.recipe
+    settings = [f"sparsity={headline.sparsity}"]
+    if headline.bits != SOURCE_BITS:
+        settings.append(f"bits={headline.bits}")
+    if headline.keep_dense:
+        settings.append(f"keep_dense={headline.keep_dense:g}")
+    return " ".join([*settings, f"strategy={headline.strategy}"])
+
+
+def _attempts(results: Folder, receipts: dict[str, Receipt], runs: list[Run]) -> Iterator[Run]:
+    """The runs that are attempts at one KL floor, each marked. They differ only in what earlier ones measured."""
+    floors: dict[tuple[str, float, str], list[Run]] = defaultdict(list)
+    for run in runs:
+        settings = _settings(results, run)
+        if settings and settings.goal and settings.goal.max_kl:
+            first = settings.replace(goal=settings.goal.replace(attempts=[]))
+            floor = (run.folder.partition("/")[0], settings.goal.max_kl, first.model_dump_json())
+            floors[floor].append(replace(run, attempt=len(settings.goal.attempts) + 1))
+    for (_, max_kl, _), tried in floors.items():
+        if len(tried) == 1 and tried[0].attempt == 1:
+            continue
+        passing = [run for run in tried if run.headline and run.headline.kl_divergence <= max_kl]
+        last = max(tried, key=lambda run: run.attempt or 0)
+        kept = max(passing, key=lambda run: _estimated_kl(results, receipts, run), default=last)
+        yield from (replace(run, superseded=run is not kept) for run in tried)
+
+
+def _settings(results: Folder, run: Run) -> Compression | None:
+    """Only model.tbm has them in full, and a listing must not download it."""
+    if run.headline is None or isinstance(results, Bucket):
+        return None
+    try:
+        return Compression.model_validate(Container(results.root / run.folder / "model.tbm").provenance["recipe"])
+    except (TensorbitError, ValueError, KeyError):
+        return None
+
+
+def _estimated_kl(results: Folder, receipts: dict[str, Receipt], run: Run) -> float:
+    for folder, receipt in receipts.items():
+        name = f"{folder}/plan.json"
+        if receipt.stage == PLAN.name and folder.startswith(f"{run.recipe_folder}/") and results.stamp(name):
+            prediction = Plan.read(results.fetch(name)).prediction
+            if prediction:
+                return prediction.kl / prediction.correction
+    return 0.0
+
+
+def choose_run(results: Folder, runs: list[Run], name: str) -> Run:
+    """By its id, or by the path of its folder or its model.tbm."""
+    chosen = [run for run in runs if _is_named(results, run, name)]
+    if not chosen:
+        raise TensorbitError(
+            f"{name!r} is not a run of {results.address}. Give an id or a path that `tensorbit list` shows, "
+            "with the same --results."
+        )
+    if len(chosen) > 1:
+        raise TensorbitError(f"{len(chosen)} runs have the id {name}. Give the path of the one that you mean.")
+    return chosen[0]
+
+
+def _is_named(results: Folder, run: Run, name: str) -> bool:
+    if len(name) >= ID_LENGTH and run.key.startswith(name.lower()):
+        return True
+    path = name.rstrip("/").removesuffix("/model.tbm")
+    if path in (run.folder, f"{results.address}/{run.folder}"):
+        return True
+    return local_path(path) == Path(results.root, run.folder)
