@@ -1,10 +1,12 @@
 """Progress as whole lines, which stay readable in logs and when jobs share a terminal."""
 
 import io
+import os
 import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from tensorbit.errors import say
@@ -13,6 +15,8 @@ T = TypeVar("T")
 FIRST_LINE_SECONDS = 5.0
 MIN_PAUSE_SECONDS = 30.0  # between lines
 MAX_PAUSE_SECONDS = 300.0
+NEARLY_DONE_SECONDS = 20.0  # a step of a run is announced already, so with less than this left it says nothing
+STEP_VARIABLE = "TENSORBIT_STEP"  # in the environment, so that a job's own processes have it too
 MANY_STEPS = 100  # with so many, the first is not timed
 
 
@@ -30,6 +34,16 @@ def size(count: float) -> str:
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+@contextmanager
+def as_step(number: str) -> Iterator[None]:
+    """Report all progress within as that of a run's step. An empty number changes nothing."""
+    os.environ[STEP_VARIABLE] = number
+    try:
+        yield
+    finally:
+        os.environ.pop(STEP_VARIABLE, None)
 
 
 class Progress:
@@ -63,7 +77,12 @@ class Progress:
         timed = self.done - self._done_at_start
         left = elapsed * (self.total - self.done) / timed
         rate = f"{timed / elapsed:,.0f} {self.unit}/s, " if self.unit else ""
-        say(f"{self.label}: {self.done / self.total:.0%}, {rate}{duration(left)} left")
+        state = f"{self.done / self.total:.0%}, {rate}{duration(left)} left"
+        step = os.environ.get(STEP_VARIABLE)
+        if not step:
+            say(f"{self.label}: {state}")
+        elif left >= NEARLY_DONE_SECONDS:
+            say(f"  step {step}: {state} ({self.label})")
         third = (elapsed + left) / 3
         self._next_line = now + min(max(third, MIN_PAUSE_SECONDS), MAX_PAUSE_SECONDS)
 

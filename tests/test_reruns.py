@@ -59,12 +59,16 @@ def test_a_change_reruns_only_what_it_touches(llama, results, change, stages):
     assert tiny.run_jobs(llama, results).ran == []
 
 
-def test_a_sweep_gives_one_table(llama, results):
+def test_a_sweep_gives_one_table(llama, results, capsys):
     run = tiny.run_jobs(llama, results, sparsity=["2:4", "1:4"], strategy=["OneShot", "Iterative"])
     table = pd.read_csv(run.folder("compare") / "comparison.tsv", sep="\t")
     assert run.ran.count("merge") == 3 and not {"download", "windows", "calibrate", "baseline"} & set(run.ran)
     assert table["sparsity"].tolist() == ["2:4", "2:4", "1:4", "1:4"]
     assert table["kl_divergence"][:2].max() < table["kl_divergence"][2:].min()
+    printed = capsys.readouterr()
+    assert ": prune shard 2 of 2 (sparsity=1:4 strategy=OneShot)\n" in printed.err
+    summaries = printed.out.partition("\ncomparison ")[0]
+    assert "recipe      sparsity=2:4 strategy=Iterative\n" in summaries and "\ntry " not in summaries
 
 
 @pytest.mark.slow

@@ -77,7 +77,7 @@ def test_a_refusal_is_one_message(llama, tmp_path):
         done = tiny.call(command, tmp_path, check=False, HOME="/dev/null/home", XDG_CACHE_HOME="")
         *before, last = done.stderr.splitlines()
         assert done.returncode and re.match(f"error: .*{message}", last), done.stderr
-        assert all(line.startswith("Using the CPU") for line in before), done.stderr
+        assert all(line.startswith(("step 1 of", "Using the CPU")) for line in before), done.stderr
 
 
 @pytest.mark.slow
@@ -98,14 +98,15 @@ def test_ctrl_c_and_a_job_that_is_killed_give_one_message(llama, tmp_path, sign,
         else:
             job.send_signal(sign)
         assert run.wait(120)
-    assert re.fullmatch(f"(.*(Killed|Segmentation).*\n)?error: {message}.*\n", run.log.read_text())
+    assert re.fullmatch(f"step 1 of .*\n(.*(Killed|Segmentation).*\n)?error: {message}.*\n", run.log.read_text())
 
 
 @pytest.mark.slow
 def test_a_config_file_from_notepad(llama, tmp_path):
     (tmp_path / "mine.yaml").write_text(f"model: {llama}\r\nsparsity: 4:8\r\nmethod: Magnitude\r\n", "utf-16")
     (tmp_path / "empty.yaml").touch()
-    done = tiny.call([tiny.BIN / "tensorbit", "run", "--configfile", "mine.yaml", "empty.yaml", "-n"], tmp_path)
+    command = [tiny.BIN / "tensorbit", "run", "--configfile", "mine.yaml", "empty.yaml", "-n", "--verbose"]
+    done = tiny.call(command, tmp_path)
     assert planned(done) == STAGES - {"calibrate"} and not (tmp_path / "results").exists()
 
 
@@ -144,7 +145,9 @@ def test_the_wheel_runs_outside_the_checkout(llama, tmp_path):
     environment = {"PYTHONPATH": str(tmp_path / "site")}
     done = tiny.call([tmp_path / "site/bin/tensorbit", *command[1:]], work, **environment)
     assert str(tmp_path / "site/tensorbit/packaged/Snakefile") in next(work.glob(".snakemake/log/*")).read_text()
-    assert len((done.stdout + done.stderr).splitlines()) < 20
+    lines = (done.stdout + done.stderr).splitlines()
+    steps = [line for line in lines if line.startswith("step ")]
+    assert len(steps) == len(list(work.rglob("receipt.json"))) and len(lines) - len(steps) < 15
     assert all(float(path.read_text().split("\n")[1].split()[0]) > 0 for path in work.rglob("logs/*.tsv"))
     assert len(list(work.rglob("logs/*.tsv"))) == len(list(work.rglob("receipt.json")))
     assert str(next(work.glob("results/*/*/model.tbm"))) in done.stdout

@@ -1,6 +1,7 @@
 """What a run prints: our progress and warnings, then the summary or one message. Snakemake's lines go to its log."""
 
 import logging
+import os
 import signal
 import sys
 import tempfile
@@ -12,14 +13,16 @@ from snakemake_interface_logger_plugins.common import LogEvent
 
 from tensorbit.errors import DiskFull, TensorbitError, explained, say
 from tensorbit.evaluate.results import Headline, Quality
-from tensorbit.pipeline import events
+from tensorbit.pipeline import events, steps
 from tensorbit.pipeline.events import State
 from tensorbit.pipeline.graph import Outcome
 from tensorbit.pipeline.session import Session
 from tensorbit.progress import tolerate_any_locale
+from tensorbit.provenance import MOST_ATTEMPTS
 
 SNAKEMAKE = logging.getLogger("snakemake.logging")
 AGAIN = "Run the same command to go on: finished work is kept."
+PLANNED_AGAIN = "TENSORBIT_PLANNED_AGAIN"  # in the environment, since plain Snakemake starts a new process for that
 
 
 class PlanAgain(BaseException):
@@ -43,20 +46,67 @@ class Console(logging.Filter):
         self.interrupted = False
         self.job_failed = False
         self.hidden_errors: list[str] = []
+        self.planned_again = bool(os.environ.pop(PLANNED_AGAIN, ""))
+        self.pending: dict[int, str] = {}  # the folders of our jobs that are to run, by Snakemake's ids
+        self.step_numbers: dict[str, int] = {}  # by folder, in the order in which they started
+        self.recipe_names: dict[str, str] = {}  # by folder, in a sweep
         SNAKEMAKE.removeFilter(only_errors)
         for handler in SNAKEMAKE.handlers:
             if handler.name == "DefaultStreamHandler":
                 handler.addFilter(self)
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if getattr(record, "event", None) == LogEvent.JOB_ERROR:
+        event = getattr(record, "event", None)
+        if event == LogEvent.JOB_ERROR:
             self.job_failed = True
+        if event == LogEvent.JOB_STARTED:
+            for job_id in sorted(self.pending.keys() & vars(record)["jobs"]):
+                self._announce_step(self.pending[job_id])
         if self.quiet and not (self.planning or self.running):
             return only_errors(record)
         is_hidden = self.quiet and self.running
         if is_hidden and record.levelno >= logging.ERROR:
             self.hidden_errors.append(record.getMessage())
         return not is_hidden
+
+    def begin(self, pending: dict[int, str]) -> None:
+        """Call before the first job starts."""
+        session = self.session
+        self.pending = pending
+        self.recipe_names = steps.recipe_of_jobs(session.graph, session.recipes)
+        if self.planned_again or not pending:
+            return
+        if session.kept_count:
+            say(f"Keeping {session.kept_count} finished of {len(session.graph.jobs)} steps.")
+        for outcome in session.graph.outcomes:
+            attempt = steps.attempt_number(session.graph, outcome)
+            if attempt > 1 and outcome.quality in pending.values():
+                say(f"Going on with attempt {attempt} of at most {MOST_ATTEMPTS}{self._recipe(outcome.quality)}.")
+
+    def _announce_step(self, folder: str) -> None:
+        session = self.session
+        job = session.graph.jobs[folder]
+        retry = ", again" if folder in self.step_numbers else ""
+        number = self.step_numbers.setdefault(folder, len(self.step_numbers) + 1)
+        events.assign_step(session.results, folder, number)
+        plan = steps.written_plan(session.results, job)
+        label = steps.describe(job, session.graph, plan)
+        say(f"step {number} of {len(self.pending)}{retry}: {label}{self._recipe(folder)}")
+
+    def _recipe(self, folder: str) -> str:
+        name = self.recipe_names.get(folder)
+        return f" ({name})" if name else ""
+
+    @contextmanager
+    def hiding(self) -> Iterator[None]:
+        """Around a dry run, of which Snakemake's errors are all that is shown."""
+        self.running = True
+        try:
+            yield
+        finally:
+            self.running = False
+            for text in self.hidden_errors:
+                say(text)
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -132,13 +182,19 @@ class Console(logging.Filter):
 
     def _plan_again_if_needed(self) -> None:
         session = self.session
-        superseded = [outcome for outcome in session.superseded() if outcome.quality in session.finished]
-        for outcome in superseded:
+        superseded = [one for one in session.superseded() if one.outcome.quality in session.finished]
+        for outcome, attempt, next_attempt in superseded:
             kl = Quality.read(session.results.fetch(f"{outcome.quality}/quality.json")).kl_divergence
-            say(f"The KL divergence came out at {kl:.3g}, for max_kl={session.recipe.max_kl:g}. Correcting the plan.")
+            measured = f"The KL divergence came out at {kl:.3g}, for max_kl={session.recipe.max_kl:g}"
+            if next_attempt > attempt:
+                sequel = f"Correcting the plan: attempt {next_attempt} of at most {MOST_ATTEMPTS}."
+            else:
+                sequel = f"That is no better, so attempt {next_attempt} is kept."
+            say(f"{measured}{self._recipe(outcome.quality)}. {sequel}")
         if superseded and session.forced:
             raise TensorbitError("Run the command again without forcing any job, to follow the corrected plan.")
         if superseded:
+            os.environ[PLANNED_AGAIN] = "1"
             raise PlanAgain
 
     def _read(self, folder: str, name: str) -> str:
@@ -146,26 +202,31 @@ class Console(logging.Filter):
 
     def _summarise(self) -> None:
         session = self.session
-        if not session.started:
+        if not session.started and not self.planned_again:
             say("Nothing to be done.")
         tolerate_any_locale()
-        for outcome in session.graph.outcomes:
-            self._print_outcome(outcome)
+        for outcome, name in zip(session.graph.outcomes, steps.sweep_names(session.recipes), strict=True):
+            self._print_outcome(outcome, name)
         comparison = session.graph.comparison
         if comparison in session.finished:
             print(f"\ncomparison  {session.results.address}/{comparison}/comparison.tsv, and comparison.html beside it")
             print(self._read(comparison, "summary.txt"))
         sys.stdout.flush()
 
-    def _print_outcome(self, outcome: Outcome) -> None:
+    def _print_outcome(self, outcome: Outcome, sweep_name: str) -> None:
         address = self.session.results.address
         finished = self.session.finished
         model = outcome.model if outcome.model in finished else outcome.one_shot
         if model not in finished:
             return
         print()
+        if sweep_name:
+            print(f"recipe      {sweep_name}")
         if outcome.report in finished:
-            print(self._read(outcome.report, "summary.txt"))
+            lines = self._read(outcome.report, "summary.txt").split("\n")
+            if sweep_name:  # the comparison gives the advice
+                lines = [line for line in lines if not line.startswith(("try ", "recipe "))]
+            print("\n".join(lines))
             print(f"report      {address}/{outcome.report}/report.html")
         print(f"model       {address}/{model}/model.tbm")
         if model != outcome.one_shot:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorbit.cli.console import Console, PlanAgain
+from tensorbit.cli.dry_run import print_dry_run
 from tensorbit.errors import TensorbitError, explained, say
 from tensorbit.pipeline.builder import KEY_LENGTH
 from tensorbit.pipeline.graph import Job
@@ -83,7 +84,8 @@ class _Hooks:
     def execute(self, original: Callable[..., Any], **options: Any) -> Any:
         self.running = self.workflow.is_main_process and not options["executor_plugin"].common_settings.dryrun_exec
         if not self.running:
-            return original(**options)
+            is_brief = self.workflow.is_main_process and self.console.quiet
+            return self._dry_run(partial(original, **options)) if is_brief else original(**options)
         self.workflow._onstart = partial(self.start, self.workflow._onstart)
         try:
             with _refusing(), self.console.reporting():
@@ -98,6 +100,12 @@ class _Hooks:
         finally:
             if self.session.lock:
                 self.session.lock.release()
+
+    def _dry_run(self, execute: Callable[[], object]) -> None:
+        with self.console.hiding():
+            execute()
+        with _refusing():
+            print_dry_run(self.session, self._folders(self.workflow.dag.needrun_jobs(exclude_finished=False)))
 
     def _finish(self) -> None:
         if self.session.lock and self.workflow.dag is not None:
@@ -150,7 +158,10 @@ class _Hooks:
         # The graph is cut by now. A job that stayed marked would block another of its rule that comes after it.
         self.workflow.dag.untilrules = set()
         self.workflow.dag.untilfiles = set()
-        self.session.start(self._folders(self.workflow.dag.needrun_jobs()))
+        jobs = [job for job in self.workflow.dag.needrun_jobs() if job.rule in self.rules.values()]
+        folders = self._folders(jobs)
+        self.session.start(folders)
+        self.console.begin({job.jobid: folder for job, folder in zip(jobs, folders, strict=True)})
         original(log)
 
     def _outputs(self, job: Job) -> list[str]:

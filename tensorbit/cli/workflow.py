@@ -1,4 +1,4 @@
-"""`tensorbit run` and `tensorbit clean`."""
+"""`tensorbit run`, which starts Snakemake with our Snakefile."""
 
 import io
 import os
@@ -11,17 +11,13 @@ import yaml
 
 import tensorbit
 from tensorbit.artifacts import digest, user_cache, write_bytes
-from tensorbit.cli.common import Parser
 from tensorbit.cli.console import SNAKEMAKE, PlanAgain, only_errors
 from tensorbit.cli.hooks import OUR_COMMAND
+from tensorbit.cli.run_help import SNAKEMAKE_HELP, run_help
 from tensorbit.data.decoding import open_text
 from tensorbit.errors import TensorbitError
 from tensorbit.machine import available_cores
-from tensorbit.pipeline.clean import clean as free_intermediates
-from tensorbit.progress import size
-from tensorbit.recipe import Recipe
 from tensorbit.sizes import UNIT
-from tensorbit.storage import open_results
 
 PROFILE_FLAGS = ("--profile", "--workflow-profile")
 CONFIG_FILE_FLAGS = ("--configfile", "--configfiles")
@@ -92,6 +88,11 @@ def _snakemake_arguments(arguments: list[str]) -> list[str]:
 
 
 def run(arguments: list[str]) -> int:
+    if "--help" in arguments or "-h" in arguments:
+        print(run_help(workflow_root() / "config/README.md"))
+        return 0
+    if SNAKEMAKE_HELP in arguments:
+        arguments = ["--help"]
     while True:
         with suppress(PlanAgain):
             return _run_snakemake(arguments)
@@ -126,11 +127,3 @@ def _lend_a_cache() -> None:
     if user_cache() != usual:
         os.environ.setdefault("HF_HOME", str(usual / "huggingface"))  # a login there still counts
         os.environ["XDG_CACHE_HOME"] = str(user_cache())
-
-
-def clean(arguments: list[str]) -> None:
-    parser = Parser(prog="tensorbit clean", description="Free hidden states, gradients and merged shards.")
-    parser.add_argument("--results", default=Recipe.results, help="a folder, or s3://BUCKET/PREFIX")
-    parser.add_argument("--downloads", action="store_true", help="also free the downloaded weights")
-    options = parser.parse(arguments)
-    print(f"Freed {size(free_intermediates(open_results(options.results), options.downloads))}.")

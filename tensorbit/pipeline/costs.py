@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from tensorbit.compress.distill import schedule
 from tensorbit.compress.strategies import GRADIENT_TOKENS, TRIAL_SHARE, strategy_of
 from tensorbit.number_formats import SOURCE_BITS
-from tensorbit.pattern import parse_sparsity
+from tensorbit.pattern import Pattern, parse_sparsity
 from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job
 from tensorbit.pipeline.texts import CALIBRATION, TextRequest
 from tensorbit.provenance import Compression
@@ -14,6 +14,10 @@ from tensorbit.recipe import Recipe
 # Generating reads all weights and the KV cache at each step. On a small card, a step serves few windows.
 SAMPLED_ROWS = 12
 PROBE_STEPS = 1000
+WIDEST_BITS = 8  # that a goal chooses
+# For each weight of a matrix, besides the values.
+POSITION_BITS = 1
+SCALE_BITS = 0.25
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Workload:
     recipe: Recipe
     weights: int
     tables: float  # the embedding and the head
+    stored_tables: float  # less a head that only repeats the embedding
+    source_bits: int  # of a weight
     blocks: int
     hidden_width: int
     inner_width: int
@@ -48,11 +54,16 @@ class Workload:
 
         weights = sum(file.size for file in graph.model.identity.files.values())
         hidden_width = size("hidden_size", "n_embd", "d_model", default=1024)
+        source_bits = 32 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else SOURCE_BITS
+        table = hidden_width * size("vocab_size", default=0) * source_bits / 8
+        table_count = 1 if config.get("tie_word_embeddings", True) else 2
         return cls(
             graph,
             recipe,
             weights=weights,
             tables=min(weights, 4 * hidden_width * size("vocab_size", default=0)),
+            stored_tables=min(weights, table_count * table),
+            source_bits=source_bits,
             blocks=size("num_hidden_layers", "n_layer", "num_layers", default=12),
             hidden_width=hidden_width,
             inner_width=size("intermediate_size", "ffn_dim", "n_inner", default=4 * hidden_width),
@@ -77,21 +88,29 @@ class Workload:
         return Compression.model_validate(self.graph.jobs[job.needs[PLAN_ROLE]].settings)
 
     def packed(self, job: Job) -> float:
-        """At most the size of that recipe's model.tbm."""
+        """About the size of that recipe's model.tbm. For a goal, the most that it can be."""
         recipe = self.compression(job)
         if recipe.goal and (most_bytes := recipe.goal.most_bytes(self.weights)):
             return min(most_bytes, self.weights)
-        if recipe.goal:
-            widest = 8 if recipe.goal.free_bits else recipe.bits
-            return self.weights * (widest / SOURCE_BITS + 1 / 64)
-        share = recipe.bits / SOURCE_BITS
+        bits = recipe.bits
+        table_bits = recipe.table_bits
         pattern = parse_sparsity(recipe.sparsity)
-        if recipe.bits < SOURCE_BITS:
-            share += 1 / 64  # for the scales. Some patterns store their zeros.
-        elif pattern:
-            pruned_share = pattern.n / pattern.m + 1 / 16  # the last for the positions
-            share = recipe.keep_dense + (1 - recipe.keep_dense) * pruned_share
-        return self.tables * recipe.table_bits / SOURCE_BITS + self.in_blocks * share
+        if goal := recipe.goal:
+            bits = WIDEST_BITS if goal.free_bits else bits
+            table_bits = WIDEST_BITS if goal.free_table_bits else table_bits
+            pattern = None if goal.free_pattern else pattern
+        share = recipe.keep_dense * self._share(bits, None) + (1 - recipe.keep_dense) * self._share(bits, pattern)
+        return self.stored_tables * self._share(table_bits, None) + (self.weights - self.stored_tables) * share
+
+    def _share(self, bits: int, pattern: Pattern | None) -> float:
+        """The size of a tensor in this form, as a share of its size in the source."""
+        is_quantized = bits < SOURCE_BITS
+        stored: float = bits if is_quantized else self.source_bits
+        if pattern and (not is_quantized or pattern == Pattern(2, 4)):  # other patterns of integers store their zeros
+            stored = stored * pattern.n / pattern.m + POSITION_BITS
+        if is_quantized:
+            stored += SCALE_BITS
+        return stored / self.source_bits
 
 
 def light(job: Job, work: Workload) -> Cost:

@@ -62,7 +62,7 @@ class DatasetSettings(Record):
     text: TextIdentity
 
 
-DATASET = Stage("dataset", "download", "fetch the data set", DatasetSettings, costs.light)
+DATASET = Stage("dataset", "download", "download the data set", DatasetSettings, costs.light)
 
 
 def dataset(build: Builder, text: TextIdentity) -> str:
@@ -73,7 +73,7 @@ class DownloadSettings(Record):
     source: ModelIdentity
 
 
-DOWNLOAD = Stage("download", "download", "fetch the weights", DownloadSettings, costs.download, freed=Freed.ON_REQUEST)
+DOWNLOAD = Stage("download", "download", "{verb} the weights", DownloadSettings, costs.download, freed=Freed.ON_REQUEST)
 
 
 @cache
@@ -86,7 +86,7 @@ def download(build: Builder) -> str:
     return build.add(DOWNLOAD, DownloadSettings(source=build.model.identity), after=after)
 
 
-WINDOWS = Stage("windows", "windows", "prepare a text", TextRequest, costs.windows)
+WINDOWS = Stage("windows", "windows", "{verb} the {samples}", TextRequest, costs.windows)
 
 
 def windows(build: Builder, role: str) -> str:
@@ -108,7 +108,9 @@ class CalibrateSettings(Record):
     shards: int | list[int]
 
 
-CALIBRATE = Stage("calibrate", "calibrate", "calibrate", CalibrateSettings, costs.calibrate, freed=Freed.ALWAYS)
+CALIBRATE = Stage(
+    "calibrate", "calibrate", "find each shard's input", CalibrateSettings, costs.calibrate, freed=Freed.ALWAYS
+)
 
 
 def calibrate(build: Builder) -> str:
@@ -151,7 +153,7 @@ class MeasureSettings(Record):
     sparsity: str
 
 
-MEASURE = Stage("measure", "measure", "measure what each layer can spare", MeasureSettings, costs.measure)
+MEASURE = Stage("measure", "measure", "measure how sensitive each layer is", MeasureSettings, costs.measure)
 
 
 def measure(build: Builder) -> str:
@@ -209,7 +211,7 @@ def recipe_folder(build: Builder) -> str:
     return f"{build.model_folder}/{build.recipe.label}-{key}"
 
 
-PLAN = Stage("plan", "plan", "plan what each tensor becomes", Compression, costs.light)
+PLAN = Stage("plan", "plan", "plan each tensor's format", Compression, costs.light)
 
 
 @cache
@@ -225,8 +227,8 @@ class ShardSettings(Record):
     shard: int
 
 
-PRUNE = Stage("prune", "prune", "compress a shard", ShardSettings, costs.prune, freed=Freed.ONCE_MERGED)
-VERIFY = Stage("verify", "verify", "verify a shard", ShardSettings, costs.verify)
+PRUNE = Stage("prune", "prune", "{verb} {part}", ShardSettings, costs.prune, freed=Freed.ONCE_MERGED)
+VERIFY = Stage("verify", "verify", "verify {part}", ShardSettings, costs.verify)
 
 
 def prune(build: Builder, shard: int) -> str:
@@ -241,7 +243,7 @@ def verify(build: Builder, shard: int) -> str:
     return build.add(VERIFY, settings, needs, parent=recipe_folder(build), shard=shard)
 
 
-MERGE = Stage("merge", "merge", "merge the shards", NoSettings, costs.merge)
+MERGE = Stage("merge", "merge", "write model.tbm", NoSettings, costs.merge)
 
 
 @cache
@@ -257,7 +259,7 @@ class DistillJobSettings(Record):
     settings: DistillSettings
 
 
-DISTILL = Stage("distill", "distill", "distill", DistillJobSettings, costs.distill)
+DISTILL = Stage("distill", "distill", "distill from the original model", DistillJobSettings, costs.distill)
 VERIFY_DISTILLED = Stage("verify_distilled", "verify", "verify the distilled model", NoSettings, costs.verify)
 
 
@@ -289,7 +291,7 @@ class SmokeSettings(Record):
     device: str
 
 
-SMOKE = Stage("smoke", "smoke", "run the model", SmokeSettings, costs.run_model, version=3)
+SMOKE = Stage("smoke", "smoke", "check that the model runs", SmokeSettings, costs.run_model, version=3)
 
 
 def smoke(build: Builder) -> str:
@@ -301,10 +303,8 @@ def smoke(build: Builder) -> str:
     return build.add(SMOKE, settings, needs, after=checks(build), parent=recipe_folder(build))
 
 
-BASELINE = Stage("baseline", "evaluate", "run the source on the held-out text", NoSettings, costs.stream)
-EVALUATE = Stage(
-    "evaluate", "evaluate", "measure the loss on the held-out text", NoSettings, costs.run_model, version=2
-)
+BASELINE = Stage("baseline", "evaluate", "evaluate the original model", NoSettings, costs.stream)
+EVALUATE = Stage("evaluate", "evaluate", "evaluate the compressed model", NoSettings, costs.run_model, version=2)
 
 
 def evaluate(build: Builder) -> str:
@@ -317,7 +317,7 @@ class AnswerSettings(Record):
     probes: str  # their digest
 
 
-ANSWER = Stage("answer", "evaluate", "answer the probes", AnswerSettings, costs.answer, version=2)
+ANSWER = Stage("answer", "evaluate", "question the {model} model", AnswerSettings, costs.answer, version=2)
 
 
 def answer(build: Builder, model: dict[str, str]) -> str:

@@ -3,6 +3,7 @@
 Renaming a file takes no space, so this works on a full disk, and on a cluster.
 """
 
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
@@ -44,6 +45,26 @@ def last_event(results: Folder, folder: str) -> Event | None:
     return None
 
 
+def _step_file(results: Folder, folder: str) -> Path:
+    return results.root / WORK / f"{folder}.step"
+
+
+def assign_step(results: Folder, folder: str, number: int) -> None:
+    """Leave a job the number under which the run has announced it, for its own lines of progress."""
+    with suppress(OSError):  # the job finds a full disk itself
+        _step_file(results, folder).parent.mkdir(parents=True, exist_ok=True)
+        _step_file(results, folder).write_text(str(number))
+
+
+def assigned_step(results: Folder, folder: str) -> str:
+    """Empty if it has none."""
+    try:
+        return _step_file(results, folder).read_text()
+    except OSError:
+        return ""
+
+
 def forget(results: Folder, folder: str) -> None:
+    _step_file(results, folder).unlink(missing_ok=True)
     for state in State:
         event_file(results, folder, state).unlink(missing_ok=True)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import BaseFileLock
 
@@ -18,6 +18,7 @@ from tensorbit.pipeline.definitions import DOWNLOAD, build_graph
 from tensorbit.pipeline.graph import Graph, Job, Outcome
 from tensorbit.pipeline.inputs import Inputs
 from tensorbit.pipeline.request import JobRequest, RuleRequest
+from tensorbit.pipeline.steps import attempt_number
 from tensorbit.recipe import parse_recipes
 from tensorbit.records import Record
 from tensorbit.storage import WORK, Bucket, open_results, without_braces
@@ -35,6 +36,14 @@ class SavedRun(Record):
     audit: integrity.Audit
     forced: list[str]
     stamps: dict[str, list[int]]
+
+
+class Correction(NamedTuple):
+    """An attempt at a KL floor that gives way to another: a new one, or an earlier one that was better."""
+
+    outcome: Outcome
+    attempt: int
+    next_attempt: int
 
 
 class Session:
@@ -82,12 +91,21 @@ class Session:
     def _graph_now(self) -> Graph:
         return build_graph(self.recipes, self.inputs, current_attempt=partial(current_attempt, self.results))
 
-    def superseded(self) -> list[Outcome]:
+    def superseded(self) -> list[Correction]:
         """After a run: the outcomes whose measured KL divergence calls for another plan."""
         if not any(recipe.goal and recipe.goal.max_kl for recipe in self.recipes):
             return []
-        outcomes = zip(self.graph.outcomes, self._graph_now().outcomes, strict=True)
-        return [before for before, now in outcomes if before != now]
+        graph = self._graph_now()
+        return [
+            Correction(before, attempt_number(self.graph, before), attempt_number(graph, now))
+            for before, now in zip(self.graph.outcomes, graph.outcomes, strict=True)
+            if before != now
+        ]
+
+    @property
+    def kept_count(self) -> int:
+        """How many jobs were finished before this run."""
+        return len(self.graph.jobs.keys() - self.audit.due)
 
     @cached_property
     def cluster(self) -> bool:

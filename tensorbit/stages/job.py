@@ -21,6 +21,7 @@ from tensorbit.pipeline import events, integrity
 from tensorbit.pipeline.events import State
 from tensorbit.pipeline.integrity import RECEIPT
 from tensorbit.pipeline.request import RuleRequest, Watched
+from tensorbit.progress import as_step
 from tensorbit.stages.context import JobContext
 from tensorbit.storage import WORK, Folder, open_results
 
@@ -121,7 +122,8 @@ class RuleRun:
     def call_stage(self) -> None:
         gpus = claim_gpus(self.work.root, self.rule.gpus) if self.rule.gpus else []
         output = self.work.root / self.job.folder
-        JobContext(self.rule.request, self.results, output, self.threads, self._watched()).run()
+        with as_step(events.assigned_step(self.results, self.job.folder)):
+            JobContext(self.rule.request, self.results, output, self.threads, self._watched()).run()
         for gpu in gpus:
             gpu.release()
 

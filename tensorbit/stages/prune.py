@@ -32,6 +32,7 @@ from tensorbit.models.network import OUTSIDE, Product
 from tensorbit.models.streaming import Streamer
 from tensorbit.number_formats import NumberFormat
 from tensorbit.pipeline.definitions import ShardSettings
+from tensorbit.pipeline.steps import planned_verb, shard_name
 from tensorbit.planning.plan import Form
 from tensorbit.progress import Progress
 from tensorbit.provenance import LayerResult, Provenance, WindowsResult
@@ -46,7 +47,7 @@ SNAPSHOT_PAUSE = 30  # likewise, in units of a snapshot's own time
 
 def prune(job: JobContext[ShardSettings]) -> None:
     shard = _Shard(job)
-    label = f"prune shard {job.settings.shard}"
+    label = f"{planned_verb(shard.plan)} {shard_name(job.request.job)}"
     parts = list(shard.blocks)
     if job.settings.shard == 0:
         parts.insert(0, OUTSIDE)

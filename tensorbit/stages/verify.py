@@ -10,6 +10,7 @@ from tensorbit.formats.store import Store
 from tensorbit.formats.verify import verify_store
 from tensorbit.models.source import open_source
 from tensorbit.pipeline.definitions import ShardSettings
+from tensorbit.pipeline.steps import shard_name
 from tensorbit.planning.plan import Form, Plan
 from tensorbit.progress import track
 from tensorbit.stages.context import JobContext
@@ -23,7 +24,7 @@ def verify(job: JobContext[ShardSettings]) -> None:
     source = open_source(job.source)
     plan = job.plan()
     hashes = {}
-    for part in track(open_parts(job.input("shard")), f"verify shard {job.settings.shard}"):
+    for part in track(open_parts(job.input("shard")), f"verify {shard_name(job.request.job)}"):
         verify_store(part)
         require_planned(part, plan)
         for name in part.entries:
