@@ -14,7 +14,7 @@ from tensorbit.formats.container import Container
 from tensorbit.models import residency
 from tensorbit.models.network import Network
 from tensorbit.models.streaming import Streamer
-from tensorbit.runtime.engine import replay
+from tensorbit.runtime.engine import SequenceInput, replay
 from tensorbit.runtime.model import Model
 from tensorbit.runtime.runner import Runner
 
@@ -76,3 +76,54 @@ def test_the_answers_are_the_runtimes(quantized, monkeypatch):
 def test_a_slow_pattern_at_16_bits_is_streamed(tmp_path):
     source = tiny.make_model(tmp_path / "source")
     assert judge(source, compress(source, sparsity="4:8", bits=16)).judged_by == "equivalent"
+
+
+def loud_block_norms(model):
+    block = model.model.layers[0]
+    block.input_layernorm.weight[[3, 9]] = torch.tensor([3000.0, -100.0], dtype=model.dtype)
+    for layer in (block.self_attn.q_proj, block.self_attn.k_proj, block.self_attn.v_proj):
+        layer.weight[:, 3] /= 3000
+        layer.weight[:, 9] /= 100
+
+
+def loud_final_norm(model):
+    model.model.norm.weight[3] = 300
+    model.lm_head.weight[:, 3] /= 300
+
+
+def huge_key_bias(model):
+    """In the second of three blocks, and in the channels that turn slowest, as in Qwen2.5."""
+    model.model.layers[1].self_attn.k_proj.bias[[15, 31]] = torch.tensor([300.0, -280.0], dtype=model.dtype)
+
+
+ONE_KEY_HEAD = {"num_hidden_layers": 3, "num_key_value_heads": 1, "head_dim": 32, "rope_theta": 1e6}
+
+
+@pytest.mark.parametrize(
+    "family, edits, settings",
+    [
+        ("llama", [loud_block_norms, loud_final_norm], {}),
+        ("gemma2", [loud_block_norms, loud_final_norm], {}),  # on the generic engine, with norms that add 1
+        ("qwen2", [huge_key_bias], ONE_KEY_HEAD),
+    ],
+    ids=["loud-compiled", "loud-generic", "key-bias"],
+)
+@torch.no_grad()
+def test_the_runtime_follows_the_export_despite_outliers(tmp_path, family, edits, settings):
+    def edit(model):
+        for one in edits:
+            one(model)
+
+    file = compress(tiny.make_model(tmp_path / "source", family, edit=edit, tie_word_embeddings=False, **settings))
+    exported = Network(Container(file))
+    exported.load_on_demand()
+    expected = exported.model(WINDOWS[:1]).logits[0].numpy()
+    engine = Runner(Container(file), threads=1).engine
+    tokens = WINDOWS[0].tolist()
+    actual = replay(engine, tokens[:1], tokens[1:])
+    assert np.std(actual - expected) < 0.04 * np.std(expected)  # what rounding the inputs costs any such model
+
+    donor = engine.cache(4)
+    engine.step([SequenceInput(donor, tokens[:4], 0)])
+    (resumed,) = engine.step([SequenceInput(engine.cache(40, donor, 4), tokens[4:40], 36)])
+    assert np.std(resumed - expected[4:40]) < 0.04 * np.std(expected)

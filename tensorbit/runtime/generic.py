@@ -1,13 +1,14 @@
 """The engine for any architecture and any device: transformers' forward pass with products from packed weights."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial, reduce
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from tensorbit.encodings import Dense, Encoded, Entry
@@ -19,6 +20,7 @@ from tensorbit.models.network import OUTSIDE, Network, Product
 from tensorbit.models.residency import token_bytes
 from tensorbit.runtime.cuda_graph import TokenGraph, max_graph_tokens
 from tensorbit.runtime.engine import SequenceInput
+from tensorbit.runtime.outliers import banded_factors, is_loud
 
 GRAPH_TOKENS = 16  # fewer to come do not repay the recording
 ATTENTION_LAYERS = DynamicLayer, DynamicSlidingWindowLayer  # other layers of a cache hold a recurrent state
@@ -46,6 +48,20 @@ class GenericCache:
         return layers is not None and all(type(layer) in kinds for layer in layers)
 
 
+@torch.no_grad()
+def _norm_gains(model: nn.Module) -> dict[nn.Module, np.ndarray]:
+    """Measure by how much each loaded norm scales each channel. Some add 1 to their weight, and some have a bias."""
+    gains: dict[nn.Module, np.ndarray] = {}
+    for module in model.modules():
+        weight = module._parameters.get("weight")
+        if "Norm" in type(module).__name__ and type(weight) is Tensor and weight.ndim == 1:
+            signs = torch.ones_like(weight)[None, None]
+            signs[..., ::2] = -1
+            with suppress(RuntimeError, TypeError, ValueError, AttributeError):  # one that takes other inputs
+                gains[module] = ((module(signs) - module(-signs)) / 2).reshape(len(weight)).cpu().numpy()
+    return gains
+
+
 class GenericEngine:
     """Runs the sequences of a step one after another."""
 
@@ -57,6 +73,9 @@ class GenericEngine:
         self._encoded: dict[str, Encoded] = {}
         for part in range(OUTSIDE, len(self.network.blocks)):
             self.network.load(part, self._layer_product)
+        self._latest_gains: dict[int, np.ndarray] = {}  # of the norm of each width that ran last
+        if any(entry.bits for entry in store.entries.values()):
+            self._watch_loud_norms()
 
         config = self.network.model.config.get_text_config()
         self.context = self.network.context
@@ -67,8 +86,26 @@ class GenericEngine:
         if rope.get("rope_type") == "longrope":
             self._short_context = rope["original_max_position_embeddings"]
 
-    def _layer_product(self, layer: Layer) -> Product:
-        products = [self._tensor_product(name, layer) for name in layer.sources]
+    def _watch_loud_norms(self) -> None:
+        """Only a forward pass tells which norm a layer follows, so each then chooses its product when it first runs."""
+        norms = _norm_gains(self.network.model)
+        if not any(is_loud(gains) for gains in norms.values()):
+            return
+
+        def remember(norm: nn.Module, *_: object) -> None:
+            self._latest_gains[len(norms[norm])] = norms[norm]
+
+        for norm in norms:
+            norm.register_forward_hook(remember)
+        for layer in (*self.network.layers(OUTSIDE), *self.network.block_layers()):
+            layer.product = partial(self._first_product, layer)
+
+    def _first_product(self, layer: Layer, inputs: Tensor) -> Tensor:
+        layer.product = self._layer_product(layer, self._latest_gains.get(layer.shape[1]))
+        return layer.product(inputs)
+
+    def _layer_product(self, layer: Layer, norm_gains: np.ndarray | None = None) -> Product:
+        products = [self._tensor_product(name, layer, norm_gains) for name in layer.sources]
 
         def product(inputs: Tensor) -> Tensor:
             outputs = [multiply(inputs.contiguous()) for multiply in products]
@@ -77,7 +114,7 @@ class GenericEngine:
 
         return product
 
-    def _tensor_product(self, name: str, layer: Layer) -> Product:
+    def _tensor_product(self, name: str, layer: Layer, norm_gains: np.ndarray | None) -> Product:
         """Return the product with the rows that one stored tensor gives a layer."""
         store = self.network.store
         if layer.transposed and not store.entries[name].transposed:  # stored as its source has it: by columns
@@ -87,7 +124,14 @@ class GenericEngine:
             self._encoded[name] = store.encoded(name).to(self.network.device)
         rows = layer.shape[0] // len(layer.sources)
         first = (layer.slot or 0) * rows
-        return self._encoded[name].product(first, first + rows, self.threads)
+        encoded = self._encoded[name]
+        if norm_gains is None or not encoded.entry.bits:
+            return encoded.product(first, first + rows, self.threads)
+        terms = []
+        for factors in banded_factors(encoded.blobs["factors"].cpu().numpy(), norm_gains):
+            band = replace(encoded, blobs=encoded.blobs | {"factors": factors}).to(self.network.device)
+            terms.append(band.product(first, first + rows, self.threads))
+        return lambda inputs: reduce(torch.add, (multiply(inputs) for multiply in terms))
 
     @cached_property
     def _token_bytes(self) -> int:

@@ -34,7 +34,8 @@ from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape
 from tensorbit.formats.store import Store, require_blocks, require_tensors
 from tensorbit.pattern import STRIP, Operand
 from tensorbit.runtime.engine import SequenceInput
-from tensorbit.runtime.kv_cache import CompiledCache, cache_bytes, round_up
+from tensorbit.runtime.kv_cache import CompiledCache, block_slot, cache_bytes, round_up
+from tensorbit.runtime.outliers import LARGE_KEY_BIAS, banded_factors
 from tensorbit.runtime.rope import SCALINGS, frequencies, rope_settings
 
 BATCH = 64  # tokens per pass over the weights
@@ -124,6 +125,7 @@ class CompiledEngine:
         store.keep_mapped()
         self._vectors: dict[str, np.ndarray] = {}
         self._matrices: dict[str, Operand] = {}
+        self._bands: dict[str, list[Operand]] = {}  # of the layers of integers that follow a norm
         self._embedding = store.encoded(EMBEDDING)
         self._residual = Activation(shape.hidden)
         self._normed = Activation(shape.hidden)
@@ -136,7 +138,7 @@ class CompiledEngine:
         self._cos_sin = np.zeros((BATCH, shape.width), np.float32)
         self._slots = np.zeros((BATCH, 3), np.int64)  # each token's position, and its cache's address and capacity
         quantized = any(entry.bits for entry in store.entries.values())
-        self._kv_itemsize = 2 if quantized else 4
+        self._kv_itemsizes = [2 if quantized and self._keys_fit_bf16(block) else 4 for block in range(shape.blocks)]
 
         self._single_token = Program([*self._blocks(1), *self._head(1)], threads, epsilon)
         self._batch_blocks = Program(self._blocks(BATCH), threads, epsilon)
@@ -161,6 +163,11 @@ class CompiledEngine:
                     f"gives {list(shape)}. Name the right one with --config."
                 )
 
+    def _keys_fit_bf16(self, block: int) -> bool:
+        """Beside a large bias, as in the first blocks of Qwen2.5, bf16 would keep little of the key itself."""
+        name = f"model.layers.{block}.self_attn.k_proj.bias"
+        return not self._vector(name) or np.abs(self._vectors[name]).max() < LARGE_KEY_BIAS
+
     def _vector(self, name: str) -> int:
         """Return the address of a norm's weight or of a bias in fp32, or 0 if the model has none."""
         if name not in self.store.entries:
@@ -175,22 +182,33 @@ class CompiledEngine:
             self._matrices[name] = self.store.encoded(name).operand()
         return self._matrices[name]
 
+    def _split_into_bands(self, layer: str, norm_weight: np.ndarray) -> None:
+        matrix = self._matrix(f"{layer}.weight")
+        if matrix.bits and layer not in self._bands:
+            bands = banded_factors(np.asarray(matrix.factors), norm_weight)
+            self._bands[layer] = [matrix._replace(factors=factors) for factors in bands]
+
+    def _terms(self, layer: str) -> list[Operand]:
+        """Return the matrices whose products add up to a layer's. It is one, unless the layer has loud inputs."""
+        return self._bands.get(layer) or [self._matrix(f"{layer}.weight")]
+
     def _round(self, layers: list[str], inputs: Activation, tokens: Range, columns: Range | None = None) -> Task:
         """Round a part of `inputs` for those of these layers that hold integers, once for each copy."""
         columns = columns or (0, inputs.width)
         ops = {}
         for layer in layers:
-            matrix = self._matrix(f"{layer}.weight")
-            rounded = inputs.rounded(layer, matrix)
-            if rounded is not None:
-                ops[address(rounded)] = round_op(matrix, tokens, columns, inputs.values, rounded)
+            for matrix in self._terms(layer):
+                rounded = inputs.rounded(layer, matrix)
+                if rounded is not None:
+                    ops[address(rounded)] = round_op(matrix, tokens, columns, inputs.values, rounded)
         return list(ops.values())
 
     def _linear(self, layer: str, rows: Range, inputs: Activation, output: Activation) -> Task:
         """Compute some of a layer's outputs. The residual stream is added to, and any other output is replaced."""
-        matrix = self._matrix(f"{layer}.weight")
-        add = output is self._residual
-        task = [product_op(matrix, rows, inputs.values, output.values, add, inputs.rounded(layer, matrix))]
+        task = []
+        for index, matrix in enumerate(self._terms(layer)):
+            add = output is self._residual or index > 0
+            task.append(product_op(matrix, rows, inputs.values, output.values, add, inputs.rounded(layer, matrix)))
         if bias := self._vector(f"{layer}.bias"):
             task.append((BIAS, *Elementwise(*rows, bias, output.address, output.width)))
         return task
@@ -213,6 +231,8 @@ class CompiledEngine:
     def _norm(self, name: str, tokens: int, readers: list[str]) -> Phase:
         """Apply RMSNorm to the residual stream, and round the result for the layers that read it."""
         weight = self._vector(f"{name}.weight")
+        for layer in readers:
+            self._split_into_bands(layer, self._vectors[f"{name}.weight"])
         phase = []
         for token_range in task_ranges(tokens, self.threads, NORM_TOKENS):
             norm = Norm(*token_range, self._residual.address, weight, self._normed.address, self.shape.hidden)
@@ -274,8 +294,8 @@ class CompiledEngine:
             heads=self.shape.heads,
             kv_heads=self.shape.kv_heads,
             width=self.shape.width,
-            slot=block * self.shape.kv_heads,
-            size=self._kv_itemsize,
+            slot=block_slot(self._kv_itemsizes, block) * self.shape.kv_heads,
+            size=self._kv_itemsizes[block],
             window=self._windows[block],
         )
 
@@ -301,10 +321,10 @@ class CompiledEngine:
         yield self._linears(self._normed, {layer: self._logits})
 
     def cache_size(self, capacity: int) -> int:
-        return cache_bytes(self.shape, self._kv_itemsize, capacity)
+        return cache_bytes(self.shape, self._kv_itemsizes, capacity)
 
     def cache(self, capacity: int, donor: CompiledCache | None = None, count: int = 0) -> CompiledCache:
-        cache = CompiledCache(self.shape, self._kv_itemsize, capacity)
+        cache = CompiledCache(self.shape, self._kv_itemsizes, capacity)
         if donor and count:
             cache.copy_prefix(donor, count)
         return cache
