@@ -209,3 +209,22 @@ def test_a_vision_transformer_with_bits_distillation_labels_and_onnx(cli, tmp_pa
         None, {"pixel_values": np.zeros((1, 3, 32, 32), "f")}
     )
     assert logits.shape == (1, 5)
+
+
+@pytest.mark.parametrize(
+    "named_twice, calibration_samples, warns", [(False, 24, False), (True, 24, True), (False, 600, True)]
+)
+def test_only_samples_that_were_not_held_out_get_a_warning(data, tmp_path, named_twice, calibration_samples, warns):
+    source = make_encoder(tmp_path / "source", "distilbert")
+    evaluation = data if named_twice else "self"
+    done = run(source, data, "windows", evaluation=evaluation, calibration_samples=calibration_samples)
+    warnings = [json.loads(file.read_text())["warnings"] for file in done.results.rglob("windows.json")]
+    assert len(warnings) == 2 and ("flatters the model" in str(warnings)) == warns
+
+
+@pytest.mark.parametrize("calibration_samples, warns", [(4, False), (10, True)])
+def test_only_images_that_overlap_get_a_warning(tmp_path, calibration_samples, warns):
+    images = tiny.make_images(tmp_path / "images", count=10)
+    source = tiny.make_vit(tmp_path / "source")
+    done = run(source, images, "windows", calibration_samples=calibration_samples, evaluation_samples=4)
+    assert any("flatters the model" in file.read_text() for file in done.results.rglob("windows.json")) == warns

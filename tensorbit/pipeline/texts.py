@@ -21,6 +21,7 @@ class TextRequest(WindowSettings):
 
     role: str
     avoid: int  # it leaves out the windows that a choice of this many takes from the same text
+    reused: bool = False  # calibration has it too, in a way that the job of a model that writes no text cannot see
 
 
 class Text(NamedTuple):
@@ -62,4 +63,16 @@ def choose_texts(recipes: list[Recipe], inputs: Inputs, model: SourceModel) -> d
         count = samples_needed(recipe.distill_tokens, recipe.sequence_length, model.task)
         texts[DISTILLATION] = text(DISTILLATION, recipe.distill_text or recipe.calibration, count)
     texts[EVALUATION] = text(EVALUATION, evaluation, recipe.samples(EVALUATION, model.task), shared_windows)
+    if shared_windows and model.task != LANGUAGE and _is_reused(texts, named=recipe.evaluation != SELF):
+        request, user_files = texts[EVALUATION]
+        texts[EVALUATION] = Text(request.replace(reused=True), user_files)
     return texts
+
+
+def _is_reused(texts: dict[str, Text], named: bool) -> bool:
+    """Return whether evaluation takes some of calibration's images, or the user `named` one text for both."""
+    evaluation = texts[EVALUATION]
+    shares_files = not evaluation.user_files.keys().isdisjoint(texts[CALIBRATION].user_files)
+    if evaluation.request.text.kind == "images" and shares_files:
+        return True
+    return named and DISTILLATION not in texts  # a distilled model's folder is named after this request

@@ -3,17 +3,19 @@
 import hashlib
 import time
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tensorbit.data.documents import Corpus
 from tensorbit.data.samples import Samples, read_samples
 from tensorbit.errors import TensorbitError, say, warn
 from tensorbit.formats.arrays import save_array, save_arrays
 from tensorbit.formats.container import Container
 from tensorbit.models.source import open_side_files
-from tensorbit.models.tasks import PADDING
+from tensorbit.models.tasks import LANGUAGE, PADDING
 from tensorbit.pipeline.inputs import dataset_files
 from tensorbit.pipeline.texts import DISTILLATION, EVALUATION, TextRequest
 from tensorbit.provenance import WindowFacts, WindowsResult
@@ -31,7 +33,7 @@ def windows(job: JobContext[TextRequest]) -> None:
     samples = _sample(job) if request.text.kind == SELF else _read(job)
     if samples.reading:
         say(f"The {request.role} text {samples.reading}")
-    result = WindowsResult(record=_facts(request, samples.values), warnings=_warnings(request, len(samples.values)))
+    result = WindowsResult(record=_facts(request, samples.values), warnings=_warnings(job, len(samples.values)))
     for warning in result.warnings:
         warn(warning)
     if max(samples.labels, default=-1) >= 0:
@@ -40,17 +42,29 @@ def windows(job: JobContext[TextRequest]) -> None:
     save_array(job.output / "windows.part", samples.values)
 
 
-def _warnings(request: TextRequest, count: int) -> list[str]:
+def _warnings(job: JobContext[TextRequest], count: int) -> list[str]:
+    request = job.settings
     name = request.text.name
     warnings = []
     if count < request.count and request.role != DISTILLATION:  # which says how often it reads them
         warnings.append(f"{name} gives only {count} of the {request.count} {request.role} samples.")
-    if request.avoid:
+    if request.avoid and not _is_held_out(job):
         warnings.append(
             f"Calibration and evaluation both use {name}. Their samples differ as far as it is long "
             "enough, but the result flatters the model."
         )
     return warnings
+
+
+def _is_held_out(job: JobContext[TextRequest]) -> bool:
+    """Only a model that writes no text has samples held out for it, and only if calibration leaves some."""
+    request = job.settings
+    if job.request.model.task == LANGUAGE or request.reused:
+        return False
+    if request.text.kind == "images":
+        return True
+    documents = Corpus(_files(job), request.column).documents()
+    return next(islice(documents, request.avoid, None), None) is not None
 
 
 def _facts(request: TextRequest, values: np.ndarray) -> WindowFacts:
@@ -69,13 +83,16 @@ def _facts(request: TextRequest, values: np.ndarray) -> WindowFacts:
     )
 
 
+def _files(job: JobContext[TextRequest]) -> list[Path]:
+    if job.has("text"):
+        return [job.input("text", name) for name in dataset_files(job.settings.text)]
+    return [Path(path) for path in job.request.job.user_files]
+
+
 def _read(job: JobContext[TextRequest]) -> Samples:
     """With the tokenizer that the check stage left, since the weights may not be here yet."""
     request = job.settings
-    if job.has("text"):
-        files = [job.input("text", name) for name in dataset_files(request.text)]
-    else:
-        files = [Path(path) for path in job.request.job.user_files]
+    files = _files(job)
     store = open_side_files(job.inputs("check")[0])
     return read_samples(store, files, request.text.kind, request.column, request.count, request.length, request.avoid)
 
