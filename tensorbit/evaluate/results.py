@@ -11,7 +11,7 @@ class Quality(Record):
     kl_divergence: float
     top1_agreement: float
     kl_error: float | None = None  # the standard error of the KL divergence
-    judged_by: str | None = None  # "runtime", or "streamed" for a model that is too large for memory
+    judged_by: str | None = None  # "runtime", "streamed" or "equivalent", as `shipped.judge_name` explains
     # Of a language model:
     dense_perplexity: float | None = None
     pruned_perplexity: float | None = None

@@ -174,8 +174,8 @@ class Assessment:
         caveats = list(_too_few(self.counts, self.dense_answers.chat))
         if self.quality.judged_by == "streamed":
             caveats.append(
-                "The model is too large for this machine's memory, so it was judged streamed, "
-                "one block at a time, and not by the runtime that serves it."
+                "It was judged streamed, one block at a time, and not by the runtime that serves it, "
+                "for which it is too large or too slow on this machine."
             )
         return caveats
 
