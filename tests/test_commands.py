@@ -5,8 +5,10 @@ import json
 import re
 import shutil
 
+import boto3
 import pytest
 import tiny
+from test_s3 import service  # noqa: F401 (a fixture)
 
 from tensorbit import TensorbitError
 from tensorbit.artifacts import holding, try_lock
@@ -111,3 +113,22 @@ def test_attempts_at_a_floor_are_counted_and_the_kept_one_is_named(llama, result
     attempts = {one["attempt"]: one for one in listed(cli, results) if one["attempt"]}
     assert [attempts[number]["superseded"] for number in (1, 2, 3)] == [False, True, True]
     assert attempts[1]["path"] == str(run.model)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("service")
+def test_a_run_in_a_bucket_is_listed_removed_and_made_again(finished, llama, tmp_path, cli, monkeypatch):
+    address = "s3://listed/runs"
+    bucket = boto3.resource("s3").create_bucket(
+        Bucket="listed", CreateBucketConfiguration={"LocationConstraint": "eu-west-1"}
+    )
+    for path in files(finished.results):
+        bucket.upload_file(str(path), f"runs/{path.relative_to(finished.results)}")
+    monkeypatch.chdir(tmp_path)
+    (run,) = listed(cli, address)
+    assert run["path"] == f"{address}/{finished.model.relative_to(finished.results)}" and run["verdict"]
+    assert not list(tmp_path.rglob("*.tbm"))
+    assert f"tensorbit clean --results {address}" in cli("clean", run["path"], "--results", address).out
+    assert listed(cli, address) == []
+    tiny.run_jobs(llama, address, "merge")
+    assert listed(cli, address)[0]["file_bytes"] == run["file_bytes"]
