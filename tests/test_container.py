@@ -6,6 +6,7 @@ import math
 import random
 import struct
 import tracemalloc
+import zlib
 from contextlib import suppress
 from dataclasses import replace
 
@@ -228,7 +229,7 @@ DAMAGE = {
     "checksum of model.embed_tokens.weight": lambda body, index: seal(bytes([body[0] ^ 4]) + body[1:], index),
     "cut short": lambda body, index: seal(body, index)[:-9],
     "wrong magic": lambda body, index: b"GGUF" + seal(body, index)[4:],
-    "version 2": lambda body, index: seal(body, index, version=2),
+    "version 3": lambda body, index: seal(body, index, version=3),
     "256 MiB": lambda body, index: seal(body, index, length=300 << 20),
     "depth": lambda body, index: seal(body, b'{"a":' * 100_000 + b"1" + b"}" * 100_000),
     "outside": with_tensor(values=[1 << 50, 32, ""]),
@@ -304,3 +305,27 @@ def test_any_bytes_give_a_model_or_one_clear_error(kind, llama, tmp_path, reques
             valid += 1
             tensorbit.load(path, threads=1).generate("a", 2)
     assert 0 < valid < cases
+
+
+def test_version_2_opens():
+    """A goal made this file from a random model. It has every format that came with that version, and never changes."""
+    store = open_store(DATA / "packed-v2.tbm")
+    verify_store(store)
+    expected = json.loads((DATA / "expected-v2.json").read_text())
+    assert {entry.number_format.name for entry in store.entries.values() if entry.bits} == set(expected["formats"])
+    assert {name: hashlib.sha256(store.read(name).tobytes()).hexdigest() for name in store.entries} == expected[
+        "sha256"
+    ]
+    assert tensorbit.load(store.path).score("The cat") == pytest.approx(
+        expected["scores"], abs=0.02
+    )  # inputs are rounded
+
+
+@pytest.mark.parametrize("stream", [b"{}", zlib.compress(b"{}")[:-3], zlib.compress(bytes(2000))])
+def test_a_carried_file_must_be_a_whole_stream_within_the_limit(stream, tmp_path, monkeypatch):
+    monkeypatch.setattr("tensorbit.formats.writer.deflated", lambda _: stream)
+    monkeypatch.setattr("tensorbit.formats.container.MAX_INFLATED", 1000)
+    with write_container(tmp_path / "model.tbm", {"recipe": {"goal": {}}}) as writer:
+        writer.add_file("config.json", b"{}")
+    with pytest.raises(TensorbitError, match=r"config\.json is no zlib stream"):
+        Container(tmp_path / "model.tbm").json("config.json")

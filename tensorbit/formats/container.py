@@ -3,8 +3,10 @@
 import hashlib
 import math
 import struct
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -19,7 +21,10 @@ from tensorbit.formats.store import MAX_INDEX, Mapper, Store, is_count, is_name,
 from tensorbit.pattern import ceil_div
 
 MAGIC = b"\x89TBM\r\n\x1a\n"
-VERSION = 1
+# The two versions differ only in that the second compresses the files that it carries.
+PLAIN_VERSION = 1
+DEFLATED_VERSION = 2
+MAX_INFLATED = 256 << 20  # bytes of one such file
 FIELDS = struct.Struct("<8sQQQ")  # magic, version, index offset, index length
 HEADER_BYTES = 64  # the fields, then the sha256 of the fields and the index
 ALIGNMENT = 64  # bytes
@@ -50,11 +55,13 @@ class Container(Store):
     """A packed model.tbm. Opening it checks the header and the index, and `check_bytes` checks the rest."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(path, f"packed, version {VERSION}")
+        super().__init__(path, "packed")
+        self.version = 0
         self.blobs: dict[str, dict[str, Blob]] = {}
         self.file_blobs: dict[str, Blob] = {}
         self._map = Mapper()
         index, index_offset = self._read_index()
+        self.format = f"packed, version {self.version}"
         self.provenance = index["provenance"]
         for name, spec in index["tensors"].items():
             self._add_tensor(name, spec)
@@ -81,10 +88,11 @@ class Container(Store):
             header = file.read(HEADER_BYTES)
             if len(header) < HEADER_BYTES or not header.startswith(MAGIC):
                 raise self.damaged("it is cut short, or has the wrong magic")
-            _, version, offset, length = FIELDS.unpack_from(header)
-            if version != VERSION:
+            _, self.version, offset, length = FIELDS.unpack_from(header)
+            if self.version not in (PLAIN_VERSION, DEFLATED_VERSION):
                 raise TensorbitError(
-                    f"{self.path} has format version {version}, and this Tensorbit reads {VERSION}. Upgrade it."
+                    f"{self.path} has format version {self.version}, and this Tensorbit reads up to "
+                    f"{DEFLATED_VERSION}. Upgrade it."
                 )
             if length > MAX_INDEX:
                 raise self.damaged("its index is above the limit of 256 MiB")
@@ -158,7 +166,15 @@ class Container(Store):
     def _read_file(self, name: str) -> bytes:
         blob = self.file_blobs[name]
         self._check_blob(name, blob)
-        return map_bytes(self.path, blob.offset, blob.length).tobytes()
+        stored = map_bytes(self.path, blob.offset, blob.length).tobytes()
+        if self.version == PLAIN_VERSION:
+            return stored
+        stream = zlib.decompressobj()
+        with suppress(zlib.error):
+            data = stream.decompress(stored, MAX_INFLATED)
+            if stream.eof:
+                return data
+        raise self.damaged(f"{name} is no zlib stream of at most 256 MiB")
 
     def keep_mapped(self) -> None:
         self._map.keep_whole_files()

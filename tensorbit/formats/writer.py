@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,9 +14,28 @@ import numpy as np
 from tensorbit.artifacts import atomic
 from tensorbit.dtypes import to_numpy
 from tensorbit.encodings import Encoded, Entry, encoding_of
-from tensorbit.formats.container import ALIGNMENT, FIELDS, HEADER_BYTES, MAGIC, VERSION, Blob, Container, Index
+from tensorbit.formats.container import (
+    ALIGNMENT,
+    DEFLATED_VERSION,
+    FIELDS,
+    HEADER_BYTES,
+    MAGIC,
+    PLAIN_VERSION,
+    Blob,
+    Container,
+    Index,
+)
 from tensorbit.formats.store import Store
 from tensorbit.pattern import Array
+
+
+def _version_for(recipe: object) -> int:
+    """For a goal, every byte counts. Other models keep the version that all releases read."""
+    return DEFLATED_VERSION if isinstance(recipe, dict) and "goal" in recipe else PLAIN_VERSION
+
+
+def deflated(data: bytes) -> bytes:
+    return zlib.compress(data, level=9)
 
 
 def _index_entry(entry: Entry, blobs: dict[str, Blob]) -> dict[str, object]:
@@ -48,6 +68,7 @@ class Writer:
     """Appends blobs to an open container, and hashes each on another thread meanwhile. See `write_container`."""
 
     def __init__(self, file: IO[bytes], pool: ThreadPoolExecutor, provenance: dict[str, Any]) -> None:
+        self._version = _version_for(provenance.get("recipe"))
         self._file = file
         self._pool = pool
         self.provenance = provenance
@@ -73,6 +94,8 @@ class Writer:
         self._add_to_index(name, tensor.entry, {part: self._write(blob) for part, blob in tensor.blobs.items()})
 
     def add_file(self, name: str, data: bytes) -> None:
+        if self._version == DEFLATED_VERSION:
+            data = deflated(data)
         self._files[name] = self._write(np.frombuffer(data, np.uint8))
 
     def copy(self, store: Store, name: str) -> None:
@@ -90,7 +113,7 @@ class Writer:
     def _finish(self) -> None:
         index = Index(tensors=self._tensors, files=self._files, provenance=self.provenance)
         text = json.dumps(index, sort_keys=True, separators=(",", ":")).encode()
-        fields = FIELDS.pack(MAGIC, VERSION, self._file.tell(), len(text))
+        fields = FIELDS.pack(MAGIC, self._version, self._file.tell(), len(text))
         self._file.write(text)
         self._file.seek(0)
         self._file.write(fields + hashlib.sha256(fields + text).digest())

@@ -35,7 +35,7 @@ class CheckSettings(Record):
     size_goal: Compression | None = None
 
 
-CHECK = Stage("check", "check", "check the model and the settings", CheckSettings, costs.light, version=5)
+CHECK = Stage("check", "check", "check the model and the settings", CheckSettings, costs.light, version=6)
 
 
 def check(build: Builder, recipe: Recipe) -> str:

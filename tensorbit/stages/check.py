@@ -14,7 +14,7 @@ from tensorbit.devices import choose_device
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, read_header
-from tensorbit.formats.writer import file_bytes
+from tensorbit.formats.writer import deflated, file_bytes
 from tensorbit.matmul import rough_dtype
 from tensorbit.models.network import CPU, Network
 from tensorbit.models.rehearsal import PlaceholderStore, rehearse
@@ -29,6 +29,9 @@ from tensorbit.planning.from_settings import unprunable
 from tensorbit.planning.inventory import Inventory
 from tensorbit.recipe import SELF
 from tensorbit.stages.context import JobContext
+
+ZLIB_SPREAD = 1.02  # another machine's zlib may compress a little less
+ZLIB_HEADER = 16  # bytes
 
 
 def check(job: JobContext[CheckSettings]) -> None:
@@ -55,8 +58,9 @@ def check(job: JobContext[CheckSettings]) -> None:
 
 def _with_sizes(inventory: Inventory, network: Network, job: JobContext[CheckSettings]) -> Inventory:
     identity = job.settings.source
-    carried = {name: listed.size for name, listed in job.request.model.licence_files.items()}
-    carried |= {name: len(read()) for name, read in network.store.files.items()}
+    lengths = {name: listed.size for name, listed in job.request.model.licence_files.items()}
+    lengths |= {name: len(deflated(read())) for name, read in network.store.files.items()}
+    carried = {name: int(ZLIB_SPREAD * length) + ZLIB_HEADER for name, length in lengths.items()}
     described = len(json.dumps([identity.as_json(), list(inventory.ties), network.tower_weights()]))
     return inventory.replace(
         source_bytes=sum(file.size for name, file in identity.files.items() if name.endswith(".safetensors")),
