@@ -30,6 +30,7 @@ class NumberFormat:
     factor_powers: tuple[float, float]
     # The mean squared error that it leaves in weights of size 1. `python -m benchmarks.levels` measures it.
     noise: float = 0.0
+    refits: int = 1  # of the levels and then the scales, after rounding. A second gains under 1%.
     level_pace: float = 1.0  # how much faster than distillation's rate the levels must move, to cross to the next
     span: int = 64  # columns of a row that share a scale
 
@@ -68,6 +69,7 @@ INT4 = NumberFormat(
     scale_trials=(0.0, -1.0, -0.5, 0.45, 0.9, 1.5, 2.2),
     factor_powers=(0.65, 0.25),
     noise=9.1e-3,
+    refits=2,
     level_pace=4.0,
 )
 INT6 = NumberFormat(
@@ -80,7 +82,7 @@ INT6 = NumberFormat(
     level_pace=2.0,
 )
 INT8 = NumberFormat(
-    name="int8", bits=8, levels=even_levels(8), scale_trials=(-1.0,), factor_powers=(0.5, 0.5), noise=3.9e-5
+    name="int8", bits=8, levels=even_levels(8), scale_trials=(-1.0,), factor_powers=(0.5, 0.5), noise=3.9e-5, refits=2
 )
 # These levels lie closer together near 0, where most weights are. They span at most 128, which AVX2 multiplies faster.
 UNEVEN3 = NumberFormat(
@@ -96,7 +98,7 @@ UNEVEN4 = NumberFormat(
     name="uneven4",
     bits=4,
     levels=(-69, -53, -41, -32, -25, -18, -12, -6, 0, 6, 12, 19, 26, 35, 45, 59),
-    scale_trials=(0.0, 4.0, -4.0, 8.0, 2.0, -2.0),
+    scale_trials=(0.0, 4.0, -4.0, 8.0, -8.0, 12.0),
     factor_powers=(0.65, 0.25),
     noise=7.0e-3,
     level_pace=4.0,
@@ -108,7 +110,7 @@ UNEVEN5 = NumberFormat(
         *(-67, -57, -49, -43, -38, -33, -29, -25, -21, -18, -15, -12, -9, -6, -4, -2),
         *(0, 2, 5, 8, 11, 14, 17, 20, 23, 27, 31, 35, 40, 46, 53, 61),
     ),
-    scale_trials=(0.0, -2.0, 2.0, -4.0, -1.0, 1.0),
+    scale_trials=(0.0, -2.0, 2.0, -4.0, -7.0, -10.0),
     factor_powers=(0.65, 0.25),
     noise=1.8e-3,
     level_pace=3.0,

@@ -16,7 +16,6 @@ from tensorbit.pattern import ceil_div
 
 ROUNDS = 9  # in which the spans are rounded
 CG_STEPS = 3  # after each round
-REFITS = 2  # of the levels and then the scales, at the end
 SWEEPS = 2  # over the columns, in a refit of the levels
 SWEEP_SETS = 24  # of columns that move at once
 
@@ -52,13 +51,7 @@ class _Objective:
 
 
 def quantize(
-    weights: Tensor,
-    mask: Tensor,
-    hessian: Tensor,
-    input_sizes: Tensor,
-    factors: Tensor,
-    number_format: NumberFormat,
-    refits: int = REFITS,
+    weights: Tensor, mask: Tensor, hessian: Tensor, input_sizes: Tensor, factors: Tensor, number_format: NumberFormat
 ) -> Quantized:
     """Minimise tr(E hessian E'), E = (quantized - weights) * input_sizes, over the weights that `mask` keeps.
 
@@ -81,7 +74,7 @@ def quantize(
     )
     del target
     levels, scales = _round_in_turn(objective)
-    for _ in range(refits):
+    for _ in range(number_format.refits):
         levels = _refit_levels(objective, levels, scales)
         scales = _refit_scales(objective, levels, scales)
     levels = levels.to(torch.int8)[:, columns.argsort()[: len(factors)]]

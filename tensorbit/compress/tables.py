@@ -6,7 +6,7 @@ from torch import Tensor
 from tensorbit.compress import solvers
 from tensorbit.compress.levels import Quantized
 from tensorbit.compress.passes import Moments
-from tensorbit.compress.quantize import REFITS, column_factors, quantize
+from tensorbit.compress.quantize import column_factors, quantize
 from tensorbit.models.layers import Layer, read_tensors
 from tensorbit.models.network import OUTSIDE, Network, Product
 from tensorbit.models.streaming import Streamer
@@ -45,7 +45,7 @@ def head_gram(streamer: Streamer, head: Layer, final: Tensor) -> Tensor:
     return moments.gram()
 
 
-def solve_table(table: Tensor, gram: Tensor | None, number_format: NumberFormat, refits: int = REFITS) -> Quantized:
+def solve_table(table: Tensor, gram: Tensor | None, number_format: NumberFormat) -> Quantized:
     """`gram` is that of the head's inputs, or None for a table that is only an embedding."""
     if gram is None:
         gram = torch.eye(table.shape[1], device=table.device)
@@ -56,6 +56,6 @@ def solve_table(table: Tensor, gram: Tensor | None, number_format: NumberFormat,
     parts = []
     for rows in table.split(max(1, CHUNK // table.shape[1])):
         kept = torch.ones_like(rows, dtype=torch.bool)
-        parts.append(quantize(rows.float(), kept, hessian, input_sizes, factors, number_format, refits))
+        parts.append(quantize(rows.float(), kept, hessian, input_sizes, factors, number_format))
     levels = torch.cat([part.levels for part in parts])
     return Quantized(number_format, levels, torch.cat([part.scales for part in parts]), parts[0].factors)

@@ -5,7 +5,7 @@ goes through all the rounded layers together. Its real KL divergence turns the e
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -33,6 +33,8 @@ from tensorbit.pattern import Pattern
 from tensorbit.planning.measurements import TRIAL_FORMAT
 
 PRUNING_DAMPING = 0.3
+# Without the last refits and the rarer scales, which gain about alike everywhere.
+QUICK_FORMAT = replace(TRIAL_FORMAT, refits=0, scale_trials=TRIAL_FORMAT.scale_trials[:2])
 
 
 class TrialWindows(NamedTuple):
@@ -111,14 +113,13 @@ class Trials:
 
 
 def _rounded_on_trial(weight: Tensor, gram: Tensor | None) -> Tensor:
-    """As a run rounds, but without the last refits, which gain about alike everywhere."""
     if gram is None:
         return round_to_nearest(weight, TRIAL_FORMAT).weights()
     input_sizes = solvers.input_sizes(gram)
     hessian = solvers.damped_hessian(gram, input_sizes, ROUNDING_DAMPING)
     kept = torch.ones_like(weight, dtype=torch.bool)
     factors = column_factors(weight, kept, input_sizes, TRIAL_FORMAT)
-    return quantize(weight, kept, hessian, input_sizes, factors, TRIAL_FORMAT, refits=0).weights()
+    return quantize(weight, kept, hessian, input_sizes, factors, QUICK_FORMAT).weights()
 
 
 class _WithTable(Store):
@@ -136,7 +137,7 @@ class _WithTable(Store):
 def with_rounded_table(network: Network, name: str, gram: Tensor | None, copies: list[str]) -> Network:
     """The dense model, with one table rounded on trial. Its tied `copies` are too."""
     entry = network.store.entries[name]
-    table = solve_table(read_table(network, name), gram, TRIAL_FORMAT, refits=0)
+    table = solve_table(read_table(network, name), gram, QUICK_FORMAT)
     values = to_numpy(narrow(table.weights(), entry.dtype)).view(DTYPES[entry.dtype].numpy).reshape(entry.shape)
     store = _WithTable(network.store, name, values)
     store.replaced |= dict.fromkeys(copies, values)

@@ -5,8 +5,9 @@ from tensorbit.planning.form import Form
 from tensorbit.records import Record
 
 TRIAL_FORMAT = UNEVEN4
-# The trials change each layer alone. In a run, each layer also repairs those before it, which leaves these shares.
-LEFT_OF_ROUNDING = 0.8
+# A run loses these shares of what the trials lose: it solves with more care, and each layer repairs those before it.
+LEFT_OF_ROUNDING = 0.72
+LEFT_OF_ROUNDING_A_TABLE = 0.9
 LEFT_OF_PRUNING = 0.6
 PRUNED_NOISE = 0.7  # what rounding costs a pruned matrix, beside a dense one: it has fewer weights, and larger ones
 
@@ -16,14 +17,13 @@ class Harm(Record):
 
     rounding: float  # to TRIAL_FORMAT
     pruning: float = 0.0
-    repairable: bool = True  # by later layers, which the head is not
+    is_table: bool = False
 
     def of(self, form: Form) -> float:
         rounding = 0.0
         if form.number_format:
             rounding = self.rounding * form.number_format.noise / TRIAL_FORMAT.noise
-        if self.repairable:
-            rounding *= LEFT_OF_ROUNDING
+        rounding *= LEFT_OF_ROUNDING_A_TABLE if self.is_table else LEFT_OF_ROUNDING
         if form.pattern is None:
             return rounding
         return LEFT_OF_PRUNING * self.pruning + PRUNED_NOISE * rounding

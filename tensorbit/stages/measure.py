@@ -59,7 +59,7 @@ def measure(job: JobContext[MeasureSettings]) -> None:
             kl = kl_for_harm * _harm_as_embedding(job, trials.judging, rounded)
             if table in grams:
                 kl += compare_finals(trials.judging, states.judging, rounded, states.judging).kl_divergence
-            harm[table] = Harm(rounding=kl, repairable=False)
+            harm[table] = Harm(rounding=kl, is_table=True)
 
     save_arrays(job.output / "head.part", {name: gram for name, gram in grams.items() if name not in tied}, {})
     Measurements(harm=harm, tied=tied).write(job.output / "measurements.json")
