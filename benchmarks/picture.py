@@ -1,40 +1,37 @@
-"""The README's picture: perplexity against size, and against speed."""
+"""The README's picture: KL divergence against size."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from matplotlib.ticker import MultipleLocator, NullLocator, ScalarFormatter
+from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
-COLOURS = {True: "#2563a8", False: "#c2570c"}
+COLOURS = {"Tensorbit": "#2563a8", "llama.cpp": "#c2570c"}
 
 
 class Point(NamedTuple):
+    tool: str
     name: str
-    ours: bool
-    perplexity: float
-    size: float
-    speed: float
+    megabytes: float
+    kl: float
 
 
-def draw(points: list[Point], path: Path) -> None:
-    figure = Figure((11, 5.6), layout="constrained")
-    titles = {"size": "File size, as a share of the source", "speed": "Tokens a second, with 2 threads"}
-    for axes, (key, title) in zip(figure.subplots(1, 2, sharey=True), titles.items(), strict=True):
-        for ours, label in ((True, "Tensorbit"), (False, "llama.cpp")):
-            own = [point for point in points if point.ours == ours]
-            axes.scatter([getattr(x, key) for x in own], [x.perplexity for x in own], c=COLOURS[ours], label=label)
-        for point in points:
-            level = [other for other in points if abs(other.perplexity / point.perplexity - 1) < 0.01]
-            left = any(getattr(other, key) > getattr(point, key) for other in level)  # or the two labels would meet
-            style = {"textcoords": "offset points", "ha": "right" if left else "left", "color": COLOURS[point.ours]}
-            axes.annotate(point.name, (getattr(point, key), point.perplexity), (-6 if left else 6, -3), size=9, **style)
-        axes.set(xlabel=title, yscale="log")
-        axes.yaxis.set(major_locator=MultipleLocator(5), major_formatter=ScalarFormatter(), minor_locator=NullLocator())
-        axes.margins(x=0.25)
-        axes.grid(alpha=0.25)
-    figure.axes[0].set(ylabel="Perplexity on WikiText (lower is better)")
-    figure.axes[0].legend(loc="center right")
+def draw(points: list[Point], title: str, path: Path) -> None:
+    figure = Figure((7.5, 4.4), layout="constrained")
+    axes = figure.subplots()
+    for tool, colour in COLOURS.items():
+        own = [point for point in points if point.tool == tool]
+        axes.scatter([point.megabytes for point in own], [point.kl for point in own], c=colour, label=tool)
+        for point in own:
+            place = (point.megabytes, point.kl)
+            axes.annotate(point.name, place, (6, -3), textcoords="offset points", size=9, color=colour)
+    axes.set(title=title, xlabel="File size, MB", ylabel="KL divergence on WikiText (lower is better)", yscale="log")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.margins(x=0.2)
+    axes.grid(alpha=0.25)
+    axes.legend()
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "tensorbit"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -10,6 +10,8 @@ from pydoc_data.topics import topics
 from benchmarks.common import BIN, SMOLLM, WORK, measure, probe
 
 WIKITEXT = "hf://datasets/Salesforce/wikitext/wikitext-2-raw-v1/{}-00000-of-00001.parquet"
+WINDOWS = 32  # of the calibration text
+LENGTH = 512  # tokens
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -40,7 +42,7 @@ class Texts:
         return texts
 
     def settings(self) -> dict[str, object]:
-        windows = {"calibration_samples": 32, "sequence_length": 512}
+        windows = {"calibration_samples": WINDOWS, "sequence_length": LENGTH}
         return {"calibration": self.calibration, "evaluation": self.wiki, **windows}
 
     def score(self, model: Path, digits: int = 1) -> list[str]:
