@@ -4,10 +4,10 @@ BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
 
-.PHONY: run install check test lint schema bench bench-architectures bench-budget bench-chat bench-decode bench-distill bench-encoders bench-gpu-estimate bench-quantized bench-scale bench-serve gpu-check
+.PHONY: run install check test lint schema bench bench-architectures bench-budget bench-chat bench-decode bench-distill bench-encoders bench-goals bench-gpu-estimate bench-quantized bench-scale bench-serve gpu-check
 
 run: install
-	$(BIN)/tensorbit run --cores $(CORES) $(ARGS)
+	$(BIN)/tensorbit run --cores $(CORES) $(ARGS) $(if $(findstring --config,$(ARGS)),,--configfile config/first-run.yaml)
 
 install: .venv/installed
 
@@ -65,12 +65,15 @@ bench-distill: install
 bench-encoders: install
 	$(BIN)/python -m benchmarks.encoders $(ARGS)
 
+bench-goals: install .peers/llama-cpp/installed
+	$(PIP) --editable '.[bench]'
+	$(BIN)/python -m benchmarks.goals $(ARGS)
+
 bench-gpu-estimate: .venv/installed-dev
 	$(BIN)/python -m benchmarks.launches
 	$(BIN)/python -m benchmarks.estimate
 
 bench-quantized: install .peers/llama-cpp/installed
-	$(PIP) --editable '.[bench]'
 	$(BIN)/python -m benchmarks.quantized $(ARGS)
 
 bench-scale: install
