@@ -33,7 +33,7 @@ from tensorbit.models.streaming import Streamer
 from tensorbit.number_formats import NumberFormat
 from tensorbit.pipeline.definitions import ShardSettings
 from tensorbit.pipeline.steps import planned_verb, shard_name
-from tensorbit.planning.plan import Form
+from tensorbit.planning.form import Form
 from tensorbit.progress import Progress
 from tensorbit.provenance import LayerResult, Provenance, WindowsResult
 from tensorbit.stages.context import JobContext

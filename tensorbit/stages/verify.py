@@ -11,7 +11,8 @@ from tensorbit.formats.verify import verify_store
 from tensorbit.models.source import open_source
 from tensorbit.pipeline.definitions import ShardSettings
 from tensorbit.pipeline.steps import shard_name
-from tensorbit.planning.plan import Form, Plan
+from tensorbit.planning.form import Form
+from tensorbit.planning.plan import Plan
 from tensorbit.progress import track
 from tensorbit.stages.context import JobContext
 from tensorbit.stages.parts import open_parts
