@@ -313,12 +313,10 @@ def test_version_2_opens():
     verify_store(store)
     expected = json.loads((DATA / "expected-v2.json").read_text())
     assert {entry.number_format.name for entry in store.entries.values() if entry.bits} == set(expected["formats"])
-    assert {name: hashlib.sha256(store.read(name).tobytes()).hexdigest() for name in store.entries} == expected[
-        "sha256"
-    ]
-    assert tensorbit.load(store.path).score("The cat") == pytest.approx(
-        expected["scores"], abs=0.02
-    )  # inputs are rounded
+    hashes = {name: hashlib.sha256(store.read(name).tobytes()).hexdigest() for name in store.entries}
+    assert hashes == expected["sha256"]
+    scores = tensorbit.load(store.path).score("The cat")
+    assert scores == pytest.approx(expected["scores"], abs=0.02)  # inputs are rounded
 
 
 @pytest.mark.parametrize("stream", [b"{}", zlib.compress(b"{}")[:-3], zlib.compress(bytes(2000))])
