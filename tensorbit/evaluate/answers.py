@@ -1,5 +1,6 @@
 """Put the probes to a model, with greedy decoding, and record its answers."""
 
+import re
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -20,8 +21,9 @@ from tensorbit.runtime.llama import CompiledEngine
 QUESTION_TOKENS = 20
 INSTRUCTION_TOKENS = 150
 COMPLETION = "Question: ", "\nAnswer:"  # goes around a probe, for a model that cannot chat
-NEXT_QUESTION = "\nQuestion"  # ends the answer of such a model
-NEXT_QUESTION_TOKENS = 12  # enough to spell it
+# What such a model writes after a blank line is no answer, and turns on one near-tie that all the probes share.
+ANSWER_END = re.compile(r"\nQuestion|(?<=\S)[ \t]*\n[ \t]*\n")
+ANSWER_END_TOKENS = 12  # enough to spell it
 
 
 @dataclass
@@ -49,7 +51,7 @@ class _Reply:
             return
         self.tokens.append(token)
         if not vocabulary.turn:
-            self.ended = NEXT_QUESTION in vocabulary.tokenizer.decode(self.tokens[-NEXT_QUESTION_TOKENS:])
+            self.ended = bool(ANSWER_END.search(vocabulary.tokenizer.decode(self.tokens[-ANSWER_END_TOKENS:])))
 
 
 def ask(network: Network, probes: list[Probe], label: str, runtime_threads: int | None = None) -> Answers:
@@ -107,7 +109,7 @@ def _start_reply(probe: Probe, vocabulary: Vocabulary, context: int) -> _Reply:
 def _as_answer(reply: _Reply, vocabulary: Vocabulary) -> Answer:
     text = vocabulary.tokenizer.decode(reply.tokens)
     if not vocabulary.turn:
-        text = text.partition(NEXT_QUESTION)[0]
+        text = ANSWER_END.split(text)[0]
     return Answer(prompt=reply.probe.prompt, answers=reply.probe.answers, text=text.strip(), ended=reply.ended)
 
 
