@@ -6,9 +6,9 @@ from tensorbit.records import Record
 
 TRIAL_FORMAT = UNEVEN4
 # A run loses these shares of what the trials lose: it solves with more care, and each layer repairs those before it.
-LEFT_OF_ROUNDING = 0.72
-LEFT_OF_ROUNDING_A_TABLE = 0.9
-LEFT_OF_PRUNING = 0.6
+LEFT_OF_ROUNDING = 0.76
+LEFT_OF_ROUNDING_A_TABLE = 0.95
+LEFT_OF_PRUNING = 0.72
 PRUNED_NOISE = 0.7  # what rounding costs a pruned matrix, beside a dense one: it has fewer weights, and larger ones
 
 
