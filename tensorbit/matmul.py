@@ -11,6 +11,8 @@ from torch.nn import functional
 
 from tensorbit.pattern import ceil_div
 
+ROUGH_PRODUCTS = 1 << 22  # multiplications
+
 
 @cache
 def _cpu_has(feature: str) -> bool:
@@ -60,6 +62,14 @@ def _prefers_onednn(inputs: Tensor, weight: Tensor) -> bool:
     few_tokens = 8 <= len(inputs) <= 64 and weight.numel() >= 1 << 19 and weight.is_contiguous()
     many_inputs = inputs.numel() >= 1 << 16
     return (few_tokens and _cpu_has("avx2")) or (many_inputs and _cpu_has("avx512_f"))
+
+
+def rough_product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right in fp32, for a correction that need not be exact. A small one is not worth narrowing."""
+    if len(left) * right.numel() < ROUGH_PRODUCTS:
+        return left.float() @ right.float()
+    dtype = rough_dtype(left.device)
+    return (left.to(dtype) @ right.to(dtype)).float()
 
 
 def prepared(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:

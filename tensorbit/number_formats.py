@@ -82,7 +82,7 @@ INT6 = NumberFormat(
     level_pace=2.0,
 )
 INT8 = NumberFormat(
-    name="int8", bits=8, levels=even_levels(8), scale_trials=(-1.0,), factor_powers=(0.5, 0.5), noise=3.9e-5, refits=2
+    name="int8", bits=8, levels=even_levels(8), scale_trials=(-1.0,), factor_powers=(0.5, 0.5), noise=3.9e-5, refits=0
 )
 # These levels lie closer together near 0, where most weights are. They span at most 128, which AVX2 multiplies faster.
 UNEVEN3 = NumberFormat(

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from tensorbit.compress.levels import Quantized, choose_scales, in_spans, per_column, round_to_levels
 from tensorbit.compress.solvers import EACH_ROW, conjugate_gradients
-from tensorbit.matmul import linear, rough_dtype
+from tensorbit.matmul import linear, rough_dtype, rough_product
 from tensorbit.number_formats import NumberFormat
 from tensorbit.pattern import ceil_div
 
@@ -114,8 +114,8 @@ def _refit_levels(objective: _Objective, levels: Tensor, scales: Tensor) -> Tens
     """Coordinate descent. Columns hardly interact, so a set of them moves at once, in each row where that helps."""
     steps = objective.per_column(scales) * objective.unit * objective.mask  # what one level adds to the error
     gradient = linear(levels * steps - objective.target, objective.hessian)
-    hessian = objective.hessian.float()
-    diagonal = hessian.diagonal().clamp(min=1)[:, None]
+    hessian = objective.hessian
+    diagonal = hessian.diagonal().float().clamp(min=1)[:, None]
     # As [columns, rows], a set of columns is contiguous.
     levels = levels.T.contiguous()
     steps = steps.T.contiguous()
@@ -126,10 +126,10 @@ def _refit_levels(objective: _Objective, levels: Tensor, scales: Tensor) -> Tens
         optimum = levels[columns] * steps[columns] - gradient[columns] / diagonal[columns]
         change = round_to_levels(optimum, steps[columns], objective.number_format) - levels[columns]
         moved = change * steps[columns]
-        rise = (moved * (2 * gradient[columns] + hessian[columns, columns] @ moved)).sum(0)
+        rise = (moved * (2 * gradient[columns] + hessian[columns, columns].float() @ moved)).sum(0)
         helps = (rise < 0).float()
         levels[columns] += change * helps
-        gradient.addmm_(hessian[:, columns], moved * helps)
+        gradient += rough_product(hessian[:, columns], moved * helps)
     return levels.T
 
 
@@ -141,7 +141,7 @@ def _refit_scales(objective: _Objective, levels: Tensor, scales: Tensor) -> Tens
     scales = scales.clone()
     for index, direction in enumerate(directions.split(span, 1)):
         columns = slice(index * span, (index + 1) * span)
-        image = direction @ objective.hessian[columns].float()
+        image = rough_product(direction, objective.hessian[columns])
         change = -(gradient[:, columns] * direction).sum(1) / (image[:, columns] * direction).sum(1)
         better = (scales[:, index] + change.nan_to_num(0, 0, 0)).bfloat16().float()
         gradient.addcmul_(image, (better - scales[:, index])[:, None])
