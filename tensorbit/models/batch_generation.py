@@ -82,7 +82,8 @@ def _sample_rows(
     for sampling, group in groups.items():
         for start in range(0, len(group), DRAWN_AT_ONCE):
             indexes = group[start : start + DRAWN_AT_ONCE]
-            sampled += zip(indexes, _sample(logits[indexes], sampling, random, network), strict=True)
+            tokens = _sample(logits[torch.tensor(indexes)], sampling, random, network)
+            sampled += zip(indexes, tokens, strict=True)
     return sampled
 
 
