@@ -111,7 +111,8 @@ def test_vision_transformer(tmp_path, strategy):
 )
 def test_one_of_each_kind(kind, tmp_path):
     assert architectures.outcome(kind, tmp_path) == (architectures.WORKS, "")
-    layers = json.loads((tmp_path / "layers.json").read_text())
+    (container,) = tmp_path.rglob("model.tbm")
+    layers = json.loads(container.with_name("layers.json").read_text())
     assert sum(layer["pruned"] and not layer["note"] for layer in layers) > 0.8 * len(layers)
 
 
