@@ -6,7 +6,7 @@ The solver, the container, the kernels and distillation all take what they need 
 A file names its rows, so a released row never changes its bits, levels or span.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 SOURCE_BITS = 16  # what the settings and the tables call a tensor that keeps its source's type
 WIDTHS = (2, 3, 4, 5, 6, 8)  # those that one or two bit planes make
@@ -33,6 +33,7 @@ class NumberFormat:
     refits: int = 1  # of the levels and then the scales, after rounding. A second gains under 1%.
     level_pace: float = 1.0  # how much faster than distillation's rate the levels must move, to cross to the next
     span: int = 64  # columns of a row that share a scale
+    positive_scales: bool = False  # otherwise a scale's sign puts the span's largest weight at the lowest level
 
     def __post_init__(self) -> None:
         if self.bits not in WIDTHS or self.span not in SPANS:
@@ -116,8 +117,36 @@ UNEVEN5 = NumberFormat(
     level_pace=3.0,
 )
 
-FORMATS = {row.name: row for row in (UNEVEN3, INT4, UNEVEN4, UNEVEN5, INT6, INT8)}
-# What the settings `bits` and `table_bits` choose: the first row of each width.
-BY_BITS = {row.bits: row for row in reversed(FORMATS.values())}
-# What a goal chooses among.
-LEAST_NOISY = {row.bits: row for row in sorted(FORMATS.values(), key=lambda row: -row.noise)}
+OWN_FORMATS = (UNEVEN3, INT4, UNEVEN4, UNEVEN5, INT6, INT8)
+
+# llama.cpp's types, under its names for them.
+Q4_0 = replace(INT4, name="q4_0", span=32, noise=7.2e-3)
+IQ4_NL = NumberFormat(
+    name="iq4_nl",
+    bits=4,
+    levels=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
+    scale_trials=(0.0, 7.0, -7.0, 14.0, -14.0, 22.0, -22.0),
+    factor_powers=(0.65, 0.25),
+    noise=5.9e-3,
+    level_pace=4.0,
+    span=32,
+)
+Q5_0 = NumberFormat(
+    name="q5_0",
+    bits=5,
+    levels=even_levels(5),
+    scale_trials=(0.0, -1.0, -0.5, 0.4, -1.5, 0.9),
+    factor_powers=(0.65, 0.25),
+    noise=1.8e-3,
+    level_pace=3.0,
+    span=32,
+)
+Q8_0 = replace(INT8, name="q8_0", span=32, noise=3.1e-5)
+
+# For vLLM, one of whose kernels takes no negative scale.
+INT4_POSITIVE = replace(INT4, name="int4-positive", positive_scales=True, noise=1.0e-2)
+INT8_POSITIVE = replace(INT8, name="int8-positive", positive_scales=True, scale_trials=(0.0,))
+
+FORMATS = {row.name: row for row in (*OWN_FORMATS, Q4_0, IQ4_NL, Q5_0, Q8_0, INT4_POSITIVE, INT8_POSITIVE)}
+# What the settings `bits` and `table_bits` choose for our own runtime: the first row of each width.
+BY_BITS = {row.bits: row for row in reversed(OWN_FORMATS)}

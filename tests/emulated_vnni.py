@@ -67,6 +67,6 @@ if __name__ == "__main__":
     dots._has_vnni = lambda builder: True
     dots.emit_call = emit_call
     check("test-table5", None)
-    check("test-table4-span32", Pattern(2, 4))
-    check("test-even6", Pattern(2, 4))
-    check("test-even8-span32", None)
+    check("iq4_nl", Pattern(2, 4))
+    check("int6", Pattern(2, 4))
+    check("q8_0", None)

@@ -152,7 +152,7 @@ def test_integers_take_their_bits_and_scales_and_no_more(name):
         assert 8 * size == 32 * 192 * (bits_each + 16 / row.span) + 16 * 192
 
 
-@pytest.mark.parametrize("name", ["int4", "test-table4-span32"])
+@pytest.mark.parametrize("name", ["int4", "iq4_nl"])
 def test_integers_give_back_their_parts_and_mask(name):
     row = twins.NUMBER_FORMATS[name]
     levels, scales, factors, kept = twins.random_parts(21, 84, row, Pattern(2, 4))
@@ -163,8 +163,8 @@ def test_integers_give_back_their_parts_and_mask(name):
 
 
 def test_an_unknown_number_format_is_refused_by_name(tmp_path):
-    encoded, _ = twins.integers(16, 64, twins.NUMBER_FORMATS["test-even6"], None)
-    with pytest.raises(TensorbitError, match=r"'test-even6'\. Upgrade Tensorbit"):
+    encoded, _ = twins.integers(16, 64, twins.NUMBER_FORMATS["test-even5"], None)
+    with pytest.raises(TensorbitError, match=r"'test-even5'\. Upgrade Tensorbit"):
         Container(write_integers(tmp_path / "a.tbm", encoded))
 
 

@@ -97,7 +97,7 @@ def test_every_kind_of_number_format(pattern, name):
 
 
 @pytest.mark.parametrize(
-    "name, pattern", [("test-table5", None), ("test-table4-span32", Pattern(2, 4)), ("test-narrow5", None)], ids=str
+    "name, pattern", [("test-table5", None), ("iq4_nl", Pattern(2, 4)), ("test-narrow5", None)], ids=str
 )
 def test_products_of_tables_and_bit_planes(name, pattern):
     check_integer_products(twins.NUMBER_FORMATS[name], pattern)

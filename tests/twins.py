@@ -8,7 +8,6 @@ from tensorbit.number_formats import BY_BITS, FORMATS, NumberFormat, even_levels
 from tensorbit.pattern import ceil_div
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # ggml's, which has no 0
 
 
 def _row(name, bits, levels=None, span=64):
@@ -19,12 +18,9 @@ def _row(name, bits, levels=None, span=64):
 NUMBER_FORMATS = FORMATS | {
     row.name: row
     for row in (
-        *(_row(f"test-even{bits}", bits) for bits in (2, 3, 5, 6)),
-        _row("test-even5-span32", 5, span=32),
-        _row("test-even8-span32", 8, span=32),
+        *(_row(f"test-even{bits}", bits) for bits in (2, 3, 5)),
         _row("test-ternary", 2, (-90, 0, 90)),
         _row("test-table3", 3, (-128, -70, -31, -9, 0, 22, 61, 127)),
-        _row("test-table4-span32", 4, IQ4_NL, span=32),
         _row("test-narrow4-span32", 4, (-64, -50, -39, -30, -22, -15, -9, -4, 0, 4, 10, 17, 26, 37, 50, 64), span=32),
         _row("test-narrow5", 5, tuple(range(-32, 32, 2))),
         _row("test-table5", 5, (*(-(i * i + 1) // 2 for i in range(15, 0, -1)), *(i * i // 3 + i for i in range(17)))),

@@ -78,11 +78,10 @@ def choose_scales(spans: Tensor, importance: Tensor, number_format: NumberFormat
 def _best_scales(spans: Tensor, importance: Tensor, number_format: NumberFormat) -> Tensor:
     low = spans.amin(-1, keepdim=True)
     high = spans.amax(-1, keepdim=True)
-    peak = torch.where(-low > high, low, high)
-    best = torch.zeros_like(peak)
-    best_gain = torch.zeros_like(peak)  # the fall in error, from a scale of 0
+    best = torch.zeros_like(low)
+    best_gain = torch.zeros_like(low)  # the fall in error, from a scale of 0
     for excess in number_format.scale_trials:
-        levels = round_to_levels(spans, peak / (number_format.levels[0] - excess), number_format)
+        levels = round_to_levels(spans, _trial_scales(low, high, excess, number_format), number_format)
         weighted = levels * importance
         overlap = (weighted * spans).sum(-1, keepdim=True)
         energy = (weighted * levels).sum(-1, keepdim=True)
@@ -91,6 +90,14 @@ def _best_scales(spans: Tensor, importance: Tensor, number_format: NumberFormat)
         best = torch.where(gain > best_gain, fitted, best)
         best_gain = torch.maximum(gain, best_gain)
     return best.bfloat16().float()
+
+
+def _trial_scales(low: Tensor, high: Tensor, excess: float, number_format: NumberFormat) -> Tensor:
+    """Scales that put a span's extreme weight `excess` beyond the last level."""
+    lowest = number_format.levels[0] - excess
+    if number_format.positive_scales:
+        return torch.maximum(low / lowest, high / (number_format.levels[-1] + excess))
+    return torch.where(-low > high, low, high) / lowest
 
 
 def round_to_nearest(weights: Tensor, number_format: NumberFormat) -> Quantized:
