@@ -71,3 +71,19 @@ class Shape:
             shapes |= {f"model.layers.{index}.{layer}.weight": shape for layer, shape in block.items()}
         shapes["model.norm.weight"] = (self.hidden,)
         return shapes
+
+
+def sliding_windows(config: dict[str, Any], blocks: int) -> list[int]:
+    """Return each block's sliding window, or 0 where it has none."""
+    if config["model_type"] == "mistral":
+        first_sliding = 0
+    elif config["model_type"] != "llama" and config.get("use_sliding_window"):
+        first_sliding = config["max_window_layers"]
+    else:
+        return [0] * blocks
+    if layer_types := config.get("layer_types"):
+        sliding = [layer_types[block] == "sliding_attention" for block in range(blocks)]
+    else:
+        sliding = [block >= first_sliding for block in range(blocks)]
+    window = int(config["sliding_window"] or 0)
+    return [window if slides else 0 for slides in sliding]

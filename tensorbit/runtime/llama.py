@@ -7,7 +7,6 @@ each of ops that hold the addresses of the weights and of the activations.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
@@ -30,7 +29,7 @@ from tensorbit.cpu.simd import LANES
 from tensorbit.cpu.transformer import Elementwise, Norm
 from tensorbit.dtypes import DTYPES, PACKABLE, decode
 from tensorbit.errors import TensorbitError
-from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape
+from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape, sliding_windows
 from tensorbit.formats.store import Store, require_blocks, require_tensors
 from tensorbit.pattern import STRIP, Operand
 from tensorbit.runtime.engine import SequenceInput
@@ -55,22 +54,6 @@ def is_compiled(store: Store) -> bool:
     known_types = all(entry.dtype in PACKABLE for entry in store.entries.values() if len(entry.shape) == 2)
     known_names = any(name.startswith("model.") for name in store.entries)
     return known_types and known_names and rope["rope_type"] in SCALINGS and rope["partial_rotary_factor"] == 1
-
-
-def _sliding_windows(config: dict[str, Any], blocks: int) -> list[int]:
-    """Return each block's sliding window, or 0 where it has none."""
-    if config["model_type"] == "mistral":
-        first_sliding = 0
-    elif config["model_type"] != "llama" and config.get("use_sliding_window"):
-        first_sliding = config["max_window_layers"]
-    else:
-        return [0] * blocks
-    if layer_types := config.get("layer_types"):
-        sliding = [layer_types[block] == "sliding_attention" for block in range(blocks)]
-    else:
-        sliding = [block >= first_sliding for block in range(blocks)]
-    window = int(config["sliding_window"] or 0)
-    return [window if slides else 0 for slides in sliding]
 
 
 class Activation:
@@ -115,7 +98,7 @@ class CompiledEngine:
             self.context = int(config["max_position_embeddings"])
             self.vocabulary = shape.vocabulary
             self._require_weights(tied=bool(config.get("tie_word_embeddings")))
-            self._windows = _sliding_windows(config, shape.blocks)
+            self._windows = sliding_windows(config, shape.blocks)
             self._frequencies, self._rope_gain = frequencies(rope_settings(config), shape.width, self.context)
             epsilon = float(config.get("rms_norm_eps", 1e-6))
         except (LookupError, TypeError, ValueError, ArithmeticError) as error:
