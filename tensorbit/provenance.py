@@ -7,6 +7,7 @@ import math
 
 from tensorbit.number_formats import SOURCE_BITS
 from tensorbit.records import Record
+from tensorbit.targets import TENSORBIT
 
 MOST_ATTEMPTS = 3  # at a KL floor: one plan, and two corrections
 
@@ -156,6 +157,7 @@ class Compression(Record):
     calibration: WindowSettings | None = None
     distill: DistillSettings | None = None
     goal: Goal | None = None  # which chooses the bits, or the layers to prune, in place of the settings above
+    target: str = TENSORBIT.name
 
 
 class Distillation(Record):

@@ -27,6 +27,7 @@ from tensorbit.number_formats import BY_BITS, SOURCE_BITS
 from tensorbit.pattern import Pattern, parse_sparsity
 from tensorbit.provenance import Compression, Goal
 from tensorbit.sizes import Size, has_decimal_comma, parse_size
+from tensorbit.targets import TARGETS, TENSORBIT, Target
 
 METHODS = ("ehap", "magnitude")
 AUTO: Final = "auto"  # for the goal to choose
@@ -43,15 +44,19 @@ PLAIN_TABLE_WIDTHS = (SOURCE_BITS, 8, 4)  # without a goal, a table of these is 
 TOKEN_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "b": 1 << 30}
 
 
+def _letters(word: str) -> str:
+    return re.sub(r"[\s_-]", "", word).lower()
+
+
 def _choice(choices: Collection[str]) -> Any:
     def match(value: Any) -> str:
         for choice in choices:
-            if re.sub(r"[\s_-]", "", str(value)).lower() == choice.lower():
+            if _letters(str(value)) == _letters(choice):
                 return choice
         raise ValueError(f"is unknown. {suggest(str(value), choices)}")
 
     def any_spelling(choice: str) -> str:
-        return "[ _-]?".join(f"[{letter}{letter.upper()}]" for letter in choice.lower())
+        return "[ _-]?".join(f"[{letter}{letter.upper()}]" for letter in _letters(choice))
 
     schema = {"type": "string", "pattern": "|".join(map(any_spelling, choices))}
     return Annotated[str, PlainValidator(match), WithJsonSchema({**schema, "examples": list(choices)})]
@@ -148,6 +153,7 @@ class Recipe:
     model: Name = "HuggingFaceTB/SmolLM2-135M"
     revision: Name = "main"
     max_size: FileSize | None = None
+    target: _choice(TARGETS) = TENSORBIT.name
     sparsity: Sparsity = Pattern(2, 4)
     bits: BitsOrAuto = SOURCE_BITS
     table_bits: Bits | None = None
@@ -206,7 +212,7 @@ class Recipe:
         """`table_bits`, or its default."""
         if self.table_bits:
             return self.table_bits
-        return 8 if self.width < SOURCE_BITS else SOURCE_BITS
+        return 8 if self.width < SOURCE_BITS and TARGETS[self.target].table_formats else SOURCE_BITS
 
     @property
     def dense_share(self) -> float:
@@ -231,6 +237,8 @@ class Recipe:
             form = re.sub(r"\W+", "_", str(self.goal).rpartition(" ")[2])
         elif self.width < SOURCE_BITS:
             form += f"_int{self.bits}"
+        if self.target != TENSORBIT.name:
+            form += "_" + self.target.replace("-", "_")
         return f"{form}-{self.approach.name.lower()}"
 
     def samples(self, role: str, task: str) -> int:
@@ -247,6 +255,8 @@ class Recipe:
         )
         if self.goal:
             settings = settings.replace(goal=self.goal)
+        if self.target != TENSORBIT.name:
+            settings = settings.replace(target=self.target)
         if self.width < SOURCE_BITS:
             settings = settings.replace(bits=self.width)
         if self.table_width < SOURCE_BITS:
@@ -327,6 +337,8 @@ def _require_sense(recipes: list[Recipe]) -> None:
     """Refuse settings that are each allowed, and do not go together."""
     for recipe in recipes:
         _require_goal(recipe)
+        _require_width(TARGETS[recipe.target], "bits", recipe.width)
+        _require_width(TARGETS[recipe.target], "table_bits", recipe.table_width)
     if all(recipe.keep_dense == AUTO and not recipe.goal for recipe in recipes):
         raise TensorbitError("keep_dense=auto chooses the layers to prune, and sparsity is none. Use bits=auto.")
     if not any(recipe.sparsity or recipe.bits != SOURCE_BITS or recipe.table_width < SOURCE_BITS for recipe in recipes):
@@ -336,6 +348,13 @@ def _require_sense(recipes: list[Recipe]) -> None:
         raise TensorbitError("min_kept is measured on the probes, and `probes` is none. Leave one of them out.")
     if recipe.probes in (recipe.calibration, recipe.distill_text):
         raise TensorbitError("The probes must stay out of calibration and training. Give them a file of their own.")
+
+
+def _require_width(target: Target, setting: str, bits: int) -> None:
+    stored = {SOURCE_BITS, *(row.bits for row in target.formats(is_table=setting == "table_bits"))}
+    if bits not in stored:
+        choices = " or ".join(map(str, sorted(stored)))
+        raise TensorbitError(f"{setting} is {bits}, which target={target.name} cannot store. Give {choices}.")
 
 
 def _require_goal(recipe: Recipe) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tensorbit.compress import solvers
 from tensorbit.compress.passes import BlockPass, Moments, gather, gather_inputs, gather_routed
-from tensorbit.compress.quantize import column_factors, quantize
+from tensorbit.compress.quantize import allowed_factors, column_factors, quantize
 from tensorbit.compress.refit import refit
 from tensorbit.compress.sensitivity import Sensitivity, measure_sensitivity, token_emphasis
 from tensorbit.compress.solved import Solved, by_magnitude
@@ -24,6 +24,7 @@ from tensorbit.models.network import Product
 from tensorbit.models.streaming import Streamer
 from tensorbit.number_formats import NumberFormat
 from tensorbit.pattern import Pattern
+from tensorbit.planning.folding import Fold
 from tensorbit.planning.form import Form
 
 RELAXATION = 0.03  # the share of its drift that the compressed stream is forgiven after each block
@@ -36,6 +37,7 @@ class Settings:
     strategy: Strategy
     damping: float
     seed: int = 0
+    folds: Mapping[str, Fold] | None = None  # for a target that has no column factors
 
 
 class _Rounding(NamedTuple):
@@ -208,6 +210,7 @@ class BlockPruner:
         if layers[0].slot is None:
             coarsest = min(by_format, key=lambda number_format: number_format.bits)
             factors = column_factors(*self._stacked(layers), input_sizes, coarsest)
+            factors = allowed_factors(factors, layers[0].sources[0], self.settings.folds)
         else:  # the experts of one tensor have different inputs, and the tensor has one set of factors
             factors = torch.ones_like(input_sizes)
         hessian = solvers.damped_hessian(gram, input_sizes, ROUNDING_DAMPING)

@@ -1,6 +1,7 @@
 """Round a matrix to integers so that its outputs change least. Pruned weights stay zero."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +14,7 @@ from tensorbit.compress.solvers import EACH_ROW, conjugate_gradients
 from tensorbit.matmul import linear, rough_dtype, rough_product
 from tensorbit.number_formats import NumberFormat
 from tensorbit.pattern import ceil_div
+from tensorbit.planning.folding import Fold
 
 ROUNDS = 9  # in which the spans are rounded
 CG_STEPS = 3  # after each round
@@ -27,6 +29,17 @@ def column_factors(weights: Tensor, mask: Tensor, input_sizes: Tensor, number_fo
     factors = _floored(weight_sizes) ** weight_power / _floored(input_sizes) ** input_power
     geometric_mean = factors.log().mean().exp()
     return (factors / geometric_mean).bfloat16().float()
+
+
+def allowed_factors(factors: Tensor, tensor: str, folds: Mapping[str, Fold] | None) -> Tensor:
+    """The nearest factors that can be folded away. With `folds` of None, the target keeps any."""
+    if folds is None:
+        return factors
+    if tensor not in folds:
+        return torch.ones_like(factors)
+    by_row = folds[tensor].by_row(factors)
+    shared = by_row.log().mean(1, keepdim=True).exp()
+    return shared.expand_as(by_row).flatten().bfloat16().float()
 
 
 def _floored(sizes: Tensor) -> Tensor:
@@ -144,6 +157,8 @@ def _refit_scales(objective: _Objective, levels: Tensor, scales: Tensor) -> Tens
         image = rough_product(direction, objective.hessian[columns])
         change = -(gradient[:, columns] * direction).sum(1) / (image[:, columns] * direction).sum(1)
         better = (scales[:, index] + change.nan_to_num(0, 0, 0)).bfloat16().float()
+        if objective.number_format.positive_scales:
+            better = torch.where(better > 0, better, scales[:, index])
         gradient.addcmul_(image, (better - scales[:, index])[:, None])
         scales[:, index] = better
     return scales

@@ -45,14 +45,16 @@ def head_gram(streamer: Streamer, head: Layer, final: Tensor) -> Tensor:
     return moments.gram()
 
 
-def solve_table(table: Tensor, gram: Tensor | None, number_format: NumberFormat) -> Quantized:
+def solve_table(table: Tensor, gram: Tensor | None, number_format: NumberFormat, has_factors: bool = True) -> Quantized:
     """`gram` is that of the head's inputs, or None for a table that is only an embedding."""
     if gram is None:
         gram = torch.eye(table.shape[1], device=table.device)
     input_sizes = solvers.input_sizes(gram)
     hessian = solvers.damped_hessian(gram, input_sizes, DAMPING)
-    sample = table[:: max(1, len(table) // FACTOR_ROWS)].float()
-    factors = column_factors(sample, torch.ones_like(sample, dtype=torch.bool), input_sizes, number_format)
+    factors = torch.ones_like(input_sizes)
+    if has_factors:
+        sample = table[:: max(1, len(table) // FACTOR_ROWS)].float()
+        factors = column_factors(sample, torch.ones_like(sample, dtype=torch.bool), input_sizes, number_format)
     parts = []
     for rows in table.split(max(1, CHUNK // table.shape[1])):
         kept = torch.ones_like(rows, dtype=torch.bool)

@@ -1,4 +1,4 @@
-"""The size that a recipe's model.tbm will have, from the best evidence that the results hold."""
+"""The size that a recipe's file will have, from the best evidence that the results hold."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from tensorbit.pipeline.steps import compression_of, finished_plan
 from tensorbit.planning.inventory import Inventory
 from tensorbit.planning.options import open_options
 from tensorbit.provenance import Compression, Goal
+from tensorbit.targets import TARGETS
 
 NOTHING_FREE = Goal(free_bits=False, free_table_bits=False, free_pattern=False)
 
@@ -21,7 +22,8 @@ def forecast_size(session: Session, outcome: Outcome) -> SizeForecast:
     results = session.results
     due = session.audit.due
     merge = session.graph.jobs[outcome.one_shot]
-    if outcome.model not in due and (stamp := results.stamp(f"{outcome.model}/model.tbm")):
+    file = f"{outcome.model}/{TARGETS[session.recipe.target].weights_file}"
+    if outcome.model not in due and (stamp := results.stamp(file)):
         return SizeForecast(stamp.size, "")
     plan = finished_plan(results, merge, due)
     if plan and plan.prediction:

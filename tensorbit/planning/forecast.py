@@ -87,11 +87,13 @@ class Forecaster:
         if recipe.goal and recipe.goal.free_bits:
             recipe = recipe.replace(bits=INT8.bits, table_bits=INT8.bits)
         goal = Goal(max_kl=floor, free_bits=False, free_table_bits=False, free_pattern=True)
-        choice = self._chooser(recipe.replace(keep_dense=0.0, goal=goal)).sparsest_under(AIMS[0] * floor)
+        chooser = self._chooser(recipe.replace(keep_dense=0.0, goal=goal))
+        choice = chooser.sparsest_under(AIMS[0] * floor)
         if choice is None:
             return None
-        matrices = self.inventory.matrices  # the options list them first
-        pruned = sum(matrix.weights for matrix, form in zip(matrices, choice.forms, strict=False) if form.pattern)
+        pruned = sum(
+            item.weights for item, form in zip(chooser.options.items, choice.forms, strict=True) if form.pattern
+        )
         if not pruned:
             return None
         settings = [str(goal)]
@@ -99,7 +101,7 @@ class Forecaster:
             settings.append(f"sparsity={recipe.sparsity}")
         if recipe.bits != SOURCE_BITS:
             settings.append(f"bits={recipe.bits}")
-        share = pruned / sum(matrix.weights for matrix in matrices)
+        share = pruned / sum(matrix.weights for matrix in self.inventory.matrices)
         return Forecast(goal=" ".join(settings), size=choice.size, kl=choice.kl, pruned_share=share, rough=self.rough)
 
     def _chooser(self, recipe: Compression) -> Chooser:

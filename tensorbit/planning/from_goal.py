@@ -17,6 +17,7 @@ from tensorbit.planning.options import Item, Options, open_options
 from tensorbit.planning.plan import Plan, Prediction
 from tensorbit.progress import size
 from tensorbit.provenance import Compression, Goal
+from tensorbit.targets import TARGETS
 
 FILL = 0.97  # of max_size, at least
 # The share of max_kl that each attempt aims at. The second knows the estimate's error, and the last must not miss.
@@ -49,9 +50,9 @@ class Chooser:
         dense_weights = []
         for item in options.items:
             padded = item.options + [item.options[0]] * (width - len(item.options))
-            harm = measurements.harm[item.key]
+            harms = [measurements.harm[key] for key in item.keys]
             sizes.append([option.size for option in padded])
-            kl.append([correction * harm.of(option.form) for option in padded])
+            kl.append([correction * sum(harm.of(option.form) for harm in harms) for option in padded])
             dense_weights.append([0 if option.form.pattern else item.weights for option in padded])
         return cls(options, np.array(sizes, float), np.array(kl), np.array(dense_weights, float))
 
@@ -124,8 +125,8 @@ def plan_from_goal(inventory: Inventory, recipe: Compression, measurements: Meas
     is_pruned = any(form.pattern for form in choice.forms)
     for item, form in zip(options.items, choice.forms, strict=True):
         forms |= dict.fromkeys(item.tensors, form)
-        if is_pruned and not form.pattern and not item.is_table and item.key not in reasons:
-            reasons |= dict.fromkeys(item.tensors, DENSE_REASON)
+        if is_pruned and not form.pattern and not item.is_table:
+            reasons = dict.fromkeys(item.tensors, DENSE_REASON) | reasons
     if goal.free_bits:
         can_lose_more = choice.size > options.smallest
     else:
@@ -168,7 +169,9 @@ def too_small(inventory: Inventory, recipe: Compression, options: Options) -> Te
     fixed = [] if goal.free_bits else ["bits"]
     if goal.free_bits and not goal.free_table_bits:
         fixed.append("table_bits")
-    if recipe.sparsity == "none":
+    if TARGETS[recipe.target].is_export:
+        fixed.append("target")
+    elif recipe.sparsity == "none":
         fixed.append("sparsity")
     if fixed:
         message += f" Leave out {' and '.join(fixed)} to get smaller."

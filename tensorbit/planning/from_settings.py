@@ -5,27 +5,30 @@ from collections.abc import Mapping, Sequence
 from tensorbit.dtypes import PACKABLE
 from tensorbit.encodings import Integer
 from tensorbit.errors import TensorbitError
-from tensorbit.number_formats import BY_BITS
 from tensorbit.pattern import Pattern, parse_sparsity
 from tensorbit.planning.form import Form
 from tensorbit.planning.globs import matches, require_matches
 from tensorbit.planning.inventory import Inventory, Matrix
 from tensorbit.planning.plan import Plan
 from tensorbit.provenance import Compression
+from tensorbit.targets import TARGETS, Target
 
 
 def plan_from_settings(inventory: Inventory, recipe: Compression, harm: Mapping[str, float]) -> Plan:
     """`harm` is what pruning each matrix costs. Only `keep_dense` needs it."""
     pattern = parse_sparsity(recipe.sparsity)
     reasons = dense_reasons(inventory, recipe, harm)
+    target = TARGETS[recipe.target]
     forms = dict.fromkeys(inventory.tensors, Form())
     for matrix in inventory.matrices:
         own_pattern = None if matrix.key in reasons else pattern
-        number_format = BY_BITS.get(recipe.bits) if can_round(inventory, matrix.tensors) else None
+        number_format = None
+        if can_round(inventory, matrix.tensors, target):
+            number_format = target.format_of(recipe.bits, is_table=False, pruned=bool(own_pattern))
         forms |= dict.fromkeys(matrix.tensors, Form(own_pattern, number_format))
     for table in inventory.tables:
-        if can_round(inventory, [table]):
-            forms[table] = Form(None, BY_BITS.get(recipe.table_bits))
+        if can_round(inventory, [table], target):
+            forms[table] = Form(None, target.format_of(recipe.table_bits, is_table=True))
     return Plan(tensors=forms, tables=inventory.tables, dense_reasons=reasons)
 
 
@@ -38,8 +41,9 @@ def dense_reasons(inventory: Inventory, recipe: Compression, harm: Mapping[str, 
     return reasons
 
 
-def can_round(inventory: Inventory, tensors: Sequence[str]) -> bool:
-    return all(Integer.suits(inventory.tensors[name].entry) for name in tensors)
+def can_round(inventory: Inventory, tensors: Sequence[str], target: Target) -> bool:
+    entries = [inventory.tensors[name].entry for name in tensors]
+    return all(Integer.suits(entry) and entry.shape[-1] % target.column_multiple == 0 for entry in entries)
 
 
 def unprunable(inventory: Inventory, pattern: Pattern | None, ignore: Sequence[str]) -> dict[str, str]:

@@ -39,7 +39,7 @@ class Inventory(Record):
     tables: list[str]  # the tensors of a text model's embedding and head
     ties: dict[str, str]  # tensors that the config ties to another, each with that one
     source_bytes: int = 0  # of the safetensors files
-    carried_bytes: int = 0  # of all that a goal's container holds besides tensors and settings
+    carried_bytes: int = 0  # of all that the target's file holds besides tensors and settings
 
     def sharing_weights(self, name: str) -> list[str]:
         """The tensor, and all that are tied with it."""

@@ -1,16 +1,18 @@
-"""The forms that a goal leaves open for each matrix, and the size of the container that results."""
+"""The forms that a goal leaves open for each matrix, and the size of the file that results."""
 
 import json
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorbit.formats.writer import tensor_bytes
-from tensorbit.number_formats import BY_BITS, LEAST_NOISY, SOURCE_BITS, NumberFormat
+from tensorbit.number_formats import NumberFormat
 from tensorbit.pattern import Pattern, parse_sparsity
+from tensorbit.planning.file_size import bytes_in_file
 from tensorbit.planning.form import Form
 from tensorbit.planning.from_settings import can_round, dense_reasons
-from tensorbit.planning.inventory import Inventory
-from tensorbit.provenance import Compression
+from tensorbit.planning.inventory import Inventory, Matrix
+from tensorbit.provenance import Compression, Goal
+from tensorbit.targets import TARGETS, Target
 
 # Of the index and the provenance, beyond what is counted: the calibration text's facts, and a distillation's curve.
 SPARE_BYTES = 1500
@@ -18,25 +20,22 @@ SPARE_BYTES = 1500
 
 class Option(NamedTuple):
     form: Form
-    size: int  # bytes in the container
+    size: int  # bytes in the target's file
 
 
 class Item(NamedTuple):
-    """A matrix or a table, whose tensors get one form."""
+    """A table, a matrix, or matrices that the target fuses. All their tensors get one form."""
 
+    keys: list[str]  # under which they are measured
     tensors: list[str]
     weights: int
     is_table: bool
     options: list[Option]
 
-    @property
-    def key(self) -> str:
-        return self.tensors[0]
-
 
 class Options(NamedTuple):
     items: list[Item]
-    other_bytes: int  # of the container, whatever is chosen
+    other_bytes: int  # of the file, whatever is chosen
     dense_reasons: dict[str, str]
 
     @property
@@ -49,39 +48,63 @@ def open_options(
 ) -> Options:
     """`pruning_harm` serves a numeric `keep_dense`. `tied` tensors take no space."""
     assert recipe.goal is not None
-    pattern = parse_sparsity(recipe.sparsity)
+    target = TARGETS[recipe.target]
     reasons = dense_reasons(inventory, recipe, pruning_harm)
-    formats = _formats(recipe.bits, recipe.goal.free_bits)
-    table_formats = _formats(recipe.table_bits, recipe.goal.free_table_bits)
-
-    def item(tensors: list[str], transposed: bool, patterns: list[Pattern | None], is_table: bool) -> Item:
-        usable = table_formats if is_table else formats
-        if not can_round(inventory, tensors):
-            usable = [None]
-        entries = {name: inventory.tensors[name].entry for name in tensors}
-        options = []
-        for form in (Form(own_pattern, number_format) for own_pattern in patterns for number_format in usable):
-            size = sum(tensor_bytes(name, form.applied_to(entry, transposed)) for name, entry in entries.items())
-            options.append(Option(form, size))
-        return Item(tensors, sum(entry.count for entry in entries.values()), is_table, options)
-
-    items = []
-    for matrix in inventory.matrices:
-        patterns = [pattern]
-        if pattern is None or matrix.key in reasons:
-            patterns = [None]
-        elif recipe.goal.free_pattern:
-            patterns = [None, pattern]
-        items.append(item(matrix.tensors, matrix.transposed, patterns, is_table=False))
-    items += [item([table], False, [None], is_table=True) for table in inventory.tables if table not in tied]
+    opener = _Opener(inventory, recipe, recipe.goal, target)
+    items = [opener.layers(matrices, reasons) for matrices in _fused_together(inventory.matrices, target)]
+    items += [opener.table(table) for table in inventory.tables if table not in tied]
 
     counted = {*tied, *(name for item in items for name in item.tensors)}
-    copied = sum(tensor_bytes(name, shape.entry) for name, shape in inventory.tensors.items() if name not in counted)
-    settings = len(json.dumps(recipe.as_json()))
-    return Options(items, copied + inventory.carried_bytes + settings + SPARE_BYTES, reasons)
+    copied = [name for name in inventory.tensors if name not in counted]
+    other_bytes = sum(bytes_in_file(target, name, inventory.tensors[name].entry) for name in copied)
+    other_bytes += inventory.carried_bytes
+    if not target.is_export:
+        other_bytes += len(json.dumps(recipe.as_json())) + SPARE_BYTES
+    return Options(items, other_bytes, reasons)
 
 
-def _formats(bits: int, free: bool) -> list[NumberFormat | None]:
-    if free:
-        return list(LEAST_NOISY.values())
-    return [None] if bits == SOURCE_BITS else [BY_BITS[bits]]
+def _fused_together(matrices: list[Matrix], target: Target) -> list[list[Matrix]]:
+    groups: dict[str, list[Matrix]] = {}
+    for matrix in matrices:
+        groups.setdefault(target.fused_with(matrix.key)[0], []).append(matrix)
+    return list(groups.values())
+
+
+@dataclass(frozen=True)
+class _Opener:
+    inventory: Inventory
+    recipe: Compression
+    goal: Goal
+    target: Target
+
+    def layers(self, matrices: list[Matrix], dense: Collection[str]) -> Item:
+        keys = [matrix.key for matrix in matrices]
+        tensors = [name for matrix in matrices for name in matrix.tensors]
+        pattern = parse_sparsity(self.recipe.sparsity)
+        patterns = [pattern]
+        if pattern is None or any(key in dense for key in keys):
+            patterns = [None]
+        elif self.goal.free_pattern:
+            patterns = [None, pattern]
+        forms = [Form(own, row) for own in patterns for row in self._formats(tensors, own, is_table=False)]
+        return self._item(keys, tensors, forms, matrices[0].transposed, is_table=False)
+
+    def table(self, name: str) -> Item:
+        forms = [Form(None, row) for row in self._formats([name], None, is_table=True)]
+        return self._item([name], [name], forms, transposed=False, is_table=True)
+
+    def _formats(self, tensors: list[str], pattern: Pattern | None, is_table: bool) -> list[NumberFormat | None]:
+        if not can_round(self.inventory, tensors, self.target):
+            return [None]
+        if self.goal.free_table_bits if is_table else self.goal.free_bits:
+            return [*self.target.least_noisy(is_table, bool(pattern))] or [None]
+        bits = self.recipe.table_bits if is_table else self.recipe.bits
+        return [self.target.format_of(bits, is_table, bool(pattern))]
+
+    def _item(self, keys: list[str], tensors: list[str], forms: list[Form], transposed: bool, is_table: bool) -> Item:
+        entries = {name: self.inventory.tensors[name].entry for name in tensors}
+        options = []
+        for form in forms:
+            stored = {name: form.applied_to(entry, transposed) for name, entry in entries.items()}
+            options.append(Option(form, sum(bytes_in_file(self.target, *named) for named in stored.items())))
+        return Item(keys, tensors, sum(entry.count for entry in entries.values()), is_table, options)

@@ -32,7 +32,7 @@ StoredForm = Annotated[Form, PlainValidator(_parse_form), PlainSerializer(_form_
 class Prediction(Record):
     """What a plan for a goal is expected to give."""
 
-    size: int  # of model.tbm, at most
+    size: int  # of the target's file, at most
     kl: float
     correction: float  # the factor in `kl` that earlier attempts have taught
     can_lose_more: bool  # whether a smaller or a sparser plan exists

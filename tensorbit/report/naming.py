@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from tensorbit.number_formats import INT8, SOURCE_BITS
 from tensorbit.provenance import Compression, Goal
 from tensorbit.recipe import TOKEN_UNITS, Recipe
+from tensorbit.targets import TARGETS
 
 DEFAULT_SPARSITY = str(Recipe.sparsity)
 
@@ -34,6 +35,8 @@ def _goal_settings(recipe: Compression, goal: Goal) -> Iterator[str]:
 
 
 def _other_settings(recipe: Compression) -> Iterator[str]:
+    if TARGETS[recipe.target].is_export:
+        yield f"target={recipe.target}"
     if _has_own_table_bits(recipe):
         yield f"table_bits={recipe.table_bits}"
     if recipe.keep_dense:
@@ -53,7 +56,8 @@ def _other_settings(recipe: Compression) -> Iterator[str]:
 def _has_own_table_bits(recipe: Compression) -> bool:
     if recipe.goal and recipe.goal.free_bits:
         return not recipe.goal.free_table_bits
-    return recipe.table_bits != (SOURCE_BITS if recipe.bits == SOURCE_BITS else INT8.bits)
+    rounds_tables = recipe.bits != SOURCE_BITS and TARGETS[recipe.target].table_formats
+    return recipe.table_bits != (INT8.bits if rounds_tables else SOURCE_BITS)
 
 
 def _token_count(tokens: int) -> str:

@@ -33,6 +33,7 @@ from tensorbit.models.streaming import Streamer
 from tensorbit.number_formats import NumberFormat
 from tensorbit.pipeline.definitions import ShardSettings
 from tensorbit.pipeline.steps import planned_verb, shard_name
+from tensorbit.planning.folding import Fold, find_folds
 from tensorbit.planning.form import Form
 from tensorbit.progress import Progress
 from tensorbit.provenance import LayerResult, Provenance, WindowsResult
@@ -40,6 +41,7 @@ from tensorbit.stages.context import JobContext
 from tensorbit.stages.download import Manifest
 from tensorbit.stages.loading import load_gradient, load_tensor, load_windows, shard_blocks, source_network
 from tensorbit.stages.parts import ShardIndex
+from tensorbit.targets import TARGETS
 
 SNAPSHOT_SECONDS = 120.0  # at least, between two
 SNAPSHOT_PAUSE = 30  # likewise, in units of a snapshot's own time
@@ -106,6 +108,14 @@ class _Shard:
     def streamer(self) -> Streamer:
         return Streamer(self.network, load_windows(self.job))
 
+    @cached_property
+    def folds(self) -> dict[str, Fold] | None:
+        """None if the target keeps column factors."""
+        if TARGETS[self.recipe.target].has_factors:
+            return None
+        integers = {name for name, form in self.plan.tensors.items() if form.number_format}
+        return find_folds(self.network.store, integers - set(self.provenance.tied))
+
     def path(self, part: int) -> Path:
         return self.job.output / ("outside.part" if part == OUTSIDE else f"block-{part}.part")
 
@@ -150,7 +160,7 @@ class _Shard:
             return {layer: by_magnitude(self.network.matrix(layer), form) for layer, form in rounded.items()}
         if self.streams is None:
             self.streams = self._restore(part)
-        settings = Settings(self.strategy, self.recipe.damping, self.recipe.seed)
+        settings = Settings(self.strategy, self.recipe.damping, self.recipe.seed, self.folds)
         gradient = load_gradient(self.job, part) if self.strategy.gradients else None
         with self.network.loaded(part):
             pruner = BlockPruner(self.streamer, part, forms, settings)
@@ -174,7 +184,7 @@ class _Shard:
             return round_to_nearest(table, number_format)
         grams = Container(self.job.input("measurements", "head.part"))
         gram = torch.from_numpy(grams.read(name)).to(table.device) if name in grams.entries else None
-        return solve_table(table, gram, number_format)
+        return solve_table(table, gram, number_format, has_factors=self.folds is None or name in self.folds)
 
     def _result(self, block: int, layer: Layer, error: float | None, note: str | None) -> LayerResult:
         form = self.plan.tensors[layer.sources[0]]

@@ -25,6 +25,21 @@ properties:
       - number
     - type: 'null'
     default: null
+  target:
+    default: tensorbit
+    examples:
+    - tensorbit
+    - gguf
+    - compressed-tensors
+    - onnx
+    anyOf:
+    - pattern: '[tT][ _-]?[eE][ _-]?[nN][ _-]?[sS][ _-]?[oO][ _-]?[rR][ _-]?[bB][
+        _-]?[iI][ _-]?[tT]|[gG][ _-]?[gG][ _-]?[uU][ _-]?[fF]|[cC][ _-]?[oO][ _-]?[mM][
+        _-]?[pP][ _-]?[rR][ _-]?[eE][ _-]?[sS][ _-]?[sS][ _-]?[eE][ _-]?[dD][ _-]?[tT][
+        _-]?[eE][ _-]?[nN][ _-]?[sS][ _-]?[oO][ _-]?[rR][ _-]?[sS]|[oO][ _-]?[nN][
+        _-]?[nN][ _-]?[xX]'
+      type: string
+    - type: 'null'
   sparsity:
     default: '2:4'
     anyOf:
