@@ -146,16 +146,17 @@ class Integer(Encoded):
         blobs["factors"] = np.pad(factors, (0, -columns % STRIP))
         return cls(entry, {key: np.ascontiguousarray(blob) for key, blob in blobs.items()})
 
-    def parts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The levels, scales and factors, as `of` takes them."""
+    def parts(self, first: int = 0, last: int | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The levels, scales and factors of some rows, as `of` takes them."""
         rows, columns = self.entry.matrix
-        scales, factors = self.blobs["scales"], self.blobs["factors"]
-        unscaled = self.operand()._replace(
-            scales=np.full_like(scales, BF16_ONE), factors=np.full_like(factors, BF16_ONE)
-        )
-        levels = kernels.expand(unscaled, 0, rows).astype(np.int8)
+        count = (rows if last is None else last) - first
+        skipped = first % TILE
+        tiles = self.operand(first, last)
+        scales, factors = np.asarray(tiles.scales), np.asarray(tiles.factors)
+        unscaled = tiles._replace(scales=np.full_like(scales, BF16_ONE), factors=np.full_like(factors, BF16_ONE))
+        levels = kernels.expand(unscaled, skipped, count).astype(np.int8)
         by_row = scales.transpose(0, 2, 1).reshape(-1, scales.shape[1])
-        return levels, by_row[:rows, : ceil_div(columns, unscaled.span)], factors[:columns]
+        return levels, by_row[skipped : skipped + count, : ceil_div(columns, tiles.span)], factors[:columns]
 
     def mask(self) -> np.ndarray | None:
         pattern = self.entry.pattern
@@ -190,14 +191,14 @@ class Integer(Encoded):
         """Rows of the matrix in fp32, which holds each product of level, scale and factor exactly."""
         return kernels.expand(self.operand(first, last), first % TILE, last - first)
 
-    def _chunks(self, first: int, last: int) -> list[tuple[int, int]]:
+    def chunks(self, first: int, last: int) -> list[tuple[int, int]]:
         """Cut a range of rows into some that are small enough to expand."""
         rows = ceil_div(CHUNK, self.entry.matrix[1])
         return [(start, min(start + rows, last)) for start in range(first, last, rows)]
 
     def _narrowed(self, first: int, last: int) -> Array:
         """Rows of the matrix in the source's type."""
-        chunks = self._chunks(first, last) or [(first, last)]  # no rows still have a shape
+        chunks = self.chunks(first, last) or [(first, last)]  # no rows still have a shape
         return kernels.concatenate([narrow(self.exact(*chunk), self.entry.dtype) for chunk in chunks])
 
     def decode(self) -> Array:
@@ -220,7 +221,7 @@ class Integer(Encoded):
         broken = f"breaks its {self.entry.pattern} pattern. Prune it again."
         if "positions" in self.blobs and not self._positions_rise():
             return broken
-        for chunk in self._chunks(0, self.entry.matrix[0]):
+        for chunk in self.chunks(0, self.entry.matrix[0]):
             crowded, infinite = kernels.check(self.exact(*chunk), self.entry.pattern, "fp32")
             if crowded:
                 return broken
