@@ -16,7 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import tensorbit
 from benchmarks.tiny_configs import byte_tokenizer, tiny_model
 from tensorbit.errors import TensorbitError, first_line
-from tensorbit.export.hf import export_hf
+from tensorbit.export import hf
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.formats.container import Container
 from tensorbit.models.network import OUTSIDE, Network
@@ -64,7 +64,7 @@ def outcome(kind: str, folder: Path) -> tuple[str, str]:
         _require_close("streaming", streamer.logits(0, final[0]).numpy(), expected)
     run.make(run.graph.of("smoke")[0])
     file = folder / run.graph.outcomes[0].model / "model.tbm"
-    export_hf(Container(file), folder / "export", "")
+    hf.export(Container(file), folder / "export", {})
     engine = tensorbit.load(file, threads=1)._runner.engine
     logits = replay(engine, TOKENS[0, :9].tolist(), TOKENS[0, 9:].tolist())
     _require_close("generation", logits, _load(folder / "export")(TOKENS, use_cache=False).logits[0, 8:].numpy())

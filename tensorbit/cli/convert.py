@@ -1,18 +1,20 @@
 """`tensorbit merge` joins pruned parts, and `tensorbit export` writes a model in another tool's format."""
 
-from collections.abc import Callable
-from importlib.util import find_spec
-from pathlib import Path
+from argparse import Namespace
 
 from tensorbit.cli.common import Parser, add_evaluation, add_force, add_side_files, path
-from tensorbit.errors import TensorbitError, warn
-from tensorbit.export.hf import export_hf
+from tensorbit.errors import warn
+from tensorbit.export.exporters import MODULES, exporter
+from tensorbit.export.staging import card_and_licence_files
 from tensorbit.export.tb01 import export_tb01
 from tensorbit.formats.merge import Joined
 from tensorbit.formats.opening import attach_side_files, open_runnable, open_store
 from tensorbit.formats.overwriting import require_apart, require_replaceable
 from tensorbit.formats.store import Store
 from tensorbit.progress import size
+from tensorbit.targets import GGUF, TARGETS, TENSORBIT
+
+TB01 = "tb01"
 
 
 def merge(arguments: list[str]) -> None:
@@ -40,29 +42,41 @@ def merge(arguments: list[str]) -> None:
 
 
 def export(arguments: list[str]) -> None:
-    parser = Parser(prog="tensorbit export", description="Write a pruned model in another tool's format.")
+    parser = Parser(prog="tensorbit export", description="Write a compressed model in another tool's format.")
     parser.add_argument("file", type=path)
-    parser.add_argument("--format", choices=("hf", "onnx", "tb01"), type=str.lower, default="hf")
-    parser.add_argument("--output", type=path, required=True, help="a folder for hf and onnx, a file for tb01")
+    parser.add_argument("--format", choices=sorted({*MODULES, *TARGETS, TB01}), type=str.lower, default="hf")
+    parser.add_argument(
+        "--output", type=path, required=True, help="a new folder; a file for tb01 and tensorbit; either for gguf"
+    )
     add_evaluation(parser)
     add_side_files(parser)
     add_force(parser)
     options = parser.parse(arguments)
     store = open_runnable(options.file, options.config, options.tokenizer)
-    if options.format == "tb01":
-        require_apart(options.output, [options.config, options.tokenizer])
-        export_tb01(store, options.output, options.force)
-    else:
-        from tensorbit.export.card import model_card
-
-        write_folder = export_hf if options.format == "hf" else _onnx_writer()
-        write_folder(store, options.output, model_card(store, options.evaluation))
+    require_apart(options.output, [store, options.config, options.tokenizer])
+    for note in _write_export(store, options):
+        warn(note)
     print(options.output)
 
 
-def _onnx_writer() -> Callable[[Store, Path, str], None]:
-    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise TensorbitError("--format onnx needs the `onnx` extra. Install tensorbit[onnx].")
-    from tensorbit.export.onnx import export_onnx
+def _write_export(store: Store, options: Namespace) -> list[str]:
+    """Returns notes on what the format could not keep."""
+    output = options.output
+    if options.format == TB01:
+        export_tb01(store, output, options.force)
+        return []
+    if options.format == TENSORBIT.name:
+        file = output / "model.tbm" if output.is_dir() else output
+        require_apart(file, [store])
+        require_replaceable(file, store, options.force)
+        Joined([store]).write(file)
+        return []
+    module = exporter(options.format)
+    if options.format == GGUF.name and output.suffix.lower() == ".gguf":
+        return module.export_file(store, output, options.force)
 
-    return export_onnx
+    from tensorbit.export.card import model_card
+
+    module.check(store)
+    card = model_card(store, options.evaluation, options.format)
+    return module.export(store, output, card_and_licence_files(store, card))

@@ -24,6 +24,7 @@ from tensorbit.report.findings import recipe_settings
 from tensorbit.report.weights import Weights, tensor_groups
 
 INHERITED_KEYS = "license", "license_name", "license_link", "language", "pipeline_tag"
+LIBRARIES = {"gguf": "gguf", "onnx": "onnx", "onnx-fp32": "onnx"}  # as the Hub names them
 
 
 class Evaluation(NamedTuple):
@@ -37,8 +38,11 @@ class Evaluation(NamedTuple):
         return any(RIGHT_ANSWERS in str(measure.name) for measure in self.measures)
 
 
-def model_card(store: Store, evaluation_file: Path | None, repository: str | None = None) -> str:
-    """`evaluation_file` holds what `tensorbit eval --json` printed. With a `repository`, the card is a container's."""
+def model_card(store: Store, evaluation_file: Path | None, export_format: str, repository: str | None = None) -> str:
+    """`evaluation_file` holds what `tensorbit eval --json` printed.
+
+    With a `repository`, the card is that of a container, and of any export that lies beside it.
+    """
     evaluation = _read_evaluation(evaluation_file) if evaluation_file else _find_report(store.path)
     if not evaluation:
         warn("The card gives no quality, since no run's report lies beside the model. Give --evaluation.")
@@ -47,7 +51,7 @@ def model_card(store: Store, evaluation_file: Path | None, repository: str | Non
     metadata = _inherited_metadata(store)
     if provenance and provenance.source.revision:  # the source is on the Hub
         metadata["base_model"] = provenance.source.name
-    metadata["library_name"] = "tensorbit" if repository else "transformers"
+    metadata["library_name"] = "tensorbit" if repository else LIBRARIES.get(export_format, "transformers")
     metadata["tags"] = ["tensorbit"]
 
     environment = Environment(
@@ -64,6 +68,7 @@ def model_card(store: Store, evaluation_file: Path | None, repository: str | Non
         settings=recipe_settings(provenance) if provenance else [],
         evaluation=evaluation,
         repository=repository,
+        export_format=export_format,
     )
     return f"---\n{yaml.safe_dump(metadata)}---\n\n{body}"
 

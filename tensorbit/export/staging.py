@@ -1,7 +1,7 @@
 """Write an export's folder whole or not at all, with its config, tokenizer, card and licence."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,18 +16,26 @@ CONFIG = "config.json"
 NOT_HIDDEN = "[!.]*"  # leaves the lock out
 
 
-def card_and_licence_files(store: Store, card: str) -> dict[str, bytes]:
+def card_and_licence_files(store: Store, card: str | None) -> dict[str, bytes]:
     """Return our card, the source's own under another name, and the source's licence and processor files."""
     files = {name: store.files[name]() for name in licence_files(store.files)}
     if CARD in files:
         files[SOURCE_CARD] = files.pop(CARD)
-    files[CARD] = card.encode()
+    if card:
+        files[CARD] = card.encode()
     return files
 
 
+def config_and_tokenizer_files(store: Store) -> dict[str, bytes]:
+    return {name: store.files[name]() for name in SIDE_FILES if name in store.files}
+
+
 @contextmanager
-def staged(folder: Path, store: Store, card: str) -> Iterator[Path]:
-    """Yield a place for the weights. They move into `folder` with all other files, if no error is raised."""
+def staged(folder: Path, small_files: Mapping[str, bytes], last: str = CONFIG) -> Iterator[Path]:
+    """Yield a place for the weights. They move into `folder` with all other files, if no error is raised.
+
+    A folder that has the small file `last` is whole.
+    """
     if _in_use(folder):
         raise TensorbitError(f"{folder} is in use. Choose a new or an empty folder.")
     staging = folder / STAGING
@@ -37,10 +45,9 @@ def staged(folder: Path, store: Store, card: str) -> Iterator[Path]:
     try:
         _remove_leftovers(staging)
         yield staging
-        side_files = {name: store.files[name]() for name in SIDE_FILES if name in store.files}
-        for name, data in (side_files | card_and_licence_files(store, card)).items():
+        for name, data in small_files.items():
             write_bytes(staging / name, data)
-        _publish(staging, folder)
+        _publish(staging, folder, staging / last)
     finally:
         lock.release()
         shutil.rmtree(staging)
@@ -61,12 +68,10 @@ def _remove_leftovers(staging: Path) -> None:
             path.unlink()
 
 
-def _publish(staging: Path, folder: Path) -> None:
-    """The config moves last, so a folder that has it is whole."""
-    config = staging / CONFIG
-    usual_mode = config.stat().st_mode  # a library may have written its files for their owner alone
-    others = [path for path in staging.glob(NOT_HIDDEN) if path != config]
-    for path in [*others, config]:
+def _publish(staging: Path, folder: Path, last: Path) -> None:
+    usual_mode = last.stat().st_mode  # a library may have written its files for their owner alone
+    others = [path for path in staging.glob(NOT_HIDDEN) if path != last]
+    for path in [*others, last]:
         if path.is_file():
             path.chmod(usual_mode)
         path.replace(folder / path.name)

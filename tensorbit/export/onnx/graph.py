@@ -1,12 +1,11 @@
-"""Export an encoder or an image classifier as ONNX, and check it. Importing this needs the `onnx` extra."""
+"""Trace a model into an ONNX graph, and hold ONNX Runtime's outputs against transformers'."""
 
 import logging
 import warnings
-from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime
 import torch
 from torch import Tensor, nn
@@ -14,21 +13,20 @@ from torch import Tensor, nn
 from tensorbit.data.encoder_inputs import padded
 from tensorbit.data.images import blank_images
 from tensorbit.errors import TensorbitError, first_line
-from tensorbit.export.staging import staged
 from tensorbit.formats.store import Store
 from tensorbit.models import tasks
 from tensorbit.models.modality import Embeddings, Modality, modality_of
 from tensorbit.models.skeleton import build_skeleton, plain_model
-from tensorbit.pattern import Pattern
 
-TOLERANCE = 1e-3  # of the largest output
+FILE = "model.onnx"
+FLOAT_TOLERANCE = 1e-3  # of the largest output
 MAX_INLINE_BYTES = 1_900_000_000  # of weights in the graph's own file, under protobuf's limit
 # The lengths of a batch's texts. The check has another shape than the trace, so a fixed axis shows.
 TRACED_LENGTHS = [7, 5]
 CHECKED_LENGTHS = [12, 3, 9]
 
 
-class _MatMul(nn.Module):
+class MatMul(nn.Module):
     """A linear layer as TensorRT wants it: the second operand is a constant [inputs, outputs]."""
 
     def __init__(self, linear: nn.Linear) -> None:
@@ -63,24 +61,34 @@ class _Graph(nn.Module):
         return (output.logits,)
 
 
-def export_onnx(store: Store, folder: Path, card: str) -> None:
+def encoder_modality(store: Store) -> Modality:
     modality = modality_of(store, build_skeleton(store))
     if modality.causal:
-        raise TensorbitError(f"{store.path} is a language model, and ONNX is for encoders and ViT. Use --format hf.")
-    with staged(folder, store, card) as staging:
-        traced_inputs = _random_inputs(store, modality, TRACED_LENGTHS)
-        checked_inputs = _random_inputs(store, modality, CHECKED_LENGTHS)
-        graph = _Graph(plain_model(store), modality, list(traced_inputs)).eval()
-        expected = graph(*checked_inputs.values())[0].numpy()
-        for name, module in list(graph.named_modules()):
-            if type(module) is nn.Linear:
-                graph.set_submodule(name, _MatMul(module))
+        raise TensorbitError(
+            f"{store.source_name or store.path} is a language model, and ONNX is for encoders and ViT. "
+            "Use gguf or compressed-tensors, or `tensorbit export --format hf`."
+        )
+    return modality
 
-        file = staging / "model.onnx"
-        fp32_bytes = 4 * sum(entry.count for entry in store.entries.values())
-        _write(graph, traced_inputs, file, external_data=fp32_bytes > MAX_INLINE_BYTES)
-        _require_sparse_weights(store, file)
-        _require_same_outputs(file, checked_inputs, expected)
+
+def write_graph(
+    store: Store, file: Path, exported_module: Callable[[str, nn.Module], nn.Module | None], tolerance: float
+) -> None:
+    """`exported_module` gives what stands in the graph for a named module of the model, or None for the usual."""
+    modality = encoder_modality(store)
+    traced_inputs = _random_inputs(store, modality, TRACED_LENGTHS)
+    checked_inputs = _random_inputs(store, modality, CHECKED_LENGTHS)
+    model = plain_model(store)
+    graph = _Graph(model, modality, list(traced_inputs)).eval()
+    expected = graph(*checked_inputs.values())[0].numpy()
+    for name, module in list(model.named_modules()):
+        if (exported := exported_module(name, module)) is not None:
+            model.set_submodule(name, exported)
+        elif type(module) is nn.Linear:
+            model.set_submodule(name, MatMul(module))
+    weight_bytes = sum(tensor.nbytes for tensor in model.state_dict().values())
+    _write(graph, traced_inputs, file, external_data=weight_bytes > MAX_INLINE_BYTES)
+    _require_same_outputs(file, checked_inputs, expected, tolerance)
 
 
 def _random_inputs(store: Store, modality: Modality, lengths: list[int]) -> dict[str, Tensor]:
@@ -120,37 +128,9 @@ def _write(graph: _Graph, inputs: dict[str, Tensor], file: Path, external_data: 
     program.save(file, external_data=external_data)
 
 
-def _require_sparse_weights(store: Store, file: Path) -> None:
-    """The graph must multiply by as many sparse constants as the model has pruned matrices."""
-    patterns = Counter(entry.pattern for entry in store.entries.values() if entry.pattern)
-    if not patterns:
-        return
-    graph = onnx.load(file).graph
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    operands = [node.input[1] for node in graph.node if node.op_type in ("MatMul", "Gemm")]
-    sparse: Counter[Pattern] = Counter()
-    for name in operands:
-        if name in constants:
-            weight = onnx.numpy_helper.to_array(constants[name])
-            sparse.update(pattern for pattern in patterns if _has_pattern(weight, pattern))
-    for pattern, count in patterns.items():
-        if sparse[pattern] < count:
-            raise TensorbitError(
-                f"Only {sparse[pattern]} of {count} pruned matrices are so in the graph. Nothing is written."
-            )
-
-
-def _has_pattern(weight: np.ndarray, pattern: Pattern) -> bool:
-    """`weight` is [inputs, outputs]."""
-    if len(weight) % pattern.m:
-        return False
-    groups = weight.reshape(-1, pattern.m, weight.shape[-1])
-    return bool(np.count_nonzero(groups, axis=1).max() <= pattern.n)
-
-
-def _require_same_outputs(file: Path, inputs: dict[str, Tensor], expected: np.ndarray) -> None:
+def _require_same_outputs(file: Path, inputs: dict[str, Tensor], expected: np.ndarray, tolerance: float) -> None:
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     actual = session.run(None, {name: value.numpy() for name, value in inputs.items()})[0]
-    allowed = TOLERANCE * max(1, np.abs(expected).max())
+    allowed = tolerance * max(1, np.abs(expected).max())
     if not np.abs(actual - expected).max() <= allowed:  # NaN fails it too
         raise TensorbitError("ONNX Runtime's outputs differ from transformers', so nothing is written.")

@@ -1,0 +1,114 @@
+"""Export ONNX whose integers stay integers, in ONNX Runtime's own operators."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tensorbit.compress.inventory import take_inventory
+from tensorbit.export.conversion import Conversion
+from tensorbit.export.onnx import floats
+from tensorbit.export.onnx.graph import FILE, encoder_modality, write_graph
+from tensorbit.export.staging import config_and_tokenizer_files, staged
+from tensorbit.formats.store import Store
+from tensorbit.models.network import Network
+from tensorbit.targets import ONNX
+
+TOLERANCE = 0.1  # of the largest output, since ONNX Runtime rounds each layer's inputs to 8 bits
+GRAPH_BYTES = 100_000  # of the nodes outside the layers
+INT8_INPUTS = 4  # MatMulNBits' `accuracy_level`
+
+
+def check(store: Store) -> int:
+    encoder_modality(store)
+    return GRAPH_BYTES
+
+
+def export(store: Store, folder: Path, documents: dict[str, bytes]) -> list[str]:
+    encoder_modality(store)
+    network = Network(store)
+    conversion = Conversion(store, ONNX, take_inventory(network).tables)
+    if not conversion.layouts:
+        return floats.export(store, folder, documents)
+
+    def exported_module(name: str, module: nn.Module) -> nn.Module | None:
+        sources = network.sources.get(f"{name}.weight", ())
+        if len(sources) != 1 or sources[0] not in conversion.layouts:
+            return None
+        if type(module) is nn.Linear:
+            return _IntegerLinear(conversion, sources[0], module.bias)
+        if type(module) is nn.Embedding:
+            return _IntegerEmbedding(conversion, sources[0])
+        return None
+
+    with staged(folder, config_and_tokenizer_files(store) | documents) as staging:
+        write_graph(store, staging / FILE, exported_module, TOLERANCE)
+    return conversion.notes()
+
+
+class _Integers(nn.Module):
+    """A matrix as both operators take it: unsigned codes, the first of two in the low bits of a byte."""
+
+    codes: Tensor  # uint8 [rows, spans, bytes]
+    scales: Tensor  # [rows, spans]
+    factors: Tensor | None
+
+    def __init__(self, conversion: Conversion, name: str) -> None:
+        super().__init__()
+        layout = conversion.layouts[name]
+        self.rows, self.columns = conversion.store.entries[name].matrix
+        self.bits = layout.number_format.bits
+        self.span = layout.span
+        levels, scales = zip(*((rows.levels, rows.scales) for rows in conversion.rows(name)), strict=True)
+        padded = np.pad(np.concatenate(levels), ((0, 0), (0, -self.columns % self.span)))
+        codes: np.ndarray = padded.view(np.uint8) + np.uint8(2 ** (self.bits - 1))  # which wraps around, as it should
+        if self.bits == 4:
+            codes = codes[:, 0::2] | codes[:, 1::2] << 4
+        factors = conversion.factors(name)
+        self.register_buffer("codes", torch.from_numpy(codes).view(self.rows, -1, self.span * self.bits // 8))
+        self.register_buffer("scales", torch.from_numpy(np.concatenate(scales)))
+        self.register_buffer("factors", None if (factors == 1).all() else torch.from_numpy(factors))
+
+    def times_factors(self, values: Tensor) -> Tensor:
+        return values if self.factors is None else values * self.factors
+
+
+class _IntegerLinear(_Integers):
+    def __init__(self, conversion: Conversion, name: str, bias: Tensor | None) -> None:
+        super().__init__(conversion, name)
+        self.bias = bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = torch.onnx.ops.symbolic(
+            "com.microsoft::MatMulNBits",
+            (self.times_factors(inputs), self.codes, self.scales),
+            {
+                "K": self.columns,
+                "N": self.rows,
+                "bits": self.bits,
+                "block_size": self.span,
+                "accuracy_level": INT8_INPUTS,
+            },
+            dtype=inputs.dtype,
+            shape=(*inputs.shape[:-1], self.rows),
+            version=1,
+        )
+        return outputs if self.bias is None else outputs + self.bias
+
+
+class _IntegerEmbedding(_Integers):
+    def __init__(self, conversion: Conversion, name: str) -> None:
+        super().__init__(conversion, name)
+        self.codes = self.codes.flatten(1)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        padded = torch.onnx.ops.symbolic(
+            "com.microsoft::GatherBlockQuantized",
+            (self.codes, tokens, self.scales),
+            {"bits": self.bits, "block_size": self.span, "gather_axis": 0, "quantize_axis": 1},
+            dtype=self.scales.dtype,
+            shape=(*tokens.shape, self.scales.shape[1] * self.span),
+            version=1,
+        )
+        return self.times_factors(padded[..., : self.columns])
