@@ -1,6 +1,7 @@
 """Containers on the Hub, each at hf://OWNER/NAME."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi, errors, hf_hub_download
@@ -31,7 +32,7 @@ def pull(address: str) -> Path:
     return Path(place.with_retries(download, attempts=3))
 
 
-def push(address: str, file: Path, documents: dict[str, bytes], public: bool, force: bool) -> bool:
+def push(address: str, files: Mapping[str, Path | bytes], public: bool, force: bool) -> bool:
     """One commit. Returns whether the repository is public."""
     place = repository(address)
     api = HfApi()
@@ -42,7 +43,6 @@ def push(address: str, file: Path, documents: dict[str, bytes], public: bool, fo
             info = api.model_info(place.name, revision=place.revision)
             present = [sibling.rfilename for sibling in info.siblings or ()]
             _require_suitable(place.name, info.private, present, public, force)
-            files: dict[str, Path | bytes] = {FILE: file, **documents}
             operations = [CommitOperationAdd(name, data) for name, data in files.items()]
             api.create_commit(place.name, operations, commit_message=f"Upload {FILE}", revision=place.revision)
         except errors.HfHubHTTPError as error:

@@ -79,6 +79,10 @@ class Vocabulary:
         except TypeError as error:  # bytes that the terminal's encoding left undecoded
             raise TensorbitError("The text is not valid Unicode. Give it as UTF-8.") from error
 
+    def piece(self, token: int) -> str:
+        """Return a token as the vocabulary spells it. A spare row of the model's table has no spelling."""
+        return self.tokenizer.id_to_token(token) or ""
+
     def chat(self, messages: Sequence[dict[str, Any]], reply: bool = True, tools: Any = None, **options: Any) -> str:
         """Write a conversation through the model's template. With `reply`, the start of an answer follows it."""
         template = self._template
@@ -119,7 +123,7 @@ class Vocabulary:
         def refuse(message: str) -> NoReturn:
             raise ValueError(message)
 
-        source = self._template_source()
+        source = self.template_source()
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -130,7 +134,7 @@ class Vocabulary:
         except Exception as error:
             raise _failed(error) from error
 
-    def _template_source(self) -> str:
+    def template_source(self) -> str:
         template = self.settings.get("chat_template")
         if "chat_template.jinja" in self.store.files:
             template = as_text(self.store.files["chat_template.jinja"](), f"The chat template of {self.store.path}")

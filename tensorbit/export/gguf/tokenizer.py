@@ -1,0 +1,156 @@
+"""Describe a tokenizer.json to llama.cpp, which has its own code for each kind of tokenizer."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from gguf import GGUFWriter, TokenType
+
+from tensorbit.export.gguf.architecture import refusal
+from tensorbit.models.vocabulary import Vocabulary, has_template
+
+Step = dict[str, Any]  # of a normalizer or a pre-tokenizer, as tokenizer.json has it
+SPACE = "\u2581"  # as SentencePiece writes one
+
+# The patterns by which the model families cut a text into words.
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA3 = "|".join([_CONTRACTIONS, _LEAD + r"\p{L}+", r"\p{N}{1,3}", _SIGNS + r"[\r\n]*", _SPACES])
+QWEN2 = "|".join([_CONTRACTIONS, _LEAD + r"\p{L}+", r"\p{N}", _SIGNS + r"[\r\n]*", _SPACES])
+TEKKEN = "|".join([f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", _SIGNS + r"[\r\n/]*", _SPACES])
+GPT2 = "ByteLevel's own pattern"
+DIGITS = "each digit apart"
+
+# llama.cpp's name for each splitter: its cuts, and whether a word of the vocabulary skips the merges.
+SPLITTERS = {
+    ((GPT2,), False): "gpt-2",
+    ((DIGITS, GPT2), False): "smollm",
+    ((LLAMA3,), True): "llama-bpe",
+    ((LLAMA3,), False): "smaug-bpe",
+    ((QWEN2,), False): "qwen2",
+    ((TEKKEN,), True): "tekken",
+}
+
+
+def describe_tokenizer(writer: GGUFWriter, vocabulary: Vocabulary, rows: int) -> None:
+    """`rows` is the size of the model's table, which may have some to spare."""
+    store = vocabulary.store
+    description = json.loads(vocabulary.tokenizer.to_str())
+    model = description["model"]
+    if model["type"] != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+        raise refusal(store, f"its tokenizer is a kind of {model['type']} that llama.cpp's BPE cannot follow")
+    if max(vocabulary.tokenizer.get_vocab().values()) >= rows:
+        raise refusal(store, f"its tokenizer has more tokens than the {rows} of its embedding")
+    steps = [*_steps(description["normalizer"]), *_steps(description["pre_tokenizer"])]
+    tokens = [vocabulary.piece(token) or f"[PAD{token}]" for token in range(rows)]
+    if model.get("byte_fallback"):
+        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_pre("default")
+        writer.add_add_space_prefix(_prepends_space(vocabulary, steps))
+        writer.add_token_scores(_scores(tokens, model["merges"]))
+    else:
+        if not model["merges"]:
+            raise refusal(store, "its tokenizer has no merges")
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_splitter(vocabulary, steps, bool(model.get("ignore_merges"))))
+        writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+    writer.add_token_list(tokens)
+    writer.add_token_types(_token_types(vocabulary, model, rows))
+    _describe_special_tokens(writer, vocabulary, model.get("unk_token"))
+    if has_template(store.files, vocabulary.settings):
+        writer.add_chat_template(vocabulary.template_source())
+
+
+def _steps(step: Step | None) -> Iterator[Step]:
+    if step and step["type"] == "Sequence":
+        for inner in step.get("normalizers") or step.get("pretokenizers") or ():
+            yield from _steps(inner)
+    elif step:
+        yield step
+
+
+def _splitter(vocabulary: Vocabulary, steps: list[Step], ignore_merges: bool) -> str:
+    cuts = []
+    for step in steps:
+        match step:
+            case {"type": "NFC"} | {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}:
+                pass  # llama.cpp takes a text to be in NFC already
+            case {"type": "ByteLevel", "add_prefix_space": False}:
+                cuts.append(GPT2)
+            case {"type": "Digits", "individual_digits": True}:
+                cuts.append(DIGITS)
+            case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
+                cuts.append(pattern)
+            case _:
+                cuts.append(step["type"])
+    splitter = SPLITTERS.get((tuple(cuts), ignore_merges))
+    if splitter is None or not any(step["type"] == "ByteLevel" for step in steps):
+        kinds = ", ".join(step["type"] for step in steps) or "no pre-tokenizer"
+        known = ", ".join(SPLITTERS.values())
+        raise refusal(vocabulary.store, f"its tokenizer ({kinds}) splits text unlike any of llama.cpp's {known}")
+    return splitter
+
+
+def _prepends_space(vocabulary: Vocabulary, steps: list[Step]) -> bool:
+    prepends = False
+    for step in steps:
+        match step:
+            case {"type": "Prepend", "prepend": text} if text == SPACE:
+                prepends = True
+            case {"type": "Metaspace", "replacement": text, "split": False} if text == SPACE:
+                prepends |= step["prepend_scheme"] != "never"
+            case {"type": "Replace", "pattern": {"String": " "}, "content": text} if text == SPACE:
+                pass
+            case _:
+                raise refusal(vocabulary.store, f"its tokenizer has a {step['type']} step, unlike llama.cpp's")
+    return prepends
+
+
+def _scores(tokens: list[str], merges: list[list[str]]) -> list[float]:
+    """llama.cpp joins the neighbours that make the best-scored token, and transformers those of the first merge."""
+    ranks: dict[str, int] = {}
+    for rank, pair in enumerate(merges):
+        ranks.setdefault("".join(pair), rank)
+    return [-float(ranks.get(token, len(merges))) for token in tokens]
+
+
+def _token_types(vocabulary: Vocabulary, model: Step, rows: int) -> list[TokenType]:
+    added = vocabulary.tokenizer.get_added_tokens_decoder()
+
+    def token_type(token: int) -> TokenType:
+        text = vocabulary.tokenizer.id_to_token(token)
+        if text is None:
+            return TokenType.UNUSED
+        if token in added:
+            return TokenType.CONTROL if added[token].special else TokenType.USER_DEFINED
+        if model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", text):
+            return TokenType.BYTE
+        return TokenType.UNKNOWN if text == model.get("unk_token") else TokenType.NORMAL
+
+    return [token_type(token) for token in range(rows)]
+
+
+def adds_start_token(vocabulary: Vocabulary) -> bool:
+    return vocabulary.encode("a")[:1] == [vocabulary.start] != vocabulary.encode("a", special=False)[:1]
+
+
+def _describe_special_tokens(writer: GGUFWriter, vocabulary: Vocabulary, unknown: str | None) -> None:
+    token_id = vocabulary.tokenizer.token_to_id
+    writer.add_bos_token_id(vocabulary.start)
+    writer.add_add_bos_token(adds_start_token(vocabulary))
+    unknown_id = token_id(unknown or "")
+    if unknown_id is not None:
+        writer.add_unk_token_id(unknown_id)
+    # A chat template writes the tokenizer's own end token, so that comes first. llama.cpp has keys for two more.
+    own_end = token_id(vocabulary.special_tokens.get("eos_token", ""))
+    ends = sorted(vocabulary.turn_ends, key=lambda token: (token != own_end, -token))
+    for add, token in zip(
+        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), ends, strict=False
+    ):
+        add(token)
+    writer.add_add_eos_token(vocabulary.encode("a")[-1:] == [own_end])
