@@ -1,0 +1,132 @@
+"""Export for vLLM and SGLang, as compressed-tensors' `pack-quantized`. Importing this needs that extra."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
+from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
+
+from tensorbit.compress.inventory import take_inventory
+from tensorbit.dtypes import narrow, to_torch
+from tensorbit.encodings import Entry
+from tensorbit.errors import TensorbitError
+from tensorbit.export.conversion import Conversion
+from tensorbit.export.safetensors_writer import write_safetensors
+from tensorbit.export.staging import CONFIG, config_and_tokenizer_files, staged
+from tensorbit.formats.store import Store
+from tensorbit.models.network import Network
+from tensorbit.targets import COMPRESSED_TENSORS
+
+PACKING = "pack-quantized"
+HEADER_BYTES = 64
+MARLIN_ROWS = 64  # vLLM's usual kernel wants a matrix to be a multiple of these
+MARLIN_COLUMNS = 128
+
+
+def check(store: Store) -> int:
+    _require_plain_layers(Network(store))
+    return HEADER_BYTES
+
+
+def _require_plain_layers(network: Network) -> None:
+    for layer in network.block_layers():
+        if layer.routed:
+            cause = "it has experts"
+        elif layer.transposed:
+            cause = "its layers are Conv1D, and not Linear"
+        elif layer.sources != (layer.parameter,):
+            cause = f"transformers renames its {layer.sources[0]} as it loads"
+        else:
+            continue
+        raise TensorbitError(
+            f"{network.label} ({network.model.config.model_type}) cannot be exported as compressed-tensors, since "
+            f"{cause}. Use target=tensorbit, and `tensorbit export --format hf` for a plain checkpoint."
+        )
+
+
+def export(store: Store, folder: Path, documents: dict[str, bytes]) -> list[str]:
+    network = Network(store)
+    _require_plain_layers(network)
+    conversion = Conversion(store, COMPRESSED_TENSORS, take_inventory(network).tables)
+    files = config_and_tokenizer_files(store) | documents
+    if conversion.layouts:
+        config = store.json(CONFIG) | {"quantization_config": _quantization_config(conversion, network.model)}
+        files[CONFIG] = json.dumps(config, indent=2).encode()
+    entries = {stored: entry for name in store.entries for stored, entry in _entries(conversion, name).items()}
+    arrays = (array for name in store.entries for array in _arrays(conversion, name))
+    with staged(folder, files) as staging:
+        write_safetensors(staging / "model.safetensors", entries, arrays)
+    return conversion.notes() + _kernel_notes(conversion)
+
+
+def _quantization_config(conversion: Conversion, model: torch.nn.Module) -> dict[str, object]:
+    """Each layer is named, since vLLM would match a class such as `Linear` before the parts of a fused layer."""
+    layers: dict[tuple[int, int], list[str]] = defaultdict(list)
+    for name, layout in conversion.layouts.items():
+        layers[layout.number_format.bits, layout.span].append(name.removesuffix(".weight"))
+    groups = {}
+    for index, ((bits, span), names) in enumerate(sorted(layers.items())):
+        weights = QuantizationArgs(num_bits=bits, type="int", symmetric=True, strategy="group", group_size=span)
+        groups[f"group_{index}"] = QuantizationScheme(targets=names, weights=weights, format=PACKING)
+    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    ignored = [name for name in linear if f"{name}.weight" not in conversion.layouts]
+    config = QuantizationConfig(config_groups=groups, ignore=ignored, format=PACKING, quantization_status="compressed")
+    return config.model_dump(mode="json")
+
+
+def _entries(conversion: Conversion, name: str) -> dict[str, Entry]:
+    """The tensors that stand for one of ours, in the order of `_arrays`."""
+    entry = conversion.store.entries[name]
+    layout = conversion.layouts.get(name)
+    if layout is None:
+        return {name: entry}
+    rows, columns = entry.shape
+    return {
+        f"{name}_packed": Entry((rows, columns * layout.number_format.bits // 32), "int32"),
+        f"{name}_scale": Entry((rows, columns // layout.span), entry.dtype),
+        f"{name}_shape": Entry((2,), "int64"),
+    }
+
+
+def _arrays(conversion: Conversion, name: str) -> Iterator[np.ndarray]:
+    entry = conversion.store.entries[name]
+    if name in conversion.layouts:
+        yield from _packed(conversion, name)
+        yield np.array(entry.shape, np.int64)
+    elif conversion.takes_factors(name):
+        yield narrow(conversion.vector(name), entry.dtype)
+    else:
+        yield conversion.store.read(name)
+
+
+def _packed(conversion: Conversion, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The words that hold the levels, and the scales."""
+    dtype = conversion.store.entries[name].dtype
+    layout = conversion.layouts[name]
+    bits = layout.number_format.bits
+    all_words = []
+    all_scales = []
+    for rows in conversion.rows(name):
+        levels = torch.from_numpy(rows.levels)
+        words = pack_to_int32(levels, bits)
+        scales = narrow(rows.scales, dtype)
+        by_column = to_torch(scales, dtype).float().repeat_interleave(layout.span, 1)
+        rows.require_same((unpack_from_int32(words, bits, levels.shape) * by_column).numpy())
+        all_words.append(words.numpy())
+        all_scales.append(scales)
+    return np.concatenate(all_words), np.concatenate(all_scales)
+
+
+def _kernel_notes(conversion: Conversion) -> list[str]:
+    for name in conversion.layouts:
+        rows, columns = conversion.store.entries[name].shape
+        if rows % MARLIN_ROWS or columns % MARLIN_COLUMNS:
+            return [
+                f"vLLM's Marlin kernel wants multiples of {MARLIN_ROWS} x {MARLIN_COLUMNS}, and {name} is "
+                f"{rows} x {columns}. vLLM may take a slower kernel, or refuse it. transformers loads it."
+            ]
+    return []
