@@ -1,4 +1,4 @@
-"""Turn a Hugging Face model into a verified, N:M-sparse model.tbm. Settings: config/README.md."""
+"""Prune and quantize a Hugging Face model into a verified model.tbm. Settings: config/README.md."""
 
 from snakemake.utils import min_version
 
@@ -19,6 +19,7 @@ include: "workflow/rules/prune.smk"
 include: "workflow/rules/verify.smk"
 include: "workflow/rules/merge.smk"
 include: "workflow/rules/distill.smk"
+include: "workflow/rules/export.smk"
 include: "workflow/rules/smoke.smk"
 include: "workflow/rules/evaluate.smk"
 include: "workflow/rules/report.smk"

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import signal
 import sys
 import tempfile
@@ -14,11 +15,13 @@ from snakemake_interface_logger_plugins.common import LogEvent
 from tensorbit.errors import DiskFull, TensorbitError, explained, say
 from tensorbit.evaluate.results import Headline, Quality
 from tensorbit.pipeline import events, steps
+from tensorbit.pipeline.definitions import export_folder
 from tensorbit.pipeline.events import State
 from tensorbit.pipeline.graph import Outcome
 from tensorbit.pipeline.session import Session
 from tensorbit.progress import tolerate_any_locale
 from tensorbit.provenance import MOST_ATTEMPTS
+from tensorbit.targets import TARGETS
 
 SNAKEMAKE = logging.getLogger("snakemake.logging")
 AGAIN = "Run the same command to go on: finished work is kept."
@@ -231,6 +234,20 @@ class Console(logging.Filter):
         print(f"model       {address}/{model}/model.tbm")
         if model != outcome.one_shot:
             print(f"one-shot    {address}/{model}/one-shot.tbm")
+        self._print_command(model)
+
+    def _print_command(self, model_folder: str) -> None:
+        """For results in a bucket, it names the copy on this machine."""
+        session = self.session
+        target = TARGETS[session.recipe.target]
+        if target.is_export:
+            if export_folder(model_folder) not in session.finished:
+                return
+            print(f"export      {session.results.address}/{model_folder}/{target.outputs[0]}")
+        file = session.results.root / model_folder / target.weights_file
+        if file.exists():
+            command = target.chat_command if session.graph.model.chat and target.chat_command else target.command
+            print(f"run it      {command.format(file=shlex.quote(str(file)), folder=shlex.quote(str(file.parent)))}")
 
     def _enforce_gates(self) -> None:
         """A sweep looks for a recipe that passes, so it fails only if none does."""

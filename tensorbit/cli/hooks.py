@@ -172,6 +172,7 @@ class _Hooks:
             "label": recipe.rpartition("-")[0],
             "shard": str(job.settings.get("shard")),
             "key": job.folder[-KEY_LENGTH:],
+            "model_folder": job.folder.rpartition("/")[0],
         }
         files, _ = self.rules[job.stage].expand_output(wildcards)
         return [os.path.relpath(file, self.session.rule_prefix) for file in files]

@@ -57,6 +57,13 @@ class Answers(Record):
     skipped: str = ""
 
 
+class ExportResult(Record):
+    """export.json"""
+
+    file_bytes: int  # of the file that holds the weights
+    notes: list[str]  # on what the format could not keep
+
+
 class SmokeResult(Record):
     """smoke.json holds what the runtime gave for one prompt, and how far it was from transformers."""
 

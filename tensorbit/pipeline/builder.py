@@ -33,7 +33,7 @@ class Freed(Enum):
 class Stage(Generic[Settings]):
     name: str  # of its rule, of its function, and in its jobs' folders
     module: str  # in tensorbit.stages, which has that function
-    label: str  # what it does, for people. steps.py fills in {verb}, {part}, {samples} and {model}.
+    label: str  # what it does, for people. steps.py fills in {verb}, {part}, {samples}, {model} and {target}.
     settings: type[Settings]
     cost: Callable[[Job, Workload], Cost]
     version: int = 1  # raise it when the stage's files would change. That reruns it, and all that depends on it.

@@ -10,6 +10,7 @@ from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job
 from tensorbit.pipeline.texts import CALIBRATION, TextRequest
 from tensorbit.provenance import Compression
 from tensorbit.recipe import Recipe
+from tensorbit.targets import ONNX
 
 # Generating reads all weights and the KV cache at each step. On a small card, a step serves few windows.
 SAMPLED_ROWS = 12
@@ -127,6 +128,12 @@ def download(job: Job, work: Workload) -> Cost:
 
 def merge(job: Job, work: Workload) -> Cost:
     return Cost(disk=work.packed(job))
+
+
+def export(job: Job, work: Workload) -> Cost:
+    """The export holds pruned weights as zeros, and ONNX is traced from the whole model."""
+    memory = 6 * work.weights if work.recipe.target == ONNX.name else 0
+    return Cost(memory, disk=2 * work.packed(job))
 
 
 def stream(job: Job, work: Workload, passes: float = 1.0) -> Cost:

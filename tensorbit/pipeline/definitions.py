@@ -18,6 +18,7 @@ from tensorbit.pipeline.texts import CALIBRATION, DISTILLATION, EVALUATION, Text
 from tensorbit.provenance import Compression, DistillSettings, ModelIdentity, TextIdentity, WindowSettings
 from tensorbit.recipe import SELF, Recipe
 from tensorbit.records import Record
+from tensorbit.targets import TARGETS, TENSORBIT
 
 READ_EARLY = "read"  # starts the roles of the text files that are read before the download
 
@@ -33,6 +34,7 @@ class CheckSettings(Record):
     texts: list[TextRequest]
     device: str
     size_goal: Compression | None = None
+    target: str = TENSORBIT.name
 
 
 CHECK = Stage("check", "check", "check the model and the settings", CheckSettings, costs.light, version=6)
@@ -49,6 +51,8 @@ def check(build: Builder, recipe: Recipe) -> str:
     )
     if recipe.max_size:
         settings = settings.replace(size_goal=compression)
+    if TARGETS[recipe.target].is_export:
+        settings = settings.replace(target=recipe.target)
     return build.add(CHECK, settings)
 
 
@@ -285,6 +289,23 @@ def final_model(build: Builder) -> dict[str, str]:
     return {"model": distill(build), "verified": verified}
 
 
+class ExportSettings(Record):
+    target: str
+
+
+EXPORT = Stage("export", "export", "export as {target}", ExportSettings, costs.export)
+
+
+def export(build: Builder) -> str:
+    """Its files lie beside model.tbm. The name of that folder covers the target, so its own needs no digest."""
+    needs = final_model(build) | plan(build)
+    return build.add(EXPORT, ExportSettings(target=build.recipe.target), needs, folder=export_folder(needs["model"]))
+
+
+def export_folder(model_folder: str) -> str:
+    return f"{model_folder}/{EXPORT.name}"
+
+
 class SmokeSettings(Record):
     prompt: str
     max_tokens: int
@@ -337,6 +358,8 @@ def report(build: Builder) -> str:
     needs = {**final_model(build), **findings(build), **plan(build), "smoke": smoke(build), "evaluate": evaluate(build)}
     if build.recipe.distill_tokens:
         needs["start"] = merge(build)
+    if TARGETS[build.recipe.target].is_export:
+        needs["export"] = export(build)
     if build.probes and build.model.task == LANGUAGE:
         needs["dense answers"] = answer(build, {"source": download(build)})
         needs["answers"] = answer(build, final_model(build))
@@ -349,7 +372,7 @@ def report(build: Builder) -> str:
 _ALL: tuple[Stage, ...] = (
     *(CHECK, DATASET, DOWNLOAD, WINDOWS),
     *(CALIBRATE, GRADIENTS, RANK, MEASURE, PLAN, PRUNE, VERIFY, MERGE, DISTILL, VERIFY_DISTILLED),
-    *(SMOKE, BASELINE, EVALUATE, ANSWER, REPORT, COMPARE),
+    *(EXPORT, SMOKE, BASELINE, EVALUATE, ANSWER, REPORT, COMPARE),
 )
 STAGES = {stage.name: stage for stage in _ALL}
 

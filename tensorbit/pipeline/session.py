@@ -14,7 +14,7 @@ from tensorbit.pipeline import events, integrity, resources
 from tensorbit.pipeline.attempts import current_attempt
 from tensorbit.pipeline.builder import KEY_LENGTH
 from tensorbit.pipeline.costs import Workload
-from tensorbit.pipeline.definitions import DOWNLOAD, build_graph
+from tensorbit.pipeline.definitions import DOWNLOAD, build_graph, export_folder
 from tensorbit.pipeline.graph import Graph, Job, Outcome
 from tensorbit.pipeline.inputs import Inputs
 from tensorbit.pipeline.request import JobRequest, RuleRequest
@@ -121,11 +121,18 @@ class Session:
 
     def job(self, wildcards: Any) -> Job:
         """The job that a rule's wildcards name."""
+        if model_folder := wildcards.get("model_folder"):
+            return self._export_job(model_folder)
         key = wildcards.get("key") or self.download_key
         for folder, job in self.graph.jobs.items():
             if folder.endswith(key):
                 return job
         raise TensorbitError(f"No job of these settings has the key {key}. `--summary` lists their files.")
+
+    def _export_job(self, model_folder: str) -> Job:
+        if job := self.graph.jobs.get(export_folder(model_folder)):
+            return job
+        raise TensorbitError(f"These settings export nothing from {model_folder}. `--summary` lists their files.")
 
     def request(self, job: Job) -> RuleRequest:
         claims_gpus = self.recipe.device != "cpu" and not self.cluster  # a cluster hands them out itself

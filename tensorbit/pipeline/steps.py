@@ -27,6 +27,7 @@ def describe(job: Job, graph: Graph, plan: Plan | None = None, part: str | None 
         part=part or shard_name(job),
         samples=_samples(job),
         model="original" if "source" in job.needs else "compressed",
+        target=job.settings.get("target"),
     )
 
 

@@ -34,7 +34,8 @@ class Setting(NamedTuple):
 class Findings:
     provenance: Provenance
     plan: Plan
-    file_bytes: int  # of model.tbm
+    file_bytes: int  # of the file that the target runs
+    export_notes: list[str]
     weights: Weights
     assessment: Assessment
     forecasts: list[Forecast]  # of goals that would do better
@@ -110,7 +111,7 @@ class Findings:
         warnings = [warning for text in self.texts.values() for warning in text.warnings]
         if self.provenance.distillation:
             warnings += self.provenance.distillation.warnings
-        return warnings
+        return warnings + self.export_notes
 
     def towers(self) -> list[str]:
         """Describe each part of the model that text does not pass through."""

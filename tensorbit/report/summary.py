@@ -8,6 +8,7 @@ from tensorbit.evaluate.results import Quality
 from tensorbit.evaluate.verdict import Assessment, kl_noise, measured_agreements
 from tensorbit.progress import printable, size
 from tensorbit.report.findings import Findings
+from tensorbit.targets import TARGETS
 
 LABEL_WIDTH = 12
 LOST_EXAMPLES = 2
@@ -92,10 +93,14 @@ def _run_lines(findings: Findings) -> Iterator[str]:
         yield summary_line("unchanged", f"{tower}, since text does not pass through it")
     yield summary_line("weights", str(findings.weights))
     source_size = size(findings.provenance.source.weight_bytes)
-    yield summary_line("size", f"{size(findings.file_bytes)}, {findings.size_ratio:.3f} of the source's {source_size}")
+    target = TARGETS[findings.provenance.recipe.target]
+    file_size = size(findings.file_bytes) + (f" as {target.name}" if target.is_export else "")
+    yield summary_line("size", f"{file_size}, {findings.size_ratio:.3f} of the source's {source_size}")
     quality = findings.assessment.quality
     if quality.tokens_per_second and quality.dense_tokens_per_second:
         speed = f"{quality.tokens_per_second:.0f} tokens a second on this CPU"
+        if target.is_export:
+            speed += ", in Tensorbit's own runtime"
         yield summary_line("speed", f"{speed} (original {quality.dense_tokens_per_second:.0f})")
     for warning in findings.warnings():
         yield summary_line("warning", warning)

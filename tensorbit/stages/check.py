@@ -13,6 +13,7 @@ from tensorbit.data.own_text import require_feasible
 from tensorbit.devices import choose_device
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError, say
+from tensorbit.export.exporters import exporter
 from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, read_header
 from tensorbit.formats.writer import deflated, file_bytes
 from tensorbit.matmul import rough_dtype
@@ -29,6 +30,7 @@ from tensorbit.planning.from_settings import unprunable
 from tensorbit.planning.inventory import Inventory
 from tensorbit.recipe import SELF
 from tensorbit.stages.context import JobContext
+from tensorbit.targets import TARGETS
 
 ZLIB_SPREAD = 1.02  # another machine's zlib may compress a little less
 ZLIB_HEADER = 16  # bytes
@@ -46,6 +48,9 @@ def check(job: JobContext[CheckSettings]) -> None:
     network = Network(_blank_model(job))
     rehearse(network, _blank_samples(network))
     inventory = _with_sizes(take_inventory(network), network, job)
+    target = TARGETS[settings.target]
+    if target.is_export:
+        inventory = inventory.replace(carried_bytes=exporter(target.name).check(network.store))
     unprunable(inventory, parse_sparsity(settings.sparsity), settings.ignore)
     if settings.size_goal:
         require_reachable_size(inventory, settings.size_goal)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tensorbit.artifacts import read_json, write_bytes
 from tensorbit.evaluate.advice import forecasts
-from tensorbit.evaluate.results import Answers, Headline, Quality, SmokeResult
+from tensorbit.evaluate.results import Answers, ExportResult, Headline, Quality, SmokeResult
 from tensorbit.evaluate.verdict import Assessment
 from tensorbit.formats.container import Container
 from tensorbit.pipeline.definitions import MERGE, ReportSettings
@@ -50,10 +50,12 @@ def _findings(job: JobContext[ReportSettings]) -> Findings:
     merged = "start" if job.has("start") else "model"  # a distilled model starts from the merged one
     uses = [use for use in (CALIBRATION, EVALUATION) if job.has(use)]
     layers = [LayerResult.model_validate(row) for row in read_json(job.input(merged, "layers.json"))]
+    exported = ExportResult.read(job.input("export", "export.json")) if job.has("export") else None
     return Findings(
         provenance=provenance,
         plan=job.plan(),
-        file_bytes=model_file.stat().st_size,
+        file_bytes=exported.file_bytes if exported else model_file.stat().st_size,
+        export_notes=exported.notes if exported else [],
         weights=Weights.of(container.entries.values(), block_weights=sum(layer.weights for layer in layers)),
         assessment=assessment,
         forecasts=forecasts(assessment, _forecaster(job, provenance, quality)),
@@ -82,7 +84,7 @@ def _job_costs(job: JobContext) -> Iterator[JobCost]:
     for folder in job.request.ancestors:
         if receipt := read_receipt(job.results, folder):
             # A job's folder is its name and its key, as in prune-1-ff72f53b5aa8. Merge's is named for the recipe.
-            name = MERGE.name if receipt.stage == MERGE.name else Path(folder).name.rpartition("-")[0]
+            name = MERGE.name if receipt.stage == MERGE.name else Path(folder).name.rsplit("-", 1)[0]
             yield JobCost(name, receipt.seconds, receipt.peak_bytes)
 
 

@@ -3,6 +3,7 @@ from snakemake.io import flag
 from tensorbit.cli.hooks import download_key, open_session
 from tensorbit.pipeline import resources as estimates
 from tensorbit.storage import Bucket, local_path, without_braces
+from tensorbit.targets import TARGETS
 
 session = open_session(config, workflow)
 
@@ -14,6 +15,7 @@ FROM_HUB = not local_path(session.recipe.model).is_dir()
 wildcard_constraints:
     model=r"[\w.-]+",
     recipe=r"\w+-[a-z]+-[0-9a-f]{12}",
+    model_folder=r"[\w.-]+/\w+-[a-z]+-[0-9a-f]{12}(?:/distill-[0-9a-f]{12})?",
     label=r"\w+-[a-z]+",
     shard=r"\d+",
     key=r"[0-9a-f]{12}",
@@ -42,6 +44,13 @@ def stored_directory(name):
 def downloaded_files():
     """A user's own model stays where it is."""
     return {"model": stored_directory("{model}/files")} if FROM_HUB else {}
+
+
+def exported_files():
+    """What the target's runtime reads, beside model.tbm."""
+    target = TARGETS[session.recipe.target]
+    as_output = stored_directory if target.is_folder else stored
+    return [as_output(f"{{model_folder}}/{name}") for name in target.outputs]
 
 
 def made_by(stages, name="", role="", many=False):

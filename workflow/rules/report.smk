@@ -11,6 +11,7 @@ rule report:
         measured=made_by("measure"),
         plan=planned,
         layers=made_by("merge", "layers.json"),
+        exported=made_by("export", "export.json"),
         smoke=made_by("smoke", "smoke.json"),
         quality=made_by("evaluate", "quality.json"),
         dense_answers=made_by("answer", "answers.json", role="dense"),
