@@ -89,6 +89,10 @@ bench-serve: .venv/installed-dev .peers/llama-cpp/installed .peers/llama-server/
 		&& cmake -S vendor/llama.cpp -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
 			-DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF && cmake --build build --target llama-server
 
+.peers/llama-tools/bin/llama-results:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.peers/llama-tools --override-channels --channel conda-forge \
+		'llama.cpp=9222=cpu*'
+
 .peers/%/installed: envs/%.txt
 	$(PYTHON) -m venv $(@D)
 	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' $(@D)/bin/python -m pip install --quiet --requirement $<

@@ -160,10 +160,10 @@ def test_bits_distillation_onnx_and_the_server(data, cli, tmp_path):
     done = run(make_encoder(tmp_path / "source", "bert"), data, bits=4, distill_tokens="12k", distill_rate=0.01)
     curve = Container(done.model).provenance["distillation"]["curve"]
     assert curve[-1][1] < 0.9 * curve[0][1]
-    for kind in ("hf", "onnx"):
+    for kind in ("hf", "onnx-fp32"):
         cli("export", done.model, "--format", kind, "--output", tmp_path / kind)
     reference = SentenceTransformer(str(tmp_path / "hf"))
-    file = tmp_path / "onnx/model.onnx"
+    file = tmp_path / "onnx-fp32/model.onnx"
     inputs = dict(reference.tokenizer(TEXTS, padding=True, return_token_type_ids=True, return_tensors="np"))
     np.testing.assert_allclose(
         onnxruntime.InferenceSession(file).run(None, inputs)[0], reference.encode(TEXTS), atol=SAME_OUTPUT
@@ -188,6 +188,23 @@ def test_bits_distillation_onnx_and_the_server(data, cli, tmp_path):
             ("completions", {"prompt": "a"}),
         ):
             assert client.raw.post(f"/v1/{route}", json=body).status_code == 400
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"sparsity": "none", "bits": 8}, {"max_size": "180kB"}], ids=["8", "mixed"])
+def test_integers_stay_integers_in_onnx(settings, data, cli, tmp_path):
+    source = make_encoder(tmp_path / "source", "bert")
+    done = run(source, data, target="onnx", **settings)
+    file = done.model.parent / "onnx/model.onnx"
+    operators = [node.op_type for node in onnx.load(file).graph.node]
+    assert operators.count("MatMulNBits") == 12 and "GatherBlockQuantized" in operators
+    cli("export", done.model, "--output", tmp_path / "hf")
+    reference = SentenceTransformer(str(tmp_path / "hf"))
+    inputs = dict(reference.tokenizer(TEXTS, padding=True, return_token_type_ids=True, return_tensors="np"))
+    # ONNX Runtime rounds each layer's inputs to 8 bits.
+    np.testing.assert_allclose(
+        onnxruntime.InferenceSession(file).run(None, inputs)[0], reference.encode(TEXTS), atol=0.02
+    )
 
 
 @pytest.mark.slow

@@ -1,0 +1,179 @@
+"""GGUF exports, held against real llama.cpp and plain transformers."""
+
+import json
+import os
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+from tokenizer_families import AWKWARD, IDS, make_tokenizer
+
+from tensorbit import TensorbitError
+from tensorbit.formats.container import Container
+
+SIZES = {"hidden_size": 64, "intermediate_size": 96, **IDS}
+GOAL = {"target": "gguf", "max_size": "75kB", "calibration_samples": 16}
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SCALED = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+LLAMA3_ROPE = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}
+# The architecture, its tokenizer, and what else it tries.
+FAMILIES = {
+    "llama2": ("llama", "llama2", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
+    "llama3": ("llama", "llama3", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": False}),
+    "smollm": ("llama", "smollm", {"attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", "mistral", {"sliding_window": None}),
+    "nemo": ("mistral", "tekken", {"sliding_window": 256, "head_dim": 32}),
+    "qwen2": ("qwen2", "qwen", {"use_sliding_window": False, "rope_parameters": {"rope_type": "yarn", **SCALED}}),
+    "qwen3": ("qwen3", "qwen", {"head_dim": 32}),
+}
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """Calls one of llama.cpp's programs, and returns what it printed."""
+    places = f"{tiny.ROOT / '.peers/llama-tools/bin'}{os.pathsep}{os.environ['PATH']}"
+    if not shutil.which("llama-results", path=places):
+        assert not os.environ.get("REQUIRE_LLAMA_CPP"), "llama.cpp is not installed"
+        pytest.skip("llama.cpp is not installed: `make .peers/llama-tools/bin/llama-results` gets conda-forge's")
+    return lambda program, *words: tiny.call([shutil.which(program, path=places), *words], tiny.ROOT).stdout
+
+
+def make_source(folder, name):
+    family, tokenizer, settings = FAMILIES[name]
+    tiny.make_model(folder, family, **SIZES | settings)
+    make_tokenizer(tokenizer, CHATML, special=["<|im_start|>", "<|im_end|>"]).save_pretrained(folder)
+    return folder
+
+
+def logits_in(llama_cpp, file, text):
+    """Its tokens for the text, and its logits after each."""
+    results = file.with_name("results.gguf")
+    precise = "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"
+    llama_cpp("llama-results", "--model", file, "--prompt", text, "--output", results, "--threads", 1, *precise)
+    tensors = {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(results).tensors}
+    return torch.tensor(tensors["tokens"]).long().view(1, -1), tensors["logits"].reshape(tensors["tokens"].size, -1)
+
+
+@torch.no_grad()
+def relative_error(llama_cpp, file, checkpoint):
+    tokens, logits = logits_in(llama_cpp, file, " ".join(AWKWARD[:2]))
+    wanted = tiny.reference(checkpoint)(tokens).logits[0].numpy()
+    return np.std(logits - wanted) / np.std(wanted)
+
+
+def types_in(file):
+    return {tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors if len(tensor.shape) == 2}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_llama_cpp_has_the_same_tokens_and_logits(name, llama_cpp, cli, tmp_path):
+    source = make_source(tmp_path / "source", name)
+    file = tmp_path / "out/model.gguf"
+    cli("export", source, "--format", "gguf", "--output", file)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
+    texts = list(AWKWARD)
+    if name == "mistral":
+        del texts[1]  # transformers puts no second space before a text that has one, and SentencePiece does
+    elif name != "llama2":
+        texts.append("<|im_start|>user\nHi<|im_end|>\n")
+    for text in texts:
+        (tmp_path / "text").write_bytes(text.encode())
+        printed = llama_cpp("llama-tokenize", "--model", file, "--file", tmp_path / "text", "--ids", "--no-escape")
+        assert json.loads(printed) == tokenizer.encode(text), text
+    assert relative_error(llama_cpp, file, source) < 0.02  # llama.cpp rounds the inputs of bf16 weights to bf16
+
+    fields = gguf.GGUFReader(file).fields
+    assert fields["tokenizer.chat_template"].contents() == CHATML
+    ends = [fields[f"tokenizer.ggml.{kind}_token_id"].contents() for kind in ("eos", "eot")]
+    assert tokenizer.convert_ids_to_tokens(ends) == ["</s>", "<|im_end|>"]
+    assert 'PARAMETER stop "<|im_end|>"' in file.with_name("Modelfile").read_text()
+
+
+@pytest.fixture(scope="module")
+def made_for_gguf(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gguf")
+    source = make_source(folder / "source", "smollm")
+    return source, tiny.run_jobs(source, folder / "results", **GOAL)
+
+
+def test_a_size_is_that_of_the_gguf_file(made_for_gguf, capsys):
+    source, run = made_for_gguf
+    file = run.model.with_name("model.gguf")
+    assert 0.95 * 75_000 <= file.stat().st_size <= 75_000  # its header is a larger part than in a real model
+    assert len(types_in(file)) > 1 and types_in(file) <= {"IQ4_NL", "Q4_0", "Q5_0", "Q8_0"}
+    assert tiny.run_jobs(source, run.results, **GOAL).ran == []
+    assert capsys.readouterr().out.endswith(f"llama-cli --model {file}\n")
+
+
+def test_nothing_is_rounded_twice(made_for_gguf, llama_cpp, cli, tmp_path):
+    """transformers reads the file back. Only the products of a norm and its layers can be compared, after folding."""
+    _, run = made_for_gguf
+    assert not cli("export", run.model, "--format", "gguf", "--output", tmp_path / "out").err
+    file = tmp_path / "out/model.gguf"
+    assert file.read_bytes() == run.model.with_name("model.gguf").read_bytes()
+    cli("export", run.model, "--output", tmp_path / "hf")
+    assert relative_error(llama_cpp, file, tmp_path / "hf") < 0.04  # it rounds the inputs to 8 bits
+
+    tensors = {x.name: gguf.dequantize(x.data, x.tensor_type) for x in gguf.GGUFReader(file).tensors}
+    container = Container(run.model)
+    norm = tiny.reference(tmp_path / "hf").model.layers[1].post_attention_layernorm.weight.detach().numpy()
+    wanted = container.encoded("model.layers.1.mlp.gate_proj.weight").exact(0, 96) * norm
+    found = tensors["blk.1.ffn_gate.weight"] * tensors["blk.1.ffn_norm.weight"]
+    np.testing.assert_allclose(found, wanted, rtol=2**-11)  # of an fp16 scale
+
+
+def test_push_uploads_both_files(made_for_gguf, hub, cli, monkeypatch):
+    _, run = made_for_gguf
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    cli("push", run.model, "org/tiny", "--force")
+    for name in ("model.gguf", "Modelfile"):
+        assert (hub.folder / name).read_bytes() == run.model.with_name(name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    "name, settings, types, warning",
+    [
+        ("qwen2", {"target": "gguf", "bits": 4, "table_bits": 5}, {"Q4_0", "Q5_0"}, "gain neither size nor speed"),
+        ("llama3", {"sparsity": "none", "bits": 3}, {"Q8_0"}, "A run with target=gguf"),
+        pytest.param("qwen3", {"bits": 4}, {"Q4_0", "Q8_0"}, "at 8 bits, which adds", marks=pytest.mark.slow),
+    ],
+)
+def test_pruned_models_and_those_of_another_target(name, settings, types, warning, llama_cpp, cli, tmp_path):
+    run = tiny.run_jobs(make_source(tmp_path / "source", name), tmp_path / "results", "merge", **settings)
+    file = tmp_path / "tiny.gguf"
+    assert warning in cli("export", run.model, "--format=gguf", "--output", file).err
+    assert types_in(file) == types
+    cli("export", run.model, "--output", tmp_path / "hf")
+    assert relative_error(llama_cpp, file, tmp_path / "hf") < 0.05
+
+
+@pytest.mark.parametrize(
+    "family, settings, cause",
+    [
+        ("gpt2", {}, "it is a gpt2 model"),
+        ("llama", {"hidden_act": "gelu"}, "its activation is gelu"),
+        ("llama", {}, "its tokenizer has no merges"),
+    ],
+)
+def test_what_gguf_cannot_hold_is_refused_before_the_download(family, settings, cause, hub, tmp_path):
+    tiny.make_model(hub.folder, family, **settings)
+    with pytest.raises(TensorbitError, match=f"org/tiny cannot be exported as GGUF: {cause}"):
+        tiny.run_jobs("org/tiny", tmp_path / "results", target="gguf", bits=8)
+    assert not list((tmp_path / "results").rglob("*.safetensors"))
+
+
+def test_a_failed_export_leaves_no_file(made_for_gguf, cli, monkeypatch, tmp_path):
+    _, run = made_for_gguf
+    monkeypatch.setattr("gguf.dequantize", lambda packed, kind: np.zeros(1))
+    for output in ("a/model.gguf", "b"):
+        assert (
+            "do not survive" in cli("export", run.model, "--format=gguf", "--output", tmp_path / output, status=1).err
+        )
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
