@@ -4,15 +4,18 @@ A tensor subclass plays the GPU: it reports another device, computes with real v
 operation that mixes it with a host tensor, as CUDA does. Unlike meta tensors, it lets whole stages run.
 """
 
+from dataclasses import is_dataclass
+
 import pytest
 import tiny
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tensorbit import devices, kernels
 from tensorbit.cpu import sparsity
 from tensorbit.models.streaming import Streamer
+from tensorbit.runtime import runner
 
 FAR = torch.device("privateuseone", 0)
 aten = torch.ops.aten
@@ -68,10 +71,30 @@ def run_stages(tmp_path, strategy, bits, states_on_host):
         with torch.utils._python_dispatch._disable_current_modes():
             getattr(sparsity, name)(*(x.values_here.numpy() if isinstance(x, Far) else x for x in arguments))
 
+    def on_either_device(product):
+        """The runtime's products, for which the CPU's kernels stand in. Its speed is taken on the host."""
+
+        def multiply(inputs, *arguments, **options):
+            matrix = options.pop("packed", None) or arguments[0]
+            arguments = arguments[1:]
+            assert isinstance(inputs, Far) == isinstance(matrix.values, Far)
+            if not isinstance(inputs, Far):
+                return product(inputs, matrix, *arguments, **options)
+            launched.add("multiply")
+            with torch.utils._python_dispatch._disable_current_modes():
+                fields = vars(matrix) if is_dataclass(matrix) else matrix._asdict()
+                here = type(matrix)(**tree_map_only(Far, lambda x: x.values_here.numpy(), fields))
+                return Far(product(inputs.values_here, here, *arguments, **options))
+
+        return multiply
+
     source = tiny.make_model(tmp_path / "source", chat=bits < 16)
     with pytest.MonkeyPatch.context() as patch, Placement():
         patch.setattr(kernels, "_run", run_kernel)
         patch.setattr(devices.Backend, "torch", lambda _: FAR)
+        patch.setattr(runner, "choose_device", lambda name: devices.Backend("cpu" if name == "cpu" else "cuda", ""))
+        for name in ("multiply", "multiply_integers"):
+            patch.setattr(kernels, name, on_either_device(getattr(kernels, name)))
         for name in ("tensor", "as_tensor"):  # these bypass the dispatch mode
             make = getattr(torch, name)
             patch.setattr(torch, name, lambda *a, device=None, make=make, **k: make(*a, **k).to(device))
@@ -96,5 +119,5 @@ def test_cuda_stand_in_refuses_mixed_devices():
 )
 def test_cuda_stages_keep_tensors_on_the_device(tmp_path, strategy, bits, states_on_host):
     launched, quality = run_stages(tmp_path, strategy, bits, states_on_host)
-    assert {"check", "sweep", *(["expand"] if bits < 16 else ["pack", "unpack"])} <= launched
+    assert {"check", "sweep", "multiply", *(["expand"] if bits < 16 else ["pack"])} <= launched
     assert 0 < quality["kl_divergence"] < 1
