@@ -10,6 +10,8 @@ dependencies:
       - httpx2==2.18.2
       - huggingface_hub==2.8.0
       - Jinja2==3.1.6
+      - jsonschema==4.26.0
+      - llguidance==1.9.1
       - numba==0.68.1
       - numpy==2.4.6
       - pandas==3.1.2

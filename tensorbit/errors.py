@@ -20,6 +20,10 @@ class TooLong(TensorbitError):
     """A text has more tokens than the model's context."""
 
 
+class SchemaError(TensorbitError):
+    """A JSON schema is invalid, too large, or not supported."""
+
+
 class DiskFull(TensorbitError):
     def __str__(self) -> str:
         return "The disk is full. Free some space and run the same command again: finished work is kept."
