@@ -29,8 +29,11 @@ def token_bytes(network: Network) -> int:
     config = network.model.config.get_text_config()
     sizes = config.to_dict()  # some attributes differ from block to block, and refuse to be read
     heads = sizes.get("num_attention_heads") or 1
-    width = config.hidden_size * (sizes.get("num_key_value_heads") or heads) // heads
-    return 2 * torch.float32.itemsize * width * len(network.blocks)
+    head_width = sizes.get("head_dim") or config.hidden_size // heads
+    key_width = sizes.get("qk_head_dim") or head_width  # latent attention has two widths
+    value_width = sizes.get("v_head_dim") or head_width
+    kv_heads = sizes.get("num_key_value_heads") or heads
+    return torch.float32.itemsize * kv_heads * (key_width + value_width) * len(network.blocks)
 
 
 def batch_rows(network: Network, length: int) -> int:
