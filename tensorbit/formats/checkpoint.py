@@ -10,7 +10,7 @@ import numpy as np
 from tensorbit.dtypes import DTYPES
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError
-from tensorbit.formats.store import MAX_INDEX, Mapper, Store, is_count, is_file_name, is_name, is_shape, parse_object
+from tensorbit.formats.store import MAX_INDEX, Store, is_count, is_file_name, is_name, is_shape, parse_object
 
 INDEX = "model.safetensors.index.json"
 TOKENIZER_FILES = (
@@ -121,7 +121,6 @@ class Checkpoint(Store):
     def __init__(self, path: Path) -> None:
         super().__init__(path, "safetensors")
         self.places: dict[str, tuple[Path, int]] = {}  # each tensor's file, and its offset there
-        self._map = Mapper()
         if not path.is_dir():
             self._add(path)
             return
@@ -139,11 +138,8 @@ class Checkpoint(Store):
             self.entries[name] = entry
             self.places[name] = path, offset
 
-    def keep_mapped(self) -> None:
-        self._map.keep_whole_files()
-
     def read(self, name: str) -> np.ndarray:
         entry = self.entries[name]
         path, offset = self.places[name]
-        data = self._map(path, offset, entry.dense_bytes).view(DTYPES[entry.dtype].numpy)
+        data = self.mapper(path, offset, entry.dense_bytes).view(DTYPES[entry.dtype].numpy)
         return np.require(data.reshape(entry.shape), requirements=["ALIGNED"])

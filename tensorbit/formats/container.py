@@ -17,7 +17,7 @@ from tensorbit.dtypes import DTYPES
 from tensorbit.encodings import ENCODINGS, Encoded, Entry, encoding_of
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.checkpoint import is_carried_name
-from tensorbit.formats.store import MAX_INDEX, Mapper, Store, is_count, is_name, is_shape, map_bytes, parse_object
+from tensorbit.formats.store import MAX_INDEX, Store, is_count, is_name, is_shape, map_bytes, parse_object
 from tensorbit.pattern import ceil_div
 
 MAGIC = b"\x89TBM\r\n\x1a\n"
@@ -59,7 +59,6 @@ class Container(Store):
         self.version = 0
         self.blobs: dict[str, dict[str, Blob]] = {}
         self.file_blobs: dict[str, Blob] = {}
-        self._map = Mapper()
         index, index_offset = self._read_index()
         self.format = f"packed, version {self.version}"
         self.provenance = index["provenance"]
@@ -176,12 +175,9 @@ class Container(Store):
                 return data
         raise self.damaged(f"{name} is no zlib stream of at most 256 MiB")
 
-    def keep_mapped(self) -> None:
-        self._map.keep_whole_files()
-
     def _view(self, name: str, part: str, dtype: str) -> np.ndarray:
         blob = self.blobs[name][part]
-        return self._map(self.path, blob.offset, blob.length).view(dtype)
+        return self.mapper(self.path, blob.offset, blob.length).view(dtype)
 
     def hashes(self, name: str) -> dict[str, str]:
         """The sha256 of each of a tensor's blobs."""

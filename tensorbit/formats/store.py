@@ -32,6 +32,7 @@ class Store:
     provenance: dict[str, Any] = field(default_factory=dict)
     flat: set[str] = field(default_factory=set)  # tensors whose shape the file does not give
     notes: list[str] = field(default_factory=list)  # what a user should know about this file
+    mapper: "Mapper" = field(default_factory=lambda: Mapper())
 
     @property
     def source_name(self) -> str:
@@ -61,6 +62,7 @@ class Store:
 
     def keep_mapped(self) -> None:
         """Share one mapping between all reads, for a caller that holds every tensor at once."""
+        self.mapper.keep_whole_files()
 
     def json(self, name: str) -> dict[str, Any]:
         """Parse one of the model's JSON files. One that it lacks is taken as empty."""
@@ -87,21 +89,31 @@ def map_bytes(path: Path, offset: int, length: int) -> np.ndarray:
     return np.frombuffer(mapping, np.uint8, length, offset - start)
 
 
+def copy_bytes(path: Path) -> np.ndarray:
+    """Read a whole file into memory that is aligned as a mapping is."""
+    memory = mmap.mmap(-1, path.stat().st_size, mmap.MAP_PRIVATE)
+    with path.open("rb") as file:
+        file.readinto(memory)
+    return np.frombuffer(memory, np.uint8)
+
+
 class Mapper:
     """Maps each read separately, so that streaming holds one tensor at a time, until it is told to keep whole files."""
 
     def __init__(self) -> None:
-        self._whole_files: dict[Path, np.ndarray] | None = None
+        self.whole_files: dict[Path, np.ndarray] = {}
+        self.copies = False  # whether those are copied. Reading a mapped file that was cut short kills the process.
+        self._keeps_whole_files = False
 
     def keep_whole_files(self) -> None:
-        self._whole_files = {}
+        self._keeps_whole_files = True
 
     def __call__(self, path: Path, offset: int, length: int) -> np.ndarray:
-        if self._whole_files is None:
+        if not self._keeps_whole_files:
             return map_bytes(path, offset, length)
-        if path not in self._whole_files:
-            self._whole_files[path] = map_bytes(path, 0, path.stat().st_size)
-        return self._whole_files[path][offset : offset + length]
+        if path not in self.whole_files:
+            self.whole_files[path] = copy_bytes(path) if self.copies else map_bytes(path, 0, path.stat().st_size)
+        return self.whole_files[path][offset : offset + length]
 
 
 def parse_object(data: bytes, what: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import numpy as np
 from tensorbit.dtypes import DTYPES, itemsize
 from tensorbit.encodings import Entry
 from tensorbit.formats.checkpoint import is_carried_name
-from tensorbit.formats.store import MAX_INDEX, Mapper, Store, is_count, is_file_name, is_name, is_shape, parse_object
+from tensorbit.formats.store import MAX_INDEX, Store, is_count, is_file_name, is_name, is_shape, parse_object
 from tensorbit.pattern import MAX_M, Pattern
 
 MAGIC = b"TB01"
@@ -135,7 +135,6 @@ class Original(Store):
         self.places: dict[str, Place] = {}
         self.checksums: dict[str, str] = {}
         self._integers: dict[str, np.ndarray] = {}
-        self._map = Mapper()
         try:
             if path.is_dir():
                 self._open_folder()
@@ -286,13 +285,13 @@ class Original(Store):
 
     def keep_mapped(self) -> None:
         if self.path.is_file():
-            self._map.keep_whole_files()
+            super().keep_mapped()
 
     def stored(self, name: str) -> np.ndarray:
         """Give the weights, flat and in the file's order."""
         entry = self.entries[name]
         place = self.places[name]
-        return self._map(place.path, place.weights, entry.dense_bytes).view(DTYPES[entry.dtype].numpy)
+        return self.mapper(place.path, place.weights, entry.dense_bytes).view(DTYPES[entry.dtype].numpy)
 
     def read(self, name: str) -> np.ndarray:
         if name in self._integers:
@@ -311,7 +310,7 @@ class Original(Store):
         length = entry.count // entry.pattern.m * width
         if place.masks + length > place.end:
             return None
-        return self._map(place.path, place.masks, length).view(f"<u{width}")
+        return self.mapper(place.path, place.masks, length).view(f"<u{width}")
 
     def stored_bytes(self, name: str) -> int:
         if name in self.places:
@@ -321,7 +320,7 @@ class Original(Store):
     def check_bytes(self) -> None:
         for name, checksum in self.checksums.items():
             place = self.places[name]
-            stored = self._map(place.path, place.start, place.end - place.start)
+            stored = self.mapper(place.path, place.start, place.end - place.start)
             if hashlib.sha256(stored.data).hexdigest() != checksum:
                 raise self.damaged(f"the checksum of {name} is wrong")
 
