@@ -65,7 +65,7 @@ def test_messages_penalty_and_scores_match_transformers(source):
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     ids = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     tokens = reference.generate(torch.tensor([ids]), max_new_tokens=20, do_sample=False, repetition_penalty=1.5)
-    wanted = tokenizer.decode(tokens[0, len(ids) :], skip_special_tokens=True).rstrip("\ufffd")
+    wanted = tokenizer.decode(tokens[0, len(ids) :], skip_special_tokens=True)
     assert model.generate(CHAT, 20, temperature=0, repetition_penalty=1.5) == wanted
 
     whole = torch.tensor([tokenizer.encode(text := "The cat sat on a mat. " * 4)])
@@ -166,3 +166,11 @@ def test_a_damaged_or_unwritable_kernel_cache_compiles_again(tmp_path):
         assert tiny.call([sys.executable, "one.py"], tmp_path, NUMBA_CACHE_DIR="kept").stdout == "2\n"
         assert file.stat().st_size > 40
     assert tiny.call([sys.executable, "one.py"], tmp_path, NUMBA_CACHE_DIR="one.py").stdout == "2\n"
+
+
+@pytest.mark.parametrize("family, settings", [("gemma2", {"head_dim": 32, "sliding_window": 99}), ("gpt2", {})])
+def test_the_cache_s_estimate_is_its_real_size(family, settings, tmp_path):
+    engine = tensorbit.load(tiny.make_model(tmp_path, family, **settings))._runner.engine
+    cache = engine.cache(10)
+    engine.step([SequenceInput(cache, list(range(10)))])
+    assert engine.cache_size(10) == sum(x.keys.nbytes + x.values.nbytes for x in cache.decoder.cache.layers)

@@ -13,9 +13,7 @@ from safetensors.torch import load_file, save_file
 import tensorbit
 from tensorbit.dtypes import to_numpy, to_torch
 from tensorbit.encodings import Entry, encode
-from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.formats.writer import write_container
-from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.pattern import Pattern
 from tensorbit.runtime.engine import replay
 from tensorbit.runtime.llama import CompiledEngine
@@ -144,13 +142,6 @@ def test_seed_end_token_and_context_limit(finished, cli):
     assert "context limit of 256 tokens" in printed.err
     assert "context holds 256" in cli("tb-run", "--model", finished.model, "--prompt", "a" * 256, status=1).err
     assert "top-p" in cli("tb-run", "--model", finished.model, "--top-p", 0, status=1).err
-
-
-def test_streaming_never_splits_a_character(llama):
-    vocabulary = Vocabulary(Checkpoint(llama))
-    tokens = vocabulary.encode("a é北🙂!")
-    assert list(filter(None, map(vocabulary.decoder([1]), tokens))) == list("a é北🙂!")
-    assert "".join(map(vocabulary.decoder([1]), tokens[:-3])) == "a é北"
 
 
 @pytest.mark.parametrize("options", [(0.7, 0, 1.0), (1.0, 3, 1.0), (1.3, 0, 0.8), (1.0, 4, 0.7)], ids=str)

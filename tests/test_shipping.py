@@ -69,7 +69,7 @@ def test_the_answers_are_the_runtimes(quantized, monkeypatch):
     for probe, answer in zip(probes, answers.answers, strict=True):
         prompt = probe.prompt if answers.chat else f"Question: {probe.prompt}\nAnswer:"
         served = model.generate(prompt, 20 if probe.answers else 150, temperature=0, chat=answers.chat)
-        assert answer.text.strip("\ufffd \n") == served.strip("\ufffd \n")  # a stream holds back a broken character
+        assert answer.text == served.strip()
         assert answer.ended == (model.statistics.stopped == "end")
 
 

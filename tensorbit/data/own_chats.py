@@ -96,7 +96,7 @@ class ChatWriter:
 
     def _cut(self, messages: list[dict[str, str]], target_tokens: int, repeat: bool) -> list[list[int]]:
         """Cut the start of a conversation into windows. One that is too short gives none, unless it may repeat."""
-        tokens = self._encode(self.vocabulary.chat(messages, reply=False, **NO_THINKING))
+        tokens = self._encode(self.vocabulary.chat(messages, reply=False, variables=NO_THINKING))
         if repeat:
             tokens *= target_tokens
         if len(tokens) < target_tokens:
@@ -179,7 +179,7 @@ class ChatWriter:
         """Sample until the turn ends, or a token holds one of the characters `stops`."""
         while len(chat.question) < limit and not chat.ended:
             token = yield SAMPLE_QUESTION
-            if token in self.vocabulary.turn_ends:
+            if token in self.vocabulary.user_turn_ends:
                 chat.ended = True
                 return
             chat.question.append(token)

@@ -2,14 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from tokenizers import AddedToken, Tokenizer
-from tokenizers.decoders import DecodeStream
 
 from tensorbit.errors import TensorbitError, as_text, first_line
 from tensorbit.formats.store import Store
@@ -17,8 +15,12 @@ from tensorbit.formats.store import Store
 if TYPE_CHECKING:
     from jinja2 import Template
 
+Item = TypeVar("Item", int, str)
 PLACEHOLDER = "\u241fwords\u241f"  # stands for a message, to show what a template writes around one
 NO_THINKING = {"enable_thinking": False}  # a reasoning model would spend a short answer on its thoughts
+TEMPLATE_FILES = "chat_template.jinja", "chat_template.json"  # the second is a multimodal processor's
+PIECE = 8192  # characters of a long text that are tokenized at a time, to count its tokens
+TOKENS_AT_A_CUT = 128  # at most, that cutting a text in two adds
 
 
 class Vocabulary:
@@ -79,17 +81,47 @@ class Vocabulary:
         except TypeError as error:  # bytes that the terminal's encoding left undecoded
             raise TensorbitError("The text is not valid Unicode. Give it as UTF-8.") from error
 
+    def enough_of(self, text: str, tokens: int) -> str:
+        """Return a start of the text that surely has more than so many tokens, or else all of it.
+
+        Tokenizing takes some hundred bytes for each character, so a text that is far too long is never done whole.
+        """
+        counted = 0
+        for end in range(PIECE, len(text), PIECE):
+            counted += len(self.encode(text[end - PIECE : end], special=False)) - TOKENS_AT_A_CUT
+            if counted > tokens:
+                return text[:end]
+        return text
+
     def piece(self, token: int) -> str:
         """Return a token as the vocabulary spells it. A spare row of the model's table has no spelling."""
         return self.tokenizer.id_to_token(token) or ""
 
-    def chat(self, messages: Sequence[dict[str, Any]], reply: bool = True, tools: Any = None, **options: Any) -> str:
+    @cached_property
+    def added(self) -> dict[str, int]:
+        """The tokens that are never split, by their text."""
+        return {added.content: token for token, added in self.tokenizer.get_added_tokens_decoder().items()}
+
+    @cached_property
+    def special(self) -> frozenset[int]:
+        """Those of them that a decoded text leaves out."""
+        return frozenset(token for token, added in self.tokenizer.get_added_tokens_decoder().items() if added.special)
+
+    def added_in(self, texts: Collection[str]) -> dict[str, int]:
+        return {piece: token for piece, token in self.added.items() if any(piece in text for text in texts)}
+
+    def chat(
+        self,
+        messages: Sequence[dict[str, Any]],
+        reply: bool = True,
+        tools: Any = None,
+        variables: Mapping[str, object] | None = None,
+    ) -> str:
         """Write a conversation through the model's template. With `reply`, the start of an answer follows it."""
-        template = self._template
+        template = self._tool_template if tools else self._template
+        conversation = {"messages": messages, "add_generation_prompt": reply, "tools": tools}
         try:
-            return template.render(
-                messages=messages, add_generation_prompt=reply, tools=tools, **self.special_tokens, **options
-            )
+            return template.render({**self.special_tokens, **(variables or {}), **conversation})
         except Exception as error:
             raise _failed(error) from error
 
@@ -97,57 +129,75 @@ class Vocabulary:
     def turn(self) -> tuple[str, str] | None:
         """What comes before a user's words, and between them and the answer. None for a model that cannot chat."""
         try:
-            before, after = self.chat([{"role": "user", "content": PLACEHOLDER}], **NO_THINKING).split(PLACEHOLDER)
+            before, after = self.chat(_placeholders("user"), variables=NO_THINKING).split(PLACEHOLDER)
         except (TensorbitError, ValueError):
             return None
         return before, after
 
     @cached_property
     def turn_ends(self) -> set[int]:
-        """The end tokens, and those with which the template closes a turn, which some configs forget."""
-        ends = set(self.ends)
-        added = self.tokenizer.get_added_tokens_decoder()
-        with suppress(TensorbitError):
-            text = self.chat([{"role": role, "content": PLACEHOLDER} for role in ("user", "assistant")], reply=False)
-            for after_message in text.split(PLACEHOLDER)[1:]:
-                tokens = self.encode(after_message.strip(), special=False)
-                if tokens and tokens[0] in added:
-                    ends.add(tokens[0])
-        return ends
+        """The end tokens, and the one with which the template closes an answer, which some configs forget.
+
+        The last answer's comes first, since gpt-oss closes earlier ones with the token that ends its thoughts.
+        """
+        last = self._closing_token(("user", "assistant"), 1)
+        return self.ends | (last or self._closing_token(("user", "assistant", "user"), 1))
+
+    @cached_property
+    def user_turn_ends(self) -> set[int]:
+        """The tokens that end a request which the model writes itself."""
+        return self.turn_ends | self._closing_token(("user", "assistant"), 0)
+
+    def _closing_token(self, roles: Sequence[str], message: int) -> set[int]:
+        """Return the added token that follows one message of a conversation, if there is one."""
+        try:
+            after = self.chat(_placeholders(*roles), reply=False).split(PLACEHOLDER)[message + 1]
+        except (TensorbitError, IndexError):
+            return set()
+        return set(self.encode(after.strip(), special=False)[:1]) & set(self.added.values())
 
     @cached_property
     def _template(self) -> "Template":
-        """The chat template, compiled to run in a sandbox."""
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
+        return _compile(self.template_source())
 
-        def refuse(message: str) -> NoReturn:
-            raise ValueError(message)
+    @cached_property
+    def _tool_template(self) -> "Template":
+        return _compile(self.template_source("tool_use"))
 
-        source = self.template_source()
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-        environment.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        try:
-            return environment.from_string(source)
-        except Exception as error:
-            raise _failed(error) from error
-
-    def template_source(self) -> str:
-        template = self.settings.get("chat_template")
-        if "chat_template.jinja" in self.store.files:
-            template = as_text(self.store.files["chat_template.jinja"](), f"The chat template of {self.store.path}")
+    def template_source(self, name: str = "default") -> str:
+        """Some models have several templates, each with a name. The default serves for one that is missing."""
+        jinja_file, processor_file = TEMPLATE_FILES
+        template = self.settings.get("chat_template") or self.store.json(processor_file).get("chat_template")
+        if jinja_file in self.store.files:
+            template = as_text(self.store.files[jinja_file](), f"The chat template of {self.store.path}")
         elif isinstance(template, list):
-            template = next((item.get("template") for item in template if item.get("name") == "default"), None)
+            by_name = {item.get("name"): item.get("template") for item in template}
+            template = by_name.get(name) or by_name.get("default")
         if not isinstance(template, str):
             raise TensorbitError(f"{self.store.path} has no chat template. Give plain text, or use an instruct model.")
         return re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", _generation_tag_as_if, template)
 
-    def decoder(self, prompt: Sequence[int]) -> Callable[[int], str]:
-        """Return a function from each next token to its text. A character that spans tokens waits for its last."""
-        stream = DecodeStream(list(prompt[-8:]), skip_special_tokens=True)  # context, for the spaces between words
-        return lambda token: stream.step(self.tokenizer, token) or ""
+
+def _placeholders(*roles: str) -> list[dict[str, str]]:
+    return [{"role": role, "content": PLACEHOLDER} for role in roles]
+
+
+def _compile(source: str) -> "Template":
+    """Compile a chat template, to run in a sandbox."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def refuse(message: str) -> NoReturn:
+        raise ValueError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    environment.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    try:
+        return environment.from_string(source)
+    except Exception as error:
+        raise _failed(error) from error
 
 
 def _failed(error: Exception) -> TensorbitError:
@@ -156,7 +206,7 @@ def _failed(error: Exception) -> TensorbitError:
 
 def has_template(names: Collection[str], tokenizer_config: dict[str, Any]) -> bool:
     """Return whether a model can chat, from its file names and settings alone."""
-    return "chat_template.jinja" in names or bool(tokenizer_config.get("chat_template"))
+    return any(file in names for file in TEMPLATE_FILES) or bool(tokenizer_config.get("chat_template"))
 
 
 def _generation_tag_as_if(tag: re.Match[str]) -> str:
@@ -164,11 +214,11 @@ def _generation_tag_as_if(tag: re.Match[str]) -> str:
     return tag[0].replace("endgeneration", "endif").replace("generation", "if true")
 
 
-def shared_prefix(prompts: Sequence[Sequence[int]]) -> list[int]:
-    """Return the tokens with which all the prompts begin."""
+def shared_prefix(sequences: Sequence[Sequence[Item]]) -> list[Item]:
+    """Return the tokens, or the characters, with which all the sequences begin."""
     prefix = []
-    for tokens in zip(*prompts, strict=False):
-        if len(set(tokens)) > 1:
+    for items in zip(*sequences, strict=False):
+        if len(set(items)) > 1:
             break
-        prefix.append(tokens[0])
+        prefix.append(items[0])
     return prefix

@@ -83,7 +83,7 @@ class Inputs:
         return SourceModel(
             identity=ModelIdentity(name=folder.name, revision=None, files=files),
             config=store.json("config.json"),
-            chat=has_template(paths, store.json(TOKENIZER_CONFIG)),
+            chat=has_template(store.files, store.json(TOKENIZER_CONFIG)),
             folder=str(folder),
             user_files=hashes,
         )
@@ -95,7 +95,9 @@ class Inputs:
         earlier = hub.PinnedModel.model_validate(self._known[key]) if key in self._known else None
         pinned = hub.pin_model(name, revision, earlier)
         if pinned.chat is None:
-            pinned = pinned.replace(chat=has_template(pinned.files, self._tokenizer_config(pinned)))
+            pinned = pinned.replace(
+                chat=has_template(pinned.files | pinned.licence_files, self._tokenizer_config(pinned))
+            )
         self._known[key] = pinned.as_json()
         return SourceModel(
             identity=ModelIdentity(name=pinned.name, revision=pinned.revision, files=pinned.files),

@@ -1,6 +1,7 @@
 """Labels, embeddings and scores for texts."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,16 +23,24 @@ def as_texts(value: object) -> list[str]:
 
 
 def encode(encoder: Encoder, texts: Sequence[str | tuple[str, str]], truncate: bool) -> list[Encoding]:
-    encodings = encoder.encode(texts, encoder.longest if truncate else None)
+    encodings = encoder.encode([_enough_of(encoder, text) for text in texts], encoder.longest if truncate else None)
     require_fit(encoder, [encoding.ids for encoding in encodings])
     return encodings
+
+
+def _enough_of(encoder: Encoder, text: str | tuple[str, str]) -> str | tuple[str, str]:
+    """Leave out what is sure to be refused or truncated."""
+    start_of = partial(encoder.vocabulary.enough_of, tokens=encoder.longest)
+    return start_of(text) if isinstance(text, str) else (start_of(text[0]), start_of(text[1]))
 
 
 def require_fit(encoder: Encoder, rows: Sequence[Sequence[int]]) -> None:
     """Refuse rows of token ids that the model cannot take."""
     longest = max(len(row) for row in rows)
     if longest > encoder.longest:
-        raise TooLong(f"A text has {longest} tokens, and the model takes {encoder.longest}. Shorten or truncate it.")
+        raise TooLong(
+            f"A text has {longest} tokens or more, and the model takes {encoder.longest}. Shorten it or set `truncate`."
+        )
     if not all(rows) or max(max(row) for row in rows) >= encoder.config["vocab_size"]:
         raise TensorbitError("A text has no tokens, or one that the model lacks.")
 

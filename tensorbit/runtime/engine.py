@@ -30,6 +30,7 @@ class Engine(Protocol):
     context: int  # the most tokens in a sequence
     vocabulary: int  # the number of logits for a token
     batch: int  # the most tokens in a step
+    joins_sequences: bool  # whether the sequences of a step go through the model together
 
     def cache_size(self, capacity: int) -> int:
         """Return the bytes that a cache for `capacity` tokens takes."""

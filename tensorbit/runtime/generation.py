@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tensorbit.errors import TensorbitError
+from tensorbit.runtime.constraint import Constraint
 from tensorbit.runtime.detokenizer import Detokenizer
 from tensorbit.runtime.engine import Engine, KVCache, SequenceInput
 from tensorbit.runtime.sampler import Sampling, require_finite
@@ -47,6 +47,7 @@ class TokenOutput(NamedTuple):
 
     text: str
     logprob: TokenLogprob | None
+    offset: int = 0  # where the token starts in the answer's text
 
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -78,10 +79,11 @@ class Generation:
     text: Detokenizer | None = None
     top: int | None = None  # how many of the likeliest tokens each TokenLogprob lists; None makes no TokenLogprob
     scored: int | None = None  # the first of the prompt's tokens that goes into `scores`, from 1
+    constraint: Constraint | None = None
     scores: list[TokenLogprob] = field(default_factory=list)
     pieces: list[TokenOutput] = field(default_factory=list)  # not yet taken
     cache: KVCache | None = None
-    error: TensorbitError | None = None
+    error: Exception | None = None
 
     def __post_init__(self) -> None:
         prompt_length = len(self.prompt)
@@ -119,27 +121,39 @@ class Generation:
     def _sample(self, logits: np.ndarray) -> None:
         logprobs = None if self.top is None else _log_softmax(logits)
         self.sampling.penalise(logits, self.tokens, len(self.prompt))
+        if self.constraint:
+            self.constraint.mask(logits)
         token = self.sampling.choose(logits, self._random)
+        logprob = None if logprobs is None else _token_logprob(logprobs, token, self.top or 0)
         if token in self.ends:
-            self._finish("end")
+            self._finish("end", logprob)
             return
         self.tokens.append(token)
         self.statistics.tokens += 1
-        text = self.text.add(token) if self.text else ""
-        logprob = None if logprobs is None else _token_logprob(logprobs, token, self.top or 0)
-        self.pieces.append(TokenOutput(text, logprob))
-        if self.text and self.text.stopped:
+        if self.text:
+            self.pieces.append(TokenOutput(self.text.add(token), logprob, self.text.offset))
+        else:
+            self.pieces.append(TokenOutput("", logprob))
+        if self.constraint:
+            self.constraint.accept(token)
+        if self.constraint and self.constraint.is_complete:
+            self._finish("end")
+        elif self.text and self.text.stopped:
             self._finish("stop")
         elif len(self.tokens) == self.capacity:
             self._finish("context" if self.statistics.tokens < self.max_tokens else "length")
 
-    def _finish(self, reason: FinishReason) -> None:
+    def _finish(self, reason: FinishReason, end_token: TokenLogprob | None = None) -> None:
         self.statistics.stopped = reason
         self.done = True
-        if self.text and self.text.held_back:
-            self.pieces.append(TokenOutput(self.text.held_back, None))
+        if self.text:
+            rest = self.text.finish()
+            if rest or end_token:
+                self.pieces.append(TokenOutput(rest, end_token, self.text.length))
+            if self.text.stopped:
+                self.statistics.stopped = "stop"
 
-    def fail(self, error: TensorbitError) -> None:
+    def fail(self, error: Exception) -> None:
         self.error = error
         self.done = True
 
@@ -161,11 +175,11 @@ def advance(engine: Engine, generations: Sequence[Generation]) -> None:
             budget -= len(feeds[generation].tokens)
     prefilling = {generation for generation in feeds if generation.prefilling}
 
-    for generation, logits in zip(feeds, engine.step(list(feeds.values())), strict=True):
-        try:
-            generation.accept(logits)
-        except TensorbitError as error:
-            generation.fail(error)
+    if engine.joins_sequences:
+        _step(engine, feeds)
+    else:
+        for generation, feed in feeds.items():
+            _step(engine, {generation: feed})
 
     seconds = time.perf_counter() - began
     for generation in feeds:
@@ -174,3 +188,18 @@ def advance(engine: Engine, generations: Sequence[Generation]) -> None:
         else:
             generation.statistics.steps += 1
             generation.statistics.step_seconds += seconds
+
+
+def _step(engine: Engine, feeds: dict[Generation, SequenceInput]) -> None:
+    """Whatever goes wrong is left with the generations that it concerns, so that the others go on."""
+    try:
+        all_logits = engine.step(list(feeds.values()))
+    except Exception as error:
+        for generation in feeds:
+            generation.fail(error)
+        return
+    for generation, logits in zip(feeds, all_logits, strict=True):
+        try:
+            generation.accept(logits)
+        except Exception as error:
+            generation.fail(error)

@@ -65,6 +65,8 @@ def _norm_gains(model: nn.Module) -> dict[nn.Module, np.ndarray]:
 class GenericEngine:
     """Runs the sequences of a step one after another."""
 
+    joins_sequences = False
+
     def __init__(self, store: Store, device: torch.device, threads: int) -> None:
         store.keep_mapped()
         self.network = Network(store, device)

@@ -87,6 +87,8 @@ class CompiledEngine:
 
     batch = BATCH
 
+    joins_sequences = True
+
     def __init__(self, store: Store, threads: int) -> None:
         self.store = store
         self.threads = threads

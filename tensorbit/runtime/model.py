@@ -11,11 +11,16 @@ from tokenizers import Encoding
 from tensorbit.errors import TensorbitError, explained
 from tensorbit.formats.opening import open_runnable
 from tensorbit.models import tasks
-from tensorbit.runtime.detokenizer import Detokenizer
+from tensorbit.models.vocabulary import NO_THINKING
+from tensorbit.runtime.constraint import json_grammar
 from tensorbit.runtime.generation import Generation, Statistics
 from tensorbit.runtime.messages import Prompt
 from tensorbit.runtime.runner import Runner
 from tensorbit.runtime.sampler import Sampling, require_count
+from tensorbit.schemas import Schema, checked_schema
+
+MAX_TOKENS = 50
+MAX_JSON_TOKENS = 512  # since JSON that is cut short is of no use
 
 
 class Model:
@@ -29,14 +34,14 @@ class Model:
         """The counts and times of the latest generation to start."""
         return self._runner.statistics
 
-    def generate(self, prompt: Prompt, max_tokens: int = 50, **options: Any) -> str:
+    def generate(self, prompt: Prompt, max_tokens: int | None = None, **options: Any) -> str:
         """Return the text that follows `prompt`. This takes the options of `stream`."""
         return "".join(self.stream(prompt, max_tokens, **options))
 
     def stream(
         self,
         prompt: Prompt,
-        max_tokens: int = 50,
+        max_tokens: int | None = None,
         *,
         temperature: float = 0.8,
         top_k: int = 0,
@@ -46,18 +51,28 @@ class Model:
         chat: bool = False,
         stop: str | Sequence[str] | None = None,
         repetition_penalty: float = 1.0,
+        schema: Schema | None = None,
     ) -> Iterator[str]:
         """Yield the text that follows a string, or answers a list of messages, in pieces that are whole characters."""
+        if max_tokens is None:
+            max_tokens = MAX_TOKENS if schema is None else MAX_JSON_TOKENS
         require_count("max-tokens", max_tokens)
         if seed is not None:
             require_count("seed", seed)
         runner = self._runner
         sampling = Sampling(temperature, top_k, top_p, repetition_penalty)
-        ids = runner.encode(prompt, chat)
+        ids = runner.encode(prompt, chat, variables=None if schema is None else NO_THINKING)
         is_chat = chat or not isinstance(prompt, str)
         ends = () if ignore_eos else runner.ends(is_chat)
-        text = Detokenizer(runner.vocabulary, ids, stop)
-        generation = Generation(ids, max_tokens, runner.engine.context, sampling, seed, ends, text)
+        constraint = None
+        if schema is not None:
+            constraint = runner.grammars.compile(json_grammar(checked_schema(schema)))
+            ends = constraint.ends
+            stop = None  # which could cut the JSON short
+        text = runner.detokenizer(ids, is_chat, stop)
+        generation = Generation(
+            ids, max_tokens, runner.engine.context, sampling, seed, ends, text, constraint=constraint
+        )
         return (output.text for output in runner.run(generation) if output.text)
 
     def score(self, prompt: Prompt, continuation: str | None = None) -> list[float]:

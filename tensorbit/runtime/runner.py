@@ -1,7 +1,7 @@
 """A loaded model: its engine and tokenizer, and the loop that runs one generation."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -12,8 +12,11 @@ from tensorbit.errors import TensorbitError, TooLong
 from tensorbit.formats.store import Store
 from tensorbit.machine import available_cores
 from tensorbit.models import tasks
+from tensorbit.models.thinking import ThinkingTags, thinking_tags
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.progress import size
+from tensorbit.runtime.constraint import GrammarCompiler
+from tensorbit.runtime.detokenizer import Detokenizer
 from tensorbit.runtime.engine import Engine
 from tensorbit.runtime.generation import Generation, Statistics, TokenOutput, advance
 from tensorbit.runtime.llama import CompiledEngine, is_compiled
@@ -72,6 +75,14 @@ class Runner:
         return Vocabulary(self.store)
 
     @cached_property
+    def thinking_tags(self) -> ThinkingTags | None:
+        return thinking_tags(self.vocabulary)
+
+    @cached_property
+    def grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.vocabulary, self.engine.vocabulary)
+
+    @cached_property
     def encoder(self) -> "Encoder":
         from tensorbit.data.encoder_inputs import Encoder
 
@@ -89,15 +100,29 @@ class Runner:
         """Return the tokens that end a chat's answer, or a plain text."""
         return self.vocabulary.turn_ends if chat else self.vocabulary.ends
 
-    def encode(self, prompt: Prompt, chat: bool = False, spare: int = 1) -> list[int]:
+    def detokenizer(self, prompt: Sequence[int], chat: bool, stop: str | Sequence[str] | None = None) -> Detokenizer:
+        """A plain text goes on from its prompt. A chat's answer is a new text, which keeps the tags of its thoughts."""
+        if not chat:
+            return Detokenizer(self.vocabulary, prompt, stop)
+        tags = self.vocabulary.added_in(self.thinking_tags or ())
+        return Detokenizer(self.vocabulary, stop=stop, shown=tags.values())
+
+    def encode(
+        self, prompt: Prompt, chat: bool = False, spare: int = 1, variables: Mapping[str, object] | None = None
+    ) -> list[int]:
         """Tokenize a prompt. Messages go through the chat template, and with `chat` a string does too."""
         if chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, str):
-            ids = self.vocabulary.encode(prompt)
-        else:
-            ids = self.vocabulary.encode(self.vocabulary.chat(plain_messages(prompt)), special=False)
-        return self.checked(ids or [self.vocabulary.start], spare)
+            return self.tokenize(prompt, special=True, spare=spare)
+        text = self.vocabulary.chat(plain_messages(prompt), variables=variables)
+        return self.tokenize(text, special=False, spare=spare)
+
+    def tokenize(self, text: str, special: bool, spare: int = 1) -> list[int]:
+        context = self.engine.context
+        if self.vocabulary.enough_of(text, context) != text:
+            raise TooLong(f"The prompt has more tokens than the {context} that the model's context holds. Shorten it.")
+        return self.checked(self.vocabulary.encode(text, special) or [self.vocabulary.start], spare)
 
     def checked(self, ids: list[int], spare: int = 1) -> list[int]:
         """Return `ids` if the model knows them all, and they leave `spare` positions of its context free."""

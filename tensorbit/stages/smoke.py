@@ -23,7 +23,6 @@ from tensorbit.models.modality import Modality
 from tensorbit.models.skeleton import plain_model
 from tensorbit.pattern import STRIP
 from tensorbit.pipeline.definitions import SmokeSettings
-from tensorbit.runtime.detokenizer import Detokenizer
 from tensorbit.runtime.engine import replay
 from tensorbit.runtime.generation import Generation
 from tensorbit.runtime.generic import GenericEngine
@@ -122,7 +121,7 @@ def _check_products(store: Store, device: torch.device, threads: int) -> None:
 def _generate(prompt: str, max_tokens: int, model: Runner, reference: PreTrainedModel) -> SmokeResult:
     chat = bool(model.vocabulary.turn)
     prompt_tokens = model.encode(prompt, chat)
-    text = Detokenizer(model.vocabulary, prompt_tokens)
+    text = model.detokenizer(prompt_tokens, chat)
     generation = Generation(prompt_tokens, max_tokens, model.engine.context, ends=model.ends(chat), text=text)
     generated = model.complete(generation).tokens[len(prompt_tokens) :]
     compared = generated[:COMPARED_TOKENS]

@@ -1,13 +1,13 @@
 """Describe a tokenizer.json to llama.cpp, which has its own code for each kind of tokenizer."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
 from tensorbit.export.gguf.architecture import refusal
+from tensorbit.models.token_bytes import BYTE_TOKEN
 from tensorbit.models.vocabulary import Vocabulary, has_template
 
 Step = dict[str, Any]  # of a normalizer or a pre-tokenizer, as tokenizer.json has it
@@ -128,7 +128,7 @@ def _token_types(vocabulary: Vocabulary, model: Step, rows: int) -> list[TokenTy
             return TokenType.UNUSED
         if token in added:
             return TokenType.CONTROL if added[token].special else TokenType.USER_DEFINED
-        if model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", text):
+        if model.get("byte_fallback") and BYTE_TOKEN.fullmatch(text):
             return TokenType.BYTE
         return TokenType.UNKNOWN if text == model.get("unk_token") else TokenType.NORMAL
 
