@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensorbit.cli.common import Parser, add_runtime, add_side_files, guarded, path
-from tensorbit.errors import TensorbitError, TooLong, say
+from tensorbit.errors import TensorbitError, TooLong, first_line, say
 from tensorbit.models import tasks
 from tensorbit.progress import printable
+from tensorbit.schemas import Schema, checked_schema
 
 if TYPE_CHECKING:
     from tensorbit.runtime.generation import Statistics
@@ -21,9 +22,8 @@ if TYPE_CHECKING:
     from tensorbit.runtime.runner import Runner
 
 DEFAULT_PROMPT = "hello"
-MAX_TOKENS = 50
 MAX_TURN_TOKENS = 512  # of an answer in a conversation
-SAMPLING_OPTIONS = "temperature", "top_k", "top_p", "seed", "ignore_eos", "stop", "repetition_penalty"
+SAMPLING_OPTIONS = "temperature", "top_k", "top_p", "seed", "ignore_eos", "stop", "repetition_penalty", "schema"
 MOCK_SIZES = {"hidden": 256, "intermediate": 1024, "layers": 2, "vocab": 100, "seq_len": 64}
 
 
@@ -39,13 +39,16 @@ def _parser() -> Parser:
     parser.add_argument("--system", help="a system message; it implies --chat")
     parser.add_argument("--image", type=path, help="for a vision model: the image to classify")
     parser.add_argument("--passage", action="append", help="for a reranker: a text to score; may be repeated")
-    max_tokens_help = f"default: {MAX_TOKENS}, or {MAX_TURN_TOKENS} with --interactive"
+    max_tokens_help = f"default: 50, or {MAX_TURN_TOKENS} with --interactive or --json-schema"
     parser.add_argument("--max-tokens", type=int, help=max_tokens_help)
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token")
     parser.add_argument("--top-k", type=int, default=0)
     parser.add_argument("--top-p", type=float, default=1.0)
     parser.add_argument("--repetition-penalty", type=float, default=1.0)
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    parser.add_argument(
+        "--json-schema", metavar="FILE", help="write only JSON that keeps this schema, or one given as JSON"
+    )
     parser.add_argument("--seed", type=int)
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the end token")
     add_runtime(parser)
@@ -58,8 +61,8 @@ def _parser() -> Parser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse(sys.argv[1:] if arguments is None else arguments)
-    if options.max_tokens is None:
-        options.max_tokens = MAX_TURN_TOKENS if options.interactive else MAX_TOKENS
+    if options.max_tokens is None and options.interactive:
+        options.max_tokens = MAX_TURN_TOKENS
     if options.mock:
         return guarded(lambda: _run_mock(options))
     return guarded(lambda: _run(options, options.model or options.model_dir))
@@ -85,6 +88,7 @@ def _run(options: argparse.Namespace, file: str | Path) -> None:
 
     if options.image and not options.image.is_file():
         raise TensorbitError(f"There is no image {options.image}. Check the path.")
+    options.schema = None if options.json_schema is None else _read_schema(options.json_schema)
     store = open_runnable(locate(file), options.config, options.tokenizer)
     runner = Runner(store, options.device, options.threads)
     model = Model(runner)
@@ -94,7 +98,7 @@ def _run(options: argparse.Namespace, file: str | Path) -> None:
     if options.image:
         print(printable(model.classify(image=options.image)))
     elif runner.task in tasks.ENCODERS or options.passage:
-        if options.interactive or options.chat or options.system:
+        if options.interactive or options.chat or options.system or options.json_schema:
             runner.require(tasks.LANGUAGE)
         print(printable(_encoder_output(model, runner.task, prompt, options.passage)))
     elif options.interactive:
@@ -103,6 +107,19 @@ def _run(options: argparse.Namespace, file: str | Path) -> None:
         _generate(model, [*system, _user_message(prompt)], options)
     else:
         _generate(model, prompt, options)
+
+
+def _read_schema(file_or_json: str) -> Schema:
+    from tensorbit.data.decoding import open_text
+
+    text = file_or_json
+    if not text.lstrip().startswith("{"):
+        with open_text(path(file_or_json)) as file:
+            text = file.read()
+    try:
+        return checked_schema(json.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise TensorbitError(f"--json-schema is not valid JSON: {first_line(error)}.") from error
 
 
 def _user_message(text: str) -> dict[str, str]:
@@ -174,6 +191,8 @@ def _generate(model: "Model", prompt: "Prompt", options: argparse.Namespace) -> 
         sys.stdout.flush()
     print(flush=True)
     _report(model.statistics)
+    if options.schema is not None and model.statistics.stopped != "end":
+        raise TensorbitError("The JSON is cut short. Raise --max-tokens, or give the schema's strings a maxLength.")
     return "".join(pieces)
 
 
