@@ -14,6 +14,7 @@ from typing import NamedTuple
 from tensorbit.data.decoding import open_text
 from tensorbit.data.readers import HEADER_LINES, Header, header_candidates
 from tensorbit.errors import TensorbitError, first_line, warn
+from tensorbit.schemas import Schema, checked_schema
 from tensorbit.storage import local_path
 
 SHIPPED = "shipped"
@@ -22,7 +23,7 @@ MAX_CHARACTERS = 4_000_000
 MAX_PROBES = 10_000
 PROMPT_KEYS = "prompt", "question", "instruction"
 ANSWER_KEYS = "answers", "answer"
-KNOWN_KEYS = {*PROMPT_KEYS, *ANSWER_KEYS, "id", ""}  # pandas gives its index no name
+KNOWN_KEYS = {*PROMPT_KEYS, *ANSWER_KEYS, "schema", "id", ""}  # pandas gives its index no name
 QUOTED_TEXT = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 LIST_CELL = re.compile(rf"\[\s*(?:{QUOTED_TEXT}[\s,]*)*\]")  # as JSON, Python or NumPy writes a list of strings
 QUOTED_CELL = re.compile(r'(^|\t)"[^\t]*"(\t|$)', re.MULTILINE)
@@ -31,6 +32,7 @@ QUOTED_CELL = re.compile(r'(^|\t)"[^\t]*"(\t|$)', re.MULTILINE)
 class Probe(NamedTuple):
     prompt: str
     answers: list[str]  # any one is right; an instruction has none
+    schema: Schema | None = None  # which the answer must keep, as JSON
 
 
 def words(text: str) -> str:
@@ -63,7 +65,7 @@ def load_probes(name: str) -> list[Probe]:
     if not 0 < len(probes) <= MAX_PROBES:
         raise TensorbitError(f"{path} holds {len(probes)} probes. Give from 1 to {MAX_PROBES:,}.")
     if unused := _unknown_keys(key for record in records if isinstance(record, dict) for key in record):
-        _warn_once(f"{path} has {unused}, which no probe uses. Only `prompt` and `answers` are read.")
+        _warn_once(f"{path} has {unused}, which no probe uses. Only `prompt`, `answers` and `schema` are read.")
     return probes
 
 
@@ -129,12 +131,24 @@ def _probe(record: object, where: str) -> Probe:
     prompt = next((cells[key] for key in PROMPT_KEYS if key in cells), None)
     if not isinstance(prompt, str) or not prompt.strip() or re.search("[\ud800-\udfff]", prompt):
         raise TensorbitError(f"{where} has no valid `prompt`. A table needs the header `prompt` and `answers`.")
+    schema = _schema(cells.get("schema"), where)
     for key in ANSWER_KEYS:
         if key in cells:
-            return Probe(prompt.strip(), _answers(cells[key], where))
-    if names := _unknown_keys(cells):
+            return Probe(prompt.strip(), _answers(cells[key], where), schema)
+    if schema is None and (names := _unknown_keys(cells)):
         raise TensorbitError(f"{where} has {names} but no `answers`. Rename or add that key.")
-    return Probe(prompt.strip(), [])
+    return Probe(prompt.strip(), [], schema)
+
+
+def _schema(cell: object, where: str) -> Schema | None:
+    """A table holds it as JSON."""
+    name = f"The schema of {where}"
+    if isinstance(cell, str):
+        try:
+            cell = json.loads(cell.strip() or "null")
+        except (ValueError, RecursionError) as error:
+            raise TensorbitError(f"{name} is not valid JSON: {first_line(error)}.") from error
+    return None if cell is None else checked_schema(cell, name)
 
 
 def _answers(cell: object, where: str) -> list[str]:

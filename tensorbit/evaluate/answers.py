@@ -20,6 +20,7 @@ from tensorbit.runtime.llama import CompiledEngine
 
 QUESTION_TOKENS = 20
 INSTRUCTION_TOKENS = 150
+JSON_TOKENS = 256
 COMPLETION = "Question: ", "\nAnswer:"  # goes around a probe, for a model that cannot chat
 # What such a model writes after a blank line is no answer, and turns on one near-tie that all the probes share.
 ANSWER_END = re.compile(r"\nQuestion|(?<=\S)[ \t]*\n[ \t]*\n")
@@ -103,6 +104,8 @@ def _start_reply(probe: Probe, vocabulary: Vocabulary, context: int) -> _Reply:
     before, after = vocabulary.turn or COMPLETION
     prompt = vocabulary.encode(before + probe.prompt + after, special=not vocabulary.turn)
     max_tokens = QUESTION_TOKENS if probe.answers else INSTRUCTION_TOKENS
+    if probe.schema is not None:
+        max_tokens = JSON_TOKENS
     return _Reply(probe, prompt, min(max_tokens, context - len(prompt)))
 
 
@@ -110,7 +113,8 @@ def _as_answer(reply: _Reply, vocabulary: Vocabulary) -> Answer:
     text = vocabulary.tokenizer.decode(reply.tokens)
     if not vocabulary.turn:
         text = ANSWER_END.split(text)[0]
-    return Answer(prompt=reply.probe.prompt, answers=reply.probe.answers, text=text.strip(), ended=reply.ended)
+    prompt, answers, schema = reply.probe
+    return Answer(prompt=prompt, answers=answers, json_schema=schema, text=text.strip(), ended=reply.ended)
 
 
 def _generate_compiled(engine: Engine, vocabulary: Vocabulary, replies: list[_Reply], rows: int, label: str) -> None:

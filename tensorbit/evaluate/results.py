@@ -3,6 +3,7 @@
 from tensorbit.number_formats import SOURCE_BITS
 from tensorbit.planning.forecast import Forecast
 from tensorbit.records import Record
+from tensorbit.schemas import Schema
 
 
 class Quality(Record):
@@ -45,6 +46,7 @@ class Answer(Record):
 
     prompt: str
     answers: list[str]  # any one is right; an instruction has none
+    json_schema: Schema | None = None  # which it had to keep unaided
     text: str
     ended: bool  # False if the limit of tokens cut it off
 

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from tensorbit.evaluate.results import Answer, Answers
+from tensorbit.schemas import is_valid
 
+VALID_JSON = "valid JSON"  # what a probe with a schema expects
+CODE_FENCE = re.compile(r"\A```\w*|```\Z")
 NGRAM = 4  # words
 LOOP_SHARE = 0.4  # an answer loops if over this share of it is repeats
 SHORTEST_STUTTER = 40  # characters
@@ -74,9 +77,14 @@ class MarkedAnswer:
     right: bool = False
     ended: bool = False
     loops: bool = False
+    valid_json: bool | None = None  # None if its probe has no schema
 
     @classmethod
     def of(cls, answer: Answer) -> Self:
+        if answer.json_schema is not None:
+            valid = is_valid(CODE_FENCE.sub("", answer.text), answer.json_schema)
+            has_answer = not answer.answers or is_right(answer.text, answer.answers)
+            return cls(answer.text, right=valid and has_answer, valid_json=valid)
         if answer.answers:  # a question's answer is cut too short to tell whether it ends or loops
             return cls(answer.text, right=is_right(answer.text, answer.answers))
         return cls(answer.text, ended=answer.ended, loops=loops(answer.text))
@@ -107,11 +115,12 @@ class AnswerPair:
 
 @dataclass(frozen=True)
 class ModelCounts:
-    """How many of one model's answers are right, end, and loop."""
+    """How many of one model's answers are right, end, loop, and keep their schema."""
 
     right: int
     ended: int
     loops: int
+    valid_json: int
 
     @classmethod
     def of(cls, answers: list[MarkedAnswer]) -> Self:
@@ -119,6 +128,7 @@ class ModelCounts:
             right=sum(answer.right for answer in answers),
             ended=sum(answer.ended for answer in answers),
             loops=sum(answer.loops for answer in answers),
+            valid_json=sum(bool(answer.valid_json) for answer in answers),
         )
 
 
@@ -128,6 +138,7 @@ class Counts:
 
     questions: int
     instructions: int
+    schemas: int  # the questions that have one
     dense: ModelCounts
     compressed: ModelCounts
     kept_count: int  # of the dense model's right answers, those that are still right
@@ -141,6 +152,7 @@ class Counts:
         return cls(
             questions=questions,
             instructions=len(pairs) - questions,
+            schemas=sum(pair.dense.valid_json is not None for pair in pairs),
             dense=dense,
             compressed=ModelCounts.of([pair.compressed for pair in pairs]),
             kept_count=kept_count,
@@ -148,11 +160,18 @@ class Counts:
         )
 
 
+def _expected(answer: Answer) -> list[str]:
+    """A probe with a schema is a question, even if it names no answer."""
+    if answer.json_schema is None:
+        return answer.answers
+    return answer.answers or [VALID_JSON]
+
+
 def pair_up(dense: Answers, compressed: Answers) -> list[AnswerPair]:
     """There are no pairs if either model skipped the probes."""
     if dense.skipped or compressed.skipped:
         return []
     return [
-        AnswerPair(before.prompt, before.answers, MarkedAnswer.of(before), MarkedAnswer.of(after))
+        AnswerPair(before.prompt, _expected(before), MarkedAnswer.of(before), MarkedAnswer.of(after))
         for before, after in zip(dense.answers, compressed.answers, strict=True)
     ]

@@ -244,6 +244,12 @@ def _probe_signs(pairs: list[AnswerPair], counts: Counts, chat: bool) -> Iterato
         error = _paired_error(losses) / dense.right
         text = f"keeps {counts.kept:.0%} (±{100 * error:.0f}) of the original's right answers"
         yield Sign(sum(losses) / dense.right, error, LOST_LIMITS, text, f"keeps {counts.kept:.0%} of answers")
+    if dense.valid_json >= MIN_COUNT:
+        losses = [int(not pair.compressed.valid_json) for pair in pairs if pair.dense.valid_json]
+        error = _paired_error(losses)
+        brief = f"keeps {dense.valid_json - sum(losses)} of {dense.valid_json} schemas"
+        text = f"{brief} (±{error:.0f}) that the original keeps unaided"
+        yield Sign(sum(losses) / dense.valid_json, error / dense.valid_json, LOST_LIMITS, text, brief)
     if chat and dense.ended >= MIN_COUNT:  # a base model has no turns
         error = _paired_error([pair.dense.ended - pair.compressed.ended for pair in instructions])
         text = f"ends {compressed.ended} turns (±{error:.0f}) where the original ends {dense.ended}"

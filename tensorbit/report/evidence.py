@@ -28,6 +28,8 @@ def quality_measures(assessment: Assessment) -> Iterator[Measure]:
     counts = assessment.counts
     if counts.questions:
         yield Measure(f"{RIGHT_ANSWERS}, of {counts.questions}", counts.dense.right, counts.compressed.right)
+    if counts.schemas:
+        yield Measure(f"Valid JSON, of {counts.schemas}", counts.dense.valid_json, counts.compressed.valid_json)
     if counts.instructions:
         yield Measure(f"Turns ended, of {counts.instructions}", counts.dense.ended, counts.compressed.ended)
         yield Measure(f"Loops, of {counts.instructions}", counts.dense.loops, counts.compressed.loops)
