@@ -9,12 +9,14 @@ from pathlib import Path
 
 from tensorbit.cli.common import Parser, add_runtime, add_side_files
 from tensorbit.errors import TensorbitError, say, warn
-from tensorbit.models.tasks import EMBEDDINGS, LANGUAGE
+from tensorbit.machine import free_memory
+from tensorbit.models.tasks import EMBEDDINGS, LANGUAGE, SCORES
 from tensorbit.progress import printable
 from tensorbit.serve.limits import Limits
 
 KEY_VARIABLE = "TENSORBIT_API_KEY"
 MAX_PARALLEL = 48  # of the 64 tokens in a step. The rest are for prompts.
+SHUTDOWN_SECONDS = 20  # Kubernetes kills a process after 30
 
 
 def _parser() -> Parser:
@@ -31,8 +33,10 @@ def _parser() -> Parser:
         ("--max-body-bytes", Limits.body_bytes, "a larger request gets 413"),
         ("--max-cache-mb", Limits.cache_bytes >> 20, "for all KV caches; a request that needs more gets 413"),
         ("--max-tokens", Limits.max_tokens, "for a chat that names no limit"),
+        ("--shutdown-seconds", SHUTDOWN_SECONDS, "that answers get to finish after SIGTERM"),
     ):
         parser.add_argument(flag, type=int, default=default, metavar="N", help=f"{text} ({default})")
+    parser.add_argument("--truncate", action="store_true", help="cut texts that are too long to embed or rank")
     add_runtime(parser)
     add_side_files(parser)
     return parser
@@ -45,8 +49,9 @@ def _limits(parser: Parser, options: argparse.Namespace) -> Limits:
         body_bytes=options.max_body_bytes,
         cache_bytes=options.max_cache_mb << 20,
         max_tokens=options.max_tokens,
+        truncate=options.truncate,
     )
-    positive = min(limits.body_bytes, limits.cache_bytes, limits.max_tokens) > 0
+    positive = min(limits.body_bytes, limits.cache_bytes, limits.max_tokens, options.shutdown_seconds) > 0
     if not (1 <= limits.parallel <= MAX_PARALLEL and limits.queue >= 0 and positive):
         parser.error(f"--parallel must be from 1 to {MAX_PARALLEL}, --max-queue 0 or more, and other limits above 0")
     return limits
@@ -58,26 +63,28 @@ def serve(arguments: list[str]) -> None:
     limits = _limits(parser, options)
     if not 0 <= options.port <= 65535 or options.api_key == "":
         parser.error("--port must be from 0 to 65535, and an API key must not be empty")
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise TensorbitError("serve needs the `serve` extra. Install tensorbit[serve].")
-    import uvicorn
-
     from tensorbit.formats.opening import open_runnable
     from tensorbit.runtime.model import Model, locate
     from tensorbit.runtime.runner import Runner
     from tensorbit.serve.app import make_app
+    from tensorbit.serve.server import Server
 
     # The port is taken before the model loads, which may take a minute.
     with _bind(options.host, options.port) as listener:
         store = open_runnable(locate(options.model), options.config, options.tokenizer)
+        store.mapper.copies = 2 * sum(map(store.stored_bytes, store.entries)) < free_memory()
         runner = Runner(store, options.device, options.threads)
         # A first call compiles the kernels, and shows any fault before a client does.
         if runner.task == LANGUAGE:
             Model(runner).generate("a", 1)
         elif runner.task == EMBEDDINGS:
             Model(runner).embed("a")
+        elif runner.task == SCORES:
+            Model(runner).rerank("a", ["a"])
         else:
-            raise TensorbitError(f"OpenAI's API has no route for {store.path}. Use tb-run, or tensorbit.load.")
+            raise TensorbitError(f"The server has no route for {store.path}. Use tb-run, or tensorbit.load.")
         name = options.name or store.source_name or store.path.stem
         store.path = Path(name)  # messages to clients may quote it
         app = make_app(runner, name, limits, options.api_key)
@@ -86,8 +93,8 @@ def serve(arguments: list[str]) -> None:
         loopback = host.startswith("127.") or host == "::1"
         if not (options.api_key or loopback):
             warn(f"Anyone who can reach this port can use the model. Set {KEY_VARIABLE}.")
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False))
-        # uvicorn raises the signal again once the answers have finished.
+        server = Server(app, options.shutdown_seconds)
+        # uvicorn raises the signal again once the answers have finished, which must not kill the process.
         signal.signal(signal.SIGTERM, server.handle_exit)
         listener.listen()
         url_host = f"[{host}]" if ":" in host else host

@@ -6,23 +6,34 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from tensorbit.errors import TensorbitError, TooLong
-from tensorbit.models.token_bytes import TokenBytes
+from tensorbit.errors import SchemaError, TensorbitError, TooLong, say
+from tensorbit.models import tasks
 from tensorbit.runtime.generation import TokenOutput
 from tensorbit.runtime.runner import Runner
 from tensorbit.serve.batcher import Batcher, Task
-from tensorbit.serve.inference import embed, make_generations
+from tensorbit.serve.inference import Inference
 from tensorbit.serve.limits import APIError, Limits
+from tensorbit.serve.metrics import CountRequests, Metrics
+from tensorbit.serve.model_files import ModelFiles
 from tensorbit.serve.replies import Reply
-from tensorbit.serve.requests import ChatRequest, CompletionRequest, EmbeddingRequest, RequestT, parse
+from tensorbit.serve.requests import (
+    ChatRequest,
+    CompletionRequest,
+    EmbeddingRequest,
+    EncoderRequest,
+    RequestT,
+    RerankRequest,
+    parse,
+)
 
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -43,15 +54,20 @@ class Service:
         self.name = name
         self.limits = limits
         self.api_key = api_key
-        self.batcher = Batcher(runner.engine, limits)
+        self.model_files = ModelFiles(runner.store.mapper.whole_files)
+        self.metrics = Metrics(running=self._running, waiting=self._waiting)
+        self.inference = Inference(runner, name, limits)
+        self.batcher = Batcher(runner.engine, limits, self.metrics)
         self.watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
-        self.embedding_thread = ThreadPoolExecutor(1)
-        self.embedding_requests = 0  # that run or wait
+        self.encoder_thread = ThreadPoolExecutor(1)
+        self.encoder_requests = 0  # that run or wait
         self.model_card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tensorbit"}
 
-    @cached_property
-    def token_bytes(self) -> TokenBytes:
-        return TokenBytes(self.runner.vocabulary.tokenizer)
+    def _running(self) -> int:
+        return len(self.batcher.running) + min(self.encoder_requests, 1)
+
+    def _waiting(self) -> int:
+        return len(self.batcher.waiting) + max(self.encoder_requests - 1, 0)
 
     async def authorize(self, http: Request) -> None:
         if not self.api_key:
@@ -61,34 +77,54 @@ class Service:
             raise APIError(401, "Send the server's API key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
     async def health(self) -> Response:
-        status = {"status": "ok", "running": len(self.batcher.running), "waiting": len(self.batcher.waiting)}
-        return JSONResponse(status)
+        try:
+            self.model_files.require_unchanged()
+        except APIError as error:
+            return _json({"status": "unhealthy", **error.body()}, error.status)
+        return _json({"status": "ok", "running": self._running(), "waiting": self._waiting()})
+
+    async def scrape(self) -> Response:
+        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def list_models(self) -> Response:
-        return JSONResponse({"object": "list", "data": [self.model_card]})
+        return _json({"object": "list", "data": [self.model_card]})
 
     async def retrieve_model(self, name: str) -> Response:
         self._require_name(name)
-        return JSONResponse(self.model_card)
+        return _json(self.model_card)
 
     async def chat(self, http: Request) -> Response:
-        return await self._generate(http, await self._read(http, ChatRequest))
+        request = await self._read(http, ChatRequest)
+        return await self._generate(http, await asyncio.to_thread(self.inference.chat, request))
 
     async def complete(self, http: Request) -> Response:
-        return await self._generate(http, await self._read(http, CompletionRequest))
+        request = await self._read(http, CompletionRequest)
+        return await self._generate(http, await asyncio.to_thread(self.inference.complete, request))
 
     async def embeddings(self, http: Request) -> Response:
-        request = await self._read(http, EmbeddingRequest)
-        if self.embedding_requests > self.limits.queue:
+        return await self._encode(http, await self._read(http, EmbeddingRequest), tasks.EMBEDDINGS)
+
+    async def rerank(self, http: Request) -> Response:
+        return await self._encode(http, await self._read(http, RerankRequest), tasks.SCORES)
+
+    async def _encode(self, http: Request, request: EncoderRequest, task: str) -> Response:
+        self.runner.require(task)
+        from tensorbit.serve import encoding  # which imports torch, as only such a model has done
+
+        if self.encoder_requests > self.limits.queue:
             raise self.limits.queue_full()
-        self.embedding_requests += 1
+        if request.truncate is None:
+            request.truncate = self.limits.truncate
+        self.encoder_requests += 1
         disconnect = asyncio.create_task(_wait_for_disconnect(http))
         try:
-            work = self.embedding_thread.submit(embed, self.runner, request, self.name, disconnect.done)
-            return JSONResponse(await asyncio.wrap_future(work))
+            work = self.encoder_thread.submit(encoding.answer, self.runner, request, self.name, disconnect.done)
+            body = await asyncio.wrap_future(work)
         finally:
-            self.embedding_requests -= 1
+            self.encoder_requests -= 1
             disconnect.cancel()
+        self.metrics.prompt_tokens.inc(body["usage"]["prompt_tokens"])
+        return _json(body)
 
     def _require_name(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -104,13 +140,13 @@ class Service:
             body += chunk
             if len(body) > limit:
                 raise too_large
+        self.model_files.require_unchanged()
         request = parse(kind, bytes(body))
         self._require_name(request.model)
         return request
 
-    async def _generate(self, http: Request, request: ChatRequest | CompletionRequest) -> Response:
-        generations = await asyncio.to_thread(make_generations, self.runner, request, self.limits)
-        reply = Reply(request, generations, self.name, self.token_bytes)
+    async def _generate(self, http: Request, reply: Reply) -> Response:
+        stream = reply.request.stream
         queue: asyncio.Queue[Update] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -118,20 +154,29 @@ class Service:
             if not loop.is_closed():
                 loop.call_soon_threadsafe(queue.put_nowait, Update(choice, outputs, finished))
 
-        tasks = [
-            Task(generation, partial(deliver, choice), request.stream) for choice, generation in enumerate(generations)
+        answers = [
+            Task(generation, partial(deliver, choice), stream) for choice, generation in enumerate(reply.generations)
         ]
-        self.batcher.submit(tasks)
-        watcher = asyncio.create_task(_abort_on_disconnect(http, tasks))
+        self.batcher.submit(answers)
+        watcher = asyncio.create_task(_abort_on_disconnect(http, answers))
         self.watchers.add(watcher)
         watcher.add_done_callback(self.watchers.discard)
 
-        if request.stream:
+        if stream:
             headers = {"Cache-Control": "no-cache"}
             return StreamingResponse(_events(reply, queue), media_type="text/event-stream", headers=headers)
         updates = [update async for update in _updates(reply, queue)]
-        updates.sort(key=lambda update: update.choice)
-        return JSONResponse(reply.body([reply.choice(*update) for update in updates], with_usage=True))
+        return await asyncio.to_thread(_whole_reply, reply, updates)  # many log-probabilities take seconds to write
+
+
+def _json(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """Written in ASCII, since a model may spell half of a surrogate pair, which UTF-8 cannot hold."""
+    return Response(json.dumps(body, separators=(",", ":"), allow_nan=False), status, headers, "application/json")
+
+
+def _whole_reply(reply: Reply, updates: list[Update]) -> Response:
+    in_order = sorted(updates, key=lambda update: update.choice)
+    return _json(reply.body([reply.choice(*update) for update in in_order], with_usage=True))
 
 
 async def _wait_for_disconnect(http: Request) -> None:
@@ -140,10 +185,18 @@ async def _wait_for_disconnect(http: Request) -> None:
         pass
 
 
-async def _abort_on_disconnect(http: Request, tasks: list[Task]) -> None:
+async def _abort_on_disconnect(http: Request, answers: list[Task]) -> None:
     await _wait_for_disconnect(http)
-    for task in tasks:
-        task.aborted = True
+    for answer in answers:
+        answer.aborted = True
+
+
+def _failure(error: Exception) -> APIError:
+    """Explain why a generation failed. Only our own messages are passed on, since another might quote a prompt."""
+    if isinstance(error, TensorbitError):
+        return APIError(400 if isinstance(error, SchemaError) else 500, str(error))
+    say(f"error: an answer failed with {type(error).__name__}.")
+    return APIError(500, f"The model failed with {type(error).__name__}.")
 
 
 async def _updates(reply: Reply, queue: asyncio.Queue[Update]) -> AsyncIterator[Update]:
@@ -152,7 +205,7 @@ async def _updates(reply: Reply, queue: asyncio.Queue[Update]) -> AsyncIterator[
     while unfinished:
         update = await queue.get()
         if error := reply.generations[update.choice].error:
-            raise APIError(500, str(error))
+            raise _failure(error)
         if update.finished:
             unfinished -= 1
         yield update
@@ -170,6 +223,7 @@ async def _events(reply: Reply, queue: asyncio.Queue[Update]) -> AsyncIterator[s
                 yield event(reply.body([reply.choice(choice, outputs, finished=False)]))
             if finished:
                 yield event(reply.body([reply.choice(choice, [], finished=True)]))
+            await asyncio.sleep(0)  # a queue that is full never lets other requests have a turn
     except APIError as error:
         yield event(error.body())
         return
@@ -193,20 +247,24 @@ def _as_api_error(error: Exception) -> APIError:
 
 async def _error_response(_: Request, cause: Exception) -> Response:
     error = _as_api_error(cause)
-    return JSONResponse(error.body(), error.status, ERROR_HEADERS.get(error.status))
+    return _json(error.body(), error.status, ERROR_HEADERS.get(error.status))
 
 
 def make_app(runner: Runner, name: str, limits: Limits, api_key: str | None) -> FastAPI:
     service = Service(runner, name, limits, api_key)
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(service.authorize)])
-    v1.get("/models")(service.list_models)
-    v1.get("/models/{name:path}")(service.retrieve_model)
-    v1.post("/chat/completions")(service.chat)
-    v1.post("/completions")(service.complete)
-    v1.post("/embeddings")(service.embeddings)
     app = FastAPI(openapi_url=None)
-    app.include_router(v1)
     app.get("/health")(service.health)
+    for method, route, handler in (
+        ("GET", "/metrics", service.scrape),
+        ("GET", "/v1/models", service.list_models),
+        ("GET", "/v1/models/{name:path}", service.retrieve_model),
+        ("POST", "/v1/chat/completions", service.chat),
+        ("POST", "/v1/completions", service.complete),
+        ("POST", "/v1/embeddings", service.embeddings),
+        ("POST", "/v1/rerank", service.rerank),
+    ):
+        app.add_api_route(route, handler, methods=[method], dependencies=[Depends(service.authorize)])
+    app.add_middleware(CountRequests, metrics=service.metrics)
     for kind in (APIError, HTTPException, TensorbitError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     return app

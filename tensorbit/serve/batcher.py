@@ -1,17 +1,18 @@
 """Continuous batching: one thread runs the model, and requests join and leave its batch between steps."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
-from tensorbit.errors import TensorbitError, say
 from tensorbit.progress import size
 from tensorbit.runtime.engine import Engine
 from tensorbit.runtime.generation import Generation, TokenOutput, advance
 from tensorbit.runtime.prefix_cache import PrefixCache
 from tensorbit.serve.limits import APIError, Limits
+from tensorbit.serve.metrics import Metrics
 
 
 @dataclass(eq=False)
@@ -22,12 +23,15 @@ class Task:
     deliver: Callable[[list[TokenOutput], bool], object]  # takes new outputs, and whether they are the last
     stream: bool
     aborted: bool = False  # its client has gone
+    queued_at: float | None = field(default_factory=time.monotonic)  # None once its first token has been timed
+    counted_tokens: int = 0
 
 
 class Batcher:
-    def __init__(self, engine: Engine, limits: Limits) -> None:
+    def __init__(self, engine: Engine, limits: Limits, metrics: Metrics) -> None:
         self.engine = engine
         self.limits = limits
+        self.metrics = metrics
         self.prefix_cache = PrefixCache(engine, max_entries=limits.parallel)
         self.waiting: deque[Task] = deque()
         self.running: list[Task] = []
@@ -60,12 +64,7 @@ class Batcher:
             with self.changed:
                 self.changed.wait_for(lambda: self.waiting or self.running)
                 self._admit()
-            try:
-                self._step()
-            except Exception as error:  # its text might quote a prompt
-                say(f"error: a step failed with {type(error).__name__}.")
-                for task in self.running:
-                    task.generation.fail(TensorbitError(f"The model failed with {type(error).__name__}."))
+            self._step()
             self._deliver()
 
     def _admit(self) -> None:
@@ -88,11 +87,25 @@ class Batcher:
         if not newest.cache:
             running_caches = [generation.cache for generation in generations if generation.cache]
             free_bytes = self.limits.cache_bytes - sum(map(self._cache_bytes, self.running))
-            self.prefix_cache.allocate(newest, running_caches, free_bytes)
+            try:
+                self.prefix_cache.allocate(newest, running_caches, free_bytes)
+            except Exception as error:  # such as too little memory, which need not end the others
+                newest.fail(error)
+                return
         advance(self.engine, generations)
+
+    def _measure(self, task: Task) -> None:
+        generation = task.generation
+        if task.queued_at is not None and (generation.done or not generation.prefilling):
+            self.metrics.first_token_seconds.observe(time.monotonic() - task.queued_at)
+            self.metrics.prompt_tokens.inc(len(generation.prompt))
+            task.queued_at = None
+        self.metrics.generated_tokens.inc(generation.statistics.tokens - task.counted_tokens)
+        task.counted_tokens = generation.statistics.tokens
 
     def _deliver(self) -> None:
         for task in list(self.running):
+            self._measure(task)
             finished = task.generation.done or task.aborted
             if finished:
                 self.prefix_cache.release(task.generation)

@@ -1,50 +1,106 @@
-"""What a request asks of the model: generations for the batcher, or embeddings."""
+"""Turn a request for text into generations for the batcher, and the reply that they will fill."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import cached_property, partial
 
-import numpy as np
-
-from tensorbit.models import tasks
+from tensorbit.models.token_bytes import TokenBytes
+from tensorbit.runtime.constraint import Constraint, json_grammar
 from tensorbit.runtime.detokenizer import Detokenizer
 from tensorbit.runtime.generation import Generation
 from tensorbit.runtime.runner import Runner
 from tensorbit.runtime.sampler import Sampling
+from tensorbit.serve.chat import Chat
 from tensorbit.serve.limits import APIError, Limits
-from tensorbit.serve.replies import EmbeddingBody, embedding_body
-from tensorbit.serve.requests import ChatRequest, CompletionRequest, EmbeddingRequest, SamplingRequest, as_batch
+from tensorbit.serve.replies import ChatReply, CompletionReply, Reply
+from tensorbit.serve.requests import ChatRequest, CompletionRequest, SamplingRequest
 
 
-def make_generations(runner: Runner, request: ChatRequest | CompletionRequest, limits: Limits) -> list[Generation]:
-    """Make a generation for each choice, in order."""
-    sampling = _sampling(request, runner.engine.vocabulary)
-    prompts: Sequence[str | list[int]]
-    if isinstance(request, ChatRequest):
+class Inference:
+    def __init__(self, runner: Runner, model_name: str, limits: Limits) -> None:
+        self.runner = runner
+        self.model_name = model_name
+        self.limits = limits
+
+    @cached_property
+    def token_bytes(self) -> TokenBytes:
+        return TokenBytes(self.runner.vocabulary.tokenizer)
+
+    def chat(self, request: ChatRequest) -> Reply:
         if request.top_logprobs and not request.logprobs:
             raise APIError(400, "`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-        prompts = [_chat_prompt(runner, request)]
-        max_tokens = request.max_completion_tokens or request.max_tokens
-        max_tokens = max_tokens or _default_max_tokens(runner, limits, len(prompts[0]))
-        top = request.top_logprobs if request.logprobs else None
-        scored = None
-    else:
-        prompts = request.prompts
-        max_tokens = request.max_tokens
-        top = request.logprobs
-        scored = 1 if request.echo and top is not None else None
+        self._require_few(request.n)
+        chat = Chat(self.runner, request)
+        max_tokens = request.max_completion_tokens or request.max_tokens or self._default_max_tokens(len(chat.prompt))
+        generations = self._choices(
+            request,
+            chat.prompt,
+            max_tokens,
+            self.runner.ends(chat=True),
+            partial(Detokenizer, self.runner.vocabulary, shown=chat.shown_tokens),
+            chat.constraint(),
+            top=request.top_logprobs if request.logprobs else None,
+        )
+        return ChatReply(chat, generations, self.model_name, self.token_bytes)
 
-    max_choices = limits.parallel + limits.queue
-    if len(prompts) * request.n > max_choices:
-        raise APIError(413, f"A request may ask for {max_choices} choices at most. Split it up.", "n")
-    ends = () if request.ignore_eos else runner.ends(chat=isinstance(request, ChatRequest))
-    generations = []
-    for prompt in prompts:
-        ids = runner.encode(prompt) if isinstance(prompt, str) else runner.checked(prompt)
+    def complete(self, request: CompletionRequest) -> Reply:
+        runner = self.runner
+        self._require_few(len(request.prompts) * request.n)
+        schema = request.response_format.checked_schema()
+        constraint = None if schema is None else runner.grammars.compile(json_grammar(schema))
+        generations = []
+        for prompt in request.prompts:
+            ids = runner.encode(prompt) if isinstance(prompt, str) else runner.checked(prompt)
+            generations += self._choices(
+                request,
+                ids,
+                request.max_tokens,
+                runner.ends(chat=False),
+                partial(Detokenizer, runner.vocabulary, ids),
+                constraint,
+                top=request.logprobs,
+                scored=1 if request.echo and request.logprobs is not None else None,
+            )
+        return CompletionReply(request, generations, self.model_name, self.token_bytes, runner.vocabulary)
+
+    def _choices(
+        self,
+        request: SamplingRequest,
+        prompt: list[int],
+        max_tokens: int,
+        ends: set[int],
+        detokenizer: Callable[..., Detokenizer],
+        constraint: Constraint | None,
+        top: int | None,
+        scored: int | None = None,
+    ) -> list[Generation]:
+        """Make the generations of one prompt."""
+        engine = self.runner.engine
+        sampling = _sampling(request, engine.vocabulary)
+        stop = request.stop
+        if constraint:  # then only the grammar ends an answer, so that one which ends is valid
+            ends = constraint.ends
+            stop = []
+        elif request.ignore_eos:
+            ends = set()
+        generations = []
         for choice in range(request.n):
             seed = None if request.seed is None else (request.seed + choice) % (1 << 64)
-            text = Detokenizer(runner.vocabulary, ids, request.stop)
-            generation = Generation(ids, max_tokens, runner.engine.context, sampling, seed, ends, text, top, scored)
+            text = detokenizer(stop=stop)
+            generation = Generation(prompt, max_tokens, engine.context, sampling, seed, ends, text, top, scored)
+            generation.constraint = constraint.copy() if constraint else None
             generations.append(generation)
-    return generations
+        return generations
+
+    def _require_few(self, choices: int) -> None:
+        max_choices = self.limits.parallel + self.limits.queue
+        if choices > max_choices:
+            raise APIError(413, f"A request may ask for {max_choices} choices at most. Split it up.", "n")
+
+    def _default_max_tokens(self, prompt_length: int) -> int:
+        """Return the server's limit for a chat, or less if the KV cache would then be too large."""
+        capacity = self.limits.cache_bytes * 1024 // self.runner.engine.cache_size(1024)
+        capacity -= capacity % 32  # an engine may round a capacity up to this
+        return max(1, min(self.limits.max_tokens, capacity - prompt_length))
 
 
 def _sampling(request: SamplingRequest, vocabulary_size: int) -> Sampling:
@@ -60,38 +116,3 @@ def _sampling(request: SamplingRequest, vocabulary_size: int) -> Sampling:
         frequency_penalty=request.frequency_penalty,
         logit_bias=logit_bias,
     )
-
-
-def _chat_prompt(runner: Runner, request: ChatRequest) -> list[int]:
-    messages = [message.model_dump(exclude_none=True) for message in request.messages]
-    for message in messages:
-        if message["role"] == "developer":
-            message["role"] = "system"
-    return runner.encode(messages)
-
-
-def _default_max_tokens(runner: Runner, limits: Limits, prompt_length: int) -> int:
-    """Return the server's limit for a chat, or less if the KV cache would then be too large."""
-    capacity = limits.cache_bytes * 1024 // runner.engine.cache_size(1024)
-    capacity -= capacity % 32  # an engine may round a capacity up to this
-    return max(1, min(limits.max_tokens, capacity - prompt_length))
-
-
-def embed(runner: Runner, request: EmbeddingRequest, model_name: str, aborted: Callable[[], bool]) -> EmbeddingBody:
-    """Embed a request's inputs, a batch at a time, for as long as its client waits."""
-    runner.require(tasks.EMBEDDINGS)
-    from tensorbit.runtime import encoders
-
-    inputs = as_batch(request.input)
-    if texts := [item for item in inputs if isinstance(item, str)]:
-        rows = [encoding.ids for encoding in runner.encoder.encode(texts)]
-    else:
-        rows = [item for item in inputs if not isinstance(item, str)]
-    encoders.require_fit(runner.encoder, rows)
-    vectors: list[np.ndarray] = []
-    for start in range(0, len(rows), encoders.BATCH):
-        if aborted():
-            break
-        batch = [(ids, [0] * len(ids)) for ids in rows[start : start + encoders.BATCH]]
-        vectors.extend(encoders.predict(runner.generic_engine, batch))
-    return embedding_body(request, vectors, sum(len(ids) for ids in rows), model_name)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypedDict
 
-ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 class ErrorInfo(TypedDict):
@@ -34,6 +34,7 @@ class Limits:
     body_bytes: int = 1 << 20
     cache_bytes: int = 4096 << 20
     max_tokens: int = 2048  # of a chat that names no limit
+    truncate: bool = False  # whether a text that is too long for an encoder is cut, unless its request says
 
     def queue_full(self) -> APIError:
         return APIError(429, f"The queue is full, at its limit of {self.queue}. Try again shortly.", code="queue_full")

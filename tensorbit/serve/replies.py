@@ -1,85 +1,36 @@
-"""Answers in OpenAI's shapes, whole or in chunks."""
+"""Write what the model generates as the reply to a chat or a completion."""
 
-import base64
+import secrets
 import time
 import uuid
 from collections.abc import Sequence
-from typing import NotRequired, TypedDict
-
-import numpy as np
+from itertools import accumulate
+from typing import NamedTuple
 
 from tensorbit.models.token_bytes import TokenBytes
+from tensorbit.models.vocabulary import Vocabulary
+from tensorbit.runtime.detokenizer import Detokenizer
 from tensorbit.runtime.generation import Generation, TokenLogprob, TokenOutput
-from tensorbit.serve.requests import ChatRequest, CompletionRequest, EmbeddingRequest
+from tensorbit.serve.chat import Chat
+from tensorbit.serve.requests import ChatRequest, CompletionRequest
+from tensorbit.serve.shapes import (
+    AssistantMessage,
+    ChatLogprob,
+    ChatLogprobs,
+    Choice,
+    CompletionBody,
+    CompletionLogprobs,
+    FunctionCall,
+    ToolCall,
+    Usage,
+)
 
 MIN_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
-
-
-class ChatLogprob(TypedDict):
-    token: str
-    logprob: float
-    bytes: list[int]
-    top_logprobs: NotRequired[list["ChatLogprob"]]
-
-
-class ChatLogprobs(TypedDict):
-    content: list[ChatLogprob]
-    refusal: None
-
-
-class CompletionLogprobs(TypedDict):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
-    text_offset: list[int]
-
-
-class AssistantMessage(TypedDict):
-    role: NotRequired[str]
-    refusal: NotRequired[None]
-    content: str
-
-
-class Choice(TypedDict):
-    index: int
-    logprobs: ChatLogprobs | CompletionLogprobs | None
-    finish_reason: str | None
-    text: NotRequired[str]  # of a completion
-    message: NotRequired[AssistantMessage]  # of a chat
-    delta: NotRequired[AssistantMessage]  # of a streamed chat
-
-
-class Usage(TypedDict):
-    prompt_tokens: int
-    completion_tokens: NotRequired[int]
-    total_tokens: int
-    prompt_tokens_details: NotRequired[dict[str, int]]
-
-
-class CompletionBody(TypedDict):
-    id: str
-    object: str
-    model: str
-    created: int
-    usage: NotRequired[Usage | None]
-    choices: NotRequired[list[Choice]]
-
-
-class Embedding(TypedDict):
-    object: str
-    index: int
-    embedding: list[float] | str
-
-
-class EmbeddingBody(TypedDict):
-    object: str
-    model: str
-    data: list[Embedding]
-    usage: Usage
+CALL_ID_LENGTH = 9  # Mistral's templates refuse any other
 
 
 class Reply:
-    """The answer to one request for a chat or a completion."""
+    """The answer to one request, whole or in chunks."""
 
     def __init__(
         self,
@@ -91,7 +42,7 @@ class Reply:
         self.request = request
         self.generations = generations
         self._token_bytes = token_bytes
-        self._text_offsets: dict[int, int] = {}  # in the text of each choice that has begun
+        self._begun: set[int] = set()  # the choices that have sent something
         if isinstance(request, ChatRequest):
             prefix = "chatcmpl"
             kind = "chat.completion.chunk" if request.stream else "chat.completion"
@@ -114,74 +65,16 @@ class Reply:
 
     def choice(self, index: int, outputs: list[TokenOutput], finished: bool) -> Choice:
         """Return what these outputs add to one choice."""
-        generation = self.generations[index]
-        is_first = index not in self._text_offsets
-        self._text_offsets.setdefault(index, 0)
-        text = "".join(output.text for output in outputs)
-        logprobs = [output.logprob for output in outputs if output.logprob]
         choice = Choice(index=index, logprobs=None, finish_reason=None)
         if finished:
-            choice["finish_reason"] = "stop" if generation.statistics.stopped in ("end", "stop") else "length"
-
-        if isinstance(self.request, CompletionRequest):
-            prompt = self._prompt_text(self.request, index) if is_first else ""
-            echo = is_first and self.request.echo
-            if generation.top is not None:
-                if not echo:
-                    self._text_offsets[index] += len(prompt)
-                choice["logprobs"] = self._completion_logprobs(index, logprobs, echo)
-            choice["text"] = prompt + text if echo else text
-            return choice
-
-        if generation.top is not None:
-            choice["logprobs"] = self._chat_logprobs(logprobs)
-        message = AssistantMessage(content=text)
-        if is_first:
-            message = AssistantMessage(role="assistant", refusal=None, content=text)
-        if self.request.stream:
-            choice["delta"] = message
-        else:
-            choice["message"] = message
+            stopped = self.generations[index].statistics.stopped
+            choice["finish_reason"] = "stop" if stopped in ("end", "stop") else "length"
+        self._fill(choice, outputs, is_first=index not in self._begun)
+        self._begun.add(index)
         return choice
 
-    def _prompt_text(self, request: CompletionRequest, index: int) -> str:
-        prompt = request.prompts[index // request.n]
-        return prompt if isinstance(prompt, str) else self._token_bytes.text(*prompt)
-
-    def _chat_logprob(self, token: int, logprob: float) -> ChatLogprob:
-        return ChatLogprob(
-            token=self._token_bytes.text(token), logprob=max(logprob, MIN_LOGPROB), bytes=list(self._token_bytes(token))
-        )
-
-    def _chat_logprobs(self, logprobs: list[TokenLogprob]) -> ChatLogprobs:
-        content = []
-        for token, logprob, top in logprobs:
-            item = self._chat_logprob(token, logprob)
-            item["top_logprobs"] = [self._chat_logprob(*other) for other in top]
-            content.append(item)
-        return ChatLogprobs(content=content, refusal=None)
-
-    def _completion_logprobs(self, index: int, logprobs: list[TokenLogprob], echo: bool) -> CompletionLogprobs:
-        columns = CompletionLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
-
-        def add(token: int, logprob: float | None, top: dict[str, float] | None) -> None:
-            text = self._token_bytes.text(token)
-            columns["tokens"].append(text)
-            columns["token_logprobs"].append(logprob)
-            columns["top_logprobs"].append(top)
-            columns["text_offset"].append(self._text_offsets[index])
-            self._text_offsets[index] += len(text)
-
-        if echo:
-            generation = self.generations[index]
-            add(generation.prompt[0], None, None)  # nothing predicts the first token
-            logprobs = generation.scores + logprobs
-        for token, logprob, top in logprobs:
-            by_text: dict[str, float] = {}
-            for other, value in (*top, (token, logprob)):
-                by_text.setdefault(self._token_bytes.text(other), max(value, MIN_LOGPROB))
-            add(token, max(logprob, MIN_LOGPROB), by_text)
-        return columns
+    def _fill(self, choice: Choice, outputs: list[TokenOutput], is_first: bool) -> None:
+        raise NotImplementedError
 
     def _usage(self) -> Usage:
         statistics = [generation.statistics for generation in self.generations]
@@ -196,10 +89,111 @@ class Reply:
         )
 
 
-def embedding_body(request: EmbeddingRequest, vectors: list[np.ndarray], tokens: int, model_name: str) -> EmbeddingBody:
-    data = []
-    for index, vector in enumerate(vectors):
-        value = base64.b64encode(vector.data).decode() if request.encoding_format == "base64" else vector.tolist()
-        data.append(Embedding(object="embedding", index=index, embedding=value))
-    usage = Usage(prompt_tokens=tokens, total_tokens=tokens)
-    return EmbeddingBody(object="list", model=model_name, data=data, usage=usage)
+class ChatReply(Reply):
+    def __init__(self, chat: Chat, generations: Sequence[Generation], model_name: str, token_bytes: TokenBytes) -> None:
+        super().__init__(chat.request, generations, model_name, token_bytes)
+        self._parsers = [chat.parser() for _ in generations]
+
+    def _fill(self, choice: Choice, outputs: list[TokenOutput], is_first: bool) -> None:
+        generation = self.generations[choice["index"]]
+        if generation.top is not None:
+            logprobs = [output.logprob for output in outputs if output.logprob]
+            choice["logprobs"] = self._logprobs([item for item in logprobs if item.token not in generation.ends])
+
+        text = "".join(output.text for output in outputs)
+        parts = self._parsers[choice["index"]].add(text, finished=bool(choice["finish_reason"]))
+        message = AssistantMessage(content=parts.content)
+        if is_first:
+            message = AssistantMessage(role="assistant", refusal=None, content=parts.content)
+        if parts.reasoning:
+            message["reasoning_content"] = parts.reasoning
+        if parts.calls:
+            message["content"] = parts.content or None
+            message["tool_calls"] = [self._tool_call(place, *call) for place, call in enumerate(parts.calls)]
+            if choice["finish_reason"] == "stop":
+                choice["finish_reason"] = "tool_calls"
+        if self.request.stream:
+            choice["delta"] = message
+        else:
+            choice["message"] = message
+
+    def _tool_call(self, place: int, name: str, arguments: str) -> ToolCall:
+        call_id = secrets.token_hex(CALL_ID_LENGTH)[:CALL_ID_LENGTH]
+        call = ToolCall(id=call_id, type="function", function=FunctionCall(name=name, arguments=arguments))
+        if self.request.stream:
+            call["index"] = place
+        return call
+
+    def _logprob(self, token: int, logprob: float) -> ChatLogprob:
+        return ChatLogprob(
+            token=self._token_bytes.text(token), logprob=max(logprob, MIN_LOGPROB), bytes=list(self._token_bytes(token))
+        )
+
+    def _logprobs(self, logprobs: list[TokenLogprob]) -> ChatLogprobs:
+        content = []
+        for token, logprob, top in logprobs:
+            item = self._logprob(token, logprob)
+            item["top_logprobs"] = [self._logprob(*other) for other in top]
+            content.append(item)
+        return ChatLogprobs(content=content, refusal=None)
+
+
+class PromptText(NamedTuple):
+    text: str
+    offsets: list[int]  # where each token starts in it
+
+    @classmethod
+    def of(cls, prompt: str | list[int], vocabulary: Vocabulary) -> "PromptText":
+        if isinstance(prompt, str):
+            starts = [start for start, _ in vocabulary.tokenizer.encode(prompt).offsets] or [0]
+            return cls(prompt, list(accumulate(starts, max)))  # a token that the tokenizer adds has no place
+        detokenizer = Detokenizer(vocabulary, shown=vocabulary.special)
+        pieces = []
+        offsets = []
+        for token in prompt:
+            pieces.append(detokenizer.add(token))
+            offsets.append(detokenizer.offset)
+        return cls("".join(pieces) + detokenizer.finish(), offsets)
+
+
+class CompletionReply(Reply):
+    request: CompletionRequest
+
+    def __init__(
+        self,
+        request: CompletionRequest,
+        generations: Sequence[Generation],
+        model_name: str,
+        token_bytes: TokenBytes,
+        vocabulary: Vocabulary,
+    ) -> None:
+        super().__init__(request, generations, model_name, token_bytes)
+        self._prompts = [PromptText.of(prompt, vocabulary) for prompt in request.prompts]
+
+    def _fill(self, choice: Choice, outputs: list[TokenOutput], is_first: bool) -> None:
+        generation = self.generations[choice["index"]]
+        prompt = self._prompts[choice["index"] // self.request.n]
+        echo = is_first and self.request.echo
+        text = "".join(output.text for output in outputs)
+        choice["text"] = prompt.text + text if echo else text
+        if generation.top is None:
+            return
+        columns = CompletionLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
+        if echo:
+            first = self._token_bytes.text(generation.prompt[0])  # which nothing predicts
+            columns = CompletionLogprobs(tokens=[first], token_logprobs=[None], top_logprobs=[None], text_offset=[0])
+            for score, offset in zip(generation.scores, prompt.offsets[1:], strict=False):
+                self._add(columns, score, offset)
+        for output in outputs:
+            if output.logprob:  # the end token has one too, since lm-evaluation-harness drops the last
+                self._add(columns, output.logprob, len(prompt.text) + output.offset)
+        choice["logprobs"] = columns
+
+    def _add(self, columns: CompletionLogprobs, score: TokenLogprob, offset: int) -> None:
+        by_text: dict[str, float] = {}
+        for token, logprob in (*score.top, (score.token, score.logprob)):
+            by_text.setdefault(self._token_bytes.text(token), max(logprob, MIN_LOGPROB))
+        columns["tokens"].append(self._token_bytes.text(score.token))
+        columns["token_logprobs"].append(max(score.logprob, MIN_LOGPROB))
+        columns["top_logprobs"].append(by_text)
+        columns["text_offset"].append(offset)

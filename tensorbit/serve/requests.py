@@ -1,31 +1,34 @@
 """The bodies of requests. A field that is not listed here is refused by name."""
 
+import re
 from typing import Annotated, Any, Literal, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
+from tensorbit.schemas import Schema, checked_schema
 from tensorbit.serve.limits import APIError
 
 # What clients send to say that they want none of a feature.
 UNUSED: dict[str, list[object]] = {
-    "tools": [[]],
     "functions": [[]],
     "tool_calls": [[]],
     "annotations": [[]],
-    "tool_choice": ["none"],
     "function_call": ["none"],
-    "response_format": [{"type": "text"}],
     "modalities": [["text"]],
-    "store": [False],
     "best_of": [1],
     "suffix": [""],
 }
+MAX_STOPS = 64
+MAX_TOOLS = 128
+MAX_INPUTS = 2048  # texts to embed or to rank
+UNION_MEMBER = re.compile(r"\[|^(constrained-)?str$")  # a step in the path of a fault that is no name or index
 Count = Annotated[int, Field(ge=0, le=1 << 31)]
 Top = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Tokens = Annotated[list[Count], Field(min_length=1)]
+ToolName = Annotated[str, Field(pattern="^[A-Za-z0-9_.-]{1,128}$")]
 
 
 class Strict(BaseModel):
@@ -43,13 +46,39 @@ class Strict(BaseModel):
 
 class BaseRequest(Strict):
     model: str | None = None
-    user: str = ""  # OpenAI's labels for a caller, which change no answer
+    user: str = ""  # OpenAI's labels for a caller or a request, which change no answer
     safety_identifier: str = ""
     prompt_cache_key: str = ""
+    prompt_cache_retention: str = ""
+    service_tier: str = ""
+    metadata: dict[str, object] = {}
+    store: bool = False  # nothing is stored
 
 
 class StreamOptions(Strict):
     include_usage: bool = False
+    include_obfuscation: bool = False  # there never is any
+
+
+class NamedSchema(Strict):
+    name: str = ""
+    description: str = ""
+    strict: bool = True  # it always is
+    json_schema: object = Field({}, alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    def checked_schema(self) -> Schema | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return {"type": "object"}
+        if self.json_schema is None:
+            raise APIError(400, "A `response_format` of this type needs a `json_schema`.", "response_format")
+        return checked_schema(self.json_schema.json_schema)
 
 
 class SamplingRequest(BaseRequest):
@@ -62,7 +91,8 @@ class SamplingRequest(BaseRequest):
     frequency_penalty: Penalty = 0.0
     logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=4)] = []
+    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] = []
+    response_format: ResponseFormat = ResponseFormat()
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     top_k: Count = 0  # these three are not OpenAI's
@@ -70,14 +100,57 @@ class SamplingRequest(BaseRequest):
     ignore_eos: bool = False
 
 
+class Function(Strict):
+    name: ToolName
+    description: str = ""
+    parameters: Schema = {}
+    strict: bool = False
+
+
+class Tool(Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(Strict):
+    name: ToolName
+
+
+class NamedTool(Strict):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class EarlierFunctionCall(Strict):
+    model_config = ConfigDict(extra="ignore")  # clients send back what they added to our reply
+    name: str
+    arguments: str | dict[str, object] = "{}"
+
+
+class EarlierToolCall(Strict):
+    model_config = ConfigDict(extra="ignore")
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: EarlierFunctionCall
+
+
 class Message(Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[dict[str, Any]]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[dict[str, Any]] | None = None
     name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[EarlierToolCall] | None = None
+    tool_call_id: str | None = None
+    parsed: object = None  # which OpenAI's client adds to our reply
 
 
 class ChatRequest(SamplingRequest):
     messages: Annotated[list[Message], Field(min_length=1)]
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, object] = {}
+    reasoning_effort: str = ""  # for a template that takes it
     max_tokens: Annotated[Count, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
     logprobs: bool = False
@@ -95,9 +168,25 @@ class CompletionRequest(SamplingRequest):
         return as_batch(self.prompt)
 
 
-class EmbeddingRequest(BaseRequest):
-    input: str | Tokens | Annotated[list[str] | list[Tokens], Field(min_length=1, max_length=2048)]
+class EncoderRequest(BaseRequest):
+    truncate: bool | None = None  # None leaves it to the server's flag
+
+
+class EmbeddingRequest(EncoderRequest):
+    input: str | Tokens | Annotated[list[str] | list[Tokens], Field(min_length=1, max_length=MAX_INPUTS)]
     encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[Count, Field(ge=1)] | None = None
+
+
+class Document(Strict):
+    text: str
+
+
+class RerankRequest(EncoderRequest):
+    query: str
+    documents: Annotated[list[str | Document], Field(min_length=1, max_length=MAX_INPUTS)]
+    top_n: Annotated[Count, Field(ge=1)] | None = None
+    return_documents: bool = True
 
 
 def as_batch(inputs: str | list[int] | list[str] | list[list[int]]) -> list[str] | list[list[int]]:
@@ -119,12 +208,15 @@ def parse(kind: type[RequestT], body: bytes) -> RequestT:
 
 
 def _explain(failure: ValidationError) -> APIError:
-    """Name one fault of a body: an unknown field if it has any, or else the first."""
+    """Name one fault of a body: an unknown field if it has any, or else the first.
+
+    A field that takes several types has a fault for each. That of the type which it has says the most.
+    """
     errors = failure.errors()
     unknown = [error for error in errors if error["type"] == "extra_forbidden"]
-    error = unknown[0] if unknown else errors[0]
-    # The steps of a path that are no names or indexes stand for the members of a union.
-    steps = [str(step) for step in error["loc"] if "[" not in str(step) and step not in ("str", "constrained-str")]
+    first_field = [error for error in errors if error["loc"][:1] == errors[0]["loc"][:1]]
+    error = unknown[0] if unknown else min(first_field, key=lambda error: error["type"].endswith("_type"))
+    steps = [str(step) for step in error["loc"] if not UNION_MEMBER.search(str(step))]
     name = ".".join(steps)[:200] or None
     if unknown:
         return APIError(400, f"`{name}` is not supported. Leave it out.", name, "unsupported_parameter")

@@ -1,0 +1,117 @@
+"""How models write a call of a tool: reading any of the formats, and a grammar for the model's own."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from tensorbit.runtime.constraint import GAP
+
+OPENINGS = "<tool_call>", "[TOOL_CALLS]", "<|python_tag|>"
+CLOSING = "</tool_call>"
+MARKERS = *OPENINGS, CLOSING, "[CALL_ID]", "[ARGS]"
+OPENING = re.compile("|".join(map(re.escape, OPENINGS)))
+LEAD = re.compile(rf"[\s;]*(?:{OPENING.pattern})?\s*")
+NAME_BEFORE_ARGUMENTS = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # as JSON
+
+
+class CallFormat(NamedTuple):
+    """The text around the calls of one answer."""
+
+    sign: str  # in the chat templates that use it
+    before_arguments: str  # where NAME stands for the tool's name
+    after_arguments: str
+    marker: str = ""  # once, before all the calls
+    brackets: tuple[str, str] = ("", "")  # around them all
+    separator: str = ""
+
+    def rules(self, argument_rules: dict[str, str], several: bool, literal: Callable[[str], str]) -> list[str]:
+        """Return the grammar of `calls`, given each tool's name and the rule for its arguments."""
+        starts = [
+            f"{literal(self.before_arguments.replace('NAME', name))} {rule}" for name, rule in argument_rules.items()
+        ]
+        marker = f"{literal(self.marker)} {GAP}" if self.marker else ""
+        opening, closing = map(literal, self.brackets)
+        more = f"({literal(self.separator)} call)*" if several else ""
+        return [
+            f"calls: {marker} {opening} call {more} {closing}",
+            f"call: ({' | '.join(starts)}) {literal(self.after_arguments)}",
+        ]
+
+
+HERMES = CallFormat(  # and Qwen
+    sign="<tool_call>",
+    before_arguments='<tool_call>\n{"name": "NAME", "arguments": ',
+    after_arguments="}\n</tool_call>",
+    separator="\n",
+)
+MISTRAL_NAMED = CallFormat(sign="[ARGS]", before_arguments="[TOOL_CALLS]NAME[ARGS]", after_arguments="")
+MISTRAL_LIST = CallFormat(
+    sign="[TOOL_CALLS]",
+    before_arguments='{"name": "NAME", "arguments": ',
+    after_arguments="}",
+    marker="[TOOL_CALLS]",
+    separator=", ",
+    brackets=("[", "]"),
+)
+LLAMA3 = CallFormat(
+    sign='"parameters"', before_arguments='{"name": "NAME", "parameters": ', after_arguments="}", separator="; "
+)
+
+
+def call_format(template: str) -> CallFormat:
+    """Return the format that a chat template writes. Hermes' serves for one that writes none that we know."""
+    return next((row for row in (HERMES, MISTRAL_NAMED, MISTRAL_LIST, LLAMA3) if row.sign in template), HERMES)
+
+
+def split_calls(text: str, tools: Collection[str]) -> tuple[list[Call], str]:
+    """Return the calls in a text, and the rest of it. JSON with no marker is a call only if it names one of `tools`."""
+    calls: list[Call] = []
+    rest = ""
+    position = 0
+    while position < len(text):
+        lead = LEAD.match(text, position)
+        assert lead
+        found, end = _calls_at(text, lead.end())
+        is_marked = bool(OPENING.search(lead[0]))
+        if found and (is_marked or all(call.name in tools for call in found)):
+            calls += found
+            position = len(text) - len(text[end:].lstrip().removeprefix(CLOSING))
+        else:
+            following = OPENING.search(text, max(lead.end(), position + 1))
+            end = following.start() if following else len(text)
+            rest += text[position:end]
+            position = end
+    return calls, rest
+
+
+def _finite(number: str) -> float:
+    """1e999 is valid JSON, and Python would write it back as Infinity, which is not."""
+    return max(-sys.float_info.max, min(float(number), sys.float_info.max))
+
+
+def _calls_at(text: str, start: int) -> tuple[list[Call], int]:
+    """Read one call, or a list of them, and return where it ends. There is none unless all of it is well formed."""
+    named = NAME_BEFORE_ARGUMENTS.match(text, start)
+    try:
+        value, end = json.JSONDecoder(parse_float=_finite).raw_decode(text, named.end() if named else start)
+    except (ValueError, RecursionError):
+        return [], start
+    if named:
+        value = {"name": named[1], "arguments": value}
+    calls = []
+    for item in value if isinstance(value, list) else [value]:
+        match item:
+            case {"name": str(name), "arguments": dict(arguments)} | {"name": str(name), "parameters": dict(arguments)}:
+                calls.append(Call(name, json.dumps(arguments, ensure_ascii=False)))
+            case {"name": str(name), "arguments": str(arguments)}:
+                calls.append(Call(name, arguments))
+            case _:
+                return [], start
+    return calls, end
