@@ -5,12 +5,15 @@ import json
 import numpy as np
 import onnx
 import onnxruntime
+import openai
 import pytest
+import tiktoken
 import tiny
 import torch
 import transformers
-from sentence_transformers import SentenceTransformer
-from test_server import serving
+from langchain_openai import OpenAIEmbeddings
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from served import KEY, serving_here
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import tensorbit
@@ -151,8 +154,45 @@ def test_every_pooling(pooling, tmp_path):
     long = [*TEXTS, "a " * 99]
     reference = SentenceTransformer(str(source))
     np.testing.assert_allclose(model.embed(long, truncate=True), reference.encode(long), atol=SAME_EMBEDDING)
-    with pytest.raises(tensorbit.TensorbitError, match="101 tokens, and the model takes 64"):
+    with pytest.raises(tensorbit.TensorbitError, match="101 tokens or more, and the model takes 64"):
         model.embed(long)
+
+
+def test_served_embeddings_are_shortened_truncated_and_never_of_foreign_tokens(tmp_path, monkeypatch):
+    source = make_encoder(tmp_path, "bert")
+    long = [*TEXTS, "a b " * 9000]
+    wanted = SentenceTransformer(str(source), truncate_dim=8).encode(long, normalize_embeddings=True)
+    with serving_here(source, truncate=True) as client:
+        reply = client.embeddings.create(model="m", input=long, dimensions=8)
+        np.testing.assert_allclose([x.embedding for x in reply.data], wanted, atol=SAME_EMBEDDING)
+        for options, cause in (
+            ({"input": ["a"] * 2049}, "at most 2048"),
+            ({"extra_body": {"truncate": False}}, "takes 64"),
+        ):
+            with pytest.raises(openai.BadRequestError, match=cause):
+                client.embeddings.create(**{"model": "m", "input": long} | options)
+
+        # LangChain sends OpenAI's own tokens. This stands in for that vocabulary, which would be downloaded.
+        ranks = {bytes([byte]): (byte + 192) % 256 for byte in range(256)}
+        foreign = tiktoken.Encoding("foreign", pat_str=r"\S", mergeable_ranks=ranks, special_tokens={})
+        monkeypatch.setattr(tiktoken, "get_encoding", lambda _: foreign)
+        settings = {"model": "m", "base_url": str(client.base_url), "api_key": KEY, "dimensions": 8}
+        with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+            OpenAIEmbeddings(**settings).embed_documents(TEXTS)
+        found = OpenAIEmbeddings(**settings, check_embedding_ctx_length=False).embed_documents(TEXTS)
+        np.testing.assert_allclose(found, wanted[:3], atol=SAME_EMBEDDING)
+
+
+def test_served_reranking(tmp_path):
+    source = make_encoder(tmp_path, "roberta")
+    wanted = CrossEncoder(str(source)).rank("a b", TEXTS, top_k=2)
+    with serving_here(source) as client:
+        body = {"query": "a b", "documents": [*TEXTS[:2], {"text": TEXTS[2]}], "top_n": 2}
+        results = client.raw.post("/v1/rerank", json=body).json()["results"]
+        assert client.raw.post("/v1/embeddings", json={"input": "a"}).status_code == 400
+    for found, item in zip(results, wanted, strict=True):
+        assert (found["index"], found["document"]["text"]) == (item["corpus_id"], TEXTS[item["corpus_id"]])
+        assert found["relevance_score"] == pytest.approx(item["score"], abs=SAME_OUTPUT)
 
 
 @pytest.mark.slow
@@ -172,7 +212,7 @@ def test_bits_distillation_onnx_and_the_server(data, cli, tmp_path):
     assert [(x.T.reshape(-1, 4) != 0).sum(1).max() for x in wide] == [2, 2]
     assert b"site-packages" not in file.read_bytes()
 
-    with serving(done.model, tmp_path) as client:
+    with serving_here(done.model) as client:
         reply = client.embeddings.create(model="m", input=TEXTS)
         # The integer kernels round their inputs to 8 bits, and the export does not.
         np.testing.assert_allclose([x.embedding for x in reply.data], reference.encode(TEXTS), atol=0.02)
@@ -184,7 +224,7 @@ def test_bits_distillation_onnx_and_the_server(data, cli, tmp_path):
         assert reply.usage.total_tokens == 19
         for route, body in (
             ("embeddings", {"input": "a " * 99}),
-            ("embeddings", {"input": "a", "dimensions": 3}),
+            ("embeddings", {"input": "a", "dimensions": 33}),
             ("completions", {"prompt": "a"}),
         ):
             assert client.raw.post(f"/v1/{route}", json=body).status_code == 400

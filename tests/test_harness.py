@@ -7,6 +7,7 @@ import pytest
 import tiny
 import transformers
 import yaml
+from served import KEY, serving_here
 
 PROMPTS = ["the cat sat", "on a mat, ", "café", "a " * 200, "ran. the", "sat on"]  # one is longer than the context
 
@@ -40,7 +41,7 @@ def tasks(finished, cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_it_agrees_with_the_harness_s_own_back_end(finished, tasks, cli):
+def test_it_agrees_with_the_harness_s_own_back_end(finished, tasks, cli, monkeypatch):
     import lm_eval
 
     from tensorbit.evaluate import harness
@@ -63,6 +64,18 @@ def test_it_agrees_with_the_harness_s_own_back_end(finished, tasks, cli):
                     assert x == y
                 else:
                     assert np.allclose(x, y, rtol=1e-4)  # both are fp32, summed in another order
+
+    with serving_here(finished.model) as client:
+        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+        remote = {"model": "m", "base_url": f"{client.base_url}completions", "tokenizer": str(tasks / "hf")}
+        served = lm_eval.simple_evaluate(
+            "local-completions", remote | {"max_length": 256}, names[:2], task_manager=manager
+        )
+    for name in names[:2]:
+        for a, b in zip(served["samples"][name], theirs["samples"][name], strict=True):
+            if a["doc"]["text"] in PROMPTS[:3]:  # that back end keeps a token less of a prompt that is too long
+                x, y = a["filtered_resps"], b["filtered_resps"]
+                assert x == y if name == "write" else np.allclose(x, y, rtol=1e-4)
 
     printed = json.loads(cli("eval", finished.model, "--tasks", "choose,write", "--include-path", tasks, "--json").out)
     for name, metric in (("choose", "acc,none"), ("write", "exact_match,none")):

@@ -2,35 +2,27 @@
 
 import json
 import random
-import re
+import shutil
 import signal
 import socket
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from pathlib import Path
 
-import httpx2
 import numpy as np
 import openai
 import pytest
 import tiny
+from prometheus_client.parser import text_string_to_metric_families
+from served import KEY, serving, serving_here
 
 import tensorbit
+from tensorbit.runtime.detokenizer import Detokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
-KEY, SECRET = "a-test-key", "a private prompt"
+SECRET = "a private prompt"
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": SECRET}]
 LONG = {"prompt": "a", "max_tokens": 60000, "stream": True, "extra_body": {"ignore_eos": True}}
-
-
-@contextmanager
-def serving(model, folder, *flags, **environment):
-    command = tiny.BIN / "tensorbit", "serve", "--model", model, "--port=0", "--name=m", "--threads=1", *flags
-    with tiny.started(command, folder, TENSORBIT_API_KEY=KEY, **environment) as process:
-        url = tiny.wait_for(process, lambda: re.search(r"http://127\.0\.0\.1:\d+", process.log.read_text()))[0]
-        client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0)
-        client.process, client.raw = process, httpx2.Client(base_url=url, headers={"Authorization": f"Bearer {KEY}"})
-        yield client
-        assert process.log.read_text().count("\n") == 1  # no prompt, key or traceback
 
 
 @pytest.fixture(scope="module")
@@ -105,9 +97,12 @@ def test_an_answer_does_not_depend_on_the_others(client, model):
 @pytest.mark.parametrize(
     "change, status, word",
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, 400, "tool"),
+        ({"tools": [{"type": "web_search"}]}, 400, "web_search"),
+        ({"tool_choice": "required"}, 400, "no `tools`"),
+        ({"response_format": {"type": "json_schema"}}, 400, "needs a `json_schema`"),
+        ({"extra_body": {"chat_template_kwargs": {"messages": []}}}, 400, "may not set messages"),
+        ({"extra_body": {"audio": {}}}, 400, "audio"),
+        ({"stop": ["a"] * 65}, 400, "at most 64"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
         ({"messages": [{"role": "user", "content": "a" * 300}]}, 400, "context_length_exceeded"),
         ({"messages": [{"role": "user", "content": "a" * 10000}]}, 413, "9999"),
@@ -122,6 +117,56 @@ def test_refusals(client, change, status, word):
         client.chat.completions.create(**{"model": "m", "messages": CHAT, **change})
     assert word in str(caught.value.body)
     assert caught.value.status_code == status and caught.value.body.keys() == {"message", "type", "param", "code"}
+
+
+def test_labels_that_change_no_answer_are_accepted(client, model):
+    labels = {"metadata": {"a": "b"}, "service_tier": "auto", "store": True, "parallel_tool_calls": True}
+    options = {"tool_choice": "auto", "stream_options": {"include_obfuscation": False}, "stop": list("\1\2\3\4\5\6")}
+    reply = client.chat.completions.create(model="m", messages=CHAT, max_tokens=2, temperature=0, **labels, **options)
+    assert reply.choices[0].message.content == model.generate(CHAT, 2, temperature=0, stop=options["stop"])
+
+
+def test_metrics(client):
+    def scrape():
+        families = text_string_to_metric_families(client.raw.get("/metrics").text)
+        return Counter({(x.name, *x.labels.values()): x.value for family in families for x in family.samples})
+
+    before = scrape()
+    client.completions.create(model="m", prompt="abc", max_tokens=5, n=2, extra_body={"ignore_eos": True})
+    client.raw.get("/made/up")
+    after = scrape()
+    grown = after - before
+    assert grown["tensorbit_requests_total", "/v1/completions", "200"] == 1
+    assert grown["tensorbit_requests_total", "unknown", "404"] == 1
+    assert (grown["tensorbit_prompt_tokens_total",], grown["tensorbit_generated_tokens_total",]) == (6, 10)
+    assert grown["tensorbit_time_to_first_token_seconds_count",] == 2 and ("tensorbit_queue_waiting",) in after
+    assert client.raw.get("/metrics", headers={"Authorization": ""}).status_code == 401
+
+
+def test_a_fault_of_one_request_reaches_no_other(llama, monkeypatch):
+    def add(detokenizer, token, real=Detokenizer.add):
+        if detokenizer._stops:
+            raise ValueError(SECRET)
+        return real(detokenizer, token)
+
+    monkeypatch.setattr(Detokenizer, "add", add)
+    with serving_here(llama) as client:
+        innocent = client.completions.create(model="m", **LONG | {"max_tokens": 250})
+        next(innocent)
+        failed = client.raw.post("/v1/completions", json={"prompt": "a", "stop": "x", "ignore_eos": True})
+        assert failed.status_code == 500 and SECRET not in failed.text
+        assert list(innocent)[-1].choices[0].finish_reason == "length"
+
+
+def test_a_huge_prompt_is_never_tokenized_whole(llama, monkeypatch):
+    with serving_here(llama) as client:
+        lengths = []
+        encode = client.runner.vocabulary.encode
+        spy = lambda text, special=True: lengths.append(len(text)) or encode(text, special)  # noqa: E731
+        monkeypatch.setattr(client.runner.vocabulary, "encode", spy)
+        with pytest.raises(openai.BadRequestError, match="more tokens than the 256"):
+            client.completions.create(model="m", prompt="word " * 180_000)
+        assert sum(lengths) < 20_000
 
 
 def test_fuzzed_requests_get_an_answer_or_a_refusal(client, request):
@@ -148,11 +193,18 @@ def test_fuzzed_requests_get_an_answer_or_a_refusal(client, request):
         {},
         {"5": 9},
     ]
+    keys += " response_format tool_choice chat_template_kwargs"
+    schemas = [{"type": value} for value in ("string", "x", 1, [])] + [{"$ref": "#"}, {"$ref": "#/a/0"}, {"$id": "["}]
+    schemas += [{"pattern": "("}, {"minLength": 1 << 70}, {"const": 1e300}, {"$schema": []}, {"enum": []}, True, None]
     values += [[[1], [2]], CHAT, [{"role": "user"}], [{"role": "user", "content": [{}]}], float("nan")]
     for _ in range(request.config.getoption("--fuzz")):
         route, body = draw.choice([("chat/completions", {"messages": CHAT}), ("completions", {"prompt": "a"})])
         changes = {key: draw.choice(values) for key in draw.sample(keys.split(), draw.randint(1, 2))}
-        data = json.dumps({"max_tokens": 3, **body, **changes})
+        if draw.random() < 0.3:
+            changes = {"response_format": {"type": "json_schema", "json_schema": {"schema": draw.choice(schemas)}}}
+        data = json.dumps({"max_tokens": 3, **body, **changes}).encode()
+        if draw.random() < 0.1:
+            data = data.replace(b"a", draw.choice([b"\xff", b"\xc3", b"\xed\xa0\x80", b"\0"]), 1)
         reply = client.raw.post(f"/v1/{route}", content=data[: draw.randrange(len(data) * 10)])
         assert reply.status_code in (200, 400) and ('"error"' in reply.text) == (reply.status_code == 400), data
     assert client.raw.get("/v1/nothing").json()["error"]["message"]
@@ -183,3 +235,28 @@ def test_limits_hanging_up_and_sigterm(tmp_path):
         next(stream)
         client.process.send_signal(signal.SIGTERM)
         assert list(stream)[-1].choices[0].finish_reason == "length" and client.process.wait(30) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("signals, seconds", [(1, 1), (2, 999)])
+def test_a_changed_file_and_a_client_that_never_finishes(finished, tmp_path, signals, seconds):
+    file = tmp_path / "model.tbm"
+    shutil.copy(finished.model, file)
+    with serving(file, tmp_path, f"--shutdown-seconds={seconds}", log_lines=2) as client, file.open("r+b") as served:
+        Path(shutil.copy(finished.model, tmp_path / "new")).replace(file)
+        assert client.raw.get("/health").status_code == 200
+        stream = client.completions.create(model="m", **LONG | {"max_tokens": 250})
+        served.truncate(0)
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        for reply in (client.raw.get("/health"), client.raw.post("/v1/completions", json={"prompt": "a"})):
+            assert reply.status_code == 503 and "rename" in reply.text
+
+        port = client.base_url.port
+        with socket.create_connection(("127.0.0.1", port)) as plain:
+            head = f"POST /v1/completions HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer {KEY}"
+            plain.sendall(f"{head}\r\nExpect: 100-continue\r\nContent-Length: 99\r\n\r\n{{".encode())
+            assert b"100 Continue" in plain.recv(99)
+            for _ in range(signals):
+                client.process.send_signal(signal.SIGTERM)
+                time.sleep(0.3)  # two signals that wait at once count as one
+            assert client.process.wait(60) == 0

@@ -1,0 +1,174 @@
+"""Tools and thoughts, through real clients, from models whose answers are scripted."""
+
+import json
+import random
+
+import pytest
+from langchain_openai import ChatOpenAI
+from served import KEY, scripted_model, serving_here
+
+import tensorbit
+from tensorbit.models.thinking import THINK
+from tensorbit.serve import chat
+from tensorbit.serve.answer_parser import AnswerParser, Place
+
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+PARAMETERS = {"properties": {"a": DIGIT, "b": DIGIT}, "required": ["a", "b"], "additionalProperties": False}
+TOOLS = [
+    {"type": "function", "function": {"name": "add", "description": "Sum.", "parameters": PARAMETERS}},
+    {"type": "function", "function": {"name": "now"}},
+]
+ARGUMENTS = '{"a": 2, "b": 3}'
+HERMES_BODY = f'\n{{"name": "add", "arguments": {ARGUMENTS}}}\n'
+# For each format: what its template writes of a call, the tokenizer, its special tokens, and a call as tokens.
+FORMATS = {
+    "hermes": ("<tool_call>", "qwen", [], ["<tool_call>", HERMES_BODY, "</tool_call>"]),
+    "llama3": ('"parameters"', "llama3", [], [f'{{"name": "add", "parameters": {ARGUMENTS}}}']),
+    "mistral": ("[TOOL_CALLS]", "mistral", ["[TOOL_CALLS]"], ["[TOOL_CALLS]", f"[{HERMES_BODY}]"]),
+    "mistral-3.2": ("[ARGS]", "tekken", ["[TOOL_CALLS]", "[ARGS]"], ["[TOOL_CALLS]", "add", "[ARGS]", ARGUMENTS]),
+}
+# The model answers only once the template has been given the call as it wants it, and the right result.
+TEMPLATE = """{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% if m.tool_calls %}SIGN{% endif %}{% endfor %}
+{%- set call = messages[-2].tool_calls[0] if messages[-1].role == 'tool' else none -%}
+{%- if call and call.function.arguments.b == 3 and call.id == messages[-1].tool_call_id and call.id | length == 9 -%}
+{{ '<result>' if messages[-1].content == '5' }}{% else %}{{ '<ask>' if messages[-1].content == 'Add.' else '<noise>' }}
+{%- endif %}"""
+CUES = ["<ask>", "<result>", "<noise>"]
+ASK = {"model": "m", "messages": [{"role": "user", "content": "Add."}], "temperature": 0}
+
+
+@pytest.fixture(scope="module", params=FORMATS)
+def client(request, tmp_path_factory):
+    sign, family, special, call = FORMATS[request.param]
+    chains = [["<ask>", *call, "</s>"], ["<result>", "It is 5.", "</s>"]]
+    template = TEMPLATE.replace("SIGN", sign)
+    with serving_here(
+        scripted_model(tmp_path_factory.mktemp("tools"), family, template, chains, CUES + special)
+    ) as found:
+        yield found
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_tool_loop(client, stream):
+    def answer(messages):
+        asked = ASK | {"messages": messages, "tools": TOOLS}
+        if not stream:
+            return client.chat.completions.create(**asked).choices[0]
+        with client.chat.completions.stream(**asked | {"tools": [strict(tool) for tool in TOOLS]}) as events:
+            return events.get_final_completion().choices[0]
+
+    first = answer(ASK["messages"])
+    (call,) = first.message.tool_calls
+    assert (first.finish_reason, call.function.name) == ("tool_calls", "add") and not first.message.content
+    result = {
+        "role": "tool",
+        "tool_call_id": call.id,
+        "content": str(sum(json.loads(call.function.arguments).values())),
+    }
+    second = answer([*ASK["messages"], first.message, result])
+    assert (second.finish_reason, second.message.content) == ("stop", "It is 5.") and not second.message.tool_calls
+
+
+def strict(tool):
+    return tool | {"function": tool["function"] | {"strict": True}}
+
+
+def test_a_required_or_named_call_keeps_its_schema(client):
+    """After this prompt the model has no script, and writes noise."""
+    asked = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS, "n": 6, "seed": 0}
+    named = {"type": "function", "function": {"name": "add"}}
+    seen = set()
+    for options in ({"tool_choice": "required", "parallel_tool_calls": False}, {"tool_choice": named}):
+        for choice in client.chat.completions.create(**asked, **options).choices:
+            (call,) = choice.message.tool_calls
+            arguments = json.loads(call.function.arguments)
+            assert choice.finish_reason == "tool_calls" and not choice.message.content
+            assert list(arguments) == {"add": ["a", "b"], "now": []}[call.function.name]
+            assert set(arguments.values()) <= set(range(10))
+            seen.add(call.function.name)
+    assert "add" in seen
+    choices = client.chat.completions.create(**asked, tool_choice="required").choices
+    assert all(choice.message.tool_calls and not choice.message.content for choice in choices)
+    assert not client.chat.completions.create(**ASK, tools=TOOLS, tool_choice="none").choices[0].message.tool_calls
+
+
+def test_langchain(client):
+    def add(a: int, b: int) -> int:
+        """Sum."""
+        return a + b
+
+    model = ChatOpenAI(model="m", base_url=str(client.base_url), api_key=KEY)
+    assert "".join(chunk.content for chunk in model.stream("Add.")) == model.invoke("Add.").content != ""
+    message = model.bind_tools([add]).invoke("Add.")
+    (call,) = message.tool_calls
+    result = {"role": "tool", "tool_call_id": call["id"], "content": str(add(**call["args"]))}
+    assert model.bind_tools([add]).invoke(["Add.", message, result]).content == "It is 5."
+    assert model.with_structured_output(PARAMETERS | {"title": "sum", "type": "object"}).invoke("Hi").keys() == {
+        "a",
+        "b",
+    }
+
+
+def test_a_template_with_no_place_for_tools_answers_with_one_warning(llama, capsys):
+    chat._warn_of_unseen_tools.cache_clear()
+    with serving_here(llama) as client:
+        plain, *with_tools = (
+            client.chat.completions.create(**ASK, max_tokens=9, **options).choices[0].message.content
+            for options in ({}, {"tools": TOOLS}, {"tools": TOOLS, "tool_choice": "auto"})
+        )
+    assert with_tools == [plain, plain] and capsys.readouterr().err.count("no place for tools") == 1
+
+
+@pytest.mark.parametrize(
+    "family, tags, special, opened",
+    [
+        ("mistral", ["[THINK]", "[/THINK]"], True, False),
+        ("qwen", ["<think>", "</think>"], False, False),
+        ("llama3", ["<think>", "</think>"], False, True),  # by the template, as DeepSeek-R1's does
+    ],
+)
+def test_thoughts_are_kept_apart(family, tags, special, opened, tmp_path):
+    opening, closing = tags
+    template = "{{ messages[-1].content }}{{ '<direct>' if enable_thinking is false else 'CUE' }}"
+    chains = [["<reply>", opening, "Hmm.", closing, "\n\nYes.", "</s>"], ["<direct>", "Done.", "</s>"]]
+    template = template.replace("CUE", opening if opened else "<reply>")
+    source = scripted_model(tmp_path, family, template, chains, ["<reply>", "<direct>", *(tags if special else [])])
+    assert tensorbit.load(source).generate(ASK["messages"], temperature=0).endswith(f"Hmm.{closing}\n\nYes.")
+    with serving_here(source) as client:
+        message = client.chat.completions.create(**ASK).choices[0].message
+        assert (message.reasoning_content, message.content) == ("Hmm.", "Yes.")
+        deltas = [chunk.choices[0].delta for chunk in client.chat.completions.create(**ASK, stream=True)]
+        assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == "Hmm."
+        assert "".join(delta.content for delta in deltas) == "Yes."
+
+        switch = {"chat_template_kwargs": {"enable_thinking": False}}
+        assert client.chat.completions.create(**ASK, extra_body=switch).choices[0].message.content == "Done."
+        json_schema = {"type": "json_schema", "json_schema": {"name": "digit", "schema": DIGIT}}
+        message = client.chat.completions.create(**ASK, response_format=json_schema).choices[0].message
+        assert message.reasoning_content == "Hmm." and json.loads(message.content) in range(10)
+
+
+@pytest.mark.parametrize(
+    "text, reasoning, content, names",
+    [
+        (f"<think>a<b</think>\nSure.\n<tool_call>{HERMES_BODY}</tool_call>", "a<b", "Sure.", ["add"]),
+        (f"<tool_call>{HERMES_BODY}</tool_call>\n<tool_call>{HERMES_BODY}</tool_call>", "", "", ["add", "add"]),
+        ('<tool_call>{"name": "add", "arguments": {"a": "</tool_call><tool_call>"}}</tool_call>', "", "", ["add"]),
+        (f'<|python_tag|>{{"name": "add", "parameters": {{}}}}; {HERMES_BODY}', "", "", ["add", "add"]),
+        ("[TOOL_CALLS]add[CALL_ID]abc123def[ARGS]{}[TOOL_CALLS]now[ARGS]{}", "", "", ["add", "now"]),
+        ('{"name": "Ann", "parameters": {}}', "", None, []),
+        ('See <tool_call>{"name": "add", "argu', "", None, []),
+        (" <thin air> and <tool ", "", None, []),
+        ("<think>cut sho</thi", "cut sho</thi", "", []),
+    ],
+)
+def test_an_answer_is_split_alike_however_it_arrives(text, reasoning, content, names):
+    """A content of None is the whole text, since nothing that is no call may be lost."""
+    for seed in range(20):
+        cuts = sorted(random.Random(seed).sample(range(len(text)), seed % 12))
+        pieces = [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
+        parser = AnswerParser(THINK, Place.START, ["add", "now"], several_calls=True, is_json=False)
+        parts = [*(parser.add(piece, finished=False) for piece in pieces), parser.add("", finished=True)]
+        assert "".join(part.reasoning for part in parts) == reasoning
+        assert "".join(part.content for part in parts) == (text if content is None else content)
+        assert [call.name for part in parts for call in part.calls] == names
