@@ -1,5 +1,7 @@
 """Run model.tbm as a user would, and hold its logits against transformers' on the same weights."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +47,8 @@ SHOWN_CHARACTERS = 200  # of an encoder's text
 SHOWN_VALUES = 6  # of an embedding
 ADVICE = "Do not run this file with tb-run; `tensorbit export` still gives its weights."
 
+ErrorOf = Callable[[np.ndarray, np.ndarray], float]  # of the runtime's logits, and the expected ones
+
 
 @torch.no_grad()
 def smoke(job: JobContext[SmokeSettings]) -> None:
@@ -64,12 +68,16 @@ def smoke(job: JobContext[SmokeSettings]) -> None:
     for device_name in _devices(settings.device, container):
         model = Runner(open_runnable(container), device_name, job.threads)
         _check_products(model.store, choose_device(device_name).torch(), job.threads)
+        tolerance = _tolerance(model.store, device_name)
+        # Rounded inputs may tip a router, which gives that one token other experts, and quite other logits.
+        may_tip = tolerance > TOLERANCE and any(layer.routed for layer in network.block_layers())
+        error_of = partial(_logit_error, over_rows=np.median if may_tip else np.max)
         if job.has("windows"):  # the samples of a model that writes no text
             first_and_last = load_windows(job)[[0, -1]]
-            result = _predict(first_and_last, model, network.modality, reference)
+            result = _predict(first_and_last, model, network.modality, reference, error_of)
         else:
-            result = _generate(settings.prompt, settings.max_tokens, model, reference)
-        if result.logit_error > _tolerance(model.store, device_name):
+            result = _generate(settings.prompt, settings.max_tokens, model, reference, error_of)
+        if result.logit_error > tolerance:
             raise TensorbitError(
                 f"The smoke test failed: the runtime's logits differ from transformers' by {result.logit_error:.1e} "
                 f"of their range. {ADVICE}"
@@ -118,7 +126,9 @@ def _check_products(store: Store, device: torch.device, threads: int) -> None:
                 raise TensorbitError(f"The smoke test failed: the runtime multiplies {name} wrongly. {ADVICE}")
 
 
-def _generate(prompt: str, max_tokens: int, model: Runner, reference: PreTrainedModel) -> SmokeResult:
+def _generate(
+    prompt: str, max_tokens: int, model: Runner, reference: PreTrainedModel, error_of: ErrorOf
+) -> SmokeResult:
     chat = bool(model.vocabulary.turn)
     prompt_tokens = model.encode(prompt, chat)
     text = model.detokenizer(prompt_tokens, chat)
@@ -131,7 +141,7 @@ def _generate(prompt: str, max_tokens: int, model: Runner, reference: PreTrained
         prompt=prompt,
         chat=chat,
         text="".join(piece.text for piece in generation.pieces),
-        logit_error=_logit_error(actual, expected),
+        logit_error=error_of(actual, expected),
     )
 
 
@@ -147,7 +157,9 @@ def _reference_logits(reference: PreTrainedModel, tokens: list[int], start: int)
     return logits[start:].numpy()
 
 
-def _predict(samples: Tensor, model: Runner, modality: Modality, reference: PreTrainedModel) -> SmokeResult:
+def _predict(
+    samples: Tensor, model: Runner, modality: Modality, reference: PreTrainedModel, error_of: ErrorOf
+) -> SmokeResult:
     """Compare the outputs for all samples, and describe those for the first."""
     assert isinstance(model.engine, GenericEngine)
     actual = model.engine.predict(samples)
@@ -167,12 +179,12 @@ def _predict(samples: Tensor, model: Runner, modality: Modality, reference: PreT
     else:
         rows = len(token_ids) if modality.task == tasks.TOKENS else 1
         shown = [reference.config.id2label[int(label)] for label in actual[:rows].argmax(1)]
-    return SmokeResult(prompt=prompt, text=" ".join(shown), logit_error=_logit_error(actual, expected))
+    return SmokeResult(prompt=prompt, text=" ".join(shown), logit_error=error_of(actual, expected))
 
 
-def _logit_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """Return the largest difference, as a share of the expected logits' range."""
+def _logit_error(actual: np.ndarray, expected: np.ndarray, over_rows: Callable[[np.ndarray], float]) -> float:
+    """Return the largest or the median of the rows' largest differences, as a share of the logits' range."""
     if not (np.isfinite(actual).all() and np.isfinite(expected).all()):
         raise TensorbitError("The smoke test failed: the pruned model's logits are not finite. Raise `damping`.")
     least_range = 1.0 if expected.shape[1] <= 2 else 1e-30  # one or two logits may be nearly equal by chance
-    return float(np.abs(actual - expected).max() / max(np.ptp(expected), least_range))
+    return float(over_rows(np.abs(actual - expected).max(1)) / max(np.ptp(expected), least_range))
