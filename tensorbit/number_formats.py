@@ -34,6 +34,8 @@ class NumberFormat:
     level_pace: float = 1.0  # how much faster than distillation's rate the levels must move, to cross to the next
     span: int = 64  # columns of a row that share a scale
     positive_scales: bool = False  # otherwise a scale's sign puts the span's largest weight at the lowest level
+    # Above 0, the solver gives all the spans of a row one scale, and keeps the levels within this of 0.
+    row_limit: int = 0
 
     def __post_init__(self) -> None:
         if self.bits not in WIDTHS or self.span not in SPANS:
@@ -147,6 +149,11 @@ Q8_0 = replace(INT8, name="q8_0", span=32, noise=3.1e-5)
 INT4_POSITIVE = replace(INT4, name="int4-positive", positive_scales=True, noise=1.0e-2)
 INT8_POSITIVE = replace(INT8, name="int8-positive", positive_scales=True, scale_trials=(0.0,))
 
-FORMATS = {row.name: row for row in (*OWN_FORMATS, Q4_0, IQ4_NL, Q5_0, Q8_0, INT4_POSITIVE, INT8_POSITIVE)}
+# For ONNX Runtime's fastest product, which takes one scale a row. Without VNNI, levels beyond 64 can overflow in it.
+# It rounds all its inputs with one scale, so the factors even those out more than the weights.
+INT8_ROWS = replace(INT8, name="int8-rows", row_limit=64, factor_powers=(0.3, 0.75), noise=3.0e-4)
+
+EXPORT_FORMATS = (Q4_0, IQ4_NL, Q5_0, Q8_0, INT4_POSITIVE, INT8_POSITIVE, INT8_ROWS)
+FORMATS = {row.name: row for row in (*OWN_FORMATS, *EXPORT_FORMATS)}
 # What the settings `bits` and `table_bits` choose for our own runtime: the first row of each width.
 BY_BITS = {row.bits: row for row in reversed(OWN_FORMATS)}

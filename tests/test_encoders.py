@@ -237,7 +237,9 @@ def test_integers_stay_integers_in_onnx(settings, data, cli, tmp_path):
     done = run(source, data, target="onnx", **settings)
     file = done.model.parent / "onnx/model.onnx"
     operators = [node.op_type for node in onnx.load(file).graph.node]
-    assert operators.count("MatMulNBits") == 12 and "GatherBlockQuantized" in operators
+    at_8_bits = sum(x.bits == 8 for name, x in Container(done.model).entries.items() if "layer." in name)
+    assert (operators.count("DynamicQuantizeMatMul"), operators.count("MatMulNBits")) == (at_8_bits, 12 - at_8_bits)
+    assert "GatherBlockQuantized" in operators
     cli("export", done.model, "--output", tmp_path / "hf")
     reference = SentenceTransformer(str(tmp_path / "hf"))
     inputs = dict(reference.tokenizer(TEXTS, padding=True, return_token_type_ids=True, return_tensors="np"))
@@ -245,6 +247,17 @@ def test_integers_stay_integers_in_onnx(settings, data, cli, tmp_path):
     np.testing.assert_allclose(
         onnxruntime.InferenceSession(file).run(None, inputs)[0], reference.encode(TEXTS), atol=0.02
     )
+
+
+@pytest.mark.slow
+def test_a_model_that_the_fast_product_harms_gets_the_exact_one(data, cli, tmp_path, monkeypatch):
+    done = run(make_encoder(tmp_path / "source", "bert"), data, "merge", target="onnx", sparsity="none", bits=8)
+    monkeypatch.setattr(
+        "tensorbit.export.onnx.integers._RowScaledLinear.forward",
+        lambda self, inputs: inputs @ torch.ones(self.levels.shape),
+    )
+    assert "slower one" in cli("export", done.model, "--format=onnx", "--output", tmp_path / "onnx").err
+    assert [node.op_type for node in onnx.load(tmp_path / "onnx/model.onnx").graph.node].count("MatMulNBits") == 12
 
 
 @pytest.mark.slow

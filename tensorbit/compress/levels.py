@@ -48,6 +48,8 @@ def per_column(scales: Tensor, span: int, columns: int) -> Tensor:
 
 def nearest_levels_(values: Tensor, number_format: NumberFormat) -> Tensor:
     """The level nearest to each finite value. It may overwrite `values`."""
+    if number_format.row_limit:
+        return values.round_().clamp_(-number_format.row_limit, number_format.row_limit)
     if number_format.even:
         return values.round_().clamp_(number_format.levels[0], number_format.levels[-1])
     # Levels are integers, so the nearest one changes only at multiples of a half.
@@ -71,6 +73,9 @@ def round_to_levels(weights: Tensor, scales: Tensor, number_format: NumberFormat
 
 def choose_scales(spans: Tensor, importance: Tensor, number_format: NumberFormat) -> Tensor:
     """For [rows, spans, span]: try several scales, refit each by least squares, and keep the least weighted error."""
+    if number_format.row_limit:
+        largest = spans.abs().amax((1, 2), keepdim=True)
+        return (largest / number_format.row_limit).bfloat16().float().expand(-1, spans.shape[1], 1)
     rows_at_once = max(1, CHUNK // spans[0].numel())
     return torch.cat([_best_scales(rows, importance, number_format) for rows in spans.split(rows_at_once)])
 

@@ -26,6 +26,10 @@ TRACED_LENGTHS = [7, 5]
 CHECKED_LENGTHS = [12, 3, 9]
 
 
+class OutputsDiffer(TensorbitError):
+    """The graph does not compute what the model does."""
+
+
 class MatMul(nn.Module):
     """A linear layer as TensorRT wants it: the second operand is a constant [inputs, outputs]."""
 
@@ -133,4 +137,4 @@ def _require_same_outputs(file: Path, inputs: dict[str, Tensor], expected: np.nd
     actual = session.run(None, {name: value.numpy() for name, value in inputs.items()})[0]
     allowed = tolerance * max(1, np.abs(expected).max())
     if not np.abs(actual - expected).max() <= allowed:  # NaN fails it too
-        raise TensorbitError("ONNX Runtime's outputs differ from transformers', so nothing is written.")
+        raise OutputsDiffer("ONNX Runtime's outputs differ from transformers', so nothing is written.")

@@ -1,5 +1,6 @@
 """Export ONNX whose integers stay integers, in ONNX Runtime's own operators."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,11 @@ from torch import Tensor, nn
 from tensorbit.compress.inventory import take_inventory
 from tensorbit.export.conversion import Conversion
 from tensorbit.export.onnx import floats
-from tensorbit.export.onnx.graph import FILE, encoder_modality, write_graph
+from tensorbit.export.onnx.graph import FILE, OutputsDiffer, encoder_modality, write_graph
 from tensorbit.export.staging import config_and_tokenizer_files, staged
 from tensorbit.formats.store import Store
 from tensorbit.models.network import Network
+from tensorbit.number_formats import INT8_ROWS
 from tensorbit.targets import ONNX
 
 TOLERANCE = 0.1  # of the largest output, since ONNX Runtime rounds each layer's inputs to 8 bits
@@ -32,19 +34,25 @@ def export(store: Store, folder: Path, documents: dict[str, bytes]) -> list[str]
     if not conversion.layouts:
         return floats.export(store, folder, documents)
 
-    def exported_module(name: str, module: nn.Module) -> nn.Module | None:
+    def exported_module(name: str, module: nn.Module, by_rows: bool) -> nn.Module | None:
         sources = network.sources.get(f"{name}.weight", ())
         if len(sources) != 1 or sources[0] not in conversion.layouts:
             return None
         if type(module) is nn.Linear:
-            return _IntegerLinear(conversion, sources[0], module.bias)
+            linear = _IntegerLinear(conversion, sources[0], module.bias)
+            return _RowScaledLinear(linear) if by_rows and linear.has_row_scales else linear
         if type(module) is nn.Embedding:
             return _IntegerEmbedding(conversion, sources[0])
         return None
 
+    notes = conversion.notes()
     with staged(folder, config_and_tokenizer_files(store) | documents) as staging:
-        write_graph(store, staging / FILE, exported_module, TOLERANCE)
-    return conversion.notes()
+        try:
+            write_graph(store, staging / FILE, partial(exported_module, by_rows=True), TOLERANCE)
+        except OutputsDiffer:
+            write_graph(store, staging / FILE, partial(exported_module, by_rows=False), TOLERANCE)
+            notes.append("This model is too sensitive for ONNX Runtime's fastest product, so it takes a slower one.")
+    return notes
 
 
 class _Integers(nn.Module):
@@ -79,6 +87,16 @@ class _IntegerLinear(_Integers):
         super().__init__(conversion, name)
         self.bias = bias
 
+    @property
+    def has_row_scales(self) -> bool:
+        """Whether it is as the solver leaves INT8_ROWS. Distillation moves the scales of a row apart."""
+        if self.bits != INT8_ROWS.bits or not (self.scales == self.scales[:, :1]).all():
+            return False
+        return bool(self.int8_levels().short().abs().max() <= INT8_ROWS.row_limit)
+
+    def int8_levels(self) -> Tensor:
+        return (self.codes.flatten(1)[:, : self.columns].short() - 128).to(torch.int8)
+
     def forward(self, inputs: Tensor) -> Tensor:
         outputs = torch.onnx.ops.symbolic(
             "com.microsoft::MatMulNBits",
@@ -95,6 +113,32 @@ class _IntegerLinear(_Integers):
             version=1,
         )
         return outputs if self.bias is None else outputs + self.bias
+
+
+class _RowScaledLinear(nn.Module):
+    """The product of ONNX Runtime's own dynamic int8, which is about twice as fast as MatMulNBits."""
+
+    levels: Tensor  # int8 [columns, rows]
+    scales: Tensor  # [rows]
+    factors: Tensor | None
+
+    def __init__(self, linear: _IntegerLinear) -> None:
+        super().__init__()
+        self.register_buffer("levels", linear.int8_levels().T.contiguous())
+        self.register_buffer("scales", linear.scales[:, 0].clone())
+        self.register_buffer("factors", linear.factors)
+        self.bias = linear.bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        scaled = inputs if self.factors is None else inputs * self.factors
+        no_zero_points = None
+        return torch.onnx.ops.symbolic(
+            "com.microsoft::DynamicQuantizeMatMul",
+            (scaled, self.levels, self.scales, no_zero_points, self.bias),
+            dtype=inputs.dtype,
+            shape=(*inputs.shape[:-1], len(self.scales)),
+            version=1,
+        )
 
 
 class _IntegerEmbedding(_Integers):
