@@ -353,8 +353,8 @@ def _require_sense(recipes: list[Recipe]) -> None:
 def _require_width(target: Target, setting: str, bits: int) -> None:
     stored = {SOURCE_BITS, *(row.bits for row in target.formats(is_table=setting == "table_bits"))}
     if bits not in stored:
-        choices = " or ".join(map(str, sorted(stored)))
-        raise TensorbitError(f"{setting} is {bits}, which target={target.name} cannot store. Give {choices}.")
+        choices = ", ".join(map(str, sorted(stored)))
+        raise TensorbitError(f"{setting} is {bits}, which target={target.name} cannot store. Choose from {choices}.")
 
 
 def _require_goal(recipe: Recipe) -> None:
