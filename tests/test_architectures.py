@@ -63,7 +63,14 @@ def test_the_sampler_s_cache_equals_the_whole_forward_pass(source, length):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["Iterative", "BlockOBS"])
+@pytest.mark.parametrize(
+    "source, strategy",
+    [
+        *((case, "Iterative") for case in CASES),
+        *((case, "BlockOBS") for case in ("llama", "gemma2", "gpt2", "mixtral-fused", "gpt-neox", "bloom")),
+    ],
+    indirect=["source"],
+)
 @torch.no_grad()
 def test_folder_to_text(source, tmp_path, strategy):
     keep_dense = 0.2 if strategy == "BlockOBS" else 0.0

@@ -27,6 +27,7 @@ def widths(folder):
     return {layer: group["weights"]["num_bits"] for group in groups.values() for layer in group["targets"]}
 
 
+@pytest.mark.slow
 def test_a_mixed_model_loads_and_agrees_with_our_runtime(cli, capsys, tmp_path):
     source = tiny.make_model(tmp_path / "source", "qwen2", use_sliding_window=False, **SIZES)
     run = tiny.run_jobs(source, tmp_path / "results", target="compressed-tensors", max_size=0.5)

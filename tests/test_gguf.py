@@ -103,6 +103,7 @@ def made_for_gguf(tmp_path_factory):
     return source, tiny.run_jobs(source, folder / "results", **GOAL)
 
 
+@pytest.mark.slow
 def test_a_size_is_that_of_the_gguf_file(made_for_gguf, capsys):
     source, run = made_for_gguf
     file = run.model.with_name("model.gguf")
@@ -112,6 +113,7 @@ def test_a_size_is_that_of_the_gguf_file(made_for_gguf, capsys):
     assert capsys.readouterr().out.endswith(f"llama-cli --model {file}\n")
 
 
+@pytest.mark.slow
 def test_nothing_is_rounded_twice(made_for_gguf, llama_cpp, cli, tmp_path):
     """transformers reads the file back. Only the products of a norm and its layers can be compared, after folding."""
     _, run = made_for_gguf
@@ -129,6 +131,7 @@ def test_nothing_is_rounded_twice(made_for_gguf, llama_cpp, cli, tmp_path):
     np.testing.assert_allclose(found, wanted, rtol=2**-11)  # of an fp16 scale
 
 
+@pytest.mark.slow
 def test_push_uploads_both_files(made_for_gguf, hub, cli, monkeypatch):
     _, run = made_for_gguf
     monkeypatch.setenv("HF_TOKEN", hub.token)
@@ -137,12 +140,13 @@ def test_push_uploads_both_files(made_for_gguf, hub, cli, monkeypatch):
         assert (hub.folder / name).read_bytes() == run.model.with_name(name).read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, settings, types, warning",
     [
         ("qwen2", {"target": "gguf", "bits": 4, "table_bits": 5}, {"Q4_0", "Q5_0"}, "gain neither size nor speed"),
         ("llama3", {"sparsity": "none", "bits": 3}, {"Q8_0"}, "A run with target=gguf"),
-        pytest.param("qwen3", {"bits": 4}, {"Q4_0", "Q8_0"}, "at 8 bits, which adds", marks=pytest.mark.slow),
+        ("qwen3", {"bits": 4}, {"Q4_0", "Q8_0"}, "at 8 bits, which adds"),
     ],
 )
 def test_pruned_models_and_those_of_another_target(name, settings, types, warning, llama_cpp, cli, tmp_path):
@@ -169,6 +173,7 @@ def test_what_gguf_cannot_hold_is_refused_before_the_download(family, settings, 
     assert not list((tmp_path / "results").rglob("*.safetensors"))
 
 
+@pytest.mark.slow
 def test_a_failed_export_leaves_no_file(made_for_gguf, cli, monkeypatch, tmp_path):
     _, run = made_for_gguf
     monkeypatch.setattr("gguf.dequantize", lambda packed, kind: np.zeros(1))

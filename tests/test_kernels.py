@@ -90,7 +90,7 @@ def test_products_of_integers(pattern, name):
 
 
 @pytest.mark.slow  # each compiles kernels of its own
-@pytest.mark.parametrize("name", sorted(twins.NUMBER_FORMATS.keys() - {"int4", "int8"}))
+@pytest.mark.parametrize("name", sorted({*twins.KERNEL_FORMATS} - {"int4", "int8"}))
 @pytest.mark.parametrize("pattern", [None, Pattern(2, 4)], ids=str)
 def test_every_kind_of_number_format(pattern, name):
     check_integer_products(twins.NUMBER_FORMATS[name], pattern)
@@ -138,8 +138,8 @@ def test_products_keep_every_fp16_value():
     "cpu, features", [("generic", ""), ("haswell", "+avx,+avx2,+fma,+f16c")], ids=["portable", "avx2"]
 )
 def test_other_processors(cpu, features):
-    if features and not torch.cpu.get_capabilities().get("avx2"):
-        pytest.skip("this processor has no AVX2")
+    if features and not torch.cpu.get_capabilities().get("avx512_f"):
+        pytest.skip("without AVX-512, the other tests run the AVX2 form, or nothing can")
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", __file__, "-k", "test_products"]
     tiny.call(command, tiny.ROOT, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)  # pytest fails if it runs nothing
 

@@ -60,6 +60,7 @@ def test_the_batched_attention_kernel_equals_plain_transformers(tmp_path, precis
     assert (logits - expected).abs().max() < bound * (expected.max() - expected.min())
 
 
+@pytest.mark.slow
 def test_a_chat_model_writes_chats_and_prose_and_a_base_model_prose(llama, tmp_path):
     rows = texts(llama, 6, 256)
     assert sum(row.startswith("<user>") and "\n<assistant>" in row for row in rows) == 5

@@ -27,6 +27,13 @@ NUMBER_FORMATS = FORMATS | {
     )
 }
 
+# Those that take a path of their own through the kernels, each of which must be compiled.
+KERNEL_FORMATS = [
+    *("uneven3", "int4", "uneven4", "uneven5", "int6", "int8"),
+    *("q4_0", "iq4_nl", "q5_0", "q8_0"),
+    *("test-even2", "test-even3", "test-table3", "test-table5"),
+]
+
 
 def awkward(rows, columns, dtype, seed=0):
     """Random values with many ties and zeros, and the type's smallest subnormal."""

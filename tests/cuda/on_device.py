@@ -46,7 +46,7 @@ def test_moving_values(pattern, rows, groups, dtype):
 
 
 @pytest.mark.parametrize("pattern", [Pattern(2, 4), None], ids=str)
-@pytest.mark.parametrize("name", twins.NUMBER_FORMATS)
+@pytest.mark.parametrize("name", twins.KERNEL_FORMATS)
 def test_integers(name, pattern):
     rows, columns = (19, 72) if SIMULATED else (1027, 4100)
     host, weights = twins.integers(rows, columns, twins.NUMBER_FORMATS[name], pattern)

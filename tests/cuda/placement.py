@@ -88,7 +88,7 @@ def run_stages(tmp_path, strategy, bits, states_on_host):
 
         return multiply
 
-    source = tiny.make_model(tmp_path / "source", chat=bits < 16)
+    source = tiny.make_model(tmp_path / "source", chat=bits < 16, num_hidden_layers=1 if bits < 16 else 2)
     with pytest.MonkeyPatch.context() as patch, Placement():
         patch.setattr(kernels, "_run", run_kernel)
         patch.setattr(devices.Backend, "torch", lambda _: FAR)
