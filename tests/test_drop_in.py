@@ -163,8 +163,8 @@ def test_another_model_is_replaced_only_by_force(cli, finished, llama):
 
 
 def test_an_export_that_was_killed_can_be_repeated(cli, finished):
-    dying = "import os, sys, safetensors.torch as s, tensorbit.cli.main as m; save = s.save_file; "
-    dying += "s.save_file = lambda *a, **k: (save(*a, **k), os.kill(os.getpid(), 15)); m.main(sys.argv[1:])"
+    dying = "import os, sys, tensorbit.export.hf as s, tensorbit.cli.main as m; save = s.write_safetensors; "
+    dying += "s.write_safetensors = lambda *a, **k: (save(*a, **k), os.kill(os.getpid(), 15)); m.main(sys.argv[1:])"
     done = tiny.call([sys.executable, "-c", dying, "export", finished.model, "--output", "hf"], ".", check=False)
     assert done.returncode == -15 and contents("hf")
     cli("export", finished.model, "--output", "hf")

@@ -12,7 +12,7 @@ import transformers
 
 from benchmarks import levels
 from tensorbit import TensorbitError
-from tensorbit.compress.levels import round_to_nearest
+from tensorbit.compress.levels import per_column, round_to_nearest
 from tensorbit.compress.tables import solve_table
 from tensorbit.compress.trials import Trials
 from tensorbit.formats.container import Container
@@ -146,7 +146,7 @@ def test_a_wrong_estimate_is_corrected(source, measured, monkeypatch, capsys, er
     run = run_goal(source, measured, bits="auto", max_kl=5e-3)
     assert 2.5e-3 < kl(run) <= 5e-3 and run.made.count("merge") in (2, 3)
     printed = capsys.readouterr()
-    assert "Correcting the plan" in printed.err and printed.out.count("model.tbm") == 1
+    assert "Correcting the plan" in printed.err and printed.out.count("\nverdict ") == 1
     again = run_goal(source, measured, bits="auto", max_kl=5e-3)
     assert again.ran == [] and again.model == run.model
 
@@ -196,7 +196,7 @@ def test_experts_transposed_layers_and_encoders(family, settings, text, tmp_path
         transformers.BertForSequenceClassification(config).bfloat16().save_pretrained(source)
         tiny.save_tokenizer(source, chat=False)
         (tmp_path / "lines.csv").write_text("text\n" + "\n".join(f"{i * 7919} {i} cats" for i in range(99)))
-        texts = {"calibration": tmp_path / "lines.csv"}
+        texts = {"calibration": tmp_path / "lines.csv", "evaluation_samples": 64}  # each is one prediction
     else:
         tiny.make_model(source, family, **settings)
     sized = run_goal(source, tmp_path / "results", max_size=0.4, **texts)
@@ -236,7 +236,9 @@ def test_each_format_has_the_noise_that_it_states(number_format):
     weights = levels.sample_weights(64)
     assert levels.noise(number_format, weights) == pytest.approx(number_format.noise, rel=0.05)  # of a smaller sample
     rounded = round_to_nearest(weights[:4, :64], number_format)
-    candidates = torch.tensor(number_format.levels) * rounded.scales.float()[..., None]
+    candidates = (
+        torch.tensor(number_format.levels) * per_column(rounded.scales.float(), number_format.span, 64)[..., None]
+    )
     nearest = (candidates - weights[:4, :64, None]).abs().amin(-1)
     torch.testing.assert_close((rounded.weights() - weights[:4, :64]).abs(), nearest)
 

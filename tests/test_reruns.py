@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import re
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
@@ -96,9 +97,11 @@ def test_no_sequence_of_changes_leaves_a_stale_result(tmp_path, seed):
         change()
         kept, fresh = (tiny.run_jobs(source, tmp_path / name, **settings) for name in ("results", str(step)))
         assert kept.model.read_bytes() == fresh.model.read_bytes()
-        assert (kept.folder("report") / "summary.txt").read_text() == (
-            fresh.folder("report") / "summary.txt"
-        ).read_text()
+        assert summary_without_speed(kept) == summary_without_speed(fresh)
+
+
+def summary_without_speed(run):
+    return re.sub(r"(?m)^speed .*", "", (run.folder("report") / "summary.txt").read_text())
 
 
 def flip(path):

@@ -123,7 +123,7 @@ def test_greedy_text_and_chat_match_transformers(finished, cli, tmp_path):
         printed = cli(
             "tb-run", "--model", finished.model, "--prompt", "Hi", "--max-tokens", 20, "--temperature", 0, *flags
         )
-        assert printed.out == tokenizer.decode(tokens, skip_special_tokens=True).rstrip("\ufffd") + "\n"
+        assert printed.out == tokenizer.decode(tokens, skip_special_tokens=True) + "\n"
         assert f"prompt: {len(ids)} tokens" in printed.err and "tokens/s" in printed.err
 
 

@@ -147,7 +147,8 @@ def test_the_wheel_runs_outside_the_checkout(llama, tmp_path):
     assert str(tmp_path / "site/tensorbit/packaged/Snakefile") in next(work.glob(".snakemake/log/*")).read_text()
     lines = (done.stdout + done.stderr).splitlines()
     steps = [line for line in lines if line.startswith("step ")]
-    assert len(steps) == len(list(work.rglob("receipt.json"))) and len(lines) - len(steps) < 15
+    others = [line for line in lines if not line.lstrip().startswith("step ")]  # a slow step also says how far it is
+    assert len(steps) == len(list(work.rglob("receipt.json"))) and len(others) <= 15, others
     assert all(float(path.read_text().split("\n")[1].split()[0]) > 0 for path in work.rglob("logs/*.tsv"))
     assert len(list(work.rglob("logs/*.tsv"))) == len(list(work.rglob("receipt.json")))
     assert str(next(work.glob("results/*/*/model.tbm"))) in done.stdout
