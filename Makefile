@@ -4,7 +4,7 @@ BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
 
-.PHONY: run install check test lint schema bench bench-architectures bench-budget bench-chat bench-decode bench-distill bench-encoders bench-goals bench-gpu-estimate bench-quantized bench-scale bench-serve gpu-check
+.PHONY: run install check test lint schema bench bench-architectures bench-budget bench-chat bench-decode bench-distill bench-encoders bench-goals bench-gpu-estimate bench-onnx bench-quantized bench-scale bench-serve gpu-check
 
 run: install
 	$(BIN)/tensorbit run --cores $(CORES) $(ARGS) $(if $(findstring --config,$(ARGS)),,--configfile config/first-run.yaml)
@@ -66,12 +66,15 @@ bench-encoders: install
 	$(BIN)/python -m benchmarks.encoders $(ARGS)
 
 bench-goals: install .peers/llama-cpp/installed
-	$(PIP) --editable '.[bench]'
+	$(PIP) --editable '.[bench,gguf]'
 	$(BIN)/python -m benchmarks.goals $(ARGS)
 
 bench-gpu-estimate: .venv/installed-dev
 	$(BIN)/python -m benchmarks.launches
 	$(BIN)/python -m benchmarks.estimate
+
+bench-onnx: .venv/installed-dev
+	$(BIN)/python -m benchmarks.onnx_integers $(ARGS)
 
 bench-quantized: install .peers/llama-cpp/installed
 	$(BIN)/python -m benchmarks.quantized $(ARGS)

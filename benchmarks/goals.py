@@ -25,6 +25,10 @@ def main() -> None:
     for size in options.sizes:
         workflow(options.results, "merge", options.threads, model=model, max_size=size)
         files["Tensorbit", f"max_size={size}"] = planned(options.results, "merge")[0] / "model.tbm"
+    workflow(options.results, "export", options.threads, model=model, max_size=options.sizes[-1], target="gguf")
+    files["Tensorbit", f"max_size={options.sizes[-1]} target=gguf"] = (
+        planned(options.results, "merge")[0] / "model.gguf"
+    )
     for name, file in llama_cpp_files(model, texts, WEIGHTED, options.threads):
         files["llama.cpp", name] = file
 

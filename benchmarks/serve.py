@@ -26,6 +26,16 @@ CLIENTS = 8
 TOKENS = 128
 TOPICS = "rivers", "bread", "the moon", "chess", "bees", "trains", "glass", "winter"
 GREEDY = {"temperature": 0, "ignore_eos": True}
+SCENE = {
+    "properties": {
+        "title": {"type": "string", "maxLength": 40},
+        "page": {"type": "integer"},
+        "text": {"type": "string"},
+    },
+    "required": ["title", "page", "text"],
+    "type": "object",
+}
+SCHEMA = {"type": "array", "items": SCENE, "minItems": 50}
 
 
 @contextmanager
@@ -67,6 +77,16 @@ def _throughput(client: httpx2.Client, clients: int) -> float:
     with ThreadPoolExecutor(clients) as pool:
         list(pool.map(ask, TOPICS[:clients]))
     return clients * TOKENS / (time.perf_counter() - began)
+
+
+def _decoding(client: httpx2.Client, constrained: bool) -> float:
+    """Measure one client's tokens a second, with or without a schema that no answer of this length can finish."""
+    body = {"prompt": _prompt("tea, as JSON"), "max_tokens": TOKENS, **GREEDY}
+    if constrained:
+        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
+    began = time.perf_counter()
+    usage = client.post("/v1/completions", json=body).json()["usage"]
+    return usage["completion_tokens"] / (time.perf_counter() - began)
 
 
 def _tb_run(file: Path, threads: int) -> float:
@@ -123,6 +143,8 @@ def main() -> None:
             timings = {"tb-run": partial(_tb_run, file, threads)}
             for name, client in (("Tensorbit", server), ("llama.cpp", llama_cpp)):
                 timings |= {f"{name}, {count}": partial(_throughput, client, count) for count in (1, CLIENTS)}
+            timings["Tensorbit, 1, not streamed"] = partial(_decoding, server, constrained=False)
+            timings["Tensorbit, 1, with a schema"] = partial(_decoding, server, constrained=True)
             speeds = medians(timings, options.rounds)
             print_table(("Clients", "Tokens/s"), [(name, f"{speed:.0f}") for name, speed in speeds.items()])
         if options.requests:
