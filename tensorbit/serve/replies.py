@@ -168,14 +168,19 @@ class CompletionReply(Reply):
         vocabulary: Vocabulary,
     ) -> None:
         super().__init__(request, generations, model_name, token_bytes)
-        self._prompts = [PromptText.of(prompt, vocabulary) for prompt in request.prompts]
+        self._prompts: list[PromptText] = []
+        if request.echo or request.logprobs is not None:  # nothing else needs them, and they tokenize again
+            self._prompts = [PromptText.of(prompt, vocabulary) for prompt in request.prompts]
 
     def _fill(self, choice: Choice, outputs: list[TokenOutput], is_first: bool) -> None:
         generation = self.generations[choice["index"]]
+        choice["text"] = "".join(output.text for output in outputs)
+        if not self._prompts:
+            return
         prompt = self._prompts[choice["index"] // self.request.n]
         echo = is_first and self.request.echo
-        text = "".join(output.text for output in outputs)
-        choice["text"] = prompt.text + text if echo else text
+        if echo:
+            choice["text"] = prompt.text + choice["text"]
         if generation.top is None:
             return
         columns = CompletionLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
