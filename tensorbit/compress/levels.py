@@ -74,10 +74,15 @@ def round_to_levels(weights: Tensor, scales: Tensor, number_format: NumberFormat
 def choose_scales(spans: Tensor, importance: Tensor, number_format: NumberFormat) -> Tensor:
     """For [rows, spans, span]: try several scales, refit each by least squares, and keep the least weighted error."""
     if number_format.row_limit:
-        largest = spans.abs().amax((1, 2), keepdim=True)
-        return (largest / number_format.row_limit).bfloat16().float().expand(-1, spans.shape[1], 1)
+        return row_scales(spans, number_format)
     rows_at_once = max(1, CHUNK // spans[0].numel())
     return torch.cat([_best_scales(rows, importance, number_format) for rows in spans.split(rows_at_once)])
+
+
+def row_scales(spans: Tensor, number_format: NumberFormat) -> Tensor:
+    """Give all the spans of a row the one scale that puts its largest weight at the format's `row_limit`."""
+    largest = spans.abs().amax((1, 2), keepdim=True)
+    return (largest / number_format.row_limit).bfloat16().float().expand(-1, spans.shape[1], 1)
 
 
 def _best_scales(spans: Tensor, importance: Tensor, number_format: NumberFormat) -> Tensor:

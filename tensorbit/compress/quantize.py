@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tensorbit.compress.levels import Quantized, choose_scales, in_spans, per_column, round_to_levels
+from tensorbit.compress.levels import Quantized, choose_scales, in_spans, per_column, round_to_levels, row_scales
 from tensorbit.compress.solvers import EACH_ROW, conjugate_gradients
 from tensorbit.matmul import linear, rough_dtype, rough_product
 from tensorbit.number_formats import NumberFormat
@@ -101,9 +101,9 @@ def _round_in_turn(objective: _Objective) -> tuple[Tensor, Tensor]:
     spans = len(objective.unit) // span
     edges = sorted({spans * turn // ROUNDS * span for turn in range(ROUNDS + 1)})
     current = objective.target.clone()
-    row_scales = None
-    if number_format.row_limit:  # they cannot wait for each span's turn
-        row_scales = choose_scales(in_spans(current / objective.unit, span), objective.unit, number_format)
+    fixed_scales = None
+    if number_format.row_limit:  # a scale for a whole row must be chosen before its first span is rounded
+        fixed_scales = row_scales(in_spans(current / objective.unit, span), number_format)
     levels = []
     scales = []
     for start, stop in itertools.pairwise(edges):
@@ -111,10 +111,10 @@ def _round_in_turn(objective: _Objective) -> tuple[Tensor, Tensor]:
             _compensate(objective, current, start)
         unit = objective.unit[start:stop]
         weights = in_spans(current[:, start:stop] / unit, span)
-        if row_scales is None:
+        if fixed_scales is None:
             own_scales = choose_scales(weights, in_spans(unit.square(), span), number_format)
         else:
-            own_scales = row_scales[:, start // span : stop // span]
+            own_scales = fixed_scales[:, start // span : stop // span]
         own_levels = round_to_levels(weights, own_scales, number_format)
         current[:, start:stop] = (own_levels * own_scales).flatten(1) * unit
         levels.append(own_levels)
