@@ -129,7 +129,7 @@ class Vocabulary:
     def turn(self) -> tuple[str, str] | None:
         """What comes before a user's words, and between them and the answer. None for a model that cannot chat."""
         try:
-            before, after = self.chat(_placeholders("user"), variables=NO_THINKING).split(PLACEHOLDER)
+            before, after = self.chat(placeholder_messages("user"), variables=NO_THINKING).split(PLACEHOLDER)
         except (TensorbitError, ValueError):
             return None
         return before, after
@@ -151,7 +151,7 @@ class Vocabulary:
     def _closing_token(self, roles: Sequence[str], message: int) -> set[int]:
         """Return the added token that follows one message of a conversation, if there is one."""
         try:
-            after = self.chat(_placeholders(*roles), reply=False).split(PLACEHOLDER)[message + 1]
+            after = self.chat(placeholder_messages(*roles), reply=False).split(PLACEHOLDER)[message + 1]
         except (TensorbitError, IndexError):
             return set()
         return set(self.encode(after.strip(), special=False)[:1]) & set(self.added.values())
@@ -178,7 +178,7 @@ class Vocabulary:
         return re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", _generation_tag_as_if, template)
 
 
-def _placeholders(*roles: str) -> list[dict[str, str]]:
+def placeholder_messages(*roles: str) -> list[dict[str, str]]:
     return [{"role": role, "content": PLACEHOLDER} for role in roles]
 
 

@@ -4,7 +4,7 @@ import json
 
 from tensorbit.errors import TensorbitError
 from tensorbit.export.gguf.tokenizer import adds_start_token
-from tensorbit.models.vocabulary import PLACEHOLDER, Vocabulary
+from tensorbit.models.vocabulary import PLACEHOLDER, Vocabulary, placeholder_messages
 
 CONVERSATION = ("user", "assistant", "user")
 
@@ -48,7 +48,7 @@ def _go_template(vocabulary: Vocabulary) -> str | None:
 def _text_around(vocabulary: Vocabulary, roles: tuple[str, ...]) -> list[str] | None:
     """What the model's template writes before, between and after the messages."""
     try:
-        text = vocabulary.chat([{"role": role, "content": PLACEHOLDER} for role in roles])
+        text = vocabulary.chat(placeholder_messages(*roles))
     except TensorbitError:
         return None
     if adds_start_token(vocabulary):  # Ollama then adds it too
