@@ -80,8 +80,15 @@ class Constraint:
 
     def require_sound(self) -> None:
         if self._matcher.is_error():
-            message = re.split(r"\n +\d+ \|", self._matcher.get_error())[0]  # the grammar's own lines follow
-            cause = " ".join(message.rpartition("failed to compile JSON schema: ")[2].split())
-            raise SchemaError(f"The schema is not supported: {cause.partition('. Enable ')[0]:.300}.")
+            raise SchemaError(f"The schema is not supported: {_cause(self._matcher.get_error()):.300}.")
         if self._matcher.is_stopped() and not self._matcher.is_accepting():
             raise SchemaError("The schema is not supported: no value that this model can write keeps it.")
+
+
+def _cause(error: str) -> str:
+    """Keep the part of llguidance's error that is about the user's schema."""
+    before_grammar_listing = re.split(r"\n +\d+ \|", error)[0]
+    _, _, cause = before_grammar_listing.rpartition("failed to compile JSON schema: ")
+    on_one_line = " ".join(cause.split())
+    without_advice, _, _ = on_one_line.partition(". Enable ")  # it would name an option that users cannot set
+    return without_advice

@@ -39,11 +39,15 @@ def _embed(runner: Runner, request: EmbeddingRequest, model_name: str, aborted: 
 
 
 def _given_tokens(runner: Runner, ids: list[int], truncate: bool) -> Row:
-    """Another tokenizer's ids would give vectors that look fine and mean nothing. They lack this one's own marks."""
+    """Refuse another tokenizer's ids, which would give vectors that look fine and mean nothing.
+
+    They show by lacking the special tokens, such as [CLS] and [SEP], that this tokenizer puts around every text.
+    """
     encoder = runner.encoder
     (sample,) = encoder.encode(["a"])
-    before = sample.ids[: sample.special_tokens_mask.index(0)]
-    after = sample.ids[len(sample.ids) - sample.special_tokens_mask[::-1].index(0) :]
+    text_positions = [position for position, is_special in enumerate(sample.special_tokens_mask) if not is_special]
+    before = sample.ids[: text_positions[0]]
+    after = sample.ids[text_positions[-1] + 1 :]
     has_marks = ids[: len(before)] == before and ids[len(ids) - len(after) :] == after
     if not has_marks or max(ids) >= encoder.config["vocab_size"]:
         message = "`input` holds token ids that this model's tokenizer did not give. Send text."

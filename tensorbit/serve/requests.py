@@ -210,12 +210,13 @@ def parse(kind: type[RequestT], body: bytes) -> RequestT:
 def _explain(failure: ValidationError) -> APIError:
     """Name one fault of a body: an unknown field if it has any, or else the first.
 
-    A field that takes several types has a fault for each. That of the type which it has says the most.
+    A field that takes several types has a fault for each of them. "Too long" then says more than "not a string".
     """
     errors = failure.errors()
     unknown = [error for error in errors if error["type"] == "extra_forbidden"]
     first_field = [error for error in errors if error["loc"][:1] == errors[0]["loc"][:1]]
-    error = unknown[0] if unknown else min(first_field, key=lambda error: error["type"].endswith("_type"))
+    of_the_right_type = [error for error in first_field if not error["type"].endswith("_type")]
+    error = (unknown or of_the_right_type or first_field)[0]
     steps = [str(step) for step in error["loc"] if not UNION_MEMBER.search(str(step))]
     name = ".".join(steps)[:200] or None
     if unknown:

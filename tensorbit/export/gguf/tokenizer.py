@@ -136,7 +136,8 @@ def _token_types(vocabulary: Vocabulary, model: Step, rows: int) -> list[TokenTy
 
 
 def adds_start_token(vocabulary: Vocabulary) -> bool:
-    return vocabulary.encode("a")[:1] == [vocabulary.start] != vocabulary.encode("a", special=False)[:1]
+    start = [vocabulary.start]
+    return vocabulary.encode("a")[:1] == start and vocabulary.encode("a", special=False)[:1] != start
 
 
 def _describe_special_tokens(writer: GGUFWriter, vocabulary: Vocabulary, unknown: str | None) -> None:
