@@ -3,20 +3,19 @@
 test_kernels.py runs this with a kernel cache of its own, since the cache cannot tell this form from the real one.
 """
 
-import numpy as np
 import twins
 from llvmlite import ir
 
-from tensorbit.cpu import dots, integers, program, simd
-from tensorbit.cpu.jit import kernel
+from tensorbit.cpu import byte_vectors, dots, input_records, simd
+from tensorbit.cpu.processor import Processor
 from tensorbit.pattern import Pattern
 
 
 def vpdpbusd(builder, sums, unsigned, signed):
     wide = ir.VectorType(simd.I32, 64)
     products = builder.mul(
-        builder.zext(builder.bitcast(unsigned, dots.BYTES), wide),
-        builder.sext(builder.bitcast(signed, dots.BYTES), wide),
+        builder.zext(builder.bitcast(unsigned, byte_vectors.BYTES), wide),
+        builder.sext(builder.bitcast(signed, byte_vectors.BYTES), wide),
     )
     for byte in range(4):
         sums = builder.add(sums, simd.emit_shuffle(builder, products, range(byte, 64, 4)))
@@ -42,30 +41,19 @@ def emit_call(builder, name, result, *values):
     return simd.emit_call(builder, name, result, *values)
 
 
-@kernel()
-def round_and_multiply(rounding, product, tokens, scratch):
-    integers.round_inputs(rounding, tokens, scratch)
-    integers.product(product, tokens, scratch)
-
-
 def check(name, pattern):
-    tokens, rows, columns = dots.GROUP + 1, 19, 136
+    tokens, rows, columns = input_records.GROUP + 1, 19, 136
     encoded, weights = twins.integers(rows, columns, twins.NUMBER_FORMATS[name], pattern)
     inputs = twins.off_the_ties(tokens, encoded)
-    matrix = encoded.operand()
-    out = np.empty((tokens, rows), np.float32)
-    records = integers.empty_records(tokens, columns)
-    scratch = np.empty(program.LEAST_SCRATCH, np.float32)
-    rounding = program.round_op(matrix, (0, tokens), (0, columns), inputs, records)
-    product = program.product_op(matrix, (0, rows), inputs, out, records=records)
-    round_and_multiply(np.array(rounding), np.array(product), tokens, program.address(scratch))
-    expected = twins.integer_product(inputs, weights, encoded).numpy()
-    assert np.abs(out - expected).max() <= 1e-5 * np.abs(expected).max(), name  # the spans are added up in fp32
+    expected = twins.integer_product(inputs, weights, encoded)
+    error = (encoded.product(0, rows, 1)(inputs) - expected).abs().max()
+    assert error <= 1e-5 * expected.abs().max(), name  # the spans are added up in fp32
 
 
 if __name__ == "__main__":
-    dots._has_vnni = lambda builder: True
-    dots.emit_call = emit_call
+    for module in (byte_vectors, dots, input_records):
+        module.processor = lambda: Processor(avx2=True, avx512=True, vnni=True)
+    byte_vectors.emit_call = emit_call
     check("test-table5", None)
     check("iq4_nl", Pattern(2, 4))
     check("int6", Pattern(2, 4))

@@ -12,7 +12,7 @@ import twins
 from tensorbit import kernels
 from tensorbit.cpu import program
 from tensorbit.dtypes import bits, to_numpy
-from tensorbit.encodings import Entry, Integer
+from tensorbit.encodings import Entry, Integer, Sparse
 from tensorbit.pattern import Operand, Pattern
 
 PATTERNS = [Pattern(*p) for p in [(2, 4), (1, 2), (1, 4), (3, 4), (2, 3), (4, 8), (3, 7), (8, 16), (16, 32), (31, 32)]]
@@ -56,8 +56,16 @@ def test_project_and_sweep(pattern):
     torch.testing.assert_close((target, errors), expected, atol=1e-4, rtol=1e-4)  # the kernel fuses its products
 
 
-@pytest.mark.parametrize("dtype", twins.DTYPES)
-@pytest.mark.parametrize("pattern", PATTERNS, ids=str)
+# Each compiles a kernel, so only 2:4 takes every type. The others have rows of each length that is read in its own way.
+FLOAT_KERNELS = [
+    *((Pattern(2, 4), dtype) for dtype in twins.DTYPES),
+    *((Pattern(*pattern), "bf16") for pattern in [(1, 2), (4, 8), (3, 7), (8, 16), (16, 32)]),
+    *((Pattern(*pattern), "fp16") for pattern in [(1, 4), (9, 10)]),
+    (Pattern(3, 4), "fp32"),
+]
+
+
+@pytest.mark.parametrize("pattern, dtype", FLOAT_KERNELS, ids=str)
 def test_products(pattern, dtype):
     for seed, (rows, columns) in enumerate(shapes(pattern)):
         weights = twins.select(twins.awkward(rows, columns, dtype), *pattern)
@@ -67,6 +75,11 @@ def test_products(pattern, dtype):
         program.multiply(inputs.numpy(), Operand(weights.shape[1], dtype, to_numpy(weights)), dense, threads=2)
         for actual in (packed, torch.from_numpy(dense)):
             torch.testing.assert_close(actual.double(), expected, atol=1e-4, rtol=1e-5)  # sums in fp32, against fp64
+        sparse = Sparse.of(Entry((rows, columns), dtype, pattern), kernels.pack(to_numpy(weights), pattern, dtype))
+        first = rows // 2
+        actual = sparse.product(first, rows, 1)(inputs)
+        torch.testing.assert_close(actual.double(), expected[:, first:], atol=1e-4, rtol=1e-5)
+        assert torch.equal(actual[-1:], sparse.product(first, rows, 1)(inputs[-1:]))  # whatever its batch
 
 
 def check_integer_products(row, pattern):
@@ -103,12 +116,21 @@ def test_products_of_tables_and_bit_planes(name, pattern):
     check_integer_products(twins.NUMBER_FORMATS[name], pattern)
 
 
-@pytest.mark.parametrize("name", ["int4", "int8", "test-narrow4-span32", "test-narrow5"])
-def test_products_of_the_largest_integers_do_not_saturate(name):
+@pytest.mark.parametrize(
+    "name, pattern",
+    [
+        *((name, None) for name in ("int4", "int8", "test-narrow4-span32", "test-narrow5")),
+        *((name, Pattern(2, 4)) for name in ("int4", "int6", "int8")),
+    ],
+    ids=str,
+)
+def test_products_of_the_largest_integers_do_not_saturate(name, pattern):
     row = twins.NUMBER_FORMATS[name]
-    levels = np.repeat(np.array([[row.levels[0]], [row.levels[-1]]], np.int8), 64, axis=1)
+    mask = np.tile([True, not pattern], (2, 32))
+    levels = np.array([[row.levels[0]], [row.levels[-1]]], np.int8) * mask
     ones = to_numpy(torch.ones(2, 64, dtype=torch.bfloat16))
-    matrix = Integer.of(Entry((2, 64), "fp32", number_format=row), levels, ones[:, : 64 // row.span], ones[0])
+    entry = Entry((2, 64), "fp32", pattern=pattern, number_format=row)
+    matrix = Integer.of(entry, levels, ones[:, : 64 // row.span], ones[0], mask)
     inputs = torch.tensor([[127.0], [-127.0]]).repeat(1, 64)
     torch.testing.assert_close(matrix.product(0, 2, 1)(inputs), inputs @ torch.from_numpy(levels).float().T)
 
@@ -116,8 +138,8 @@ def test_products_of_the_largest_integers_do_not_saturate(name):
 @pytest.mark.slow
 def test_a_second_process_compiles_no_product(tmp_path):
     script = (
-        "from tensorbit.cpu.integers import compiled_product; from tensorbit.pattern import Packing\n"
-        "print(*(compiled_product(Packing(2, table, 64, False)).cache_hits for table in [(), (-9, 0, 5, 7)]))"
+        "from tensorbit.cpu.integers import product_kernel; from tensorbit.pattern import Packing\n"
+        "print(*(product_kernel(Packing(2, table, 64, False)).compiled.cache_hits for table in [(), (-9, 0, 5, 7)]))"
     )
     for hits in ("0 0", "1 1"):
         assert (
@@ -148,9 +170,9 @@ def test_other_processors(cpu, features):
 def test_the_avx512_form_compiles(tmp_path):
     """On any x86 processor, since it is never run."""
     script = (
-        "from tensorbit.cpu.integers import compiled_product; from tensorbit.pattern import Packing\n"
+        "from tensorbit.cpu.integers import product_kernel; from tensorbit.pattern import Packing\n"
         "for packing in Packing(5, tuple(range(32)), 64, False), Packing(6, (), 32, True):\n"
-        "    assembly = compiled_product(packing)._library.get_asm_str()\n"
+        "    assembly = product_kernel(packing).compiled._library.get_asm_str()\n"
         "    assert 'vpdpbusd' in assembly and 'vpshufb' in assembly and 'zmm' in assembly"
     )
     target = {"NUMBA_CPU_NAME": "cascadelake", "NUMBA_CPU_FEATURES": "+avx2,+avx512f,+avx512bw,+avx512vnni"}

@@ -25,16 +25,10 @@ def _version(package: str) -> str:
 def _describe_cpu() -> str:
     from llvmlite import binding
 
+    from tensorbit.cpu.processor import processor
     from tensorbit.machine import available_cores
 
-    features = binding.get_host_cpu_features()
-    if features.get("avx512f"):
-        kernels = "AVX-512"
-    elif features.get("avx2"):
-        kernels = "AVX2"
-    else:
-        kernels = "portable"
-    return f"{available_cores()} cores, {binding.get_host_cpu_name()}, {kernels} decoding kernels"
+    return f"{available_cores()} cores, {binding.get_host_cpu_name()}, {processor().kernels} kernels"
 
 
 def _describe_disk(folder: Path) -> str:

@@ -63,9 +63,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse(sys.argv[1:] if arguments is None else arguments)
     if options.max_tokens is None and options.interactive:
         options.max_tokens = MAX_TURN_TOKENS
-    if options.mock:
-        return guarded(lambda: _run_mock(options))
-    return guarded(lambda: _run(options, options.model or options.model_dir))
+    return guarded(lambda: _start(options))
+
+
+def _start(options: argparse.Namespace) -> None:
+    from tensorbit.cpu.jit import announcing_compilation
+
+    with announcing_compilation():
+        if options.mock:
+            _run_mock(options)
+        else:
+            _run(options, options.model or options.model_dir)
 
 
 def _run_mock(options: argparse.Namespace) -> None:

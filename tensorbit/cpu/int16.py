@@ -17,6 +17,7 @@ from tensorbit.cpu.simd import (
     I64,
     INTS,
     LANES,
+    LINE,
     ROUNDER,
     Vector,
     address,
@@ -35,7 +36,6 @@ LENGTH = 32700.0
 SHORTEST = 1e-15  # the length taken for a stretch whose squares underflow
 TASK_ROWS = 4  # panels of the left operand in one task
 TASK_COLUMNS = 12  # and of the right
-LINE = 4 * LANES  # bytes
 AHEAD = 12  # columns to prefetch, where each is in another page
 Matrix = tuple[int, int, int, int, int]  # of floats: its address, rows and columns, and their strides in bytes
 

@@ -1,21 +1,20 @@
 """Round inputs to 8 bits, and multiply them by a matrix of integers. Every operand is an address."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numba import carray, types
-from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from tensorbit.cpu import simd
-from tensorbit.cpu.dots import GROUP, POSITION_BYTES, RECORD, SCALE_BYTES, VECTOR_BYTES, round_strip, tile_product
-from tensorbit.cpu.jit import callback, helper, routine
+from tensorbit.cpu.byte_vectors import VECTOR_BYTES
+from tensorbit.cpu.dots import POSITION_BYTES, SCALE_BYTES, tile_product
+from tensorbit.cpu.input_records import GROUP, RECORD, round_strip
+from tensorbit.cpu.jit import OpKernel
 from tensorbit.cpu.products import write_tile
-from tensorbit.cpu.simd import floats, load
-from tensorbit.pattern import STRIP, TILE, Array, Packing, ceil_div
+from tensorbit.cpu.simd import aligned_zeros, floats, load
+from tensorbit.pattern import STRIP, TILE, Packing, ceil_div
 
 CACHED_ROWS = 128  # that stay in the cache while all the tokens pass, each writing a run of outputs
-ALIGNMENT = 64
 
 
 class Rounding(NamedTuple):
@@ -36,7 +35,6 @@ class Product(NamedTuple):
 
     first: int  # row
     last: int
-    function: int  # the address of its `compiled_product`
     values: int
     positions: int  # 0 if dense
     scales: int
@@ -47,19 +45,17 @@ class Product(NamedTuple):
     onto: int  # add to what `out` holds
 
 
-ROUNDING_FIELDS = len(Rounding._fields)
-PRODUCT_FIELDS = len(Product._fields)
+_read_rounding = simd.reader(Rounding)
+_read_product = simd.reader(Product)
 
 
 def empty_records(tokens: int, columns: int) -> np.ndarray:
-    size = ceil_div(tokens, GROUP) * ceil_div(columns, STRIP) * RECORD
-    unaligned = np.zeros(size + ALIGNMENT, np.uint8)
-    return unaligned[-unaligned.ctypes.data % ALIGNMENT :]
+    return aligned_zeros(ceil_div(tokens, GROUP) * ceil_div(columns, STRIP) * RECORD, np.uint8)
 
 
-@routine
-def round_inputs(raw: Array, tokens: int, scratch: int) -> None:
-    op = Rounding(*to_fixed_tuple(raw[1:], ROUNDING_FIELDS))
+@OpKernel
+def round_inputs(fields: int, tokens: int, scratch: int) -> None:
+    op = _read_rounding(fields)
     strips = (op.columns + STRIP - 1) // STRIP
     for token in range(op.first_token, min(op.last_token, tokens)):
         for column in range(op.first, op.last, STRIP):
@@ -73,15 +69,14 @@ def round_inputs(raw: Array, tokens: int, scratch: int) -> None:
 
 
 @cache
-def compiled_product(packing: Packing) -> Any:
-    """Compile the product of one packing, or load it. A model thus waits only for those that it uses."""
+def product_kernel(packing: Packing) -> OpKernel:
     one_token = tile_product(packing, 1)
     many_tokens = tile_product(packing, GROUP)
     value_bytes = packing.vectors * VECTOR_BYTES
     scale_bytes = packing.spans * SCALE_BYTES
 
     def multiply(fields: int, tokens: int, scratch: int) -> None:
-        op = Product(*to_fixed_tuple(carray(simd.int64s(fields), PRODUCT_FIELDS), PRODUCT_FIELDS))
+        op = _read_product(fields)
         for first_row in range(op.first, op.last, CACHED_ROWS):
             for first_token in range(0, tokens, GROUP):
                 records = op.records + first_token // GROUP * op.strips * RECORD
@@ -101,11 +96,4 @@ def compiled_product(packing: Packing) -> Any:
                         target = op.out + 4 * ((first_token + token) * op.stride + row)
                         write_tile(target, load(scratch + 4 * TILE * token), op.last - row, op.onto)
 
-    return callback(multiply, (simd.address, types.int64, simd.address), variant=packing)
-
-
-@helper
-def product(raw: Array, tokens: int, scratch: int) -> None:
-    fields = raw[1:]
-    op = Product(*to_fixed_tuple(fields, PRODUCT_FIELDS))
-    simd.call(op.function, np.int64(fields.ctypes.data), tokens, scratch)
+    return OpKernel(multiply, variant=packing)

@@ -2,19 +2,24 @@
 
 import hashlib
 import platform
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core import event
 from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 
 from tensorbit.artifacts import user_cache
+from tensorbit.errors import say
 
 Function = Callable[..., Any]
+Op = Sequence[int]  # the address of a compiled OpKernel, and then the fields that it reads
+NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # for calls from Python or C, and slow to compile
 REORDER_SUMS = {"contract", "reassoc", "nsz", "arcp"}
 
 
@@ -63,6 +68,24 @@ def _keep_on_disk(compiled: Any, function: Function, cache_type: type[_Cache]) -
         numba.config.CACHE_DIR = previous
 
 
+class _Announcer(event.Listener):
+    def __init__(self) -> None:
+        self.has_spoken = False
+
+    def on_start(self, _event: event.Event) -> None:
+        if not self.has_spoken:
+            say("Compiling the kernels that this model needs. They are kept, so later runs start at once.")
+        self.has_spoken = True
+
+    def on_end(self, _event: event.Event) -> None:
+        pass
+
+
+def announcing_compilation() -> AbstractContextManager[object]:
+    """Within it, the user is told once if any kernel is not on disk yet."""
+    return event.install_listener("numba:run_pass", _Announcer())
+
+
 def _name_variant(function: Function, variant: object) -> None:
     """Files and symbols take a function's name. Two processes that shared one could swap their machine code."""
     function.__qualname__ += "_" + hashlib.sha256(repr(variant).encode()).hexdigest()[:16]
@@ -86,19 +109,33 @@ def kernel(variant: object = None, **options: Any) -> Callable[[Function], Any]:
 
 def helper(function: Function) -> Any:
     """A small function for kernels to call, which LLVM inlines."""
-    return numba.njit(forceinline=True, error_model="numpy", fastmath={"contract"})(function)
+    return numba.njit(forceinline=True, error_model="numpy", fastmath={"contract"}, **NO_WRAPPERS)(function)
 
 
 def routine(function: Function) -> Any:
     """A larger function for kernels to call, whose sums may be reordered into vectors."""
-    return numba.njit(error_model="numpy", fastmath=REORDER_SUMS)(function)
+    return numba.njit(error_model="numpy", fastmath=REORDER_SUMS, **NO_WRAPPERS)(function)
 
 
-def callback(function: Function, parameters: tuple[Any, ...], variant: object) -> CFunc:
-    """Compile a routine now, apart from the kernels, which call it by its `address`. It is kept on disk too."""
-    _name_variant(function, variant)
-    options = {"error_model": "numpy", "fastmath": REORDER_SUMS}
-    compiled = CFunc(function, (parameters, numba.types.void), locals={}, options=options)
-    _keep_on_disk(compiled, function, _VariantCache)
-    compiled.compile()
-    return compiled
+@dataclass(frozen=True)
+class OpKernel:
+    """The routine for one kind of op. It takes the address of the op's fields, the count of tokens, and a scratch.
+
+    Each is compiled apart when its first op is made, so a model waits only for those that it uses.
+    """
+
+    function: Function
+    variant: object = None  # what a closure was made from
+
+    @cached_property
+    def compiled(self) -> CFunc:
+        _name_variant(self.function, self.variant)
+        signature = (numba.types.int64,) * 3, numba.types.void
+        options = {"error_model": "numpy", "fastmath": REORDER_SUMS, "no_cpython_wrapper": True}
+        compiled = CFunc(self.function, signature, locals={}, options=options)
+        _keep_on_disk(compiled, self.function, _VariantCache)
+        compiled.compile()
+        return compiled
+
+    def op(self, fields: Iterable[int]) -> Op:
+        return self.compiled.address, *fields

@@ -4,27 +4,20 @@ A head's cache is its keys as [positions / 16, width, 16], so that 16 scores com
 its values as [positions, width rounded up to 32]. Each number has `size` bytes: fp32, or bf16.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from tensorbit.cpu import simd
-from tensorbit.cpu.jit import helper, routine
+from tensorbit.cpu.jit import OpKernel, helper, routine
 from tensorbit.cpu.simd import LANES, Four, Vector, floats, fma, load, multiply, splat
 from tensorbit.cpu.transformer import exponentiate, normalise
-from tensorbit.pattern import Array, ceil_div
+from tensorbit.pattern import ceil_div
 
 PAIR = 2 * LANES  # the capacity and the values' width are multiples of it
 QUERIES = 4  # that share one reading of the cache
 AHEAD = 4096  # bytes to prefetch ahead
-
-
-class Batch(NamedTuple):
-    """What changes from one run of a program to the next."""
-
-    tokens: int
-    places: int  # [tokens, 3]: each token's position, and its cache's address and capacity
 
 
 class SequenceState(NamedTuple):
@@ -54,9 +47,11 @@ class Heads(NamedTuple):
     slot: int  # of the block's first key head, in the cache
     size: int  # bytes of a cached number
     window: int  # 0 if it does not slide
+    places: int  # [tokens, 3]: each token's position, and its cache's address and capacity
+    epsilon: int  # the address of an fp32
 
 
-FIELDS = len(Heads._fields)
+_read_heads = simd.reader(Heads)
 
 
 def cache_numbers(width: int, capacity: int) -> int:
@@ -82,8 +77,8 @@ def _write(at: int, index: int, value: float, size: int) -> None:
 
 
 @helper
-def _sequence(batch: Batch, token: int) -> SequenceState:
-    at = batch.places + 24 * token
+def _sequence(op: Heads, token: int) -> SequenceState:
+    at = op.places + 24 * token
     return SequenceState(simd.atomic_read(at) - token, simd.atomic_read(at + 8), simd.atomic_read(at + 16))
 
 
@@ -95,8 +90,8 @@ def _head_cache(op: Heads, sequence: SequenceState, head: int) -> tuple[int, int
     return keys, keys + op.size * sequence.capacity * op.width, padded
 
 
-@helper
-def _rotate(at: int, norm_weight: int, angles: int, width: int, epsilon: float) -> None:
+@routine
+def _rotate(at: int, norm_weight: int, angles: int, width: int, epsilon: int) -> None:
     """Apply RoPE to one head in place, after its norm if it has one. `angles` are cosines, and then sines."""
     if norm_weight:
         normalise(at, norm_weight, at, width, epsilon)
@@ -112,21 +107,21 @@ def _rotate(at: int, norm_weight: int, angles: int, width: int, epsilon: float) 
         x[i], x[half + i] = x[i] * cosines[i] - x[half + i] * sines[i], x[half + i] * cosines[i] + x[i] * sines[i]
 
 
-@routine
-def remember(raw: Array, batch: Batch, epsilon: float) -> None:
+@OpKernel
+def remember(fields: int, tokens: int, _scratch: int) -> None:
     """Rotate the queries and keys of some tokens, and put their keys and values in the cache."""
-    op = Heads(*to_fixed_tuple(raw[1:], FIELDS))
+    op = _read_heads(fields)
     width = op.width
     group = op.heads // op.kv_heads
-    for token in range(op.first_token, min(op.last_token, batch.tokens)):
-        sequence = _sequence(batch, token)
+    for token in range(op.first_token, min(op.last_token, tokens)):
+        sequence = _sequence(op, token)
         angles = op.angles + 4 * token * width
         position = sequence.position + token
         for head in range(op.first * group, op.last * group):
-            _rotate(op.q + 4 * (token * op.heads + head) * width, op.q_norm, angles, width, epsilon)
+            _rotate(op.q + 4 * (token * op.heads + head) * width, op.q_norm, angles, width, op.epsilon)
         for head in range(op.first, op.last):
             offset = 4 * (token * op.kv_heads + head) * width
-            _rotate(op.k + offset, op.k_norm, angles, width, epsilon)
+            _rotate(op.k + offset, op.k_norm, angles, width, op.epsilon)
             keys, values, padded = _head_cache(op, sequence, head)
             for i in range(width):
                 index = (position // LANES * width + i) * LANES + position % LANES
@@ -229,23 +224,24 @@ def _attend_four(
             out[i] = floats(outputs)[query * padded + i] * scale
 
 
-@routine
-def attend(raw: Array, batch: Batch, scratch: int) -> None:
-    """Attention for some key heads and tokens. The result takes the query's place."""
-    op = Heads(*to_fixed_tuple(raw[1:], FIELDS))
-    group = op.heads // op.kv_heads
-    start = op.first_token
-    end = min(op.last_token, batch.tokens)
-    while start < end:  # one sequence's tokens at a time
-        sequence = _sequence(batch, start)
-        stop = start + 1
-        while stop < end and _sequence(batch, stop).cache == sequence.cache:
-            stop += 1
-        for head in range(op.first, op.last):
-            for first in range(group * start, group * stop, QUERIES):
-                count = min(QUERIES, group * stop - first)
-                if op.size == 2:  # as a constant, so that each size gets loops of its own
-                    _attend_four(op, sequence, head, first, count, scratch, 2)
-                else:
-                    _attend_four(op, sequence, head, first, count, scratch, 4)
-        start = stop
+@cache
+def attention_kernel(size: int) -> OpKernel:
+    """For cached numbers of `size` bytes."""
+
+    def attend(fields: int, tokens: int, scratch: int) -> None:
+        """Attention for some key heads and tokens. The result takes the query's place."""
+        op = _read_heads(fields)
+        group = op.heads // op.kv_heads
+        start = op.first_token
+        end = min(op.last_token, tokens)
+        while start < end:  # one sequence's tokens at a time
+            sequence = _sequence(op, start)
+            stop = start + 1
+            while stop < end and _sequence(op, stop).cache == sequence.cache:
+                stop += 1
+            for head in range(op.first, op.last):
+                for first in range(group * start, group * stop, QUERIES):
+                    _attend_four(op, sequence, head, first, min(QUERIES, group * stop - first), scratch, size)
+            start = stop
+
+    return OpKernel(attend, variant=size)

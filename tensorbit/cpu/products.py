@@ -1,21 +1,20 @@
-"""out[token, first:last] += inputs[token] @ weights[first:last].T, from stored weights.
+"""out[token, first:last] = inputs[token] @ weights[first:last].T, from stored floats. Every operand is an address."""
 
-Every operand is an address. `kind` is the weights' index in PACKABLE; `product` passes it as a
-constant, so that each type gets loops of its own.
-"""
-
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from tensorbit.cpu import simd
-from tensorbit.cpu.jit import helper, routine
-from tensorbit.cpu.simd import Four, Vector, add, floats, fma, load, pick, shift, splat
-from tensorbit.pattern import TILE, Array
+from tensorbit.cpu.float_tiles import dense_block, sparse_tile
+from tensorbit.cpu.jit import OpKernel, helper
+from tensorbit.cpu.processor import processor
+from tensorbit.cpu.simd import Vector, add, floats, load
+from tensorbit.dtypes import itemsize
+from tensorbit.pattern import TILE, Pattern
 
-BF16, FP16, FP32 = range(3)
-AHEAD = 2048  # bytes to prefetch ahead: the hardware's prefetcher stops at each page
+SPARSE_TOKENS = 4  # that share one decoding of a tile
+CACHED_ROWS = 32  # of a dense matrix, which stay in the cache while all the tokens pass
 
 
 class Product(NamedTuple):
@@ -23,11 +22,8 @@ class Product(NamedTuple):
 
     first: int  # row
     last: int
-    kind: int
-    n: int
-    m: int  # 0 if dense
     values: int
-    positions: int
+    positions: int  # 0 if dense
     columns: int
     x: int
     out: int
@@ -35,41 +31,7 @@ class Product(NamedTuple):
     onto: int  # add to what `out` holds
 
 
-FIELDS = len(Product._fields)
-
-
-@helper
-def _itemsize(kind: int) -> int:
-    return 4 if kind == FP32 else 2
-
-
-@helper
-def _read(kind: int, at: int) -> float:
-    if kind == BF16:
-        return simd.read_bf16(at)
-    if kind == FP16:
-        return simd.read_fp16(at)
-    return floats(at)[0]
-
-
-@helper
-def _load(kind: int, at: int) -> Vector:
-    if kind == BF16:
-        return simd.load_bf16(at)
-    if kind == FP16:
-        return simd.load_fp16(at)
-    return load(at)
-
-
-@helper
-def _pair(kind: int, at: int) -> tuple[Vector, Vector]:
-    """The first and the second kept value of one group, for each row of a tile."""
-    if kind == BF16:
-        both = load(at)
-        return simd.low_bf16(both), simd.high_bf16(both)
-    low_rows = _load(kind, at)
-    high_rows = _load(kind, at + TILE * _itemsize(kind))
-    return simd.evens(low_rows, high_rows), simd.odds(low_rows, high_rows)
+_read_product = simd.reader(Product)
 
 
 @helper
@@ -82,158 +44,59 @@ def write_tile(at: int, sums: Vector, rows: int, onto: int) -> None:
             floats(at)[row] = simd.lane(sums, row) + (floats(at)[row] if onto else np.float32(0))
 
 
-@helper
-def _add_group(
-    kind: int, values: int, codes: Vector, x: int, first_sums: Vector, second_sums: Vector
-) -> tuple[Vector, Vector]:
-    """A group's two kept values each have a sum of their own, so that neither waits for the other."""
-    simd.prefetch(values + AHEAD)
-    if kind == FP32:
-        simd.prefetch(values + AHEAD + 64)
-    first, second = _pair(kind, values)
-    return fma(first, pick(x, codes), first_sums), fma(second, pick(x, shift(codes, 2)), second_sums)
+@cache
+def product_kernel(dtype: str, pattern: Pattern | None) -> OpKernel:
+    return _dense_kernel(dtype) if pattern is None else _sparse_kernel(dtype, pattern)
 
 
-@helper
-def _tile_one_token(kind: int, values: int, positions: int, groups: int, x: int) -> Vector:
-    first_sums = second_sums = splat(0)
-    group_bytes = 2 * TILE * _itemsize(kind)
-    for _ in range(groups // 8):  # a word of positions covers eight groups
-        codes = load(positions)
-        simd.prefetch(positions + AHEAD // 4)
-        for _ in range(8):
-            first_sums, second_sums = _add_group(kind, values, codes, x, first_sums, second_sums)
-            values += group_bytes
-            codes = shift(codes, 4)
-            x += 16
-        positions += 4 * TILE
-    for group in range(groups % 8):
-        codes = shift(load(positions), 4 * group)
-        at = values + group * group_bytes
-        first_sums, second_sums = _add_group(kind, at, codes, x + 16 * group, first_sums, second_sums)
-    return add(first_sums, second_sums)
+def _sparse_kernel(dtype: str, pattern: Pattern) -> OpKernel:
+    one_token = sparse_tile(dtype, pattern, 1)
+    many_tokens = sparse_tile(dtype, pattern, SPARSE_TOKENS)
+    group_columns = pattern.m
+    group_bytes = pattern.n * itemsize(dtype)  # of one row
+    groups_per_word = 32 // pattern.m
+
+    def multiply(fields: int, tokens: int, scratch: int) -> None:
+        op = _read_product(fields)
+        groups = op.columns // group_columns
+        words = (groups + groups_per_word - 1) // groups_per_word
+        for row in range(op.first, op.last, TILE):
+            tile = op.values + row * groups * group_bytes, op.positions + row * words * 4
+            for first_token in range(0, tokens, SPARSE_TOKENS):
+                count = min(SPARSE_TOKENS, tokens - first_token)
+                batch = op.x + 4 * first_token * op.columns, count
+                if count == 1:
+                    one_token(tile, batch, groups, scratch)
+                else:
+                    many_tokens(tile, batch, groups, scratch)
+                for token in range(count):
+                    target = op.out + 4 * ((first_token + token) * op.stride + row)
+                    write_tile(target, load(scratch + 4 * TILE * token), op.last - row, op.onto)
+
+    return OpKernel(multiply, variant=(dtype, pattern))
 
 
-@helper
-def _add_picked(sums: Four, kept: Vector, codes: Vector, x: int, stride: int) -> Four:
-    return (
-        fma(kept, pick(x, codes), sums[0]),
-        fma(kept, pick(x + stride, codes), sums[1]),
-        fma(kept, pick(x + 2 * stride, codes), sums[2]),
-        fma(kept, pick(x + 3 * stride, codes), sums[3]),
-    )
+def _dense_kernel(dtype: str) -> OpKernel:
+    block_rows, block_tokens = (4, 6) if processor().avx512 else (2, 3)  # as many sums as there are registers for
+    one_token = dense_block(dtype, block_rows, 1)
+    many_tokens = dense_block(dtype, block_rows, block_tokens)
+    value_bytes = itemsize(dtype)
 
+    def multiply(fields: int, tokens: int, scratch: int) -> None:
+        op = _read_product(fields)
+        for first_row in range(op.first, op.last, CACHED_ROWS):
+            for first_token in range(0, tokens, block_tokens):
+                count = min(block_tokens, tokens - first_token)
+                batch = op.x + 4 * first_token * op.columns, count
+                for row in range(first_row, min(first_row + CACHED_ROWS, op.last), block_rows):
+                    rows = min(block_rows, op.last - row)
+                    block = op.values + row * op.columns * value_bytes, rows
+                    if count == 1:
+                        one_token(block, batch, op.columns, scratch)
+                    else:
+                        many_tokens(block, batch, op.columns, scratch)
+                    for token in range(count):
+                        target = op.out + 4 * ((first_token + token) * op.stride + row)
+                        write_tile(target, load(scratch + 4 * block_rows * token), rows, op.onto)
 
-@helper
-def _tile_four_tokens(kind: int, values: int, positions: int, groups: int, x: int) -> Four:
-    """It sums in the order of `_tile_one_token`, so that a token's result does not depend on its batch."""
-    first_sums = second_sums = (splat(0), splat(0), splat(0), splat(0))
-    token_bytes = 16 * groups
-    for start in range(0, groups, 8):
-        codes = load(positions + 8 * start)
-        for _ in range(min(8, groups - start)):
-            first, second = _pair(kind, values)
-            first_sums = _add_picked(first_sums, first, codes, x, token_bytes)
-            second_sums = _add_picked(second_sums, second, shift(codes, 2), x, token_bytes)
-            values += 2 * TILE * _itemsize(kind)
-            codes = shift(codes, 4)
-            x += 16
-    return (
-        add(first_sums[0], second_sums[0]),
-        add(first_sums[1], second_sums[1]),
-        add(first_sums[2], second_sums[2]),
-        add(first_sums[3], second_sums[3]),
-    )
-
-
-@helper
-def _two_of_four(kind: int, op: Product, tokens: int) -> None:
-    groups = op.columns // 4
-    words = (groups + 7) // 8
-    for row in range(op.first, op.last, TILE):
-        values = op.values + row * groups * 2 * _itemsize(kind)
-        positions = op.positions + row * words * 4
-        out = op.out + 4 * row
-        for token in range(0, tokens - 3, 4):
-            sums = _tile_four_tokens(kind, values, positions, groups, op.x + 4 * token * op.columns)
-            for i in range(4):
-                write_tile(out + 4 * (token + i) * op.stride, sums[i], op.last - row, op.onto)
-        for token in range(tokens - tokens % 4, tokens):
-            single = _tile_one_token(kind, values, positions, groups, op.x + 4 * token * op.columns)
-            write_tile(out + 4 * token * op.stride, single, op.last - row, op.onto)
-
-
-@helper
-def _any_pattern(kind: int, op: Product, tokens: int) -> None:
-    """Decode a row's values and columns once, then use them for every token."""
-    n, m = op.n, op.m
-    groups = op.columns // m
-    per_word = 32 // m
-    words = (groups + per_word - 1) // per_word
-    kept = np.empty(groups * n, np.float32)
-    kept_columns = np.empty(groups * n, np.uint32)
-    for row in range(op.first, op.last):
-        tile, lane = row // TILE, row % TILE
-        for word in range(words):
-            codes = np.int64(simd.read_word(op.positions + 4 * ((tile * words + word) * TILE + lane)))
-            for group in range(word * per_word, min(groups, (word + 1) * per_word)):
-                at = op.values + ((tile * groups + group) * TILE + lane) * n * _itemsize(kind)
-                mask = codes
-                for slot in range(n):
-                    kept[group * n + slot] = _read(kind, at + slot * _itemsize(kind))
-                    kept_columns[group * n + slot] = group * m + min(simd.trailing_zeros(mask), m - 1)
-                    mask &= mask - 1  # clears the lowest bit that is set
-                codes >>= m
-        for token in range(tokens):
-            result = _gathered_dot(kept, kept_columns, op.x + 4 * token * op.columns)
-            target = floats(op.out + 4 * (token * op.stride + row))
-            target[0] = result + (target[0] if op.onto else 0)
-
-
-@routine
-def _gathered_dot(kept: Array, columns: Array, x: int) -> float:
-    result = np.float32(0)
-    for i in range(len(kept)):
-        result += kept[i] * floats(x)[columns[i]]
-    return result
-
-
-@helper
-def _dense(kind: int, op: Product, tokens: int) -> None:
-    size = _itemsize(kind)
-    in_vectors = op.columns - op.columns % 32
-    for row in range(op.first, op.last):
-        weights = op.values + row * op.columns * size
-        for token in range(tokens):
-            inputs = op.x + 4 * token * op.columns
-            low = high = splat(0)
-            for i in range(0, in_vectors, 32):
-                simd.prefetch(weights + i * size + AHEAD)
-                low = fma(_load(kind, weights + i * size), load(inputs + 4 * i), low)
-                high = fma(_load(kind, weights + (i + 16) * size), load(inputs + 4 * i + 64), high)
-            result = simd.total(add(low, high))
-            for i in range(in_vectors, op.columns):
-                result += _read(kind, weights + i * size) * floats(inputs)[i]
-            target = floats(op.out + 4 * (token * op.stride + row))
-            target[0] = result + target[0] if op.onto else result
-
-
-@helper
-def _by_pattern(kind: int, op: Product, tokens: int) -> None:
-    if op.m == 0:
-        _dense(kind, op, tokens)
-    else:
-        _two_of_four(kind, op, tokens)
-
-
-@routine
-def product(raw: Array, tokens: int) -> None:
-    op = Product(*to_fixed_tuple(raw[1:], FIELDS))
-    if op.m != 0 and not (op.n == 2 and op.m == 4):
-        _any_pattern(op.kind, op, tokens)
-    elif op.kind == BF16:
-        _by_pattern(BF16, op, tokens)
-    elif op.kind == FP16:
-        _by_pattern(FP16, op, tokens)
-    else:
-        _by_pattern(FP32, op, tokens)
+    return OpKernel(multiply, variant=dtype)

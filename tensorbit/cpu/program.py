@@ -7,41 +7,25 @@ one that loses its core to another process holds the rest up only while it holds
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
-from tensorbit.cpu import integers, kv_cache, products, simd, transformer
-from tensorbit.cpu.jit import kernel
-from tensorbit.dtypes import PACKABLE
+from tensorbit.cpu import integers, products, simd
+from tensorbit.cpu.jit import Op, kernel
 from tensorbit.pattern import STRIP, TILE, Array, Operand, ceil_div
 
-PRODUCT, NORM, BIAS, GATE, REMEMBER, ATTEND, ROUND, INTEGER_PRODUCT = range(8)
-OP_WIDTH = 1 + kv_cache.FIELDS  # the code, and the fields of the longest op
-LEAST_SCRATCH = 256  # floats, which the integer kernels need
+LEAST_SCRATCH = 256  # floats, which the products need
 SPINS = 200  # checks between offers of the core to another process
 TASKS_PER_THREAD = 4
 
-Op = Sequence[int]  # one of the codes above, and then its fields
-
 
 @kernel()
-def _work(
-    tasks: Array,
-    ops: Array,
-    counters: Array,
-    batch_fields: tuple[int, int],
-    epsilon: float,
-    scratch_floats: int,
-    wait: bool,
-) -> float:
+def _work(tasks: Array, ops: Array, counters: Array, tokens: int, buffer: Array, wait: bool) -> None:
     """Run tasks until none is left to claim, or with `wait` until all are done.
 
     A row of `tasks` says how many tasks must be done before it, and gives its range of `ops`.
     """
-    batch = kv_cache.Batch(*batch_fields)
-    tokens = batch.tokens
-    buffer = np.empty(scratch_floats + 16, np.float32)
     scratch = (np.int64(buffer.ctypes.data) + 63) // 64 * 64
     claimed = np.int64(counters.ctypes.data)
     done = claimed + 128  # in another cache line
@@ -49,30 +33,15 @@ def _work(
     while True:
         task = simd.atomic_read(claimed)
         if task == len(tasks) and (not wait or simd.atomic_read(done) == task):
-            return buffer[0]  # keeps it alive, since the kernels have only its address
+            return
         if task == len(tasks) or simd.atomic_read(done) < tasks[task, 0] or not simd.claim(claimed, task):
             idle += 1
             if idle % SPINS == 0:
                 simd.yield_core()
             continue
         for index in range(tasks[task, 1], tasks[task, 2]):
-            op = ops[index]
-            if op[0] == INTEGER_PRODUCT:
-                integers.product(op, tokens, scratch)
-            elif op[0] == ROUND:
-                integers.round_inputs(op, tokens, scratch)
-            elif op[0] == PRODUCT:
-                products.product(op, tokens)
-            elif op[0] == NORM:
-                transformer.norm(op, tokens, epsilon)
-            elif op[0] == BIAS:
-                transformer.bias(op, tokens)
-            elif op[0] == GATE:
-                transformer.gate(op, tokens)
-            elif op[0] == REMEMBER:
-                kv_cache.remember(op, batch, epsilon)
-            else:
-                kv_cache.attend(op, batch, scratch)
+            fields = np.int64(ops.ctypes.data) + index * ops.strides[0] + ops.itemsize
+            simd.call(ops[index, 0], fields, tokens, scratch)
         simd.atomic_increment(done)
 
 
@@ -85,24 +54,27 @@ def _pool(count: int, _process: int) -> ThreadPoolExecutor:
 class Program:
     """Phases of tasks, each a list of ops. It holds addresses only, so its builder must keep the arrays alive."""
 
-    def __init__(self, phases: Iterable[Iterable[Sequence[Op]]], threads: int, epsilon: float = 0.0) -> None:
+    def __init__(self, phases: Iterable[Iterable[Sequence[Op]]], threads: int) -> None:
         tasks: list[tuple[int, int, int]] = []
         ops: list[Op] = []
         for phase in phases:
             before = len(tasks)
             for task in phase:
                 tasks.append((before, len(ops), len(ops) + len(task)))
-                ops += [(*op, *[0] * (OP_WIDTH - len(op))) for op in task]
+                ops += task
+        width = max(map(len, ops))
         self.tasks = np.array(tasks, np.int64)
-        self.ops = np.array(ops, np.int64)
+        self.ops = np.array([(*op, *[0] * (width - len(op))) for op in ops], np.int64)
         self.threads = threads
-        self.epsilon = float(epsilon)
 
-    def run(self, tokens: int, places: int = 0, scratch: int = 0) -> None:
-        """`places` is as in `kv_cache.Batch`, and `scratch` is the floats that each thread needs."""
+    def run(self, tokens: int, scratch: int = 0) -> None:
+        """`scratch` is the floats that each thread needs."""
         counters = np.zeros(32, np.int64)
-        scratch = max(scratch, LEAST_SCRATCH)
-        work = partial(_work, self.tasks, self.ops, counters, (tokens, places), self.epsilon, scratch)
+
+        def work(wait: bool) -> None:
+            buffer = np.empty(max(scratch, LEAST_SCRATCH) + simd.LANES, np.float32)  # with room to align it
+            _work(self.tasks, self.ops, counters, tokens, buffer, wait)
+
         for _ in range(self.threads - 1):
             _pool(self.threads - 1, os.getpid()).submit(work, False)
         work(True)
@@ -130,10 +102,9 @@ def product_op(
     if matrix.columns != x.shape[1] or rows[1] > out.shape[1]:
         raise ValueError(f"cannot multiply {x.shape} by {matrix.columns} columns into {out.shape}")
     if matrix.bits:
-        return INTEGER_PRODUCT, *integers.Product(
+        integer_fields = integers.Product(
             first=rows[0],
             last=rows[1],
-            function=integers.compiled_product(matrix.packing).address,
             values=address(matrix.values),
             positions=address(matrix.positions),
             scales=address(matrix.scales),
@@ -143,13 +114,10 @@ def product_op(
             stride=out.shape[1],
             onto=onto,
         )
-    n, m = matrix.pattern or (0, 0)
-    return PRODUCT, *products.Product(
+        return integers.product_kernel(matrix.packing).op(integer_fields)
+    fields = products.Product(
         first=rows[0],
         last=rows[1],
-        kind=PACKABLE.index(matrix.dtype),
-        n=n,
-        m=m,
         values=address(matrix.values),
         positions=address(matrix.positions),
         columns=matrix.columns,
@@ -158,13 +126,15 @@ def product_op(
         stride=out.shape[1],
         onto=onto,
     )
+    return products.product_kernel(matrix.dtype, matrix.pattern).op(fields)
 
 
 def round_op(matrix: Operand, tokens: tuple[int, int], columns: tuple[int, int], x: Array, records: Array) -> Op:
     """Round a part of x into `records`, for a matrix of integers."""
-    return ROUND, *integers.Rounding(
+    fields = integers.Rounding(
         *tokens, *columns, columns=x.shape[1], x=address(x), factors=address(matrix.factors), records=address(records)
     )
+    return integers.round_inputs.op(fields)
 
 
 def multiply(x: Array, matrix: Operand, out: Array, threads: int) -> None:
@@ -176,6 +146,6 @@ def multiply(x: Array, matrix: Operand, out: Array, threads: int) -> None:
         records = integers.empty_records(tokens, columns)
         phases.append([[round_op(matrix, (0, tokens), (0, columns), x, records)]])
     # The tasks differ only in their rows, so the addresses are looked up once.
-    code, _first, _last, *fields = product_op(matrix, (0, out.shape[1]), x, out, records=records)
-    phases.append([[(code, *rows, *fields)] for rows in task_ranges(out.shape[1], threads)])
+    function, _first, _last, *fields = product_op(matrix, (0, out.shape[1]), x, out, records=records)
+    phases.append([[(function, *rows, *fields)] for rows in task_ranges(out.shape[1], threads)])
     Program(phases, threads).run(tokens)

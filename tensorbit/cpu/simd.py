@@ -1,18 +1,20 @@
 """A vector of 16 floats for numba, and raw memory access by address.
 
-LLVM maps the vector onto AVX-512, AVX2, SSE or NEON registers. Only `pick` and fp16 conversion
-name an instruction set, and each has a portable form.
+LLVM maps the vector onto AVX-512, AVX2, SSE or NEON registers. Nothing here names an instruction set.
+A function whose name starts with `emit` writes LLVM's instructions, and an `operation` is one that kernels can call.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 LANES = 16
+LINE = 64  # bytes of a cache line
 F32 = ir.FloatType()
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOATS = ir.VectorType(F32, LANES)
@@ -37,13 +39,19 @@ vector = VectorType()
 address = types.int64
 
 
+def aligned_zeros(count: int, dtype: type) -> np.ndarray:
+    """Zeros that start on a cache line. A vector that lies across two takes twice as long to read."""
+    size = count * np.dtype(dtype).itemsize
+    unaligned = np.zeros(size + LINE, np.uint8)
+    start = -unaligned.ctypes.data % LINE
+    return unaligned[start : start + size].view(dtype)
+
+
 def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
     """Turn `emit(builder, *values)` into a function that kernels can call."""
 
     def decorate(emit: Callable[..., Any]) -> Any:
         def lower(context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> Any:
-            triple, _, features = context.codegen().magic_tuple()
-            builder.features = {*features.split(","), triple.partition("-")[0]}
             value = emit(builder, *values)
             return context.get_dummy_value() if result is types.void else value
 
@@ -61,13 +69,30 @@ def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
     return decorate
 
 
+def reader(fields: Any) -> Any:
+    """A function that reads a NamedTuple of integers from an address."""
+    count = len(fields._fields)
+
+    @operation(types.NamedUniTuple(types.int64, count, fields), address)
+    def read(builder: ir.IRBuilder, at: ir.Value) -> ir.Value:
+        return emit_read(builder, at, ir.ArrayType(I64, count))
+
+    return read
+
+
 def emit_call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value, **options: Any) -> ir.Value:
     kind = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values, **options)
 
 
+def _pointer(builder: ir.IRBuilder, at: ir.Value, kind: ir.Type) -> ir.Value:
+    """From an integer, or from another pointer. LLVM can share one index among pointers, but not among integers."""
+    cast = builder.inttoptr if at.type == I64 else builder.bitcast
+    return cast(at, kind.as_pointer())
+
+
 def emit_read(builder: ir.IRBuilder, at: ir.Value, kind: ir.Type) -> ir.Value:
-    return builder.load(builder.inttoptr(at, kind.as_pointer()), align=1)
+    return builder.load(_pointer(builder, at, kind), align=1)
 
 
 def emit_write(builder: ir.IRBuilder, at: ir.Value, value: ir.Value) -> None:
@@ -76,13 +101,13 @@ def emit_write(builder: ir.IRBuilder, at: ir.Value, value: ir.Value) -> None:
 
 def emit_prefetch(builder: ir.IRBuilder, at: ir.Value) -> None:
     for_reading, into_every_cache, as_data = I32(0), I32(3), I32(1)
-    pointer = builder.inttoptr(at, I8.as_pointer())
+    pointer = _pointer(builder, at, I8)
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_every_cache, as_data)
 
 
 def emit_read_bf16s(builder: ir.IRBuilder, at: ir.Value) -> ir.Value:
     wide = builder.zext(emit_read(builder, at, ir.VectorType(I16, LANES)), INTS)
-    return builder.bitcast(builder.shl(wide, _ints(16)), FLOATS)
+    return builder.bitcast(builder.shl(wide, constant(INTS, 16)), FLOATS)
 
 
 def emit_shuffle(builder: ir.IRBuilder, a: ir.Value, lanes: Sequence[int], b: ir.Value = None) -> ir.Value:
@@ -94,16 +119,32 @@ def emit_splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return emit_shuffle(builder, single, [0] * LANES)
 
 
-def _ints(value: int) -> ir.Value:
-    return ir.Constant(INTS, [value] * LANES)
+def emit_join(builder: ir.IRBuilder, parts: Sequence[ir.Value]) -> ir.Value:
+    """Put 1, 2 or 4 vectors end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    low = emit_join(builder, parts[: len(parts) // 2])
+    high = emit_join(builder, parts[len(parts) // 2 :])
+    return emit_shuffle(builder, low, range(2 * low.type.count), high)
 
 
-def _from_fp16(builder: ir.IRBuilder, halves: ir.Value) -> ir.Value:
-    if builder.features & {"+f16c", "aarch64", "arm64"}:
-        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
-    # Move the fields into place, keeping the sign; the product then corrects the exponent's bias.
-    moved = builder.and_(builder.shl(builder.sext(halves, INTS), _ints(13)), _ints(0x8FFFE000))
-    return builder.fmul(builder.bitcast(moved, FLOATS), ir.Constant(FLOATS, [2.0**112] * LANES))
+def emit_in_parts(builder: ir.IRBuilder, parts: int, emit: Callable[..., ir.Value], *values: ir.Value) -> ir.Value:
+    """Apply an instruction for narrower registers to each of some equal parts of the vectors."""
+
+    def part(value: ir.Value, index: int) -> ir.Value:
+        lanes = value.type.count // parts
+        return emit_shuffle(builder, value, range(index * lanes, (index + 1) * lanes))
+
+    return emit_join(builder, [emit(*(part(value, index) for value in values)) for index in range(parts)])
+
+
+def emit_offset(builder: ir.IRBuilder, base: ir.Value, offset: int) -> ir.Value:
+    return builder.add(base, I64(offset))
+
+
+def constant(kind: ir.VectorType, *values: float) -> ir.Value:
+    """A vector that repeats the values."""
+    return ir.Constant(kind, list(values) * (kind.count // len(values)))
 
 
 @operation(vector, types.float32)
@@ -121,11 +162,6 @@ def load_bf16(builder: ir.IRBuilder, at: ir.Value) -> ir.Value:
     return emit_read_bf16s(builder, at)
 
 
-@operation(vector, address)
-def load_fp16(builder: ir.IRBuilder, at: ir.Value) -> ir.Value:
-    return _from_fp16(builder, emit_read(builder, at, ir.VectorType(I16, LANES)))
-
-
 @operation(types.void, address, vector)
 def store(builder: ir.IRBuilder, at: ir.Value, value: ir.Value) -> None:
     emit_write(builder, at, value)
@@ -135,52 +171,6 @@ def store(builder: ir.IRBuilder, at: ir.Value, value: ir.Value) -> None:
 def write_bf16(builder: ir.IRBuilder, at: ir.Value, value: ir.Value) -> None:
     rounded = builder.lshr(builder.add(builder.bitcast(value, I32), I32(0x8000)), I32(16))
     emit_write(builder, at, builder.trunc(rounded, I16))
-
-
-@operation(vector, vector)
-def low_bf16(builder: ir.IRBuilder, pairs: ir.Value) -> ir.Value:
-    return builder.bitcast(builder.shl(builder.bitcast(pairs, INTS), _ints(16)), FLOATS)
-
-
-@operation(vector, vector)
-def high_bf16(builder: ir.IRBuilder, pairs: ir.Value) -> ir.Value:
-    return builder.bitcast(builder.and_(builder.bitcast(pairs, INTS), _ints(0xFFFF0000)), FLOATS)
-
-
-@operation(vector, vector, vector)
-def evens(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
-    return emit_shuffle(builder, a, range(0, 2 * LANES, 2), b)
-
-
-@operation(vector, vector, vector)
-def odds(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
-    return emit_shuffle(builder, a, range(1, 2 * LANES, 2), b)
-
-
-@operation(vector, vector, types.int32)
-def shift(builder: ir.IRBuilder, codes: ir.Value, count: ir.Value) -> ir.Value:
-    """Shift each lane's bits right."""
-    return builder.bitcast(builder.lshr(builder.bitcast(codes, INTS), emit_splat(builder, count)), FLOATS)
-
-
-@operation(vector, address, vector)
-def pick(builder: ir.IRBuilder, at: ir.Value, codes: ir.Value) -> ir.Value:
-    """For each lane, the one of four floats at `at` that the lane's two low bits name."""
-    four = emit_read(builder, at, ir.VectorType(F32, 4))
-    index = builder.bitcast(codes, INTS)
-    if "+avx512f" in builder.features:
-        table = emit_shuffle(builder, four, [0, 1, 2, 3] * 4)
-        return emit_call(builder, "llvm.x86.avx512.vpermilvar.ps.512", FLOATS, table, index)
-    if "+avx2" in builder.features:
-        table = emit_shuffle(builder, four, [0, 1, 2, 3] * 2)
-        low, high = (
-            emit_call(builder, "llvm.x86.avx.vpermilvar.ps.256", table.type, table, emit_shuffle(builder, index, half))
-            for half in (range(8), range(8, 16))
-        )
-        return emit_shuffle(builder, low, range(LANES), high)
-    odd, upper = (builder.icmp_unsigned("!=", builder.and_(index, _ints(bit)), _ints(0)) for bit in (1, 2))
-    a, b, c, d = (emit_shuffle(builder, four, [lane] * LANES) for lane in range(4))
-    return builder.select(upper, builder.select(odd, d, c), builder.select(odd, b, a))
 
 
 @operation(vector, vector, vector, vector)
@@ -226,31 +216,6 @@ def lane(builder: ir.IRBuilder, value: ir.Value, index: ir.Value) -> ir.Value:
 @operation(types.CPointer(types.float32), address)
 def floats(builder: ir.IRBuilder, at: ir.Value) -> ir.Value:
     return builder.inttoptr(at, F32.as_pointer())
-
-
-@operation(types.CPointer(types.int64), address)
-def int64s(builder: ir.IRBuilder, at: ir.Value) -> ir.Value:
-    return builder.inttoptr(at, I64.as_pointer())
-
-
-@operation(types.uint32, address)
-def read_word(builder: ir.IRBuilder, at: ir.Value) -> ir.Value:
-    return emit_read(builder, at, I32)
-
-
-@operation(types.float32, address)
-def read_bf16(builder: ir.IRBuilder, at: ir.Value) -> ir.Value:
-    return builder.bitcast(builder.shl(builder.zext(emit_read(builder, at, I16), I32), I32(16)), F32)
-
-
-@operation(types.float32, address)
-def read_fp16(builder: ir.IRBuilder, at: ir.Value) -> ir.Value:
-    return builder.extract_element(_from_fp16(builder, emit_splat(builder, emit_read(builder, at, I16))), I32(0))
-
-
-@operation(types.int64, types.int64)
-def trailing_zeros(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    return builder.cttz(value, ir.IntType(1)(0))
 
 
 @operation(types.void, address)

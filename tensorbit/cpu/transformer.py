@@ -3,11 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from tensorbit.cpu.jit import helper, routine
-from tensorbit.cpu.simd import LANES, floats, larger, largest, load, splat
-from tensorbit.pattern import Array
+from tensorbit.cpu.jit import OpKernel, helper, routine
+from tensorbit.cpu.simd import LANES, floats, larger, largest, load, reader, splat
 
 f32 = np.float32  # a plain constant would widen its sum to fp64
 
@@ -21,6 +19,7 @@ class Norm(NamedTuple):
     weight: int
     target: int
     width: int
+    epsilon: int  # the address of an fp32
 
 
 class Elementwise(NamedTuple):
@@ -33,8 +32,8 @@ class Elementwise(NamedTuple):
     stride: int
 
 
-NORM_FIELDS = len(Norm._fields)
-ELEMENTWISE_FIELDS = len(Elementwise._fields)
+_read_norm = reader(Norm)
+_read_elementwise = reader(Elementwise)
 
 
 @helper
@@ -49,35 +48,35 @@ def exp(x: float) -> float:
 
 
 @routine
-def normalise(source: int, weight: int, target: int, width: int, epsilon: float) -> None:
+def normalise(source: int, weight: int, target: int, width: int, epsilon: int) -> None:
     x = floats(source)
     squares = f32(0)
     for i in range(width):
         squares += x[i] * x[i]
-    scale = f32(1) / np.sqrt(squares / f32(width) + f32(epsilon))
+    scale = f32(1) / np.sqrt(squares / f32(width) + floats(epsilon)[0])
     for i in range(width):
         floats(target)[i] = x[i] * scale * floats(weight)[i]
 
 
-@routine
-def norm(raw: Array, tokens: int, epsilon: float) -> None:
-    op = Norm(*to_fixed_tuple(raw[1:], NORM_FIELDS))
+@OpKernel
+def norm(fields: int, tokens: int, _scratch: int) -> None:
+    op = _read_norm(fields)
     for token in range(op.first, min(op.last, tokens)):
-        normalise(op.source + 4 * token * op.width, op.weight, op.target + 4 * token * op.width, op.width, epsilon)
+        normalise(op.source + 4 * token * op.width, op.weight, op.target + 4 * token * op.width, op.width, op.epsilon)
 
 
-@routine
-def bias(raw: Array, tokens: int) -> None:
-    op = Elementwise(*to_fixed_tuple(raw[1:], ELEMENTWISE_FIELDS))
+@OpKernel
+def bias(fields: int, tokens: int, _scratch: int) -> None:
+    op = _read_elementwise(fields)
     for token in range(tokens):
         for i in range(op.first, op.last):
             floats(op.out)[token * op.stride + i] += floats(op.other)[i]
 
 
-@routine
-def gate(raw: Array, tokens: int) -> None:
+@OpKernel
+def gate(fields: int, tokens: int, _scratch: int) -> None:
     """out = silu(out) * other"""
-    op = Elementwise(*to_fixed_tuple(raw[1:], ELEMENTWISE_FIELDS))
+    op = _read_elementwise(fields)
     for token in range(tokens):
         start = 4 * (token * op.stride + op.first)
         gates = floats(op.out + start)

@@ -7,9 +7,10 @@ from typing import Self
 import numpy as np
 
 from tensorbit import kernels
+from tensorbit.devices import simulating
 from tensorbit.dtypes import itemsize
 from tensorbit.encodings.base import Encoded, Layout, Product
-from tensorbit.encodings.dense import NOT_FINITE, is_finite
+from tensorbit.encodings.dense import NOT_FINITE, Dense, is_finite
 from tensorbit.encodings.entry import Entry
 from tensorbit.pattern import MAX_M, TILE, Array, Operand, Packed, Pattern, ceil_div
 
@@ -25,6 +26,13 @@ def positions_valid(positions: np.ndarray, pattern: Pattern, groups: int) -> boo
         if not valid.all():
             return False
     return True
+
+
+def runs_expanded(entry: Entry) -> bool:
+    """Whether the CPU's runtime keeps a tensor in memory as a dense matrix, since its pattern is slow to decode."""
+    from tensorbit.cpu.float_tiles import is_worth_decoding
+
+    return entry.pattern is not None and not entry.bits and not is_worth_decoding(entry.pattern)
 
 
 class Sparse(Encoded):
@@ -89,10 +97,20 @@ class Sparse(Encoded):
         valid = positions_valid(packed.positions, packed.pattern, packed.values.shape[1])
         return None if valid else f"breaks its {packed.pattern} pattern. Prune it again."
 
+    def _as_dense(self, first: int, last: int) -> Dense:
+        """Rows of the matrix, with their zeros written out."""
+        values = kernels.unpack(self.packed.tiles(first, last))[first % TILE :]
+        return Dense(Entry(tuple(values.shape), self.entry.dtype), {"values": values})
+
     def operand(self) -> Operand:
+        if runs_expanded(self.entry):
+            return self._as_dense(0, self.entry.matrix[0]).operand()
         return self.packed.operand()
 
     def product(self, first: int, last: int, threads: int) -> Product:
+        on_gpu = getattr(self.blobs["values"], "is_cuda", False) or simulating()
+        if not on_gpu and runs_expanded(self.entry):
+            return self._as_dense(first, last).product(0, last - first, threads)
         multiply = kernels.product(self.packed.tiles(first, last), threads)
         skipped = first % TILE  # the first tile may begin with rows of another expert
         if not skipped:

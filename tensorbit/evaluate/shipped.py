@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tensorbit.encodings.integer import TWO_OF_FOUR
+from tensorbit.encodings.nm import runs_expanded
 from tensorbit.errors import TensorbitError
 from tensorbit.machine import free_memory
 from tensorbit.models.network import Network
@@ -15,7 +16,6 @@ from tensorbit.runtime.engine import Engine, SequenceInput
 from tensorbit.runtime.runner import Runner
 
 HEADROOM = 1.3  # times the stored weights
-SLOW_SHARE = 0.1  # of the blocks' weights, at which a kernel that is ten times slower doubles the time
 
 
 def open_runtime(network: Network, threads: int) -> Runner | None:
@@ -42,6 +42,8 @@ def _fits(network: Network) -> bool:
     on_gpu = network.device.type == "cuda"
     free = torch.cuda.mem_get_info(network.device)[0] if on_gpu else free_memory()
     weights = sum(store.stored_bytes(name) for name in store.entries)
+    if not on_gpu:
+        weights += sum(entry.dense_bytes for entry in store.entries.values() if runs_expanded(entry))
     tables = 2 * torch.float32.itemsize * max(entry.count for entry in store.entries.values())
     return HEADROOM * weights + tables < free
 
@@ -49,17 +51,14 @@ def _fits(network: Network) -> bool:
 def _is_slow_for_nothing(network: Network) -> bool:
     """Return whether the runtime would only take longer to compute what torch does.
 
-    It rounds no input of a matrix of floats, and its kernels for those are made for one token. On a batch, that for
-    2:4 keeps up with torch. The dense one takes twice as long, and the one for other patterns ten times.
+    It rounds no input of a matrix of floats. On a batch, only the CPU's kernel for 2:4 keeps up with torch.
     """
     entries = network.store.entries
     matrices = [entries[name] for name in {name for layer in network.block_layers() for name in layer.sources}]
-    floats = [entry for entry in matrices if not entry.bits]
-    in_other_patterns = sum(entry.count for entry in floats if entry.pattern not in (None, TWO_OF_FOUR))
-    if in_other_patterns > SLOW_SHARE * sum(entry.count for entry in matrices):
-        return True
-    has_dense_floats = any(entry.pattern is None for entry in floats)
-    return network.device.type == "cpu" and has_dense_floats and not _has_integers(network)
+    if _has_integers(network):
+        return False
+    quick = (TWO_OF_FOUR,) if network.device.type == "cpu" else (TWO_OF_FOUR, None)
+    return any(entry.pattern not in quick for entry in matrices)
 
 
 def window_logits(runner: Runner, network: Network, windows: Tensor) -> Iterator[Tensor]:

@@ -10,22 +10,12 @@ from itertools import accumulate
 
 import numpy as np
 
+from tensorbit.cpu import transformer
 from tensorbit.cpu.integers import empty_records
-from tensorbit.cpu.kv_cache import Heads, scratch_floats
-from tensorbit.cpu.program import (
-    ATTEND,
-    BIAS,
-    GATE,
-    NORM,
-    REMEMBER,
-    Op,
-    Program,
-    address,
-    product_op,
-    round_op,
-    task_ranges,
-)
-from tensorbit.cpu.simd import LANES
+from tensorbit.cpu.jit import Op
+from tensorbit.cpu.kv_cache import Heads, attention_kernel, remember, scratch_floats
+from tensorbit.cpu.program import Program, address, product_op, round_op, task_ranges
+from tensorbit.cpu.simd import LANES, aligned_zeros
 from tensorbit.cpu.transformer import Elementwise, Norm
 from tensorbit.dtypes import DTYPES, PACKABLE, decode
 from tensorbit.errors import TensorbitError
@@ -61,7 +51,7 @@ class Activation:
 
     def __init__(self, width: int) -> None:
         self.width = width
-        self.values = np.zeros((BATCH, width), np.float32)
+        self.values = aligned_zeros(BATCH * width, np.float32).reshape(BATCH, width)
         self.address = address(self.values)
         self._copies: list[np.ndarray] = []
         self._copy_of: dict[str, dict[bytes, int]] = defaultdict(dict)  # by module, then by factors
@@ -102,7 +92,7 @@ class CompiledEngine:
             self._require_weights(tied=bool(config.get("tie_word_embeddings")))
             self._windows = sliding_windows(config, shape.blocks)
             self._frequencies, self._rope_gain = frequencies(rope_settings(config), shape.width, self.context)
-            epsilon = float(config.get("rms_norm_eps", 1e-6))
+            self._epsilon = np.array([float(config.get("rms_norm_eps", 1e-6))], np.float32)
         except (LookupError, TypeError, ValueError, ArithmeticError) as error:
             raise TensorbitError(f"The config.json of {store.path} is not valid ({error!r}). Mend it.") from error
 
@@ -125,9 +115,9 @@ class CompiledEngine:
         quantized = any(entry.bits for entry in store.entries.values())
         self._kv_itemsizes = [2 if quantized and self._keys_fit_bf16(block) else 4 for block in range(shape.blocks)]
 
-        self._single_token = Program([*self._blocks(1), *self._head(1)], threads, epsilon)
-        self._batch_blocks = Program(self._blocks(BATCH), threads, epsilon)
-        self._batch_head = Program(self._head(BATCH), threads, epsilon)
+        self._single_token = Program([*self._blocks(1), *self._head(1)], threads)
+        self._batch_blocks = Program(self._blocks(BATCH), threads)
+        self._batch_head = Program(self._head(BATCH), threads)
 
     def _require_weights(self, tied: bool) -> None:
         """Check every shape, since the kernels take addresses on trust."""
@@ -195,7 +185,7 @@ class CompiledEngine:
             add = output is self._residual or index > 0
             task.append(product_op(matrix, rows, inputs.values, output.values, add, inputs.rounded(layer, matrix)))
         if bias := self._vector(f"{layer}.bias"):
-            task.append((BIAS, *Elementwise(*rows, bias, output.address, output.width)))
+            task.append(transformer.bias.op(Elementwise(*rows, bias, output.address, output.width)))
         return task
 
     def _linears(self, inputs: Activation, outputs: dict[str, Activation]) -> Phase:
@@ -220,8 +210,15 @@ class CompiledEngine:
             self._split_into_bands(layer, self._vectors[f"{name}.weight"])
         phase = []
         for token_range in task_ranges(tokens, self.threads, NORM_TOKENS):
-            norm = Norm(*token_range, self._residual.address, weight, self._normed.address, self.shape.hidden)
-            phase.append([(NORM, *norm), *self._round(readers, self._normed, token_range)])
+            norm = Norm(
+                *token_range,
+                source=self._residual.address,
+                weight=weight,
+                target=self._normed.address,
+                width=self.shape.hidden,
+                epsilon=address(self._epsilon),
+            )
+            phase.append([transformer.norm.op(norm), *self._round(readers, self._normed, token_range)])
         return phase
 
     def _blocks(self, tokens: int) -> Iterator[Phase]:
@@ -245,10 +242,10 @@ class CompiledEngine:
             token_range = first, min(first + ATTENTION_TOKENS, tokens)
             for head in range(self.shape.kv_heads):
                 operands = self._attention_operands(block, head, token_range)
-                task: Task = [(ATTEND, *operands)]
+                task: Task = [attention_kernel(operands.size).op(operands)]
                 if whole_strips:
                     task += self._round([o_proj], self._q, token_range, (head * group_width, (head + 1) * group_width))
-                store_kv.append([(REMEMBER, *operands)])
+                store_kv.append([remember.op(operands)])
                 attend.append(task)
         if tokens == 1:  # a head then needs nothing of other tasks
             yield [storing + attending for storing, attending in zip(store_kv, attend, strict=True)]
@@ -282,6 +279,8 @@ class CompiledEngine:
             slot=block_slot(self._kv_itemsizes, block) * self.shape.kv_heads,
             size=self._kv_itemsizes[block],
             window=self._windows[block],
+            places=address(self._slots),
+            epsilon=address(self._epsilon),
         )
 
     def _mlp(self, block: int, tokens: int) -> Iterator[Phase]:
@@ -292,7 +291,7 @@ class CompiledEngine:
             [
                 *self._linear(gate, rows, self._normed, self._gate),
                 *self._linear(up, rows, self._normed, self._up),
-                (GATE, *Elementwise(*rows, self._up.address, self._gate.address, self.shape.inner)),
+                transformer.gate.op(Elementwise(*rows, self._up.address, self._gate.address, self.shape.inner)),
                 *self._round([down], self._gate, (0, tokens), rows),
             ]
             for rows in task_ranges(self.shape.inner, self.threads, STRIP)
@@ -330,9 +329,9 @@ class CompiledEngine:
 
         scratch = scratch_floats(self.shape.width, max(feed.cache.capacity for feed in feeds))
         if len(tokens) == 1:
-            self._single_token.run(1, address(self._slots), scratch)
+            self._single_token.run(1, scratch)
         else:
-            self._batch_blocks.run(len(tokens), address(self._slots), scratch)
+            self._batch_blocks.run(len(tokens), scratch)
             if logit_rows:
                 self._residual.values[: len(logit_rows)] = self._residual.values[logit_rows]
                 self._batch_head.run(len(logit_rows))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tensorbit.cpu.dots import GROUP
+from tensorbit.cpu.input_records import GROUP
 from tensorbit.devices import choose_device
 from tensorbit.dtypes import to_torch
 from tensorbit.encodings import Integer
@@ -42,6 +42,7 @@ CHECKED_ROWS = 4096  # of a matrix at a time
 LARGEST_INPUT = 127  # the runtime rounds each strip of inputs to int8
 COMPARED_TOKENS = 16  # of those that are generated
 BYTES_PER_WEIGHT = 10  # with plain transformers: as stored, in fp32, and the runtime's own
+MOST_REFERENCE_BYTES = 5 << 30  # or this short stage would set a run's peak memory
 GPU_HEADROOM = 1.3  # times the file's size
 SHOWN_CHARACTERS = 200  # of an encoder's text
 SHOWN_VALUES = 6  # of an embedding
@@ -56,7 +57,7 @@ def smoke(job: JobContext[SmokeSettings]) -> None:
     container = job.input("model", "model.tbm")
     network = open_network(Container(container), "cpu", exact=True)
     weights = sum(entry.count for entry in network.store.entries.values())
-    fits_memory = BYTES_PER_WEIGHT * weights < free_memory()
+    fits_memory = BYTES_PER_WEIGHT * weights < min(free_memory(), MOST_REFERENCE_BYTES)
     if fits_memory:
         reference = plain_model(network.store)
     else:
