@@ -1,27 +1,50 @@
 """Whether a whole model fits in memory, and how many sequences then fit beside it."""
 
-import torch
+from functools import partial
 
+import torch
+from torch import Tensor
+
+from tensorbit.encodings import Dense, Entry
 from tensorbit.machine import free_memory
 from tensorbit.matmul import prepared
 from tensorbit.models.attention import FOLDED, NARROW
-from tensorbit.models.network import OUTSIDE, Network
+from tensorbit.models.layers import Layer
+from tensorbit.models.network import OUTSIDE, Network, Product
 
-CACHE_BYTES = 4 << 30  # the KV cache of one batch, unless a GPU has room for more
+# The KV cache of one batch takes half of what the weights do, within these, unless a GPU has room for more.
+LEAST_CACHE_BYTES = 3 << 29
+MOST_CACHE_BYTES = 4 << 30
+MOST_WIDENED_BYTES = 2 << 30  # a CPU multiplies a larger model in fp32 straight from its stored weights
 MOST_ROWS = 128  # on a CPU, where more outgrow its caches; a GPU takes four times as many
 
 
-def weight_bytes(network: Network) -> int:
+def _bytes_in_precision(network: Network) -> int:
     return sum(entry.count for entry in network.store.entries.values()) * network.precision.itemsize
+
+
+def _keeps_stored_type(network: Network) -> bool:
+    in_fp32 = network.device.type == "cpu" and network.precision == torch.float32
+    return in_fp32 and _bytes_in_precision(network) > MOST_WIDENED_BYTES
+
+
+def weight_bytes(network: Network) -> int:
+    """Return the memory that `load_whole` takes."""
+    if _keeps_stored_type(network):
+        return sum(entry.dense_bytes for entry in network.store.entries.values())
+    return _bytes_in_precision(network)
 
 
 def _cache_bytes(network: Network) -> int:
     """Return the memory for one batch's KV cache.
 
-    It follows the card's size and not its free memory, so that batches, and thus the text, are the same each time.
+    It follows sizes and not the free memory, so that batches, and thus the text, are the same each time.
     """
-    card = torch.cuda.mem_get_info(network.device)[1] if network.device.type == "cuda" else 0
-    return max(CACHE_BYTES, (card - weight_bytes(network)) * 3 // 5)
+    weights = weight_bytes(network)
+    if network.device.type == "cuda":
+        card = torch.cuda.mem_get_info(network.device)[1]
+        return max(MOST_CACHE_BYTES, (card - weights) * 3 // 5)
+    return min(MOST_CACHE_BYTES, max(LEAST_CACHE_BYTES, weights // 2))
 
 
 def token_bytes(network: Network) -> int:
@@ -57,5 +80,22 @@ def fits(network: Network) -> bool:
 
 def load_whole(network: Network) -> None:
     """Load every part, with its matrices prepared for many products."""
+    product = _stored_product if _keeps_stored_type(network) else _prepared_product
     for part in range(OUTSIDE, len(network.blocks)):
-        network.load(part, lambda layer: prepared(network.matrix(layer).to(network.precision), layer.bias))
+        network.load(part, partial(product, network))
+
+
+def _prepared_product(network: Network, layer: Layer) -> Product:
+    return prepared(network.matrix(layer).to(network.precision), layer.bias)
+
+
+def _stored_product(network: Network, layer: Layer) -> Product:
+    """By the runtime's kernel, which widens each weight as it reads it."""
+    entry = Entry(layer.shape, network.store.entries[layer.sources[0]].dtype)
+    multiply = Dense.encode(entry, network.matrix(layer)).product(0, layer.shape[0], torch.get_num_threads())
+
+    def product(inputs: Tensor) -> Tensor:
+        outputs = multiply(inputs.contiguous())
+        return outputs if layer.bias is None else outputs + layer.bias
+
+    return product

@@ -1,10 +1,14 @@
 """The stages that hold the compressed model against the dense one: on the held-out windows, and on the probes."""
 
+from functools import partial
+from pathlib import Path
+
 from tensorbit.artifacts import digest
 from tensorbit.data.probes import load_probes
 from tensorbit.errors import TensorbitError, say
 from tensorbit.evaluate.answers import ask
 from tensorbit.evaluate.divergence import divergence
+from tensorbit.evaluate.results import Quality
 from tensorbit.evaluate.shipped import open_runtime
 from tensorbit.evaluate.speed import decoding_speeds
 from tensorbit.formats.arrays import save_array
@@ -14,7 +18,6 @@ from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
 from tensorbit.pipeline.definitions import AnswerSettings
 from tensorbit.provenance import WindowsResult
-from tensorbit.runtime.runner import Runner
 from tensorbit.stages.context import JobContext
 from tensorbit.stages.loading import load_tensor, load_windows, open_network, source_network
 
@@ -27,18 +30,22 @@ def baseline(job: JobContext) -> None:
 
 
 @tf32()
-def evaluate(job: JobContext) -> None:
-    """Compare model.tbm with the dense model on those windows, and time both."""
-    container = job.input("model", "model.tbm")
+def _divergence(job: JobContext, container: Path) -> Quality:
     samples = load_windows(job)
     dense = Streamer(source_network(job, exact=True), samples)
     dense_final = load_tensor(job.input("baseline", "final.part"))
     compressed = open_network(Container(container), job.device, exact=True)
     labels = WindowsResult.read(job.input("windows", "windows.json")).labels
-    result = divergence(dense, dense_final, compressed, open_runtime(compressed, job.threads), labels)
+    return divergence(dense, dense_final, compressed, open_runtime(compressed, job.threads), labels)
+
+
+def evaluate(job: JobContext) -> None:
+    """Compare model.tbm with the dense model on those windows, and time both."""
+    container = job.input("model", "model.tbm")
+    result = _divergence(job, container)
     if result.is_language_model:
-        runners = [Runner(store, threads=job.threads) for store in (open_source(job.source), Container(container))]
-        dense_speed, speed = decoding_speeds(runners)
+        openers = [partial(open_source, job.source), partial(Container, container)]
+        dense_speed, speed = decoding_speeds(openers, job.threads)
         result = result.replace(dense_tokens_per_second=dense_speed, tokens_per_second=speed, threads=job.threads)
     result.write(job.output / "quality.json")
 
