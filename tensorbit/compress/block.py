@@ -149,7 +149,7 @@ class BlockPruner:
                 f"The activations at {layers[0].name} hold NaN or infinity. Check that the model runs in transformers."
             )
         try:
-            problem = solvers.pose(stacked, gram, moments.cross, self.settings.damping)
+            problem = solvers.pose(stacked, gram, moments.cross, self.settings.damping, moments.tokens)
             weights, masks = self._prune(layers, problem, gram)
         except TensorbitError as error:
             raise TensorbitError(f"{layers[0].name}: {error}") from error

@@ -3,19 +3,26 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tensorbit import kernels
-from tensorbit.errors import TensorbitError
+from tensorbit.compress.smoothing import Smoother, cholesky, exact_smoother, low_rank_smoother
 from tensorbit.matmul import linear, rough_dtype
-from tensorbit.pattern import Pattern
+from tensorbit.pattern import Pattern, ceil_div
 
 PENALTIES = (0.08, 0.18, 0.4, 0.9, 2.0)  # ADMM's rising penalty; each costs one inverse
 STEPS_PER_PENALTY = 6
+# From this many inputs on, the solver is most of a run. Two penalties leave about 1% more error in a third of the time.
+WIDE_INPUTS = 2048
+WIDE_PENALTIES = (0.3, 0.9)
+WIDE_CG_STEPS = 3
+# With fewer tokens for each input, a wide Hessian's weak directions are mostly noise, which misleads the mask.
+FEW_TOKENS = 3
+ERROR_ROWS = 512  # spread over a layer, from which its reported error is taken
 WEIGHTED_PENALTIES = tuple(0.05 * (2 / 0.05) ** (step / 31) for step in range(32))  # from 0.05 to 2
 METRIC_DAMPING = 0.5
 CG_STEPS = 8  # of conjugate gradients
@@ -36,6 +43,7 @@ class Problem:
     hessian: Tensor  # [inputs, inputs]
     scale: Tensor  # [inputs]
     factor: Tensor  # the Cholesky factor of `hessian` with its rows and columns reversed
+    tokens: int | None = None  # that `hessian` was gathered from
 
 
 class Pruned(NamedTuple):
@@ -43,19 +51,19 @@ class Pruned(NamedTuple):
     mask: Tensor  # True for the N weights of each group that are kept, even if one of them is 0
 
 
-def pose(weight: Tensor, gram: Tensor, cross: Tensor | None, damping: float) -> Problem:
+def pose(weight: Tensor, gram: Tensor, cross: Tensor | None, damping: float, tokens: int | None = None) -> Problem:
     """Restate  ||Y - X W'||^2 + damping ||(W - weight) D||^2,  D = diag(X'X)^(1/2),  with a unit diagonal.
 
     `gram` is X'X and `cross` is Y'X. Without `cross`, Y is X weight'.
     """
     scale = input_sizes(gram)
     hessian = damped_hessian(gram, scale, damping)
-    factor = _cholesky(hessian.flip(0, 1))
+    factor = cholesky(hessian.flip(0, 1))
     target = weight * scale
     if cross is not None:
         pull = (cross - linear(weight, gram)) / scale
         target += torch.cholesky_solve(pull.flip(1).T, factor).T.flip(1)
-    return Problem(target, hessian, scale, factor)
+    return Problem(target, hessian, scale, factor, tokens)
 
 
 def input_sizes(gram: Tensor, floor: float = 1e-12) -> Tensor:
@@ -70,13 +78,6 @@ def damped_hessian(gram: Tensor, sizes: Tensor, damping: float) -> Tensor:
     hessian = gram / sizes / sizes[:, None]
     hessian.diagonal().fill_(1 + damping)
     return hessian
-
-
-def _cholesky(matrix: Tensor) -> Tensor:
-    factor, failed = torch.linalg.cholesky_ex(matrix)
-    if failed.any():
-        raise TensorbitError("its inputs are too nearly dependent to solve. Raise damping.")
-    return factor
 
 
 def _invert_lower(factor: Tensor) -> Tensor:
@@ -100,22 +101,15 @@ def obs_sweep(problem: Problem, pattern: Pattern) -> Pruned:
 
 def admm(problem: Problem, pattern: Pattern) -> Pruned:
     """Alternate between the damped optimum and its N:M projection, then solve on the chosen mask."""
-    rough = rough_dtype(problem.target.device)
-
-    @lru_cache(maxsize=1)
-    def smoother(penalty: float) -> Tensor:
-        shifted = problem.hessian / penalty
-        shifted.diagonal().add_(1)
-        return torch.cholesky_inverse(_cholesky(shifted)).to(rough).contiguous()
-
-    def smooth(step: Tensor, penalty: float) -> Tensor:
-        return linear(step, smoother(penalty))
-
-    schedule = [penalty for penalty in PENALTIES for _ in range(STEPS_PER_PENALTY)]
-    pruned = _alternate(problem.target, pattern, schedule, smooth)
-    smoother.cache_clear()
-    curvature = partial(linear, weight=problem.hessian.to(rough))
-    weights = _fit_on_mask(problem.target, pruned, curvature, EACH_ROW)
+    inputs = len(problem.hessian)
+    is_wide = inputs >= WIDE_INPUTS
+    is_noisy = is_wide and problem.tokens is not None and problem.tokens < FEW_TOKENS * inputs
+    smoother = low_rank_smoother if is_noisy else exact_smoother
+    penalties = WIDE_PENALTIES if is_wide else PENALTIES
+    schedule = [penalty for penalty in penalties for _ in range(STEPS_PER_PENALTY)]
+    pruned = _alternate(problem.target, pattern, schedule, smoother(problem.hessian))
+    curvature = partial(linear, weight=problem.hessian.to(rough_dtype(problem.target.device)))
+    weights = _fit_on_mask(problem.target, pruned, curvature, EACH_ROW, WIDE_CG_STEPS if is_wide else CG_STEPS)
     return Pruned(weights / problem.scale, pruned.mask)
 
 
@@ -160,12 +154,10 @@ def _weighted_rows(
 
     target = target * scale
     pruned = _alternate(target, pattern, WEIGHTED_PENALTIES, smooth)
-    return Pruned(_fit_on_mask(target, pruned, curvature, WHOLE_MATRIX) / scale, pruned.mask)
+    return Pruned(_fit_on_mask(target, pruned, curvature, WHOLE_MATRIX, CG_STEPS) / scale, pruned.mask)
 
 
-def _alternate(
-    target: Tensor, pattern: Pattern, schedule: Sequence[float], smooth: Callable[[Tensor, float], Tensor]
-) -> Pruned:
+def _alternate(target: Tensor, pattern: Pattern, schedule: Sequence[float], smooth: Smoother) -> Pruned:
     """ADMM. `smooth(d, penalty)` is penalty * (A + penalty)^-1 d, where A is the objective's curvature."""
     sparse = torch.empty_like(target)
     dual = torch.zeros_like(target)
@@ -177,9 +169,9 @@ def _alternate(
     return Pruned(sparse, kernels.choose_mask(sparse, pattern))
 
 
-def _fit_on_mask(target: Tensor, start: Pruned, curvature: Curvature, coupled: tuple[int, ...]) -> Tensor:
+def _fit_on_mask(target: Tensor, start: Pruned, curvature: Curvature, coupled: tuple[int, ...], steps: int) -> Tensor:
     residual = curvature(target - start.weights)
-    return conjugate_gradients(start.weights, start.mask, residual, curvature, coupled, CG_STEPS)
+    return conjugate_gradients(start.weights, start.mask, residual, curvature, coupled, steps)
 
 
 def conjugate_gradients(
@@ -215,7 +207,8 @@ def restore_energy(weights: Tensor, optimum: Tensor, gram: Tensor) -> Tensor:
 
 def output_error(original: Tensor, changed: Tensor, gram: Tensor) -> float:
     """||X (changed - original)'|| / ||X original'||"""
-    lost, whole = (rows.sum().item() for rows in _energies(gram, changed - original, original))
+    some = slice(None, None, ceil_div(len(original), ERROR_ROWS))
+    lost, whole = (rows.sum().item() for rows in _energies(gram, changed[some] - original[some], original[some]))
     return math.sqrt(max(lost, 0) / whole) if whole > 0 else 0.0
 
 
