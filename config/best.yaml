@@ -3,4 +3,5 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 sparsity: "2:4"
 strategy: BlockOBS
+rearrange: true
 distill_tokens: 256k

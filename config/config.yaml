@@ -11,6 +11,7 @@ table_bits:
 method: ehap
 strategy: Iterative
 damping: 0.3
+rearrange:
 ignore: []
 keep_dense:
 shards: 1

@@ -153,6 +153,7 @@ class Compression(Record):
     strategy: str | None = None
     damping: float = 0.0
     seed: int = 0
+    rearrange: bool = False
     shards: int | list[int] = 1  # a count, for an even split, or the first block of each
     calibration: WindowSettings | None = None
     distill: DistillSettings | None = None
@@ -190,3 +191,4 @@ class LayerResult(Record):
     bits: int | None = None
     error: float | None  # relative; None if it is unchanged
     note: str
+    rearranged: bool = False  # its rows or columns, and its bias, no longer match the source's one for one

@@ -160,6 +160,7 @@ class Recipe:
     method: _choice(METHODS) = "ehap"
     strategy: _choice(STRATEGIES) = "Iterative"
     damping: _number() = 0.3
+    rearrange: Annotated[bool | None, Field(description="true or false")] = None
     ignore: Names = ()
     keep_dense: DenseShare = 0.0
     shards: _whole(1, 1024) = 1
@@ -201,6 +202,12 @@ class Recipe:
     def approach(self) -> Strategy:
         changes_layers = self.sparsity is not None or self.bits != SOURCE_BITS
         return strategy_of(self.method, self.strategy) if changes_layers else MAGNITUDE
+
+    @property
+    def rearranges(self) -> bool:
+        """`rearrange`, where it has an effect. A goal does unless it is told not to."""
+        wanted = self.goal is not None if self.rearrange is None else self.rearrange
+        return wanted and self.approach.calibrated
 
     @property
     def width(self) -> int:
@@ -265,6 +272,8 @@ class Recipe:
             settings = settings.replace(
                 method=self.method, strategy=self.strategy, damping=self.damping, seed=self.seed
             )
+        if self.rearranges:
+            settings = settings.replace(rearrange=True)
         return settings
 
 
@@ -344,6 +353,8 @@ def _require_sense(recipes: list[Recipe]) -> None:
     if not any(recipe.sparsity or recipe.bits != SOURCE_BITS or recipe.table_width < SOURCE_BITS for recipe in recipes):
         raise TensorbitError("With `sparsity: none` and 16 bits there is nothing to do. Set `bits` to 8 or 4.")
     recipe = recipes[0]
+    if recipe.rearrange and recipe.method == MAGNITUDE.name:
+        raise TensorbitError("rearrange needs the calibration text, which method=magnitude ignores. Leave one out.")
     if recipe.min_kept and recipe.probes.lower() == NONE:
         raise TensorbitError("min_kept is measured on the probes, and `probes` is none. Leave one of them out.")
     if recipe.probes in (recipe.calibration, recipe.distill_text):

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,8 +22,7 @@ from tensorbit.compress.steps import find_steps
 from tensorbit.compress.strategies import trial_windows
 from tensorbit.compress.tables import read_table, solve_table
 from tensorbit.data.spread import spread
-from tensorbit.dtypes import DTYPES, narrow, to_numpy
-from tensorbit.formats.store import Store
+from tensorbit.formats.overlay import Overlay
 from tensorbit.matmul import linear
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import Network
@@ -38,15 +36,17 @@ QUICK_FORMAT = replace(TRIAL_FORMAT, refits=0, scale_trials=TRIAL_FORMAT.scale_t
 
 
 class TrialWindows(NamedTuple):
-    solving: Tensor
-    judging: Tensor
+    """The numbers of the calibration windows in each part."""
+
+    solving: list[int]
+    judging: list[int]
 
 
 def split_for_trials(windows: Tensor) -> TrialWindows:
     """Two parts with no window in common, if there are two windows."""
     count = trial_windows(len(windows), windows.shape[1])
     chosen = spread(range(len(windows)), 2 * count)
-    return TrialWindows(windows[chosen[::2]], windows[chosen[1::2] or chosen])
+    return TrialWindows(chosen[::2], chosen[1::2] or chosen)
 
 
 @dataclass
@@ -122,23 +122,9 @@ def _rounded_on_trial(weight: Tensor, gram: Tensor | None) -> Tensor:
     return quantize(weight, kept, hessian, input_sizes, factors, QUICK_FORMAT).weights()
 
 
-class _WithTable(Store):
-    """A model with one tensor replaced."""
-
-    def __init__(self, source: Store, name: str, values: np.ndarray) -> None:
-        super().__init__(source.path, source.format, source.entries, source.files)
-        self.source = source
-        self.replaced = {name: values}
-
-    def read(self, name: str) -> np.ndarray:
-        return self.replaced[name] if name in self.replaced else self.source.read(name)
-
-
 def with_rounded_table(network: Network, name: str, gram: Tensor | None, copies: list[str]) -> Network:
     """The dense model, with one table rounded on trial. Its tied `copies` are too."""
-    entry = network.store.entries[name]
     table = solve_table(read_table(network, name), gram, QUICK_FORMAT)
-    values = to_numpy(narrow(table.weights(), entry.dtype)).view(DTYPES[entry.dtype].numpy).reshape(entry.shape)
-    store = _WithTable(network.store, name, values)
-    store.replaced |= dict.fromkeys(copies, values)
+    store = Overlay(network.store)
+    store.replace(dict.fromkeys([name, *copies], table.weights()))
     return Network(store, network.device, network.precision)

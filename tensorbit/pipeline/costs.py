@@ -15,6 +15,7 @@ from tensorbit.targets import ONNX
 # Generating reads all weights and the KV cache at each step. On a small card, a step serves few windows.
 SAMPLED_ROWS = 12
 PROBE_STEPS = 1000
+REARRANGE_PASSES = 2
 WIDEST_BITS = 8  # that a goal chooses
 # For each weight of a matrix, besides the values.
 POSITION_BITS = 1
@@ -169,7 +170,8 @@ def prune(job: Job, work: Workload) -> Cost:
     if not strategy.calibrated:
         return Cost(disk=work.packed(job) / shards, threaded=True, devices=1)
     snapshot = 2 * work.stream
-    return replace(stream(job, work, strategy.passes / shards), disk=(work.packed(job) + snapshot) / shards)
+    passes = strategy.passes + (REARRANGE_PASSES if recipe.rearrange else 0)
+    return replace(stream(job, work, passes / shards), disk=(work.packed(job) + snapshot) / shards)
 
 
 def _generate(work: Workload, token_passes: float, decoding_steps: float) -> Cost:

@@ -202,6 +202,8 @@ def evidence(build: Builder) -> dict[str, str]:
         needs["states"] = calibrate(build)
     if build.recipe.approach.gradients or "ranking" in findings(build):
         needs["gradients"] = gradients(build)
+    if build.recipe.rearranges:
+        needs["trial gradients"] = gradients(build, for_trials=True)
     return needs | findings(build)
 
 

@@ -39,7 +39,7 @@ def gradients(job: JobContext[GradientSettings]) -> None:
     network = source_network(job)
     windows = load_windows(job)
     if for_trials:
-        windows = split_for_trials(windows).judging
+        windows = windows[split_for_trials(windows).judging]
     streamer = Streamer(network, windows[gradient_windows(Streamer(network, windows))])
     blocks = range(len(network.blocks))
     states = streamer.embed()

@@ -34,8 +34,8 @@ def load_windows(job: JobContext) -> Tensor:
     return load_tensor(job.input("windows", "windows.part"))
 
 
-def load_gradient(job: JobContext, block: int) -> Tensor:
-    return to_torch(load_array(job.input("gradients", f"gradient-{block}.part")), "bf16")
+def load_gradient(job: JobContext, block: int, role: str = "gradients") -> Tensor:
+    return to_torch(load_array(job.input(role, f"gradient-{block}.part")), "bf16")
 
 
 def shard_blocks(shards: int | list[int], blocks: int) -> list[range]:

@@ -34,9 +34,10 @@ EMBEDDING_GRADIENT = -1  # the number of the block before the first
 def measure(job: JobContext[MeasureSettings]) -> None:
     """Leaves measurements.json, and in head.part the statistics against which a language model's head is solved."""
     network = source_network(job)
-    windows = split_for_trials(load_windows(job))
+    windows = load_windows(job)
+    parts = split_for_trials(windows)
     pattern = Pattern.parse(job.settings.sparsity)
-    trials = Trials(Streamer(network, windows.solving), Streamer(network, windows.judging), pattern)
+    trials = Trials(Streamer(network, windows[parts.solving]), Streamer(network, windows[parts.judging]), pattern)
     states = _through_the_blocks(job, trials)
 
     together = compare_finals(trials.judging, states.judging, trials.judging, states.rounded).kl_divergence
@@ -55,7 +56,7 @@ def measure(job: JobContext[MeasureSettings]) -> None:
     for table in inventory.tables:
         if table not in tied:
             copies = [name for name in inventory.sharing_weights(table) if name in tied]
-            rounded = Streamer(with_rounded_table(network, table, grams.get(table), copies), windows.judging)
+            rounded = Streamer(with_rounded_table(network, table, grams.get(table), copies), windows[parts.judging])
             kl = kl_for_harm * _harm_as_embedding(job, trials.judging, rounded)
             if table in grams:
                 kl += compare_finals(trials.judging, states.judging, rounded, states.judging).kl_divergence

@@ -17,18 +17,22 @@ import tensorbit
 from tensorbit.compress.block import BlockPruner, Settings, relax
 from tensorbit.compress.inventory import layer_forms
 from tensorbit.compress.levels import Quantized, round_to_nearest
+from tensorbit.compress.rearrange.block import Rearranged, Sample, rearrange
 from tensorbit.compress.solved import Solved, by_magnitude
 from tensorbit.compress.storing import store_by_magnitude, store_solved, store_table
 from tensorbit.compress.strategies import strategy_of
 from tensorbit.compress.tables import read_table, solve_table
+from tensorbit.compress.trials import split_for_trials
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.arrays import save_arrays
 from tensorbit.formats.container import Container
+from tensorbit.formats.overlay import Overlay
 from tensorbit.formats.writer import Writer, write_container
 from tensorbit.machine import release_freed_pages
 from tensorbit.matmul import linear
 from tensorbit.models.layers import Layer, read_matrix
 from tensorbit.models.network import OUTSIDE, Product
+from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
 from tensorbit.number_formats import NumberFormat
 from tensorbit.pipeline.definitions import ShardSettings
@@ -39,7 +43,7 @@ from tensorbit.progress import Progress
 from tensorbit.provenance import LayerResult, Provenance, WindowsResult
 from tensorbit.stages.context import JobContext
 from tensorbit.stages.download import Manifest
-from tensorbit.stages.loading import load_gradient, load_tensor, load_windows, shard_blocks, source_network
+from tensorbit.stages.loading import load_gradient, load_tensor, load_windows, open_network, shard_blocks
 from tensorbit.stages.parts import ShardIndex
 from tensorbit.targets import TARGETS
 
@@ -85,7 +89,8 @@ class _Shard:
         self.recipe = settings.recipe
         self.plan = job.plan()
         self.strategy = strategy_of(self.recipe.method, self.recipe.strategy)
-        self.network = source_network(job)
+        self.store = Overlay(open_source(job.source))  # which holds one rearranged block at a time
+        self.network = open_network(self.store, job.device)
         self.blocks = shard_blocks(settings.shards, len(self.network.blocks))[settings.shard]
         self.provenance = self._provenance()
         self.snapshot = job.output / "snapshot.part"
@@ -138,33 +143,53 @@ class _Shard:
         network.require_finite(part)
         layers = [] if part == OUTSIDE else network.layers(part)
         forms = layer_forms(self.plan, layers)
-        solved = self._solve(part, forms)
+        rearranged = Rearranged()
+        if part == OUTSIDE or not self.strategy.calibrated:
+            solved = self._round_without_data(forms)
+        else:
+            self.streams = self.streams or self._restore(part)
+            rearranged = self._rearrange(part, self.streams.dense)
+            solved = self._solve(part, forms, self.streams)
         place = [part - OUTSIDE + 1, len(network.blocks) + 1]  # its number from 1, and how many there are
         with write_container(self.path(part), self._marks(part=place)) as writer:
             store_solved(writer, network, solved, forms)
             errors = {layer: result.error for layer, result in solved.items()}
             errors |= store_by_magnitude(writer, network, {x: form for x, form in forms.items() if x not in solved})
             self._store_the_rest(writer, part, stored={name for layer in forms for name in layer.sources})
-            notes = {layer: result.note for layer, result in solved.items()}
-            results = [self._result(part, layer, errors.get(layer), notes.get(layer)) for layer in layers]
+            notes = rearranged.notes | {layer: result.note for layer, result in solved.items() if result.note}
+            results = [
+                self._result(part, layer, errors.get(layer), notes.get(layer), layer in rearranged.layers)
+                for layer in layers
+            ]
             writer.provenance["layers"] = [result.as_json() for result in results]
             self.job.confirm_inputs()
         self.job.keep(self.path(part))
         if self.streams and part + 1 in self.blocks and time.monotonic() > self.streams.next_snapshot:
             self._save_snapshot(self.streams, part + 1)
 
-    def _solve(self, part: int, forms: dict[Layer, Form]) -> dict[Layer, Solved]:
+    def _round_without_data(self, forms: dict[Layer, Form]) -> dict[Layer, Solved]:
         """Layers that are only pruned by magnitude are left out: packing does that."""
-        if part == OUTSIDE or not self.strategy.calibrated:
-            rounded = {layer: form for layer, form in forms.items() if form.number_format}
-            return {layer: by_magnitude(self.network.matrix(layer), form) for layer, form in rounded.items()}
-        if self.streams is None:
-            self.streams = self._restore(part)
+        rounded = {layer: form for layer, form in forms.items() if form.number_format}
+        return {layer: by_magnitude(self.network.matrix(layer), form) for layer, form in rounded.items()}
+
+    def _rearrange(self, block: int, dense: Tensor) -> Rearranged:
+        """From now on, the network reads this block in its new arrangement."""
+        if not self.recipe.rearrange:
+            return Rearranged()
+        windows = split_for_trials(self.streamer.inputs).judging
+        sample = Sample(windows, dense, load_gradient(self.job, block, role="trial gradients"))
+        forms = layer_forms(self.plan, self.network.layers(block))
+        with self.network.loaded(block):
+            rearranged, tensors = rearrange(self.streamer, block, forms, sample, self.recipe.seed)
+        self.store.replace(tensors)
+        return rearranged
+
+    def _solve(self, block: int, forms: dict[Layer, Form], streams: _Streams) -> dict[Layer, Solved]:
         settings = Settings(self.strategy, self.recipe.damping, self.recipe.seed, self.folds)
-        gradient = load_gradient(self.job, part) if self.strategy.gradients else None
-        with self.network.loaded(part):
-            pruner = BlockPruner(self.streamer, part, forms, settings)
-            return pruner.run(self.streams.dense, self.streams.compressed, gradient)
+        gradient = load_gradient(self.job, block) if self.strategy.gradients else None
+        with self.network.loaded(block):
+            pruner = BlockPruner(self.streamer, block, forms, settings)
+            return pruner.run(streams.dense, streams.compressed, gradient)
 
     def _store_the_rest(self, writer: Writer, part: int, stored: set[str]) -> None:
         """The tables, and all that is copied."""
@@ -186,7 +211,7 @@ class _Shard:
         gram = torch.from_numpy(grams.read(name)).to(table.device) if name in grams.entries else None
         return solve_table(table, gram, number_format, has_factors=self.folds is None or name in self.folds)
 
-    def _result(self, block: int, layer: Layer, error: float | None, note: str | None) -> LayerResult:
+    def _result(self, block: int, layer: Layer, error: float | None, note: str | None, rearranged: bool) -> LayerResult:
         form = self.plan.tensors[layer.sources[0]]
         result = LayerResult(
             block=block,
@@ -197,6 +222,8 @@ class _Shard:
             error=error,
             note=note or self.plan.dense_reasons.get(layer.sources[0], ""),
         )
+        if rearranged:
+            result = result.replace(rearranged=True)
         return result.replace(bits=form.bits) if form.number_format else result
 
     def _restore(self, block: int) -> _Streams:
@@ -213,6 +240,7 @@ class _Shard:
             dense.copy_(load_tensor(self.job.input("states", f"states-{start}.part")))
             compressed.copy_(dense)
         for done in range(start, block):
+            self._rearrange(done, dense)
             self.streamer.run(done, dense)
             with self.network.loaded(done, partial(self._stored_product, Container(self.path(done)))):
                 self.streamer.advance(done, compressed)

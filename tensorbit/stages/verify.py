@@ -15,7 +15,7 @@ from tensorbit.planning.form import Form
 from tensorbit.planning.plan import Plan
 from tensorbit.progress import track
 from tensorbit.stages.context import JobContext
-from tensorbit.stages.parts import open_parts
+from tensorbit.stages.parts import layer_results, open_parts
 
 ROWS = 1024  # that are compared at once
 
@@ -28,8 +28,9 @@ def verify(job: JobContext[ShardSettings]) -> None:
     for part in track(open_parts(job.input("shard")), f"verify {shard_name(job.request.job)}"):
         verify_store(part)
         require_planned(part, plan)
+        moved_biases = _moved_biases(part)
         for name in part.entries:
-            if fault := _fault(part, source, name, is_table=name in plan.tables):
+            if fault := _fault(part, source, name, is_table=name in plan.tables, is_moved=name in moved_biases):
                 raise TensorbitError(f"{name} in {part.path} {fault}. Delete that file, and run again.")
             hashes[name] = part.hashes(name)
     write_json(job.output / "verified.json", hashes)
@@ -44,13 +45,20 @@ def require_planned(store: Store, plan: Plan) -> None:
             )
 
 
-def _fault(part: Container, source: Store, name: str, is_table: bool) -> str | None:
+def _moved_biases(part: Container) -> set[str]:
+    """A rearranged layer's bias moves with its rows."""
+    weights = [name for layer in layer_results(part) if layer.rearranged for name in layer.tensors]
+    return {name.removesuffix("weight") + "bias" for name in weights}
+
+
+def _fault(part: Container, source: Store, name: str, is_table: bool, is_moved: bool) -> str | None:
     """A block's layer may be far from its source, since it repairs the layers before it."""
     entry = part.entries[name]
     original = source.entries[name]
     if entry.shape != original.shape or entry.dtype != original.dtype:
         return "has the wrong shape or type"
-    if not Form.of(entry).changes and not np.array_equal(bits(part.read(name)), bits(source.read(name))):
+    is_copy = not (Form.of(entry).changes or is_moved)
+    if is_copy and not np.array_equal(bits(part.read(name)), bits(source.read(name))):
         return "is not pruned, and yet differs from the source"
     if is_table and entry.number_format and _error(part, source, name) > _one_level_off(part, name):
         return "is further from the source than rounding explains"

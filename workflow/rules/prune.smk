@@ -6,7 +6,7 @@ rule prune:
         windows=made_by("windows", "windows.part", role="windows"),
         text=made_by("windows", "windows.json", role="windows"),
         states=made_by("calibrate"),
-        gradients=made_by("gradients"),
+        gradients=made_by("gradients", many=True),
         measured=made_by("measure"),
         plan=planned,
         checked=made_by("check", many=True),

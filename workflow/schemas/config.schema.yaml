@@ -102,6 +102,12 @@ properties:
     - minimum: 0
       type: number
     - type: 'null'
+  rearrange:
+    anyOf:
+    - type: boolean
+    - type: 'null'
+    default: null
+    description: true or false
   ignore:
     default: []
     anyOf:
