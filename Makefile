@@ -4,7 +4,7 @@ BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
 
-.PHONY: run install check test lint schema bench bench-architectures bench-budget bench-chat bench-decode bench-distill bench-encoders bench-goals bench-gpu-estimate bench-onnx bench-quantized bench-scale bench-serve gpu-check
+.PHONY: run install check test test-arm lint schema bench bench-architectures bench-budget bench-chat bench-decode bench-distill bench-encoders bench-goals bench-gpu-estimate bench-onnx bench-patterns bench-quantized bench-scale bench-serve gpu-check
 
 run: install
 	$(BIN)/tensorbit run --cores $(CORES) $(ARGS) $(if $(findstring --config,$(ARGS)),,--configfile config/first-run.yaml)
@@ -35,10 +35,19 @@ schema: install
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 check: lint
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not arm'
 
 test: lint
 	$(PYTEST)
+
+# On Debian, with its package qemu-user.
+test-arm: .venv/installed-dev .peers/arm/installed
+	$(PYTEST) -m arm tests/test_arm.py
+
+.peers/arm/installed: envs/arm.txt envs/constraints.txt tests/arm_root.sh | .venv/installed
+	rm -rf $(@D)
+	tests/arm_root.sh $(@D)
+	touch $@
 
 # With whatever the machine has, where nothing is installed here.
 gpu-check:
@@ -75,6 +84,9 @@ bench-gpu-estimate: .venv/installed-dev
 
 bench-onnx: .venv/installed-dev
 	$(BIN)/python -m benchmarks.onnx_integers $(ARGS)
+
+bench-patterns: install
+	$(BIN)/python -m benchmarks.patterns $(ARGS)
 
 bench-quantized: install .peers/llama-cpp/installed
 	$(BIN)/python -m benchmarks.quantized $(ARGS)

@@ -4,7 +4,7 @@ import argparse
 import json
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -33,6 +33,8 @@ PROMPT = 16
 TOKENS = 128
 LONG_PROMPT = 512
 CONTEXT = 2048
+BRIEF_PROMPT = 128
+BRIEF_TOKENS = 32
 # Each recipe is a sparsity and a number of bits.
 SPARSE_4 = "2:4", 4
 DENSE_4 = "none", 4
@@ -68,11 +70,11 @@ def _row(label: str, value: float, baseline: float, digits: int = 0) -> Row:
     return label, f"{value:.{digits}f}", f"{baseline:.{digits}f}", f"{value / baseline:.2f}"
 
 
-def _model_files(source: Path, threads: int) -> dict[tuple[str, int] | str, Path]:
+def _model_files(source: Path, threads: int, recipes: Sequence[tuple[str, int]]) -> dict[tuple[str, int] | str, Path]:
     """Make our containers, by recipe, and llama.cpp's files, by type."""
     results = WORK / "decode" / source.name
     files: dict[tuple[str, int] | str, Path] = {}
-    for sparsity, bits in (SPARSE_4, DENSE_4, SPARSE_8, SPARSE_16):
+    for sparsity, bits in recipes:
         workflow(results, "merge", threads, model=source, method="magnitude", sparsity=sparsity, bits=bits)
         files[sparsity, bits] = planned(results, "merge")[0] / "model.tbm"  # speed ignores the values
     for gguf in map(Path, probe("peers.llama_cpp", "convert", source, results, python=PEER)):
@@ -80,8 +82,18 @@ def _model_files(source: Path, threads: int) -> dict[tuple[str, int] | str, Path
     return files
 
 
+def _brief_rows(source: Path, threads: int, rounds: int) -> Iterator[Row]:
+    files = _model_files(source, threads, [SPARSE_4, DENSE_4])
+    keys = SPARSE_4, DENSE_4, "Q4_0"
+    speeds = medians({key: contender(files[key], threads, BRIEF_PROMPT, BRIEF_TOKENS) for key in keys}, rounds)
+    for label, phase in ((f"A prompt of {BRIEF_PROMPT}", PREFILL), ("Decoding", DECODE)):
+        for sparsity, bits in (SPARSE_4, DENSE_4):
+            name = f"{label}, {sparsity} at {bits} bits, against Q4_0"
+            yield _row(name, speeds[sparsity, bits][phase], speeds["Q4_0"][phase], digits=1)
+
+
 def _model_rows(source: Path, threads: int, rounds: int) -> Iterator[Row]:
-    files = _model_files(source, threads)
+    files = _model_files(source, threads, [SPARSE_4, DENSE_4, SPARSE_8, SPARSE_16])
     tb_run = BIN / "tb-run", "--model", files[SPARSE_4], "--threads", threads, "--ignore-eos", "--max-tokens"
     measure(*tb_run, 2)  # fills the kernel cache
 
@@ -122,10 +134,12 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", default=[SMOLLM, "HuggingFaceTB/SmolLM2-360M-Instruct"])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--brief", action="store_true", help="only a prompt and decoding at 4 bits, for a large model")
     options = parser.parse_args()
+    rows = _brief_rows if options.brief else _model_rows
     print(f"{machine(options.threads)}. Tokens a second, and 2:4 at 4 bits, unless a row says otherwise.")
     for source in map(model_folder, options.models):
-        print_table((source.name, "Tensorbit", "Other", "Ratio"), _model_rows(source, options.threads, options.rounds))
+        print_table((source.name, "Tensorbit", "Other", "Ratio"), rows(source, options.threads, options.rounds))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from torch.utils.flop_counter import flop_registry
 from benchmarks.common import ROOT, print_table
 from benchmarks.synthetic import MISTRAL_7B
 from tensorbit import kernels, matmul
-from tensorbit.compress import passes
+from tensorbit.compress import passes, solvers
 from tensorbit.compress.block import BlockPruner, Settings
 from tensorbit.encodings import Entry
 from tensorbit.formats.llama import EMBEDDING, HEAD, Shape
@@ -94,6 +94,7 @@ def count(work: Callable[[], Any]) -> np.ndarray:
         stack.enter_context(patch.object(torch.nn.functional, "scaled_dot_product_attention", meter.attend))
         stack.enter_context(patch.object(kernels, "_run", lambda _, *given: meter.add(0, 2 * _bytes(given))))
         stack.enter_context(patch.object(matmul, "_cpu_has", lambda _: True))
+        stack.enter_context(patch.object(solvers, "FEW_TOKENS", 0))  # the few windows here stand for many
         work()
     return meter.total
 

@@ -18,13 +18,14 @@ from benchmarks.common import ROOT, print_table
 from benchmarks.synthetic import write_model
 
 SECONDS = {
-    "tests": 100,
-    "kernels": 50,
-    "sampling": 40,
-    "block-16": 60,
-    "block-4": 70,
-    "distillation": 50,
-    "decoding": 90,
+    "tests": 95,
+    "kernels": 60,
+    "sampling": 30,
+    "block-16": 45,
+    "block-4": 60,
+    "rearranging": 60,
+    "distillation": 45,
+    "decoding": 80,
 }
 TINY = {
     "hidden_size": 64,

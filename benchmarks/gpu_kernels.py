@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from tensorbit import kernels
 from tensorbit.dtypes import to_numpy
 from tensorbit.encodings import Entry, Integer
-from tensorbit.number_formats import INT4
+from tensorbit.number_formats import BY_BITS, NumberFormat
 from tensorbit.pattern import Pattern, ceil_div
 from tests import twins
 
@@ -38,12 +39,12 @@ def seconds(work: Callable[[], object], device: torch.device, calls: int) -> flo
     return statistics.median(times)
 
 
-def _random_integers(mask: torch.Tensor) -> Integer:
+def _random_integers(mask: torch.Tensor, number_format: NumberFormat) -> Integer:
     rows, columns = mask.shape
-    levels = torch.randint(INT4.levels[0], INT4.levels[-1] + 1, mask.shape, dtype=torch.int8)
-    scales = torch.rand(rows, ceil_div(columns, INT4.span)).bfloat16()
+    levels = torch.tensor(number_format.levels, dtype=torch.int8)[torch.randint(len(number_format.levels), mask.shape)]
+    scales = torch.rand(rows, ceil_div(columns, number_format.span)).bfloat16()
     factors = torch.ones(columns).bfloat16()
-    entry = Entry((rows, columns), "bf16", PATTERN, number_format=INT4)
+    entry = Entry((rows, columns), "bf16", PATTERN, number_format=number_format)
     return Integer.of(entry, levels.numpy(), to_numpy(scales), to_numpy(factors), mask.cpu().numpy())
 
 
@@ -57,11 +58,8 @@ def kernel_rows(device: torch.device, rows: int = 14336, columns: int = 4096, ca
     packed = kernels.pack(weights, PATTERN, "bf16")
     mask = twins.mask(weights.abs(), 2, 4)
     kept = weights[mask]
-    integers = _random_integers(mask).to(device)
-    integer_product = integers.product(0, rows, 1)
     dense_bytes = weights.nbytes
     packed_bytes = packed.values.nbytes + packed.positions.nbytes
-    integer_bytes = integers.stored_bytes(integers.entry)
     cases = {
         "select": Case(2 * dense_bytes, lambda: kernels.select(weights, PATTERN), lambda: twins.select(weights, 2, 4)),
         "pack": Case(
@@ -90,8 +88,12 @@ def kernel_rows(device: torch.device, rows: int = 14336, columns: int = 4096, ca
             lambda: twins.sweep(block, factor, 2, 4),
         ),
         "multiply": Case(packed_bytes, lambda: kernels.multiply(x, packed), lambda: x_bf16 @ weights.T),
-        "multiply, 4 bits": Case(integer_bytes, lambda: integer_product(x), lambda: x_bf16 @ weights.T),
     }
+    for bits, number_format in sorted(BY_BITS.items()):
+        integers = _random_integers(mask, number_format).to(device)
+        multiply = partial(integers.product(0, rows, 1), x)
+        size = integers.stored_bytes(integers.entry)
+        cases[f"multiply, {bits} bits"] = Case(size, multiply, lambda: x_bf16 @ weights.T)
     bandwidth = 2 * step.nbytes / seconds(lambda: sparse.copy_(step), device, calls)
     for name, case in cases.items():
         kernel_seconds = seconds(case.kernel, device, calls)

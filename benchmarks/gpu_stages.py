@@ -16,7 +16,7 @@ from tensorbit.compress.distill.process_group import ProcessGroup
 from tensorbit.compress.distill.trainer import Trainer
 from tensorbit.compress.solved import by_magnitude
 from tensorbit.compress.storing import store_solved
-from tensorbit.compress.strategies import STRATEGIES
+from tensorbit.compress.strategies import STRATEGIES, trial_windows
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.formats.container import Container
 from tensorbit.formats.writer import write_container
@@ -89,6 +89,25 @@ class Bench:
         assert max(result.error for result in solved.values()) < 1, "the solver did no better than zeros"
         yield f"Seconds, on {self.windows} x {self.length} tokens", f"{taken:.1f}"
         yield "Minutes for Mistral-7B, extrapolated", f"{taken * SCALE * BLOCKS / 60:.1f}"
+
+    @torch.no_grad()
+    def rearranging(self) -> Rows:
+        """Time the rearranging of one block. Random gradients cost what real ones do."""
+        from tensorbit.compress.rearrange.block import Sample, rearrange
+
+        network = self.network()
+        streamer = Streamer(network, self.tokens(trial_windows(self.windows, self.length)))
+        states = streamer.embed()
+        gradients = torch.randn_like(states)
+        forms = dict.fromkeys(network.layers(0), Form(PATTERN, BY_BITS[4]))
+        began = time.perf_counter()
+        with network.loaded(0):
+            done, _ = rearrange(streamer, 0, forms, Sample(range(len(states)), states, gradients), seed=0)
+        assert not done.notes, "a rearranged block computes something else"
+        yield (
+            "Minutes to rearrange Mistral-7B, extrapolated",
+            f"{(time.perf_counter() - began) * SCALE * BLOCKS / 60:.1f}",
+        )
 
     def distillation(self) -> Rows:
         windows = self.tokens(1)

@@ -25,7 +25,15 @@ from tensorbit.formats.arrays import load_array
 
 PEER = peer("llm-compressor")
 PEERS = ("SparseGPT", "Wanda")
-OURS = ("OneShot/2:4", "Iterative/2:4", "BlockOBS/2:4", "Iterative/4:8", "Iterative/8:16")
+OURS = (
+    "OneShot/2:4",
+    "Iterative/2:4",
+    "BlockOBS/2:4",
+    "Iterative/4:8",
+    "Iterative/8:16",
+    "Iterative/2:4/rearrange",
+    "BlockOBS/2:4/rearrange",
+)
 
 
 def _fresh(results: Path, threads: int, settings: dict[str, Any]) -> Path:
@@ -41,8 +49,8 @@ def _run(name: str, threads: int, settings: dict[str, Any]) -> tuple[Measured, P
         np.save(tokens := results / "tokens.npy", load_array(_fresh(results, threads, settings)))
         command = (PEER, "-m", "benchmarks.peers.llm_compressor", name, settings["model"], tokens, results / name)
         return measure(*command, OMP_NUM_THREADS=str(threads), CUDA_VISIBLE_DEVICES=""), results / name
-    strategy, _, sparsity = name.partition("/")
-    settings = {**settings, "strategy": strategy, "sparsity": sparsity}
+    strategy, sparsity, *options = name.split("/")
+    settings = {**settings, "strategy": strategy, "sparsity": sparsity, "rearrange": "rearrange" in options}
     _fresh(results, threads, settings)
     measured = workflow(results, "prune", threads, **settings)
     workflow(results, "merge", threads, **settings)
@@ -77,7 +85,9 @@ def _default_recipe(model: Path, texts: corpus.Texts, threads: int) -> Iterator[
 
 def main() -> None:
     parser = corpus.parser(__doc__)
-    parser.add_argument("--rows", nargs="+", default=[*PEERS, *OURS, "default"], help="peers, STRATEGY/N:M, default")
+    parser.add_argument(
+        "--rows", nargs="+", default=[*PEERS, *OURS, "default"], help="peers, STRATEGY/N:M[/rearrange], default"
+    )
     options = parser.parse_args()
     texts, model = corpus.Texts.find(options.data), model_folder(options.model)
     print(f"{model.name}; {machine(options.threads)}")

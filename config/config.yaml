@@ -13,6 +13,7 @@ strategy: Iterative
 damping: 0.3
 rearrange:
 ignore: []
+keep_whole: []
 keep_dense:
 shards: 1
 

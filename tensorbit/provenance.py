@@ -88,12 +88,21 @@ class WindowFacts(Record):
     windows_sha256: str
 
 
+class Search(Record):
+    """A query whose right passages are known. Each number is a row of the searches' own samples."""
+
+    relevant: list[int]
+    query: int | None = None  # for an embedding model, whose rivals are all the other passages
+    rivals: list[int] = []  # for a reranker, whose samples each hold the query and one passage
+
+
 class WindowsResult(Record):
     """windows.json"""
 
     record: WindowFacts
     warnings: list[str]
     labels: list[int] = []
+    searches: list[Search] = []  # their samples are the array "searches" of windows.part
 
 
 class DistillSettings(Record):
@@ -154,6 +163,7 @@ class Compression(Record):
     damping: float = 0.0
     seed: int = 0
     rearrange: bool = False
+    keep_whole: list[str] = []
     shards: int | list[int] = 1  # a count, for an even split, or the first block of each
     calibration: WindowSettings | None = None
     distill: DistillSettings | None = None

@@ -162,6 +162,7 @@ class Recipe:
     damping: _number() = 0.3
     rearrange: Annotated[bool | None, Field(description="true or false")] = None
     ignore: Names = ()
+    keep_whole: Names = ()
     keep_dense: DenseShare = 0.0
     shards: _whole(1, 1024) = 1
     calibration: Name = SELF
@@ -260,6 +261,8 @@ class Recipe:
             keep_dense=self.dense_share,
             method=MAGNITUDE.name,
         )
+        if self.keep_whole:
+            settings = settings.replace(keep_whole=sorted(self.keep_whole))
         if self.goal:
             settings = settings.replace(goal=self.goal)
         if self.target != TENSORBIT.name:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from functools import cached_property
+from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -99,7 +100,8 @@ class Bucket(Folder):
         except ImportError as error:
             raise TensorbitError("Results on S3 need the `s3` extra. Install tensorbit[s3].") from error
         with self._explained():
-            settings = StorageProviderSettings(region=boto3.Session().region_name or "us-east-1")
+            region = os.environ.get("AWS_REGION") or boto3.Session().region_name  # which boto3 alone does not read
+            settings = StorageProviderSettings(region=region or "us-east-1")
             return StorageProvider(self.copies.absolute(), logging.getLogger(__name__), settings=settings)
 
     @contextmanager
@@ -126,7 +128,19 @@ class Bucket(Folder):
                 return {}
 
     def connect(self) -> None:
+        """Snakemake's plugin asks whether the bucket exists. If that is denied, it tries to create it."""
         self.names("")
+        client = self.provider.s3c.meta.client
+        with self._explained():
+            try:
+                client.head_bucket(Bucket=self.bucket)
+            except client.exceptions.ClientError as error:
+                if error.response["ResponseMetadata"]["HTTPStatusCode"] == HTTPStatus.FORBIDDEN:
+                    raise TensorbitError(
+                        f"These keys may list {self.address}, but HeadBucket is denied, which Snakemake needs. "
+                        f"Allow s3:ListBucket on arn:aws:s3:::{self.bucket} with no condition on the prefix. "
+                        "Reading and writing can stay limited to it."
+                    ) from None
 
     def refresh(self) -> None:
         vars(self).pop("_listing", None)  # empties the cached property

@@ -21,6 +21,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.faults, self.downloads, self.commit = folder, [], [], "a" * 40
         self.private, self.blobs, self.card = None, {}, None
+        self.card_fault = None  # why a model card is refused
         self.url, self.closing = f"http://127.0.0.1:{self.server_port}", threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
@@ -85,6 +86,8 @@ class Handler(BaseHTTPRequestHandler):
             if hub.private is not None:
                 return self.reply(409, json.dumps(answer).encode())
             hub.private = asked.get("private") or asked.get("visibility") == "private"
+        elif self.path == "/api/validate-yaml" and hub.card_fault:
+            return self.reply(400, json.dumps({"errors": [{"message": hub.card_fault}]}).encode())
         elif "/preupload/" in self.path:
             modes = {x["path"]: "lfs" if x["path"].endswith(".tbm") else "regular" for x in json.loads(body)["files"]}
             answer = {"files": [{"path": x, "uploadMode": mode, "shouldIgnore": False} for x, mode in modes.items()]}

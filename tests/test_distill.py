@@ -275,7 +275,7 @@ def test_the_manuals_own_trainer_ends_in_a_packed_container(finished, llama, tex
 
 def test_zeros_survive_an_optimizer_that_mixes_weights():
     layer = torch.nn.Linear(8, 8, bias=False)
-    layer.weight.data[:, ::2] = layer.weight.data[:, ::2].tril()
+    layer.weight.data *= torch.eye(2).repeat(4, 4)
     zeros, optimizer = layer.weight == 0, torch.optim.Muon(layer.parameters())
     assert tensorbit.keep_zeros(layer) == 1
     layer(torch.randn(9, 8)).square().sum().backward()

@@ -3,13 +3,14 @@
 import json
 import threading
 import time
+from pathlib import Path
 
 import huggingface_hub
 import pytest
 import tiny
 
 from tensorbit import TensorbitError
-from tensorbit.hub import repository
+from tensorbit.hub import pin_model, repository
 
 
 def weights(folder):
@@ -61,6 +62,22 @@ def test_the_user_s_cache_is_linked_from_and_works_offline(hub, llama, cli, tmp_
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     offline = tiny.run_jobs("org/tiny", tmp_path / "offline", "merge", method="magnitude")
     assert offline.model.read_bytes() == online.model.read_bytes()
+
+
+def test_a_cache_whose_blobs_link_on_to_xet_s_store(hub, tmp_path, monkeypatch):
+    snapshot = Path(huggingface_hub.snapshot_download("org/tiny"))
+    blob = (snapshot / "model.safetensors").resolve()
+    shared = tmp_path / "hub-cache/blobs/ee" / ("e" * 64)
+    shared.parent.mkdir(parents=True)
+    blob.rename(shared)
+    blob.symlink_to(shared)
+    online = pin_model("org/tiny", "main")
+    wrong = online.files["model.safetensors"].replace(etag=shared.name)  # as earlier releases pinned it
+    assert pin_model("org/tiny", "main", online.replace(files=online.files | {"model.safetensors": wrong})) == online
+    hub.close()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert pin_model("org/tiny", "main").files == online.files
+    assert tiny.run_jobs("org/tiny", tmp_path / "offline", "merge", method="magnitude").model.is_file()
 
 
 def test_gated_and_misspelt(hub, tmp_path):

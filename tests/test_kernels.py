@@ -10,7 +10,7 @@ import torch
 import twins
 
 from tensorbit import kernels
-from tensorbit.cpu import program
+from tensorbit.cpu import processor, program
 from tensorbit.dtypes import bits, to_numpy
 from tensorbit.encodings import Entry, Integer, Sparse
 from tensorbit.pattern import Operand, Pattern
@@ -182,3 +182,26 @@ def test_the_avx512_form_compiles(tmp_path):
 @pytest.mark.slow
 def test_the_avx512_form_is_right_when_emulated(tmp_path):
     tiny.call([sys.executable, tiny.ROOT / "tests/emulated_vnni.py"], tiny.ROOT, NUMBA_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "triple, features, kernels",
+    [
+        ("x86_64-unknown-linux-gnu", "+avx2,+avx512f,+avx512bw,+avx512vnni", "AVX-512 VNNI"),
+        ("x86_64-unknown-linux-gnu", "+avx2,+avx512f,+avx512bw,-avx512vnni", "AVX-512"),
+        ("x86_64-apple-darwin21", "+avx2,-avx512f", "AVX2"),
+        ("x86_64-unknown-linux-gnu", "", "portable"),
+        ("arm64-apple-darwin24", "+dotprod", "NEON with sdot"),
+        ("aarch64-unknown-linux-gnu", "+neon", "NEON without sdot"),
+    ],
+)
+def test_the_kernels_follow_the_processor(triple, features, kernels):
+    assert processor.describe(triple, features).kernels == kernels
+
+
+@pytest.mark.slow
+def test_only_the_first_run_says_that_it_compiles(tmp_path):
+    command = tiny.BIN / "tb-run", "--mock", "--max-tokens", 2
+    first, second = (tiny.call(command, tiny.ROOT, NUMBA_CACHE_DIR=str(tmp_path)).stderr for _ in range(2))
+    assert first.count("Compiling") == 1 and "Compiling" not in second
+    assert not list(tmp_path.rglob("integers.*"))  # which a model of floats does not need

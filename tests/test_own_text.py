@@ -112,3 +112,15 @@ def test_sampling_resumes_with_the_same_windows(llama, tmp_path, monkeypatch):
     dies_after = None
     assert sample("broken") == unbroken
     assert len(batches) == 1
+
+
+@torch.no_grad()
+def test_a_large_model_is_multiplied_from_its_stored_weights(tmp_path, monkeypatch):
+    source = tiny.make_model(tmp_path, "gpt2")  # which has biases, and matrices that are stored transposed
+    network = Network(Checkpoint(source))
+    widened = residency.weight_bytes(network)
+    monkeypatch.setattr(residency, "MOST_WIDENED_BYTES", 0)
+    assert residency.weight_bytes(network) == widened / 2
+    residency.load_whole(network)
+    tokens = torch.arange(40, 54).view(2, 7)
+    torch.testing.assert_close(network.model(tokens).logits, tiny.reference(source)(tokens).logits, atol=1e-4, rtol=0)

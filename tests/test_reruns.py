@@ -14,6 +14,7 @@ import tiny
 import torch
 
 from tensorbit import TensorbitError, artifacts
+from tensorbit.artifacts import read_sealed, write_sealed
 from tensorbit.compress.block import BlockPruner
 from tensorbit.data import own_text
 from tensorbit.formats.writer import Writer
@@ -249,6 +250,19 @@ def test_results_folder_1_is_taken_over(tmp_path, solved):
         path.unlink()
     tiny.run_jobs(tmp_path / "model", tmp_path / "results", **settings)
     assert model.read_bytes() == released and solved == []
+
+
+@pytest.mark.slow
+def test_a_state_space_model_of_the_first_release_is_pruned_again(solved, tmp_path):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "time_step_rank": 4}
+    source = tiny.make_model(tmp_path / "source", "mamba", **tiny.COMMON, **sizes)
+    first = tiny.run_jobs(source, tmp_path / "results", "merge")
+    assert tiny.run_jobs(source, tmp_path / "results", "merge").made == []
+    for path in first.results.rglob("receipt.json"):  # that release's have no version
+        write_sealed(path, {key: value for key, value in read_sealed(path).items() if key != "version"})
+    solved.clear()
+    again = tiny.run_jobs(source, tmp_path / "results", "merge")
+    assert sorted(solved) == [0, 1] and "download" not in again.made
 
 
 def test_space_is_estimated_first(finished, tmp_path, monkeypatch):

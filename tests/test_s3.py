@@ -29,10 +29,16 @@ class Service:
         self.moto = DomainDispatcherApplication(create_backend_app)
         self.stall = None
         self.uploads = []
+        self.denies_head_bucket = False
+        self.signatures = []
         self.stalled = threading.Event()
         self.closing = threading.Event()
 
     def __call__(self, request, reply):
+        self.signatures.append(request.get("HTTP_AUTHORIZATION", ""))
+        if self.denies_head_bucket and request["REQUEST_METHOD"] == "HEAD" and request["PATH_INFO"].count("/") == 1:
+            reply("403 Forbidden", [])
+            return []
         if request["REQUEST_METHOD"] == "PUT":
             self.uploads.append(request["PATH_INFO"])
             if self.stall and re.search(self.stall, request["PATH_INFO"]):
@@ -57,6 +63,7 @@ def service(monkeypatch):
         "EC2_METADATA_DISABLED": "true",
     }.items():
         monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.delenv("AWS_REGION", raising=False)
     monkeypatch.setattr(boto3, "DEFAULT_SESSION", None)
     yield app
     app.closing.set()
@@ -136,3 +143,18 @@ def test_a_bucket_that_cannot_be_used(service, llama, monkeypatch):
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", "/dev/null")
     with pytest.raises(TensorbitError, match=r"Cannot use s3://models/x.*AWS_ACCESS_KEY_ID"):
         tiny.run_jobs(llama, "s3://models/x")
+
+
+def test_keys_that_may_not_see_the_bucket_are_refused_before_any_work(service, llama):
+    service.denies_head_bucket = True
+    with pytest.raises(TensorbitError, match="Allow s3:ListBucket on arn:aws:s3:::models with no condition"):
+        tiny.run_jobs(llama, "s3://models/mine")
+    assert service.uploads == []
+
+
+def test_the_region_comes_from_either_variable(service, monkeypatch):
+    open_results("s3://models/x").connect()
+    assert "/eu-west-1/" in service.signatures[-1]
+    monkeypatch.setenv("AWS_REGION", "ap-south-1")
+    open_results("s3://models/x").connect()
+    assert "/ap-south-1/" in service.signatures[-1]

@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard
 import tensorbit
 
 LICENCE_FILES = {
-    "README.md": "---\nlicense: apache-2.0\n---\nOurs.",
+    "README.md": "---\nlicense: apache-2.0\nlanguage: [en, no, on]\n---\nOurs.",
     "LICENSE": "Terms.",
     "processor_config.json": "{}",
 }
@@ -24,6 +24,7 @@ def test_an_export_has_a_card_and_keeps_the_source_s_licence(hub, cli, tmp_path)
     cli("export", run.model, "--output", out := tmp_path / "hf")
     card, headline = ModelCard.load(out / "README.md"), run.record("report", "headline.json")
     assert (card.data.license, card.data.base_model) == ("apache-2.0", "org/tiny")
+    assert card.data.language == ["en", "no", "on"]
     assert all(x in card.text for x in (f"**{headline['verdict']}**", f"{headline['kl_divergence']:.4g}", "magnitude"))
     assert [(out / x).read_text() for x in ("SOURCE_CARD.md", "LICENSE", "processor_config.json")] == [
         *LICENCE_FILES.values()
@@ -64,3 +65,10 @@ def test_push_and_run_from_the_hub(hub, finished, cli, monkeypatch):
     assert "hf://OWNER/NAME" in cli("tb-run", "--model", "hf://org", status=1).err
     hub.close()
     assert tensorbit.load("hf://org/tiny").generate("a", 9, seed=1) == wanted
+
+
+def test_the_hub_s_reason_for_a_refusal_is_shown(hub, finished, cli, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    hub.card_fault = f'"language[1]" must be a string. See {hub.url}/signed?key=secret'
+    printed = cli("push", finished.model, "org/tiny", "--force", status=1).err
+    assert '"language[1]" must be a string' in printed and "secret" not in printed

@@ -7,7 +7,7 @@ import tiny
 import torch
 import twins
 
-from tensorbit.compress import solvers
+from tensorbit.compress import smoothing, solvers
 from tensorbit.pattern import Pattern
 
 PATTERN = Pattern(2, 4)
@@ -116,3 +116,32 @@ def test_each_strategy_loses_less_than_magnitude(llama, tmp_path):
         settings = {"strategy": strategy, "calibration_samples": 64, "evaluation_samples": 16}
         run = tiny.run_jobs(llama, tmp_path, "evaluate", **settings)
         assert run.record("evaluate", "quality.json")["kl_divergence"] < crude
+
+
+def correlated_inputs(tokens, width, seed):
+    """A few strong directions, over noise of its own in each input."""
+    directions = torch.randn(8, width, generator=torch.Generator().manual_seed(0))
+    random = torch.Generator().manual_seed(seed)
+    return torch.randn(tokens, 8, generator=random) @ directions / 3 + torch.randn(tokens, width, generator=random)
+
+
+def test_the_low_rank_step_is_near_the_exact_one():
+    inputs = correlated_inputs(20000, 128, seed=1)
+    hessian = solvers.pose(torch.ones(1, 128), inputs.T @ inputs, None, 0.3).hessian
+    step = torch.randn(4, 128, generator=torch.Generator().manual_seed(2))
+    exact = 0.3 * torch.linalg.solve(hessian + 0.3 * torch.eye(128), step.T).T
+    assert (smoothing.low_rank_smoother(hessian)(step, 0.3) - exact).norm() < 0.1 * exact.norm()
+
+
+@pytest.mark.parametrize("tokens", [160, 2000], ids=["low rank", "exact"])
+def test_a_wide_layer_s_shorter_schedule_loses_little(tokens, monkeypatch):
+    inputs, held_out = correlated_inputs(tokens, 128, seed=1), correlated_inputs(4000, 128, seed=2)
+    weight = torch.randn(64, 128, generator=torch.Generator().manual_seed(3))
+    problem = solvers.pose(weight, inputs.T @ inputs, None, 0.3, tokens)
+
+    def held_out_error():
+        return (held_out @ (solvers.admm(problem, Pattern(2, 4)).weights - weight).T).square().sum()
+
+    usual = held_out_error()
+    monkeypatch.setattr(solvers, "WIDE_INPUTS", 128)
+    assert usual != held_out_error() < 1.05 * usual

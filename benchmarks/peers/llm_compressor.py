@@ -11,7 +11,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 method, folder, tokens_file, output = sys.argv[1:]
 tokens = np.load(tokens_file)
-model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+# As Tensorbit does, it multiplies in bf16 where the processor has that, and otherwise in fp32.
+dtype = torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 tokenizer = AutoTokenizer.from_pretrained(folder)
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 save = type(model).save_pretrained  # the plain one: llm-compressor wraps the instance's

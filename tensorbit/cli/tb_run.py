@@ -104,7 +104,7 @@ def _run(options: argparse.Namespace, file: str | Path) -> None:
     system = [] if options.system is None else [{"role": "system", "content": options.system}]
 
     if options.image:
-        print(printable(model.classify(image=options.image)))
+        print(printable(_label_lines(model.classify(image=options.image))))
     elif runner.task in tasks.ENCODERS or options.passage:
         if options.interactive or options.chat or options.system or options.json_schema:
             runner.require(tasks.LANGUAGE)
@@ -141,7 +141,11 @@ def _encoder_output(model: "Model", task: str, text: str, passages: list[str] | 
         return json.dumps(model.embed(text).tolist())
     if task == tasks.TOKENS:
         return "\n".join(f"{word}\t{label}" for word, label in model.classify(text))
-    return model.classify(text)
+    return _label_lines(model.classify(text))
+
+
+def _label_lines(labels: str | list[str]) -> str:
+    return labels if isinstance(labels, str) else "\n".join(labels)
 
 
 def _converse(model: "Model", runner: "Runner", messages: list[dict[str, str]], options: argparse.Namespace) -> None:

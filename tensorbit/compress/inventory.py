@@ -13,12 +13,14 @@ def take_inventory(network: Network) -> Inventory:
     for layer in network.block_layers():
         by_tensors.setdefault(layer.sources, []).append(layer)
     entries = network.store.entries
+    table_parameters = _table_parameters(network)
     return Inventory(
         model=network.label,
         tensors={name: TensorShape(dtype=entry.dtype, shape=entry.shape) for name, entry in entries.items()},
         parameters=list(network.sources),
         matrices=[_matrix(layers) for layers in by_tensors.values()],
-        tables=_tables(network),
+        tables=sorted(set(table_parameters.values())),
+        table_parameters=table_parameters,
         ties=network.ties,
     )
 
@@ -35,15 +37,12 @@ def _matrix(layers: list[Layer]) -> Matrix:
     )
 
 
-def _tables(network: Network) -> list[str]:
+def _table_parameters(network: Network) -> dict[str, str]:
     if network.modality.task == IMAGES:
-        return []
+        return {}
     modules = (network.model.get_input_embeddings(), network.model.get_output_embeddings())
-    tables: set[str] = set()
-    for name, module in network.model.named_modules():
-        if module in modules:
-            tables.update(network.sources.get(f"{name}.weight", ()))
-    return sorted(tables)
+    parameters = [f"{name}.weight" for name, module in network.model.named_modules() if module in modules]
+    return {name: network.sources[name][0] for name in parameters if name in network.sources}
 
 
 def layer_forms(plan: Plan, layers: list[Layer]) -> dict[Layer, Form]:

@@ -4,11 +4,16 @@ import weakref
 from typing import Any
 
 import torch
+from scipy.special import bdtr as binomial_cdf
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tensorbit.errors import TensorbitError
 from tensorbit.pattern import MAX_M
+
+PRUNED_SHARE = 0.45  # of zeros, which no rounding gives
+CHECKED_ROWS = 512
+LEAST_SURPRISE = 14  # groups that chance would leave with fewer zeros than any has: one matrix in a million has none
 
 
 class _Zeros:
@@ -21,10 +26,28 @@ class _Zeros:
         return values.masked_fill(self.places, 0)
 
 
+def _is_pruned(weight: Tensor) -> bool:
+    """Rounding leaves zeros too: an eighth of the weights at 4 bits. Those lie anywhere, and not in every group."""
+    if weight.count_nonzero() <= weight.numel() * (1 - PRUNED_SHARE):
+        return True
+    return any(_has_a_pattern(rows.flatten(0, -2)[:CHECKED_ROWS] == 0) for rows in (weight, weight.mT))
+
+
+def _has_a_pattern(zeros: Tensor) -> bool:
+    share = zeros.float().mean().item()
+    for size in range(2, MAX_M + 1):
+        if zeros.shape[1] % size == 0:
+            counts = zeros.reshape(-1, size).sum(1)
+            fewest = int(counts.min())
+            if fewest and len(counts) * binomial_cdf(fewest - 1, size, share) > LEAST_SURPRISE:
+                return True
+    return False
+
+
 def keep_zeros(model: nn.Module) -> int:
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     matrices = [weight for weight in model.parameters() if weight.ndim > 1 and id(weight) not in tables]
-    pruned = [weight for weight in matrices if weight.count_nonzero() <= weight.numel() * (1 - 1 / MAX_M)]
+    pruned = [weight for weight in matrices if _is_pruned(weight.detach())]
     if not pruned:
         raise TensorbitError("This model has no pruned matrix. Load a folder that `tensorbit export` wrote.")
     all_zeros = [_Zeros(weight) for weight in pruned]

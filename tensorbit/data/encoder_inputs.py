@@ -6,9 +6,7 @@ from functools import cached_property
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from tensorbit.data.documents import Corpus
 from tensorbit.data.shapes import Document
-from tensorbit.data.spread import spread_stream
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.store import Store
 from tensorbit.models import tasks
@@ -29,6 +27,7 @@ class Encoder:
         self.task = tasks.task_of(self.config, store.files)
         sentence_config = store.json("sentence_bert_config.json")
         self.lower = bool(sentence_config.get("do_lower_case"))
+        self.prompt = tasks.default_prompt(store.json(tasks.SENTENCE_SETTINGS))
         positions = self._usable_positions()
         stated = sentence_config.get("max_seq_length") or self.vocabulary.settings.get("model_max_length")
         self.longest = int(min(positions, stated or positions))  # tokens
@@ -44,6 +43,8 @@ class Encoder:
     def encode(self, texts: Sequence[EncoderInput], length: int | None = None, split: bool = False) -> list[Encoding]:
         """Tokenize texts or pairs, or with `split` lists of words. They are cut short at `length`."""
         tokenizer = self._truncating(min(length, self.longest)) if length else self.vocabulary.tokenizer
+        if self.prompt and not split:
+            texts = [_after_prompt(self.prompt, text) for text in texts]
         if self.lower:
             texts = [_lower_case(text) for text in texts]
         try:
@@ -69,6 +70,12 @@ class Encoder:
         return self._label_ids.get(str(label).strip().lower().removesuffix(".0"), UNLABELLED)
 
 
+def _after_prompt(prompt: str, text: EncoderInput) -> EncoderInput:
+    if isinstance(text, str):
+        return prompt + text
+    return prompt + text[0], *text[1:]
+
+
 def _lower_case(text: EncoderInput) -> EncoderInput:
     if isinstance(text, str):
         return text.lower()
@@ -85,12 +92,8 @@ def padded(rows: Sequence[tuple[Sequence[int], Sequence[int]]]) -> np.ndarray:
     return samples
 
 
-def document_samples(corpus: Corpus, store: Store, count: int, length: int, avoid: int) -> tuple[np.ndarray, list[int]]:
-    """Give up to `count` padded documents, longest first, and a label for each row of the model's output."""
-    encoder = Encoder(store)
-    documents = spread_stream(corpus.documents, count, avoid)
-    if not documents:
-        raise TensorbitError(f"{corpus} holds no text.")
+def document_samples(documents: list[Document], encoder: Encoder, length: int) -> tuple[np.ndarray, list[int]]:
+    """Give the documents padded, longest first, and a label for each row of the model's output."""
     if documents[0].tokens:
         rows = [document.tokens[: min(length, encoder.longest)] for document in documents if document.tokens]
         return padded([(ids, [0] * len(ids)) for ids in sorted(rows, key=len, reverse=True)]), []

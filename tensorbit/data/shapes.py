@@ -23,6 +23,8 @@ SHAPES: list[tuple[str, ...]] = [
     ("question", "answer"),
     ("query", "passage"),
     ("query", "document"),
+    ("query", "positive"),
+    ("anchor", "positive"),
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),
     ("sentence",),

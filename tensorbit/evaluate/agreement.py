@@ -6,15 +6,18 @@ from torch.nn import functional
 
 from tensorbit.evaluate.results import Quality
 from tensorbit.models import tasks
-from tensorbit.models.modality import kl_divergence
+from tensorbit.models.modality import Modality, kl_divergence, yes_or_no
 
 NEIGHBOURS = 10
 TEMPERATURE = 0.05  # turns cosines into the logits of being retrieved
 BELOW_ANY_COSINE = -2
 
 
-def agreement(task: str, dense: Tensor, compressed: Tensor, labels: Tensor) -> Quality:
+def agreement(modality: Modality, dense: Tensor, compressed: Tensor, labels: Tensor) -> Quality:
     """Compare two models' outputs in the way that suits their task. A row whose label is negative has none."""
+    task = modality.task
+    if modality.multi_label:
+        return _compare_label_sets(dense, compressed)
     if task == tasks.EMBEDDINGS:
         return _compare_embeddings(dense, compressed)
     if task == tasks.SCORES:
@@ -25,14 +28,14 @@ def agreement(task: str, dense: Tensor, compressed: Tensor, labels: Tensor) -> Q
     return _with_accuracy(quality, dense, compressed, labels)
 
 
-def _standard_error(values: Tensor) -> float:
+def standard_error(values: Tensor) -> float:
     """Of their mean."""
     return values.float().std(correction=0).item() / len(values) ** 0.5
 
 
 def _with_mean(quality: Quality, field: str, values: Tensor) -> Quality:
     """Set a measure that is the mean of a value for each prediction."""
-    errors = quality.standard_errors | {field: _standard_error(values)}
+    errors = quality.standard_errors | {field: standard_error(values)}
     return quality.replace(**{field: values.float().mean().item()}, standard_errors=errors)
 
 
@@ -42,9 +45,9 @@ def _compare_logits(dense: Tensor, compressed: Tensor) -> Quality:
     same_label = dense.argmax(1) == compressed.argmax(1)
     return Quality(
         kl_divergence=kl_divergence(compressed, dense).item() / len(dense),
-        kl_error=_standard_error(row_divergences),
+        kl_error=standard_error(row_divergences),
         top1_agreement=same_label.float().mean().item(),
-        standard_errors={"top1_agreement": _standard_error(same_label)},
+        standard_errors={"top1_agreement": standard_error(same_label)},
     )
 
 
@@ -57,7 +60,7 @@ def _with_accuracy(quality: Quality, dense: Tensor, compressed: Tensor, labels: 
     return quality.replace(
         dense_accuracy=dense_right.mean().item(),
         pruned_accuracy=compressed_right.mean().item(),
-        standard_errors=quality.standard_errors | {"pruned_accuracy": _standard_error(dense_right - compressed_right)},
+        standard_errors=quality.standard_errors | {"pruned_accuracy": standard_error(dense_right - compressed_right)},
     )
 
 
@@ -72,9 +75,15 @@ def _with_marked_agreement(quality: Quality, dense: Tensor, compressed: Tensor) 
     return _with_mean(quality, "marked_agreement", dense_labels[marked] == compressed_labels[marked])
 
 
+def _compare_label_sets(dense: Tensor, compressed: Tensor) -> Quality:
+    """Each label holds or not, apart from the others. Two models agree on a sample if all its labels are the same."""
+    divergence = kl_divergence(yes_or_no(compressed), yes_or_no(dense)).item() / len(dense)
+    quality = Quality(kl_divergence=divergence, top1_agreement=0.0)
+    return _with_mean(quality, "top1_agreement", ((dense > 0) == (compressed > 0)).all(1))
+
+
 def _compare_scores(dense: Tensor, compressed: Tensor) -> Quality:
-    # A score is the logit of "relevant", against 0 for "irrelevant".
-    quality = _compare_logits(functional.pad(dense, (1, 0)), functional.pad(compressed, (1, 0)))
+    quality = _compare_logits(yes_or_no(dense), yes_or_no(compressed))  # relevant, or not
     if len(dense) < 2:
         return quality
     ranks = torch.cat([dense, compressed], 1).argsort(0).argsort(0).float()  # [pairs, 2]

@@ -8,9 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensorbit.data.searches import Searches
 from tensorbit.evaluate.agreement import agreement
-from tensorbit.evaluate.results import Quality
+from tensorbit.evaluate.results import Quality, Retrieval
+from tensorbit.evaluate.retrieval import retrieval
 from tensorbit.evaluate.shipped import judge_name, predictions, window_logits
+from tensorbit.models.modality import Modality
 from tensorbit.models.network import OUTSIDE, Network
 from tensorbit.models.streaming import Streamer
 from tensorbit.runtime.runner import Runner
@@ -62,12 +65,26 @@ def divergence(
     return _compare(dense, dense_final, outputs, labels).replace(judged_by=judged_by)
 
 
+def search_quality(found: Searches, dense: Network, compressed: Network, runner: Runner | None) -> Retrieval:
+    samples = torch.from_numpy(found.samples)
+    return retrieval(found.searches, _all_outputs(dense, None, samples), _all_outputs(compressed, runner, samples))
+
+
+def _all_outputs(network: Network, runner: Runner | None, samples: Tensor) -> Tensor:
+    streamer = Streamer(network, samples)
+    if runner:
+        return predictions(runner, network, samples, streamer.batches)
+    final = streamer.through("search")
+    with network.loaded(OUTSIDE):
+        return _joined(streamer.head(samples[batch], final[batch]) for batch in streamer.batches)
+
+
 def _compare(dense: Streamer, dense_final: Tensor, outputs: Iterable[Tensor], labels: Sequence[int]) -> Quality:
     modality = dense.network.modality
     with dense.network.loaded(OUTSIDE):
         if modality.causal:
             return _compare_next_tokens(dense.inputs, _outputs(dense, dense_final), outputs)
-        return _compare_samples(modality.task, list(_outputs(dense, dense_final)), _joined(outputs), labels)
+        return _compare_samples(modality, list(_outputs(dense, dense_final)), _joined(outputs), labels)
 
 
 def compare_finals(
@@ -80,7 +97,7 @@ def compare_finals(
     with dense.network.loaded(OUTSIDE), compressed.network.loaded(OUTSIDE):
         if modality.causal:
             return _compare_next_tokens(dense.inputs, dense_outputs, compressed_outputs)
-        return agreement(modality.task, _joined(dense_outputs), _joined(compressed_outputs), torch.tensor(labels))
+        return agreement(modality, _joined(dense_outputs), _joined(compressed_outputs), torch.tensor(labels))
 
 
 def _outputs(streamer: Streamer, final: Tensor) -> Iterator[Tensor]:
@@ -114,13 +131,15 @@ def _compare_next_tokens(
     )
 
 
-def _compare_samples(task: str, dense_outputs: list[Tensor], compressed: Tensor, labels: Sequence[int]) -> Quality:
+def _compare_samples(
+    modality: Modality, dense_outputs: list[Tensor], compressed: Tensor, labels: Sequence[int]
+) -> Quality:
     """Compare models that write no text. The KL's error is a jackknife's, which leaves out each group in turn.
 
     A sample's own KL would not do: it has any number of rows, and an embedding's depends on the other samples.
     """
     dense = _joined(dense_outputs)
-    quality = agreement(task, dense, compressed, torch.tensor(labels))
+    quality = agreement(modality, dense, compressed, torch.tensor(labels))
     groups = min(JACKKNIFE_GROUPS, len(dense_outputs))
     if groups < 2:
         return quality
@@ -128,7 +147,7 @@ def _compare_samples(task: str, dense_outputs: list[Tensor], compressed: Tensor,
     partial_kls = []
     for group in range(groups):
         kept = group_of_row != group
-        partial_kls.append(agreement(task, dense[kept], compressed[kept], torch.tensor(())).kl_divergence)
+        partial_kls.append(agreement(modality, dense[kept], compressed[kept], torch.tensor(())).kl_divergence)
     return quality.replace(kl_error=float(np.std(partial_kls)) * math.sqrt(groups - 1))
 
 

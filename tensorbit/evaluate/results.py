@@ -6,6 +6,35 @@ from tensorbit.records import Record
 from tensorbit.schemas import Schema
 
 
+class Paired(Record):
+    """One measure, of both models."""
+
+    dense: float
+    compressed: float
+    error: float = 0.0  # the standard error of their difference
+
+
+class Retrieval(Record):
+    queries: int
+    candidates: int  # passages, for each
+    recall_at_1: Paired  # the share of the queries that have a right passage first
+    recall_at_10: Paired | None = None
+    mrr: Paired  # the mean of one over the first right passage's rank
+
+    def measures(self) -> dict[str, Paired]:
+        named = {"recall at 1": self.recall_at_1, "recall at 10": self.recall_at_10, "MRR": self.mrr}
+        return {name: measure for name, measure in named.items() if measure}
+
+
+class Latency(Record):
+    """Milliseconds for each sample on the CPU. The dense model is in plain transformers."""
+
+    alone: Paired
+    in_batch: Paired
+    batch: int  # samples
+    threads: int
+
+
 class Quality(Record):
     """quality.json compares the compressed model with the dense one, on held-out samples."""
 
@@ -29,6 +58,9 @@ class Quality(Record):
     # Of an embedding model:
     cosine: float | None = None
     neighbour_overlap: float | None = None
+    # Of either, if the samples are pairs of a query and its passage:
+    retrieval: Retrieval | None = None
+    latency: Latency | None = None  # of any model that writes no text
     # Of a model that writes no text, by the measure's field. That of pruned_accuracy is of the fall in accuracy.
     standard_errors: dict[str, float] = {}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tensorbit.evaluate.results import Answers, Quality
+from tensorbit.evaluate.results import Answers, Quality, Retrieval
 from tensorbit.evaluate.tally import AnswerPair, Counts, pair_up
 from tensorbit.provenance import Compression
 
@@ -40,7 +40,7 @@ LOST_LIMITS = Limits(0.2, 0.75)  # on the share of the dense model's right answe
 UNENDED_LIMITS = Limits(0.25, 0.65)  # on the share of its ended turns that no longer end
 LOOP_LIMITS = Limits(0.15, 0.5)  # on the loops beyond its own, as a share of the instructions
 LABEL_LIMITS = Limits(0.04, 0.2)  # on the share of labels that change
-ACCURACY_LIMITS = Limits(0.02, 0.15)  # on the fall in accuracy
+ACCURACY_LIMITS = Limits(0.02, 0.15)  # on the fall in accuracy, in recall, or in MRR
 MIN_COUNT = 10  # a share of fewer answers says little
 DRAW_NOISE = 0.07  # another draw of the calibration text moves a loss by about this share of it
 BORDER = 2  # standard errors by which another seed could plausibly move a sign
@@ -172,6 +172,9 @@ class Assessment:
     def caveats(self) -> list[str]:
         """Say what the verdict could not take into account."""
         caveats = list(_too_few(self.counts, self.dense_answers.chat))
+        retrieval = self.quality.retrieval
+        if retrieval and retrieval.queries < MIN_COUNT:
+            caveats.append(f"There are {retrieval.queries} queries: too few to count in the verdict.")
         if self.quality.judged_by == "streamed":
             caveats.append(
                 "It was judged streamed, one block at a time, and not by the runtime that serves it, "
@@ -273,8 +276,20 @@ def kl_noise(quality: Quality) -> float:
     return _noise(quality.kl_divergence, quality.kl_error)
 
 
+def _retrieval_signs(retrieval: Retrieval) -> Iterator[Sign]:
+    if retrieval.queries < MIN_COUNT:
+        return
+    for name, measure in retrieval.measures().items():
+        fall = measure.dense - measure.compressed
+        error = _noise(fall, measure.error)
+        text = f"has {measure.compressed:.3f} (±{error:.3f}) for {name}, and the original {measure.dense:.3f}"
+        yield Sign(fall, error, ACCURACY_LIMITS, text, f"{name} {measure.compressed:.3f}")
+
+
 def _quality_signs(quality: Quality) -> Iterator[Sign]:
     errors = quality.standard_errors
+    if quality.retrieval:
+        yield from _retrieval_signs(quality.retrieval)
     for agreement, value in measured_agreements(quality):
         error = _noise(1 - value, errors.get(agreement.field))
         text = f"has {value:.3f} (±{error:.3f}) for {agreement.title.lower()}"

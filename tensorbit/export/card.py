@@ -24,6 +24,7 @@ from tensorbit.report.findings import recipe_settings
 from tensorbit.report.weights import Weights, tensor_groups
 
 INHERITED_KEYS = "license", "license_name", "license_link", "language", "pipeline_tag"
+EMPTY: tuple[object, ...] = "", "~", "null", [], {}
 LIBRARIES = {"gguf": "gguf", "onnx": "onnx", "onnx-fp32": "onnx"}  # as the Hub names them
 
 
@@ -97,12 +98,12 @@ def _inherited_metadata(store: Store) -> dict[str, object]:
         return {}
     try:
         header = REGEX_YAML_BLOCK.search(store.files[CARD]().decode("utf-8-sig"))
-        metadata = yaml.safe_load(header[2]) if header else None
-    except (UnicodeError, yaml.YAMLError, KeyError, TypeError, AttributeError):  # PyYAML raises these for bad tags
+        metadata = yaml.load(header[2], yaml.BaseLoader) if header else None  # all is text, so Norwegian stays `no`
+    except (UnicodeError, yaml.YAMLError):
         return {}
     if not isinstance(metadata, dict):
         return {}
-    return {key: value for key, value in metadata.items() if key in INHERITED_KEYS and value}
+    return {key: value for key, value in metadata.items() if key in INHERITED_KEYS and value not in EMPTY}
 
 
 def _read_evaluation(file: Path) -> Evaluation:

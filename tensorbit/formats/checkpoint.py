@@ -10,6 +10,7 @@ import numpy as np
 from tensorbit.dtypes import DTYPES
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError
+from tensorbit.formats.llama import with_embedding_named
 from tensorbit.formats.store import MAX_INDEX, Store, is_count, is_file_name, is_name, is_shape, parse_object
 
 INDEX = "model.safetensors.index.json"
@@ -25,7 +26,16 @@ TOKENIZER_FILES = (
     "sentencepiece.bpe.model",
     "chat_template.jinja",
 )
-NESTED_FILES = "1_Pooling/config.json", "2_Normalize/config.json"
+# sentence-transformers names a module's folder by its place and its kind.
+NESTED_FILES = (
+    "1_Pooling/config.json",
+    *(
+        f"{place}_{kind}/config.json"
+        for place in range(2, 7)
+        for kind in ("Normalize", "Dense", "LayerNorm", "Dropout")
+    ),
+    *(f"{place}_{kind}/model.safetensors" for place in range(2, 7) for kind in ("Dense", "LayerNorm")),
+)
 EMBEDDING_FILES = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", *NESTED_FILES
 CONFIG_FILES = "config.json", "generation_config.json", "preprocessor_config.json"
 SIDE_FILES = *CONFIG_FILES, *TOKENIZER_FILES, *EMBEDDING_FILES
@@ -128,6 +138,9 @@ class Checkpoint(Store):
             if name not in (*SIDE_FILES, INDEX):
                 self._add(path / name)
         self.files = side_files(path)
+        config = self.json("config.json")
+        self.entries = with_embedding_named(config, self.entries)
+        self.places = with_embedding_named(config, self.places)
 
     def _add(self, path: Path) -> None:
         with path.open("rb") as file:

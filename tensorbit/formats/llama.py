@@ -1,11 +1,13 @@
 """The tensors of the Llama family, from its config alone."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 MAX_BLOCKS = 4096
+T = TypeVar("T")
 # What transformers assumes where a config.json is silent.
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 DEFAULTS: dict[str, dict[str, int]] = {
@@ -71,6 +73,24 @@ class Shape:
             shapes |= {f"model.layers.{index}.{layer}.weight": shape for layer, shape in block.items()}
         shapes["model.norm.weight"] = (self.hidden,)
         return shapes
+
+
+def has_bias(config: dict[str, Any], layer: str) -> bool:
+    """Whether transformers gives a bias to a layer such as `q_proj`. It ignores any other that is stored."""
+    family = config["model_type"]
+    if family == "qwen2":
+        return layer in ("q_proj", "k_proj", "v_proj")
+    if layer in ("gate_proj", "up_proj", "down_proj"):
+        return family == "llama" and bool(config.get("mlp_bias"))
+    return layer.endswith("_proj") and family in ("llama", "qwen3") and bool(config.get("attention_bias"))
+
+
+def with_embedding_named(config: dict[str, Any], tensors: Mapping[str, T]) -> dict[str, T]:
+    """A tied table may be saved under the head's name alone. It takes the embedding's, where all else looks for it."""
+    is_tied = str(config.get("model_type")) in DEFAULTS and config.get("tie_word_embeddings")
+    if not is_tied or EMBEDDING in tensors or "model.norm.weight" not in tensors:
+        return dict(tensors)
+    return {EMBEDDING if name == HEAD else name: value for name, value in tensors.items()}
 
 
 def sliding_windows(config: dict[str, Any], blocks: int) -> list[int]:

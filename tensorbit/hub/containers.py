@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, HfApi, errors, hf_hub_download
 
 from tensorbit.errors import TensorbitError
-from tensorbit.hub.repository import Repository
+from tensorbit.hub.repository import Repository, stated_reason
 
 FILE = "model.tbm"
 
@@ -48,13 +48,13 @@ def push(address: str, files: Mapping[str, Path | bytes], public: bool, force: b
         except errors.HfHubHTTPError as error:
             if error.response.status_code in (401, 403):
                 raise TensorbitError(
-                    f"The Hub refuses to write to {place.name}. Set HF_TOKEN to a token that may."
+                    f"The Hub refuses to write to {place.name}. Set HF_TOKEN to a token that may.{stated_reason(error)}"
                 ) from None
+            if error.response.status_code in (400, 413, 422):
+                raise TensorbitError(f"The Hub refuses the upload to {place.name}.{stated_reason(error)}") from None
             raise
-        except (ValueError, RuntimeError) as error:  # whose text may hold a signed address
-            raise TensorbitError(
-                f"The upload to {place.name} failed ({type(error).__name__}). Check its name, and run it again."
-            ) from None
+        except (ValueError, RuntimeError) as error:
+            raise TensorbitError(f"The upload to {place.name} failed.{stated_reason(error)}") from None
         return public and not info.private
 
     return place.with_retries(upload, attempts=3)

@@ -31,6 +31,8 @@ class PinnedModel(Record):
 
 def pin_model(name: str, revision: str, earlier: PinnedModel | None = None) -> PinnedModel:
     """The commit that a revision names now. Without the Hub, it is the `earlier` one, or that in the user's cache."""
+    if earlier and _has_xet_hashes(earlier):
+        earlier = None
     if earlier and earlier.revision == revision:
         return earlier
     unpinned = Repository(name, revision)
@@ -52,6 +54,15 @@ def pin_model(name: str, revision: str, earlier: PinnedModel | None = None) -> P
         return earlier
     repository = Repository(name, str(info.sha))
     return _pinned(repository, {file.rfilename for file in info.siblings or []}, repository.describe)
+
+
+def _has_xet_hashes(pinned: PinnedModel) -> bool:
+    """Earlier releases took the name at the end of a cached file's links for its checksum. No file has that one."""
+    for name, listed in pinned.files.items():
+        copy = pinned.repository.cached(name)
+        if copy and copy.is_symlink() and copy.resolve().name == listed.etag != copy.readlink().name:
+            return True
+    return False
 
 
 def _from_cache(name: str, config: Path | None) -> PinnedModel | None:

@@ -22,7 +22,7 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from tensorbit.artifacts import link
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.store import MAX_INDEX
-from tensorbit.progress import Progress
+from tensorbit.progress import Progress, printable
 from tensorbit.provenance import ListedFile
 
 T = TypeVar("T")
@@ -31,6 +31,7 @@ CHECKSUM_ATTEMPTS = 3
 LONGEST_PAUSE = 600  # seconds
 TIMEOUT = 60.0
 ETAG = "[0-9a-f]{40}|[0-9a-f]{64}"
+MOST_REASON = 400  # characters
 AT_ONCE = 4  # files
 LARGEST_PLAIN = 50_000_000_000  # bytes. The Hub serves a larger file only through Xet.
 
@@ -95,7 +96,7 @@ class Repository:
             return f"{self.name} has no revision {self.revision}. Check `revision`."
         return (
             f"{self.name} is no local folder, and the Hub does not serve it or the file asked for (HTTP {status}). "
-            "Check the spelling; for a private or gated repository, set HF_TOKEN."
+            f"Check the spelling; for a private or gated repository, set HF_TOKEN.{stated_reason(error)}"
         )
 
     def describe(self, file: str, attempts: int = ATTEMPTS) -> ListedFile:
@@ -219,6 +220,13 @@ class Repository:
         return TensorbitError(f"{file} of {self.name} keeps arriving with a wrong checksum. Check any proxy or mirror.")
 
 
+def stated_reason(error: Exception) -> str:
+    """The Hub's own words, to end a message with. Addresses, which may be signed, and tokens are left out."""
+    text = (error.server_message or "") if isinstance(error, errors.HfHubHTTPError) else str(error)
+    words = [word for word in text.split() if not re.search(r"://|hf_\w{8}", word)]
+    return f" The Hub says: {printable(' '.join(words)[:MOST_REASON])}" if words else ""
+
+
 def _may_pass(error: BaseException) -> bool:
     if isinstance(error, errors.HfHubHTTPError):
         status = error.response.status_code
@@ -261,7 +269,7 @@ def is_whole(path: Path, listed: ListedFile) -> bool:
 def describe_copy(path: Path, revision: str) -> ListedFile:
     """What `Repository.describe` would say of a file in the cache, whose blob is named for its checksum."""
     size = path.stat().st_size
-    etag = path.resolve().name
+    etag = path.readlink().name if path.is_symlink() else ""  # that blob may link on, to one named by Xet's hash
     if not re.fullmatch(ETAG, etag):  # a cache without links
         with path.open("rb") as file:
             etag = _etag(file, size, in_lfs=path.suffix == ".safetensors")

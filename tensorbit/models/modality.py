@@ -4,7 +4,7 @@ Samples are windows of tokens [count, tokens], images, or documents [count, toke
 and its type, and both are PADDING after its end.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -22,6 +22,11 @@ def kl_divergence(logits: Tensor, target: Tensor) -> Tensor:
     return (target.exp() * (target - logits.log_softmax(-1, torch.float32))).sum()
 
 
+def yes_or_no(logits: Tensor) -> Tensor:
+    """Give each logit a row of its own, [no, yes], whose softmax is its sigmoid."""
+    return functional.pad(logits.reshape(-1, 1), (1, 0))
+
+
 @dataclass(frozen=True)
 class Modality:
     """An image classifier, and what the others have in common with one."""
@@ -29,6 +34,10 @@ class Modality:
     task: ClassVar[str] = tasks.IMAGES
     purpose: ClassVar[str] = "classifies images"
     causal: ClassVar[bool] = False
+    multi_label: bool = field(default=False, kw_only=True)  # whether each label holds or not, apart from the others
+
+    def _choices(self, rows: Tensor) -> Tensor:
+        return yes_or_no(rows) if self.multi_label else rows
 
     def arguments(self, samples: Tensor) -> dict[str, Any]:
         """Return the keyword arguments of the model's forward pass."""
@@ -48,10 +57,11 @@ class Modality:
 
     def distance(self, rows: Tensor, target: Tensor) -> Tensor:
         """Return how far one model's rows are from another's, summed."""
-        return kl_divergence(rows, target)
+        return kl_divergence(self._choices(rows), self._choices(target))
 
     def sampled_loss(self, rows: Tensor, random: torch.Generator) -> Tensor:
         """Return a loss whose squared gradient stands for the curvature of `distance`. The model gives the labels."""
+        rows = self._choices(rows)
         labels = torch.multinomial(rows.detach().softmax(-1).cpu(), 1, generator=random)[:, 0]
         return functional.cross_entropy(rows, labels.to(rows.device), reduction="sum")
 
@@ -129,13 +139,16 @@ class Embeddings(Scores):
 
 def modality_of(store: Store, model: Any) -> Modality:
     task = tasks.task_of(store.json("config.json"), store.files)
+    multi_label = getattr(model.config, "problem_type", None) == "multi_label_classification"
     if model.main_input_name == "pixel_values":
-        return Modality()
+        return Modality(multi_label=multi_label)
     if task not in tasks.ENCODERS:
         return Language()
     pad_token_id = getattr(model.config, "pad_token_id", None) or 0
     has_token_types = (getattr(model.config, "type_vocab_size", None) or 0) > 1
     if task == tasks.EMBEDDINGS:
         return Embeddings(pad_token_id, has_token_types, Pooling.of(store))
-    kinds = {tasks.SEQUENCES: Sequences, tasks.TOKENS: Tokens, tasks.SCORES: Scores}
+    if task == tasks.SEQUENCES:
+        return Sequences(pad_token_id, has_token_types, multi_label=multi_label)
+    kinds = {tasks.TOKENS: Tokens, tasks.SCORES: Scores}
     return kinds[task](pad_token_id, has_token_types)

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.store import Store
-
-POOLING = "1_Pooling/config.json"
+from tensorbit.models.sentence_modules import Module, load_module
+from tensorbit.models.tasks import POOLING, SENTENCE_SETTINGS, default_prompt
+from tensorbit.models.vocabulary import Vocabulary
 
 
 # Each of these takes states [texts, tokens, width], and a mask [texts, tokens, 1] with 0 for padding.
 def _first_token(states: Tensor, mask: Tensor) -> Tensor:
-    return states[:, 0]
+    return (states * (mask.cumsum(1) * mask == 1)).sum(1)
 
 
 def _last_token(states: Tensor, mask: Tensor) -> Tensor:
@@ -37,7 +38,7 @@ def _sum_over_sqrt_length(states: Tensor, mask: Tensor) -> Tensor:
 
 
 def _mean_weighted_by_position(states: Tensor, mask: Tensor) -> Tensor:
-    return _mean(states, mask.cumsum(1) * mask)
+    return _mean(states, torch.ones_like(mask).cumsum(1) * mask)
 
 
 class Mode(NamedTuple):
@@ -58,30 +59,57 @@ MODES = {
 @dataclass(frozen=True)
 class Pooling:
     modes: tuple[str, ...] = ("mean",)
-    normalize: bool = False
+    modules: tuple[Module, ...] = ()  # which follow
+    normalize: bool = False  # whether the last of those gives the vector a length of 1
+    skipped_tokens: int = 0  # of a default prompt that is left out
+    dimensions: int | None = None  # to which the vector is cut at the end
 
     @classmethod
     def of(cls, store: Store) -> Self:
         if "modules.json" not in store.files:
             return cls()
         try:
-            kinds = [module["type"].rpartition(".")[2] for module in json.loads(store.files["modules.json"]())]
+            listed = json.loads(store.files["modules.json"]())
+            kinds = [module["type"].rpartition(".")[2] for module in listed]
+            folders = [module["path"] for module in listed[2:]]
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise TensorbitError(f"The modules.json of {store.path} is damaged. Fetch it again.") from error
+        try:
+            return cls._from_modules(store, kinds, folders)
+        except ValueError as cause:
+            raise TensorbitError(f"{store.path} cannot embed here: {cause}.") from None
+
+    @classmethod
+    def _from_modules(cls, store: Store, kinds: list[str], folders: list[str]) -> Self:
         settings = store.json(POOLING)
         named = settings.get("pooling_mode") or [name for name, mode in MODES.items() if settings.get(mode.flag)]
         modes = (named,) if isinstance(named, str) else tuple(named)
-        if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-            cause = f"its modules are {', '.join(kinds)}, and only Pooling and Normalize can follow the Transformer"
-        elif not modes or not set(modes) <= MODES.keys():
-            cause = f"{POOLING} is missing, or names no known pooling"
-        elif store.json("config_sentence_transformers.json").get("default_prompt_name"):
-            cause = "it has a default prompt. Remove default_prompt_name, and put the prompt in your texts"
-        else:
-            return cls(modes, "Normalize" in kinds)
-        raise TensorbitError(f"{store.path} cannot embed here: {cause}.")
+        if kinds[:2] != ["Transformer", "Pooling"]:
+            raise ValueError(f"its modules are {', '.join(kinds)}, and must start with Transformer and Pooling")
+        if not modes or not set(modes) <= MODES.keys():
+            raise ValueError(f"{POOLING} is missing, or names no known pooling")
+        return cls(
+            modes,
+            modules=tuple(load_module(store, kind, folder) for kind, folder in zip(kinds[2:], folders, strict=True)),
+            normalize=kinds[-1] == "Normalize",
+            skipped_tokens=0 if settings.get("include_prompt", True) else _prompt_tokens(store),
+            dimensions=store.json(SENTENCE_SETTINGS).get("truncate_dim"),
+        )
 
     def __call__(self, states: Tensor, real: Tensor) -> Tensor:
         mask = real[..., None].to(states.dtype)
-        pooled = torch.cat([MODES[mode].pool(states, mask) for mode in self.modes], 1)
-        return torch.nn.functional.normalize(pooled, dim=1) if self.normalize else pooled
+        if self.skipped_tokens:
+            mask = mask * (mask.cumsum(1) > self.skipped_tokens)
+        vectors = torch.cat([MODES[mode].pool(states, mask) for mode in self.modes], 1)
+        for module in self.modules:
+            vectors = module(vectors)
+        return vectors[:, : self.dimensions].contiguous()
+
+
+def _prompt_tokens(store: Store) -> int:
+    """With the special tokens before it, and without one that closes a text."""
+    prompt = default_prompt(store.json(SENTENCE_SETTINGS))
+    if not prompt:
+        return 0
+    is_special = Vocabulary(store).tokenizer.encode(prompt).special_tokens_mask
+    return len(is_special) - is_special[-1]

@@ -105,7 +105,29 @@ def build_skeleton(store: Store) -> Any:
         model = kind._from_config(config, dtype=torch.float32, experts_implementation="eager")
     if model is model.base_model and getattr(model, "pooler", None) is not None:
         model.pooler = None  # an embedding does not use it, so checkpoints may lack it
+    return _ready(model, store)
+
+
+def _ready(model: Any, store: Store) -> Any:
+    takes_whole_texts = tasks.task_of(store.json("config.json"), store.files) in (tasks.SEQUENCES, tasks.SCORES)
+    if takes_whole_texts and getattr(model.config.get_text_config(), "pad_token_id", None) is None:
+        _pad_with_no_token(model)
     return model.eval().requires_grad_(False)
+
+
+def _pad_with_no_token(model: Any) -> None:
+    """A classifier on a decoder finds a text's end by its padding token, and takes no batch if it has none.
+
+    Any real token could end a text, so it gets a number that is none, and which its embedding never sees.
+    """
+
+    def mark_padding(_model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        marked = kwargs["input_ids"].masked_fill(kwargs["attention_mask"] == 0, tasks.PADDING)
+        return args, kwargs | {"input_ids": marked}
+
+    model.config.pad_token_id = model.config.get_text_config().pad_token_id = tasks.PADDING
+    model.register_forward_pre_hook(mark_padding, with_kwargs=True)
+    model.get_input_embeddings().register_forward_pre_hook(lambda _table, args: args[0].clamp(min=0))
 
 
 def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
@@ -153,4 +175,4 @@ def plain_model(store: Store) -> Any:
     model = kind.from_pretrained(
         None, config=config, state_dict=tensors, dtype=torch.float32, experts_implementation="eager"
     )
-    return model.eval().requires_grad_(False)
+    return _ready(model, store)

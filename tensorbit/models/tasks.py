@@ -11,6 +11,8 @@ EMBEDDINGS = "embeddings"
 SCORES = "scores"
 ENCODERS = SEQUENCES, TOKENS, EMBEDDINGS, SCORES  # whose samples are whole documents
 PADDING = -1
+POOLING = "1_Pooling/config.json"
+SENTENCE_SETTINGS = "config_sentence_transformers.json"
 
 
 def task_of(config: dict[str, Any], files: Collection[str]) -> str:
@@ -28,5 +30,14 @@ def task_of(config: dict[str, Any], files: Collection[str]) -> str:
         label_count = len(labels) if isinstance(labels, dict) else config.get("num_labels")
         return SCORES if label_count == 1 else SEQUENCES
     headless = architecture.endswith("Model") and not architecture.endswith(("LMHeadModel", "DoubleHeadsModel"))
-    sentence_transformer = "modules.json" in files and architecture.endswith("ForMaskedLM")
-    return EMBEDDINGS if headless or sentence_transformer else LANGUAGE
+    # A model of sentence-transformers often keeps the name of the class that it was trained from.
+    pools = "modules.json" in files and (POOLING in files or architecture.endswith("ForMaskedLM"))
+    return EMBEDDINGS if headless or pools else LANGUAGE
+
+
+def default_prompt(sentence_settings: dict[str, Any]) -> str:
+    """What sentence-transformers puts before every text."""
+    match sentence_settings:
+        case {"default_prompt_name": str(name), "prompts": dict(prompts)}:
+            return str(prompts.get(name) or "")
+    return ""

@@ -35,9 +35,10 @@ class CheckSettings(Record):
     device: str
     size_goal: Compression | None = None
     target: str = TENSORBIT.name
+    keep_whole: list[str] = []
 
 
-CHECK = Stage("check", "check", "check the model and the settings", CheckSettings, costs.light, version=6)
+CHECK = Stage("check", "check", "check the model and the settings", CheckSettings, costs.light, version=7)
 
 
 def check(build: Builder, recipe: Recipe) -> str:
@@ -49,6 +50,8 @@ def check(build: Builder, recipe: Recipe) -> str:
         texts=[text.request for text in build.texts.values()],
         device=recipe.device,
     )
+    if recipe.keep_whole:
+        settings = settings.replace(keep_whole=compression.keep_whole)
     if recipe.max_size:
         settings = settings.replace(size_goal=compression)
     if TARGETS[recipe.target].is_export:
@@ -326,14 +329,19 @@ def smoke(build: Builder) -> str:
     return build.add(SMOKE, settings, needs, after=checks(build), parent=recipe_folder(build))
 
 
+class EvaluateSettings(Record):
+    latency: bool = False  # whether it is timed on the samples, as a model that writes no text is
+
+
 BASELINE = Stage("baseline", "evaluate", "evaluate the original model", NoSettings, costs.stream)
-EVALUATE = Stage("evaluate", "evaluate", "evaluate the compressed model", NoSettings, costs.run_model, version=2)
+EVALUATE = Stage("evaluate", "evaluate", "evaluate the compressed model", EvaluateSettings, costs.run_model, version=2)
 
 
 def evaluate(build: Builder) -> str:
     baseline = build.add(BASELINE, NoSettings(), source_and_text(build, EVALUATION), after=checks(build))
     needs = final_model(build) | source_and_text(build, EVALUATION) | {"baseline": baseline}
-    return build.add(EVALUATE, NoSettings(), needs, parent=recipe_folder(build))
+    settings = EvaluateSettings() if build.model.task == LANGUAGE else EvaluateSettings(latency=True)
+    return build.add(EVALUATE, settings, needs, parent=recipe_folder(build))
 
 
 class AnswerSettings(Record):

@@ -37,6 +37,11 @@ class SourceModel(Record):
     def task(self) -> str:
         return task_of(self.config, self.identity.files)
 
+    @property
+    def is_state_space(self) -> bool:
+        """The first release ran such a model's blocks wrongly, so nothing that it computed from one is kept."""
+        return any(re.search("mamba|ssm|time_step", key) for key in self.config)
+
 
 class Inputs:
     """Remembers digests and Hub commits in the results, so an unchanged run is quick and works offline."""

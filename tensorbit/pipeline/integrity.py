@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from tensorbit.artifacts import digest, file_digest, read_sealed, write_sealed
 from tensorbit.pipeline.builder import Freed
-from tensorbit.pipeline.definitions import STAGES
+from tensorbit.pipeline.definitions import DOWNLOAD, STAGES
 from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job
+from tensorbit.pipeline.inputs import SourceModel
 from tensorbit.records import Record
 from tensorbit.storage import WORK, Folder
 
@@ -37,7 +38,10 @@ class Receipt(Origin):
         """A job that ran before there were plans followed the one that its settings give."""
         return role != PLAN_ROLE or role in self.inputs
 
-    def is_from(self, origin: Origin) -> bool:
+    def is_from(self, origin: Origin, model: SourceModel) -> bool:
+        is_of_first_release = "version" not in self.model_fields_set
+        if is_of_first_release and model.is_state_space and self.stage != DOWNLOAD.name:
+            return False
         inputs = {role: value for role, value in origin.inputs.items() if self.covers(role)}
         return (self.stage, self.version, self.inputs) == (origin.stage, origin.version, inputs)
 
@@ -135,7 +139,7 @@ def audit(results: Folder, graph: Graph, forced: Collection[str], wanted: Collec
         if damaged:
             found.faults[folder] = f"{damaged[0]} is damaged"
             found.damaged.append(folder)
-        elif not waits and not receipt.is_from(current_origin(results, job)):
+        elif not waits and not receipt.is_from(current_origin(results, job), graph.model):
             found.faults[folder] = f"{folder} was made from other inputs, or by an older version"
         elif missing:
             found.faults[folder] = f"{missing[0]} was deleted"

@@ -1,10 +1,11 @@
 """The plan for a recipe that names its pattern and its bits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tensorbit.dtypes import PACKABLE
 from tensorbit.encodings import Integer
 from tensorbit.errors import TensorbitError
+from tensorbit.number_formats import SOURCE_BITS
 from tensorbit.pattern import Pattern, parse_sparsity
 from tensorbit.planning.form import Form
 from tensorbit.planning.globs import matches, require_matches
@@ -19,41 +20,75 @@ def plan_from_settings(inventory: Inventory, recipe: Compression, harm: Mapping[
     pattern = parse_sparsity(recipe.sparsity)
     reasons = dense_reasons(inventory, recipe, harm)
     target = TARGETS[recipe.target]
+    whole = kept_whole(inventory, recipe.keep_whole)
     forms = dict.fromkeys(inventory.tensors, Form())
     for matrix in inventory.matrices:
         own_pattern = None if matrix.key in reasons else pattern
         number_format = None
-        if can_round(inventory, matrix.tensors, target):
+        if can_round(inventory, matrix.tensors, target, whole):
             number_format = target.format_of(recipe.bits, is_table=False, pruned=bool(own_pattern))
         forms |= dict.fromkeys(matrix.tensors, Form(own_pattern, number_format))
     for table in inventory.tables:
-        if can_round(inventory, [table], target):
+        if can_round(inventory, [table], target, whole):
             forms[table] = Form(None, target.format_of(recipe.table_bits, is_table=True))
     return Plan(tensors=forms, tables=inventory.tables, dense_reasons=reasons)
 
 
 def dense_reasons(inventory: Inventory, recipe: Compression, harm: Mapping[str, float]) -> dict[str, str]:
     """The tensors of the matrices that the settings leave unpruned, each with the reason."""
-    reasons = unprunable(inventory, parse_sparsity(recipe.sparsity), recipe.ignore)
+    reasons = unprunable(inventory, parse_sparsity(recipe.sparsity), recipe.ignore, recipe.keep_whole)
     prunable = [matrix for matrix in inventory.matrices if matrix.key not in reasons]
     for matrix in _most_harmed(prunable, harm, recipe.keep_dense):
         reasons |= dict.fromkeys(matrix.tensors, "keep_dense: among the most harmed")
     return reasons
 
 
-def can_round(inventory: Inventory, tensors: Sequence[str], target: Target) -> bool:
+def kept_whole(inventory: Inventory, globs: Sequence[str]) -> set[str]:
+    """The tensors that `keep_whole` names, which are neither pruned nor quantized."""
+    require_matches(globs, [*inventory.tensors, *inventory.parameters], "keep_whole")
+
+    def is_named(*names: str) -> bool:
+        return any(matches(glob, name) for glob in globs for name in names)
+
+    whole = set()
+    for matrix in inventory.matrices:
+        if is_named(matrix.parameter, *matrix.tensors):
+            whole.update(matrix.tensors)
+    for parameter, table in inventory.table_parameters.items():
+        if is_named(parameter, table):
+            whole.update(inventory.sharing_weights(table))
+    return whole
+
+
+def ignore_warnings(recipe: Compression) -> list[str]:
+    """Other tools' `ignore` keeps a layer from quantization too, so users expect that of ours."""
+    rounds = recipe.bits < SOURCE_BITS or (recipe.goal is not None and recipe.goal.free_bits)
+    globs = ",".join(glob for glob in recipe.ignore if glob not in recipe.keep_whole)
+    if not (rounds and globs):
+        return []
+    return [f"ignore={globs} keeps layers from pruning, and they are still quantized. keep_whole={globs} stops both."]
+
+
+def can_round(inventory: Inventory, tensors: Sequence[str], target: Target, whole: Collection[str]) -> bool:
+    if any(name in whole for name in tensors):
+        return False
     entries = [inventory.tensors[name].entry for name in tensors]
     return all(Integer.suits(entry) and entry.shape[-1] % target.column_multiple == 0 for entry in entries)
 
 
-def unprunable(inventory: Inventory, pattern: Pattern | None, ignore: Sequence[str]) -> dict[str, str]:
+def unprunable(
+    inventory: Inventory, pattern: Pattern | None, ignore: Sequence[str], keep_whole: Sequence[str]
+) -> dict[str, str]:
     """The tensors of the matrices that cannot take the pattern, each with the reason. Refuses if none can."""
     require_matches(ignore, [*inventory.tensors, *inventory.parameters])
+    whole = kept_whole(inventory, keep_whole)
     if pattern is None:
         return {}
     reasons: dict[str, str] = {}
     for matrix in inventory.matrices:
-        if reason := _why_dense(inventory, matrix, pattern, ignore):
+        if matrix.key in whole:
+            reasons |= dict.fromkeys(matrix.tensors, "matches keep_whole")
+        elif reason := _why_dense(inventory, matrix, pattern, ignore):
             reasons |= dict.fromkeys(matrix.tensors, reason)
     if all(matrix.key in reasons for matrix in inventory.matrices):
         example = next((f": {matrix.name} {reasons[matrix.key]}" for matrix in inventory.matrices), "")

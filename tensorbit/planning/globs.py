@@ -1,4 +1,4 @@
-"""Match the globs of the setting `ignore` against the names of tensors."""
+"""Match the globs of the settings `ignore` and `keep_whole` against the names of tensors."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -11,8 +11,8 @@ def matches(glob: str, name: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{glob}.*") or fnmatchcase(name, glob)
 
 
-def require_matches(globs: Sequence[str], names: Sequence[str]) -> None:
+def require_matches(globs: Sequence[str], names: Sequence[str], setting: str = "ignore") -> None:
     for glob in globs:
         if not any(matches(glob, name) for name in names):
             example = f", such as {names[len(names) // 2]}" if names else ""
-            raise TensorbitError(f"ignore: {glob!r} matches nothing. Write a glob over this model's names{example}.")
+            raise TensorbitError(f"{setting}: {glob!r} matches nothing. Write a glob over this model's names{example}.")

@@ -38,6 +38,7 @@ class Inventory(Record):
     matrices: list[Matrix]
     tables: list[str]  # the tensors of a text model's embedding and head
     ties: dict[str, str]  # tensors that the config ties to another, each with that one
+    table_parameters: dict[str, str] = {}  # transformers' names for those, each with its tensor
     source_bytes: int = 0  # of the safetensors files
     carried_bytes: int = 0  # of all that the target's file holds besides tensors and settings
 

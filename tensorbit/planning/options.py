@@ -9,7 +9,7 @@ from tensorbit.number_formats import NumberFormat
 from tensorbit.pattern import Pattern, parse_sparsity
 from tensorbit.planning.file_size import bytes_in_file
 from tensorbit.planning.form import Form
-from tensorbit.planning.from_settings import can_round, dense_reasons
+from tensorbit.planning.from_settings import can_round, dense_reasons, kept_whole
 from tensorbit.planning.inventory import Inventory, Matrix
 from tensorbit.provenance import Compression, Goal
 from tensorbit.targets import TARGETS, Target
@@ -50,7 +50,7 @@ def open_options(
     assert recipe.goal is not None
     target = TARGETS[recipe.target]
     reasons = dense_reasons(inventory, recipe, pruning_harm)
-    opener = _Opener(inventory, recipe, recipe.goal, target)
+    opener = _Opener(inventory, recipe, recipe.goal, target, kept_whole(inventory, recipe.keep_whole))
     items = [opener.layers(matrices, reasons) for matrices in _fused_together(inventory.matrices, target)]
     items += [opener.table(table) for table in inventory.tables if table not in tied]
 
@@ -76,6 +76,7 @@ class _Opener:
     recipe: Compression
     goal: Goal
     target: Target
+    whole: set[str]
 
     def layers(self, matrices: list[Matrix], dense: Collection[str]) -> Item:
         keys = [matrix.key for matrix in matrices]
@@ -94,7 +95,7 @@ class _Opener:
         return self._item([name], [name], forms, transposed=False, is_table=True)
 
     def _formats(self, tensors: list[str], pattern: Pattern | None, is_table: bool) -> list[NumberFormat | None]:
-        if not can_round(self.inventory, tensors, self.target):
+        if not can_round(self.inventory, tensors, self.target, self.whole):
             return [None]
         if self.goal.free_table_bits if is_table else self.goal.free_bits:
             return [*self.target.least_noisy(is_table, bool(pattern))] or [None]

@@ -39,6 +39,9 @@ def quality_measures(assessment: Assessment) -> Iterator[Measure]:
     quality = assessment.quality
     if quality.dense_perplexity is not None and quality.pruned_perplexity is not None:
         yield Measure("Perplexity", quality.dense_perplexity, quality.pruned_perplexity)
+    if quality.retrieval:
+        for name, measure in quality.retrieval.measures().items():
+            yield Measure(name[0].upper() + name[1:], measure.dense, measure.compressed)
     for agreement, value in measured_agreements(quality):
         yield Measure(agreement.title, 1.0, value)
     if quality.dense_accuracy is not None and quality.pruned_accuracy is not None:

@@ -10,6 +10,7 @@ from tensorbit.evaluate.results import Headline, SmokeResult
 from tensorbit.evaluate.verdict import Assessment
 from tensorbit.planning.forecast import Forecast
 from tensorbit.planning.form import Form
+from tensorbit.planning.from_settings import ignore_warnings
 from tensorbit.planning.plan import Plan
 from tensorbit.provenance import LayerResult, Provenance, WindowsResult
 from tensorbit.report.evidence import Measure, quality_measures
@@ -105,13 +106,17 @@ class Findings:
         if quality.dense_tokens_per_second is not None and quality.tokens_per_second is not None:
             speed = Measure("CPU decoding (tokens/s)", quality.dense_tokens_per_second, quality.tokens_per_second)
             measures.append(speed)
+        if latency := quality.latency:
+            measures.append(Measure("CPU time for one sample (ms)", latency.alone.dense, latency.alone.compressed))
+            name = f"CPU time for each of a batch of {latency.batch} (ms)"
+            measures.append(Measure(name, latency.in_batch.dense, latency.in_batch.compressed))
         return measures
 
     def warnings(self) -> list[str]:
         warnings = [warning for text in self.texts.values() for warning in text.warnings]
         if self.provenance.distillation:
             warnings += self.provenance.distillation.warnings
-        return warnings + self.export_notes
+        return warnings + ignore_warnings(self.provenance.recipe) + self.export_notes
 
     def towers(self) -> list[str]:
         """Describe each part of the model that text does not pass through."""

@@ -43,6 +43,8 @@ def _other_settings(recipe: Compression) -> Iterator[str]:
         yield f"keep_dense={recipe.keep_dense:g}"
     if recipe.ignore:
         yield f"ignore={','.join(recipe.ignore)}"
+    if recipe.keep_whole:
+        yield f"keep_whole={','.join(recipe.keep_whole)}"
     if recipe.strategy:
         for name in ("strategy", "damping", "seed"):
             if getattr(recipe, name) != getattr(Recipe, name):

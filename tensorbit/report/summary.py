@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from tensorbit.evaluate.results import Quality
+from tensorbit.evaluate.results import Paired, Quality
 from tensorbit.evaluate.verdict import Assessment, kl_noise, measured_agreements
 from tensorbit.progress import printable, size
 from tensorbit.report.findings import Findings
@@ -32,6 +32,10 @@ def assessment_lines(assessment: Assessment) -> Iterator[str]:
     divergence = f"KL divergence {quality.kl_divergence:.3f} (±{kl_noise(quality):.3f})"
     yield summary_line("quality", f"{divergence}, where 0 would be the same as the original")
     yield summary_line("", ", ".join(_quality_phrases(quality)))
+    if retrieval := quality.retrieval:
+        found = [f"{name} {x.compressed:.3f} (original {x.dense:.3f})" for name, x in retrieval.measures().items()]
+        yield summary_line("search", ", ".join(found))
+        yield summary_line("", f"for {retrieval.queries} queries, each among {retrieval.candidates} passages")
     yield from _probe_lines(assessment)
 
 
@@ -81,6 +85,11 @@ def _shorten(text: str) -> str:
     return textwrap.shorten(text, EXAMPLE_WIDTH, placeholder="...")
 
 
+def _time_phrase(milliseconds: Paired) -> str:
+    gain = milliseconds.dense / milliseconds.compressed
+    return f"{milliseconds.compressed:.1f} ms (original {milliseconds.dense:.1f}, so {gain:.1f} times the speed)"
+
+
 def _run_lines(findings: Findings) -> Iterator[str]:
     yield from assessment_lines(findings.assessment)
     distillation = findings.provenance.distillation
@@ -102,6 +111,9 @@ def _run_lines(findings: Findings) -> Iterator[str]:
         if target.is_export:
             speed += ", in Tensorbit's own runtime"
         yield summary_line("speed", f"{speed} (original {quality.dense_tokens_per_second:.0f})")
+    if latency := quality.latency:
+        yield summary_line("speed", f"{_time_phrase(latency.alone)} for one sample on this CPU")
+        yield summary_line("", f"{_time_phrase(latency.in_batch)} for each in a batch of {latency.batch}")
     for warning in findings.warnings():
         yield summary_line("warning", warning)
     smoke = findings.smoke

@@ -38,6 +38,8 @@ class GenericCache:
     graph: TokenGraph | None = None  # which then holds the keys and values
 
     def reusable_prefix(self, count: int) -> int:
+        if not getattr(self.decoder.network.model.config, "is_causal", True):  # its keys have seen what came after
+            return 0
         if self.decoder.cache is None:
             return count if self.graph else 0
         # A sliding window or a recurrent state cannot go back.

@@ -19,7 +19,7 @@ from tensorbit.cpu.simd import LANES, aligned_zeros
 from tensorbit.cpu.transformer import Elementwise, Norm
 from tensorbit.dtypes import DTYPES, PACKABLE, decode
 from tensorbit.errors import TensorbitError
-from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape, sliding_windows
+from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape, has_bias, sliding_windows
 from tensorbit.formats.store import Store, require_blocks, require_tensors
 from tensorbit.pattern import STRIP, Operand
 from tensorbit.runtime.engine import SequenceInput
@@ -39,6 +39,9 @@ def is_compiled(store: Store) -> bool:
     """Return whether CompiledEngine can run a model."""
     config = store.json("config.json")
     if str(config.get("model_type")) not in DEFAULTS or config.get("hidden_act", "silu") != "silu":
+        return False
+    only_a_head = HEAD in store.entries and EMBEDDING not in store.entries and config.get("tie_word_embeddings")
+    if not config.get("is_causal", True) or only_a_head:
         return False
     rope = rope_settings(config)
     known_types = all(entry.dtype in PACKABLE for entry in store.entries.values() if len(entry.shape) == 2)
@@ -84,6 +87,7 @@ class CompiledEngine:
         self.threads = threads
         config = store.json("config.json")
         config = DEFAULTS[config["model_type"]] | config
+        self._config = config
         self._head_norms = config["model_type"] == "qwen3"
         try:
             self.shape = shape = Shape.of(config)
@@ -145,7 +149,9 @@ class CompiledEngine:
 
     def _vector(self, name: str) -> int:
         """Return the address of a norm's weight or of a bias in fp32, or 0 if the model has none."""
-        if name not in self.store.entries:
+        layer, _, kind = name.rpartition(".")
+        is_ignored = kind == "bias" and not has_bias(self._config, layer.rpartition(".")[2])
+        if name not in self.store.entries or is_ignored:
             return 0
         if name not in self._vectors:
             values = decode(self.store.read(name), self.store.entries[name].dtype)

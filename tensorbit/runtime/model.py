@@ -89,7 +89,10 @@ class Model:
         return [score.logprob for score in runner.complete(generation).scores]
 
     def classify(self, text: Any = None, *, image: str | os.PathLike[str] | None = None, truncate: bool = False) -> Any:
-        """Return the likeliest label of a text or an image file, or each word with its label. A list gives a list."""
+        """Return the likeliest label of a text or an image file, or each word with its label. A list gives a list.
+
+        A model that gives several labels at once returns a list of all that hold, the likeliest first.
+        """
         if image or self._runner.task == tasks.IMAGES:
             return self._classify_image(image or text)
         self._runner.require(tasks.SEQUENCES, tasks.TOKENS)
@@ -97,12 +100,12 @@ class Model:
 
         texts = as_texts(text)
         encodings, rows = self._predict(texts, truncate)
-        labels = (self._label(row) for row in rows)
-        results: Sequence[str | list[tuple[str, str]]]
+        results: Sequence[object]
         if self._runner.task == tasks.TOKENS:
+            labels = (self._label(row.argmax()) for row in rows)
             results = [label_words(one, encoding, labels) for one, encoding in zip(texts, encodings, strict=True)]
         else:
-            results = list(labels)
+            results = [self._labels(row) for row in rows]
         return results[0] if isinstance(text, str) else results
 
     def embed(self, text: str | Sequence[str], *, truncate: bool = False) -> np.ndarray:
@@ -122,18 +125,22 @@ class Model:
         _, scores = self._predict([(query, passage) for passage in as_texts(passages)], truncate)
         return scores[:, 0].tolist()
 
-    def _classify_image(self, file: object) -> str:
+    def _classify_image(self, file: object) -> str | list[str]:
         self._runner.require(tasks.IMAGES)
         from tensorbit.data.images import load_images
 
         if not isinstance(file, str | os.PathLike):
             raise TensorbitError("Give the path of one image.")
         pixels = load_images(self._runner.store, [Path(file)])
-        return self._label(self._runner.generic_engine.predict(pixels))
+        return self._labels(self._runner.generic_engine.predict(pixels)[0])
 
-    def _label(self, logits: np.ndarray) -> str:
-        names = self._runner.generic_engine.network.model.config.id2label
-        return str(names[int(logits.argmax())])
+    def _labels(self, logits: np.ndarray) -> str | list[str]:
+        if self._runner.generic_engine.network.modality.multi_label:
+            return [self._label(index) for index in np.argsort(-logits) if logits[index] > 0]
+        return self._label(logits.argmax())
+
+    def _label(self, index: np.integer) -> str:
+        return str(self._runner.generic_engine.network.model.config.id2label[int(index)])
 
     def _predict(self, texts: Sequence[str | tuple[str, str]], truncate: bool) -> tuple[list[Encoding], np.ndarray]:
         from tensorbit.runtime import encoders

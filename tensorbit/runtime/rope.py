@@ -15,12 +15,15 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(scaling, dict):
         raise TensorbitError(f"config.json gives the rope settings as {scaling!r}. Write an object, with a rope_type.")
-    return {
+    settings = {
         "rope_type": scaling.get("type", "default"),
         "rope_theta": config.get("rope_theta", 10000.0),
         "partial_rotary_factor": config.get("partial_rotary_factor", 1.0),
         **scaling,
     }
+    if original_context := config.get("original_max_position_embeddings"):  # at the top, it wins
+        settings["original_max_position_embeddings"] = original_context
+    return settings
 
 
 def frequencies(rope: dict[str, Any], width: int, context: int) -> tuple[np.ndarray, float]:

@@ -10,7 +10,7 @@ from tensorbit.data.samples import Samples, read_samples
 from tensorbit.data.spread import spread
 from tensorbit.errors import TensorbitError, warn
 from tensorbit.evaluate.answers import ask
-from tensorbit.evaluate.divergence import divergence
+from tensorbit.evaluate.divergence import divergence, search_quality
 from tensorbit.evaluate.shipped import open_runtime
 from tensorbit.evaluate.verdict import Assessment
 from tensorbit.formats.store import Store
@@ -46,7 +46,11 @@ def assess(source: Store, model: Store, recipe: Recipe, probes: list[Probe], exa
     dense_streamer = Streamer(dense, samples)
     dense_final = dense_streamer.through("dense evaluation")
     threads = recipe.threads or available_cores()
-    quality = divergence(dense_streamer, dense_final, compressed, open_runtime(compressed, threads), held_out.labels)
+    runner = open_runtime(compressed, threads)
+    quality = divergence(dense_streamer, dense_final, compressed, runner, held_out.labels)
+    if held_out.searches:
+        quality = quality.replace(retrieval=search_quality(held_out.searches, dense, compressed, runner))
+    del runner  # before the probes load a model of their own
 
     dense_answers = ask(open_network(source, recipe.device), probes, "dense probes")
     if dense_answers.skipped:
@@ -88,4 +92,4 @@ def _held_out_samples(dense: Network, recipe: Recipe, count: int, length: int) -
     require_suited(dense, kind, "--text")
     if kind == "images":
         files = spread(files, count)
-    return read_samples(dense.store, files, kind, recipe.text_column, count, length, 0)
+    return read_samples(dense.store, files, kind, recipe.text_column, count, length, avoid=0, held_out=True)

@@ -15,6 +15,7 @@ from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError, say
 from tensorbit.export.exporters import exporter
 from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, read_header
+from tensorbit.formats.llama import with_embedding_named
 from tensorbit.formats.writer import deflated, file_bytes
 from tensorbit.matmul import rough_dtype
 from tensorbit.models.network import CPU, Network
@@ -51,7 +52,7 @@ def check(job: JobContext[CheckSettings]) -> None:
     target = TARGETS[settings.target]
     if target.is_export:
         inventory = inventory.replace(carried_bytes=exporter(target.name).check(network.store))
-    unprunable(inventory, parse_sparsity(settings.sparsity), settings.ignore)
+    unprunable(inventory, parse_sparsity(settings.sparsity), settings.ignore, settings.keep_whole)
     if settings.size_goal:
         require_reachable_size(inventory, settings.size_goal)
     network.device = device
@@ -86,6 +87,7 @@ def _blank_model(job: JobContext[CheckSettings]) -> PlaceholderStore:
             repository.fetch(name, listed, job.output / name)
         else:
             write_bytes(job.output / name, path.read_bytes())
+    entries = with_embedding_named(job.request.model.config, entries)
     if repository:
         return PlaceholderStore(Path(identity.name), "blank", entries, open_side_files(job.output).files)
     return PlaceholderStore(job.source, "blank", entries, open_side_files(job.source).files)

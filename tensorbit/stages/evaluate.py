@@ -5,9 +5,11 @@ from pathlib import Path
 
 from tensorbit.artifacts import digest
 from tensorbit.data.probes import load_probes
+from tensorbit.data.searches import Searches
 from tensorbit.errors import TensorbitError, say
 from tensorbit.evaluate.answers import ask
-from tensorbit.evaluate.divergence import divergence
+from tensorbit.evaluate.divergence import divergence, search_quality
+from tensorbit.evaluate.latency import latency
 from tensorbit.evaluate.results import Quality
 from tensorbit.evaluate.shipped import open_runtime
 from tensorbit.evaluate.speed import decoding_speeds
@@ -16,7 +18,7 @@ from tensorbit.formats.container import Container
 from tensorbit.matmul import tf32
 from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
-from tensorbit.pipeline.definitions import AnswerSettings
+from tensorbit.pipeline.definitions import AnswerSettings, EvaluateSettings
 from tensorbit.provenance import WindowsResult
 from tensorbit.stages.context import JobContext
 from tensorbit.stages.loading import load_tensor, load_windows, open_network, source_network
@@ -35,11 +37,16 @@ def _divergence(job: JobContext, container: Path) -> Quality:
     dense = Streamer(source_network(job, exact=True), samples)
     dense_final = load_tensor(job.input("baseline", "final.part"))
     compressed = open_network(Container(container), job.device, exact=True)
-    labels = WindowsResult.read(job.input("windows", "windows.json")).labels
-    return divergence(dense, dense_final, compressed, open_runtime(compressed, job.threads), labels)
+    runner = open_runtime(compressed, job.threads)
+    held_out = WindowsResult.read(job.input("windows", "windows.json"))
+    quality = divergence(dense, dense_final, compressed, runner, held_out.labels)
+    if not held_out.searches:
+        return quality
+    searches = Searches(Container(job.input("windows", "windows.part")).read("searches"), held_out.searches)
+    return quality.replace(retrieval=search_quality(searches, dense.network, compressed, runner))
 
 
-def evaluate(job: JobContext) -> None:
+def evaluate(job: JobContext[EvaluateSettings]) -> None:
     """Compare model.tbm with the dense model on those windows, and time both."""
     container = job.input("model", "model.tbm")
     result = _divergence(job, container)
@@ -47,6 +54,9 @@ def evaluate(job: JobContext) -> None:
         openers = [partial(open_source, job.source), partial(Container, container)]
         dense_speed, speed = decoding_speeds(openers, job.threads)
         result = result.replace(dense_tokens_per_second=dense_speed, tokens_per_second=speed, threads=job.threads)
+    if job.settings.latency:
+        timed = latency(open_source(job.source), Container(container), load_windows(job), job.threads)
+        result = result.replace(latency=timed)
     result.write(job.output / "quality.json")
 
 

@@ -102,7 +102,7 @@ class RuleRun:
                 self.results.fetch(name)  # what another machine finished
         origin = integrity.current_origin(self.results, self.job)
         receipt = integrity.read_receipt(self.work, self.job.folder)
-        if receipt and not receipt.is_from(origin):
+        if receipt and not receipt.is_from(origin, self.rule.request.model):
             integrity.drop_work(self.results, self.outputs)
             receipt = None
         if receipt is None or not integrity.is_sound(self.work, receipt):

@@ -1,8 +1,9 @@
 """Write what each tensor becomes."""
 
 from tensorbit.artifacts import read_json
+from tensorbit.errors import warn
 from tensorbit.planning.from_goal import plan_from_goal
-from tensorbit.planning.from_settings import plan_from_settings
+from tensorbit.planning.from_settings import ignore_warnings, plan_from_settings
 from tensorbit.planning.inventory import Inventory
 from tensorbit.planning.measurements import Measurements
 from tensorbit.provenance import Compression
@@ -10,6 +11,8 @@ from tensorbit.stages.context import JobContext
 
 
 def plan(job: JobContext[Compression]) -> None:
+    for warning in ignore_warnings(job.settings):
+        warn(warning)
     inventory = Inventory.read(job.input("check", "inventory.json"))
     if job.settings.goal:
         measurements = Measurements.read(job.input("measurements", "measurements.json"))

@@ -133,7 +133,9 @@ class _Shard:
         with suppress(OSError, TensorbitError):
             earlier = Container(path)
             earlier.check_bytes()
-            marks = {"plan": self.plan.digest, **earlier.provenance}  # a release without plans followed the settings
+            marks = dict(earlier.provenance)
+            if not self.job.request.model.is_state_space:
+                marks.setdefault("plan", self.plan.digest)  # a release without plans followed the settings
             if all(marks.get(key) == value for key, value in self._marks().items()):
                 return earlier
         return None

@@ -135,7 +135,8 @@ def _generate(
     text = model.detokenizer(prompt_tokens, chat)
     generation = Generation(prompt_tokens, max_tokens, model.engine.context, ends=model.ends(chat), text=text)
     generated = model.complete(generation).tokens[len(prompt_tokens) :]
-    compared = generated[:COMPARED_TOKENS]
+    is_causal = getattr(reference.config, "is_causal", True)  # otherwise later tokens change the earlier ones' states
+    compared = generated[:COMPARED_TOKENS] if is_causal else []
     actual = replay(model.engine, prompt_tokens, compared)
     expected = _reference_logits(reference, prompt_tokens + compared, start=len(prompt_tokens) - 1)
     return SmokeResult(
@@ -177,6 +178,8 @@ def _predict(
 
     if modality.task in (tasks.EMBEDDINGS, tasks.SCORES):
         shown = [f"{value:.3f}" for value in actual[0, :SHOWN_VALUES]]
+    elif modality.multi_label:
+        shown = [reference.config.id2label[int(label)] for label in np.flatnonzero(actual[0] > 0)] or ["no label"]
     else:
         rows = len(token_ids) if modality.task == tasks.TOKENS else 1
         shown = [reference.config.id2label[int(label)] for label in actual[:rows].argmax(1)]

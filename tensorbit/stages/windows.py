@@ -12,7 +12,7 @@ import numpy as np
 from tensorbit.data.documents import Corpus
 from tensorbit.data.samples import Samples, read_samples
 from tensorbit.errors import TensorbitError, say, warn
-from tensorbit.formats.arrays import save_array, save_arrays
+from tensorbit.formats.arrays import save_arrays
 from tensorbit.formats.container import Container
 from tensorbit.models.source import open_side_files
 from tensorbit.models.tasks import LANGUAGE, PADDING
@@ -38,8 +38,12 @@ def windows(job: JobContext[TextRequest]) -> None:
         warn(warning)
     if max(samples.labels, default=-1) >= 0:
         result = result.replace(labels=list(samples.labels))
+    arrays = {"array": samples.values}
+    if samples.searches:
+        arrays["searches"] = samples.searches.samples
+        result = result.replace(searches=samples.searches.searches)
     result.write(job.output / "windows.json")
-    save_array(job.output / "windows.part", samples.values)
+    save_arrays(job.output / "windows.part", arrays, {})
 
 
 def _warnings(job: JobContext[TextRequest], count: int) -> list[str]:
@@ -94,7 +98,16 @@ def _read(job: JobContext[TextRequest]) -> Samples:
     request = job.settings
     files = _files(job)
     store = open_side_files(job.inputs("check")[0])
-    return read_samples(store, files, request.text.kind, request.column, request.count, request.length, request.avoid)
+    return read_samples(
+        store,
+        files,
+        request.text.kind,
+        request.column,
+        request.count,
+        request.length,
+        request.avoid,
+        request.role == EVALUATION,
+    )
 
 
 def text_seed(seed: int, role: str) -> int:

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_a
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tensorbit import devices, kernels
+from tensorbit.compress.rearrange import value_heads
 from tensorbit.cpu import sparsity
 from tensorbit.models.streaming import Streamer
 from tensorbit.runtime import runner
@@ -100,7 +101,9 @@ def run_stages(tmp_path, strategy, bits, states_on_host):
             patch.setattr(torch, name, lambda *a, device=None, make=make, **k: make(*a, **k).to(device))
         if states_on_host:
             patch.setattr(Streamer, "empty_states", lambda self: torch.empty(len(self.inputs), *self.shape))
-        run = tiny.run_jobs(source, tmp_path / "results", "evaluate", strategy=strategy, keep_dense=0.1, bits=bits)
+        patch.setattr(value_heads, "STEPS", 2)
+        settings = {"strategy": strategy, "keep_dense": 0.1, "bits": bits, "rearrange": bits < 16}
+        run = tiny.run_jobs(source, tmp_path / "results", "evaluate", **settings)
     return launched, run.record("evaluate", "quality.json")
 
 

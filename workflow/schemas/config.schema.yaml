@@ -115,6 +115,13 @@ properties:
       - string
       - array
     - type: 'null'
+  keep_whole:
+    default: []
+    anyOf:
+    - type:
+      - string
+      - array
+    - type: 'null'
   keep_dense:
     default: 0.0
     description: a number of 0 up to, but not including, 1, with a point for decimals

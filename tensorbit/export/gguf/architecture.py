@@ -6,7 +6,7 @@ import numpy as np
 from gguf import MODEL_ARCH, MODEL_ARCH_NAMES, GGUFWriter, RopeScalingType, get_tensor_name_map
 
 from tensorbit.errors import TensorbitError
-from tensorbit.formats.llama import DEFAULTS, HEAD, Shape, sliding_windows
+from tensorbit.formats.llama import DEFAULTS, HEAD, Shape, has_bias, sliding_windows
 from tensorbit.formats.store import Store, require_tensors
 from tensorbit.models import tasks
 from tensorbit.runtime.rope import SCALINGS, frequencies, rope_settings
@@ -70,19 +70,11 @@ class Architecture:
     def tensor_names(self) -> dict[str, str]:
         """llama.cpp's name for each tensor that transformers uses."""
         names = list(self.shape.tensors(head_norms=self.family == "qwen3"))
-        names += [name.replace(".weight", ".bias") for name in names if self._has_bias(name.split(".")[-2])]
+        names += [name.replace(".weight", ".bias") for name in names if has_bias(self.config, name.split(".")[-2])]
         if HEAD in self.store.entries or not self.config.get("tie_word_embeddings"):
             names.append(HEAD)
         name_map = get_tensor_name_map(self.kind, self.shape.blocks)
         return {name: str(name_map.get_name(name, try_suffixes=(".weight", ".bias"))) for name in names}
-
-    def _has_bias(self, layer: str) -> bool:
-        if self.family == "qwen2":
-            return layer in ("q_proj", "k_proj", "v_proj")
-        if self.family != "llama" or not layer.endswith("_proj"):
-            return False
-        in_mlp = layer in ("gate_proj", "up_proj", "down_proj")
-        return bool(self.config.get("mlp_bias" if in_mlp else "attention_bias"))
 
     def in_row_order(self, name: str, rows: np.ndarray) -> np.ndarray:
         """transformers rotates a head's two halves against each other, and llama.cpp's Llama rotates neighbours."""
