@@ -31,7 +31,9 @@ def emulate(cpu, *arguments, **environment):
     """The processor's features are not given, so the kernels must find them."""
     command = ["qemu-aarch64", "-cpu", cpu, "-L", ARM_ROOT, ARM_ROOT / "usr/bin/python3", *arguments]
     path = f"{ARM_ROOT / 'wheels'}:{tiny.ROOT}"
-    return tiny.call(command, tiny.ROOT, PYTHONPATH=path, PYTHONHOME=str(ARM_ROOT / "usr"), **environment).stdout
+    return tiny.call(
+        command, tiny.ROOT, timeout=1800, PYTHONPATH=path, PYTHONHOME=str(ARM_ROOT / "usr"), **environment
+    ).stdout
 
 
 def integer_case(name, pattern):

@@ -91,6 +91,7 @@ def test_those_modules_reach_every_export(with_dense, pairs, cli, tmp_path):
 def test_a_default_prompt_and_fewer_dimensions(pooling, include_prompt, tmp_path):
     source = make_encoder(tmp_path, "bert", pooling)
     edit_json(source / "1_Pooling/config.json", include_prompt=include_prompt)
+    edit_json(source / "tokenizer_config.json", sep_token="[SEP]")
     settings = {"prompts": {"query": "q u e "}, "default_prompt_name": "query", "truncate_dim": 20}
     edit_json(source / "config_sentence_transformers.json", **settings)
     wanted = SentenceTransformer(str(source)).encode(TEXTS)

@@ -73,7 +73,7 @@ def test_the_answers_are_the_runtimes(quantized, monkeypatch):
         assert answer.ended == (model.statistics.stopped == "end")
 
 
-def test_a_slow_pattern_at_16_bits_is_streamed(tmp_path):
+def test_another_pattern_at_16_bits_is_streamed(tmp_path):
     source = tiny.make_model(tmp_path / "source")
     assert judge(source, compress(source, sparsity="4:8", bits=16)).judged_by == "equivalent"
 

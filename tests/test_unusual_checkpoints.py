@@ -26,7 +26,7 @@ def edit_config(folder, **changes):
     [
         ("llama", {"attention_bias": True, "mlp_bias": True}, {"attention_bias": False}),
         ("llama", {"attention_bias": True, "mlp_bias": True}, {"mlp_bias": False}),
-        ("qwen2", {}, {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "layer_types": None}),
+        ("llama", {"attention_bias": True}, {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}),
         ("qwen3", {"attention_bias": True}, {}),
         ("llama", {}, {"is_causal": False}),
         ("llama", {}, {"rope_parameters": YARN, "original_max_position_embeddings": 16}),
@@ -39,7 +39,7 @@ def test_the_config_decides_as_it_does_in_transformers(family, made_with, change
     edit_config(source, **changes)
     model = tensorbit.load(source)
     tokens = torch.tensor(model._runner.encode(TEXT))
-    wanted = tiny.reference(source)(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])
+    wanted = tiny.reference(source)(tokens[None, :-1]).logits[0].log_softmax(-1).gather(1, tokens[1:, None])
     np.testing.assert_allclose(model.score(TEXT), wanted[:, 0], atol=1e-4)
 
 

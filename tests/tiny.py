@@ -157,9 +157,14 @@ def run_jobs(model, results, until=None, flags=(), cwd=None, **settings):
     return Run(seen.session.results.root, seen.session.graph, seen.ran, seen.made)
 
 
-def call(command, cwd, check=True, **environment):
+def call(command, cwd, check=True, timeout=600, **environment):
     done = subprocess.run(
-        list(map(str, command)), cwd=cwd, env={**os.environ, **environment}, capture_output=True, text=True, timeout=600
+        list(map(str, command)),
+        cwd=cwd,
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
     )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done

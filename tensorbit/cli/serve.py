@@ -6,6 +6,7 @@ import signal
 import socket
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tensorbit.cli.common import Parser, add_runtime, add_side_files
 from tensorbit.errors import TensorbitError, say, warn
@@ -13,6 +14,9 @@ from tensorbit.machine import free_memory
 from tensorbit.models.tasks import EMBEDDINGS, LANGUAGE, SCORES
 from tensorbit.progress import printable
 from tensorbit.serve.limits import Limits
+
+if TYPE_CHECKING:
+    from tensorbit.runtime.runner import Runner
 
 KEY_VARIABLE = "TENSORBIT_API_KEY"
 MAX_PARALLEL = 48  # of the 64 tokens in a step. The rest are for prompts.
@@ -65,8 +69,9 @@ def serve(arguments: list[str]) -> None:
         parser.error("--port must be from 0 to 65535, and an API key must not be empty")
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise TensorbitError("serve needs the `serve` extra. Install tensorbit[serve].")
+    from tensorbit.cpu.jit import announcing_compilation
     from tensorbit.formats.opening import open_runnable
-    from tensorbit.runtime.model import Model, locate
+    from tensorbit.runtime.model import locate
     from tensorbit.runtime.runner import Runner
     from tensorbit.serve.app import make_app
     from tensorbit.serve.server import Server
@@ -75,16 +80,9 @@ def serve(arguments: list[str]) -> None:
     with _bind(options.host, options.port) as listener:
         store = open_runnable(locate(options.model), options.config, options.tokenizer)
         store.mapper.copies = 2 * sum(map(store.stored_bytes, store.entries)) < free_memory()
-        runner = Runner(store, options.device, options.threads)
-        # A first call compiles the kernels, and shows any fault before a client does.
-        if runner.task == LANGUAGE:
-            Model(runner).generate("a", 1)
-        elif runner.task == EMBEDDINGS:
-            Model(runner).embed("a")
-        elif runner.task == SCORES:
-            Model(runner).rerank("a", ["a"])
-        else:
-            raise TensorbitError(f"The server has no route for {store.path}. Use tb-run, or tensorbit.load.")
+        with announcing_compilation():
+            runner = Runner(store, options.device, options.threads)
+            _warm_up(runner)
         name = options.name or store.source_name or store.path.stem
         store.path = Path(name)  # messages to clients may quote it
         app = make_app(runner, name, limits, options.api_key)
@@ -100,6 +98,20 @@ def serve(arguments: list[str]) -> None:
         url_host = f"[{host}]" if ":" in host else host
         say(printable(f"Serving {name} at http://{url_host}:{port}/v1"))
         server.run([listener])
+
+
+def _warm_up(runner: "Runner") -> None:
+    """A first call compiles the kernels, and shows any fault before a client does."""
+    from tensorbit.runtime.model import Model
+
+    if runner.task == LANGUAGE:
+        Model(runner).generate("a", 1)
+    elif runner.task == EMBEDDINGS:
+        Model(runner).embed("a")
+    elif runner.task == SCORES:
+        Model(runner).rerank("a", ["a"])
+    else:
+        raise TensorbitError(f"The server has no route for {runner.store.path}. Use tb-run, or tensorbit.load.")
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numba
 from numba.core import event
@@ -138,4 +138,4 @@ class OpKernel:
         return compiled
 
     def op(self, fields: Iterable[int]) -> Op:
-        return self.compiled.address, *fields
+        return cast(int, self.compiled.address), *fields

@@ -52,7 +52,7 @@ def _measured(results: Folder, build: Builder) -> _Tried | None:
     for folder in (plan_folder, evaluate_folder):
         receipt = integrity.read_receipt(results, folder)
         origin = integrity.current_origin(results, scratch.jobs[folder])
-        if receipt is None or not receipt.is_from(origin) or not integrity.is_sound(results, receipt):
+        if receipt is None or not receipt.is_from(origin, build.model) or not integrity.is_sound(results, receipt):
             return None
     prediction = Plan.read(results.fetch(f"{plan_folder}/plan.json")).prediction
     assert prediction is not None

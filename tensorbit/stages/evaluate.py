@@ -1,5 +1,6 @@
 """The stages that hold the compressed model against the dense one: on the held-out windows, and on the probes."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tensorbit.evaluate.shipped import open_runtime
 from tensorbit.evaluate.speed import decoding_speeds
 from tensorbit.formats.arrays import save_array
 from tensorbit.formats.container import Container
+from tensorbit.formats.store import Store
 from tensorbit.matmul import tf32
 from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
@@ -51,7 +53,7 @@ def evaluate(job: JobContext[EvaluateSettings]) -> None:
     container = job.input("model", "model.tbm")
     result = _divergence(job, container)
     if result.is_language_model:
-        openers = [partial(open_source, job.source), partial(Container, container)]
+        openers: list[Callable[[], Store]] = [partial(open_source, job.source), partial(Container, container)]
         dense_speed, speed = decoding_speeds(openers, job.threads)
         result = result.replace(dense_tokens_per_second=dense_speed, tokens_per_second=speed, threads=job.threads)
     if job.settings.latency:
