@@ -208,7 +208,7 @@ class Recipe:
     def rearranges(self) -> bool:
         """`rearrange`, where it has an effect. A goal does unless it is told not to."""
         wanted = self.goal is not None if self.rearrange is None else self.rearrange
-        return wanted and self.approach.calibrated
+        return wanted and self.sparsity is not None and self.approach.calibrated
 
     @property
     def width(self) -> int:

@@ -147,6 +147,7 @@ def test_a_goal_rearranges_unless_it_is_told_not_to():
         True,
         None,
     ]
+    assert stored(max_size=0.5, sparsity="none") is None
     with pytest.raises(TensorbitError, match="rearrange needs the calibration text"):
         stored(rearrange=True, method="magnitude")
     with pytest.raises(TensorbitError, match="true or false"):

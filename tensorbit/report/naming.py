@@ -49,7 +49,7 @@ def _other_settings(recipe: Compression) -> Iterator[str]:
         for name in ("strategy", "damping", "seed"):
             if getattr(recipe, name) != getattr(Recipe, name):
                 yield f"{name}={getattr(recipe, name)}"
-        if recipe.rearrange != bool(recipe.goal):
+        if recipe.sparsity != "none" and recipe.rearrange != bool(recipe.goal):
             yield f"rearrange={str(recipe.rearrange).lower()}"
     elif recipe.sparsity != "none" or recipe.bits != SOURCE_BITS:  # a recipe that changes no layer has no method
         yield f"method={recipe.method}"

@@ -26,7 +26,7 @@ DAMPING = 0.3
 TOLERANCE = 1e-3
 GPU_TOLERANCE = 3e-2
 DIFFERS = "not rearranged, since the block would compute something else"
-NO_SITE = "not rearranged, since the block has no value heads or MLP whose layers are all compressed"
+NO_SITE = "not rearranged, since neither value heads nor an MLP were found in the block"
 
 
 class Parameters(NamedTuple):
@@ -60,10 +60,16 @@ def rearrange(
     A layer that is not in `forms` keeps its every bit.
     """
     network = streamer.network
+    pruned = [layer for layer, form in forms.items() if form.pattern]
+    if not pruned:
+        return Rearranged(), {}
     steps = find_steps(streamer, block, sample.states[:1])
-    sites = [site for site in find_sites(steps, network.model.config.get_text_config()) if _can_gain(site, forms)]
+    all_sites = find_sites(steps, network.model.config.get_text_config())
+    if not all_sites:
+        return Rearranged(notes=dict.fromkeys(pruned, NO_SITE)), {}
+    sites = [site for site in all_sites if _can_gain(site, forms)]
     if not sites:
-        return Rearranged(notes=dict.fromkeys(forms, NO_SITE)), {}
+        return Rearranged(), {}
     result = Rearranged()
     tensors: dict[str, Tensor] = {}
     statistics = _gather(streamer, block, sites, sample)
@@ -92,9 +98,11 @@ def _as_stored(network: Network, parameters: Mapping[Layer, Parameters]) -> dict
 
 
 def _can_gain(site: Site, forms: Mapping[Layer, Form]) -> bool:
+    """Layers that are only rounded gain nothing that can be measured."""
     if not all(layer in forms for layer in (*site.writers, site.reader)):
         return False
-    return isinstance(site, ValueHeads) or forms[site.reader].pattern is not None  # rounding minds no order
+    helped = (site.writer, site.reader) if isinstance(site, ValueHeads) else (site.reader,)
+    return any(forms[layer].pattern for layer in helped)
 
 
 def _gather(streamer: Streamer, block: int, sites: list[Site], sample: Sample) -> dict[Layer, LayerStatistics]:

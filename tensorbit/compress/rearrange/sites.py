@@ -53,13 +53,17 @@ def find_sites(steps: list[Step], config: Any) -> list[Site]:
         (reader,) = after.layers
         writers_attend = any(ATTENTION_NAME.search(layer.name) for layer in before.layers)
         if writers_attend and ATTENTION_NAME.search(reader.name):
-            sites.append(_value_heads(before.layers, reader, config.to_dict(), config.num_attention_heads))
+            sites.append(_value_heads(before.layers, reader, config))
         elif not writers_attend and all(layer.shape[0] % reader.shape[1] == 0 for layer in before.layers):
             sites.append(Neurons(tuple(before.layers), reader))
     return [site for site in sites if site]
 
 
-def _value_heads(projections: list[Layer], reader: Layer, sizes: dict[str, Any], query_heads: int) -> ValueHeads | None:
+def _value_heads(projections: list[Layer], reader: Layer, config: Any) -> ValueHeads | None:
+    sizes = config.to_dict()  # some attributes differ from block to block, and refuse to be read
+    query_heads = sizes.get(config.attribute_map.get("num_attention_heads", "num_attention_heads"))
+    if type(query_heads) is not int:
+        return None
     width, rest = divmod(reader.shape[1], query_heads)
     named = [layer for layer in projections if VALUE_NAME.fullmatch(layer.name.rpartition(".")[2])]
     if rest:
