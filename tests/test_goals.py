@@ -208,7 +208,7 @@ def test_experts_transposed_layers_and_encoders(family, settings, text, tmp_path
 
 @pytest.mark.slow
 def test_every_width_can_be_distilled(source, measured):
-    run = run_goal(source, measured, "verify_distilled", max_size=0.3, distill_tokens="8k")
+    run = run_goal(source, measured, "verify_distilled", max_size=0.3, distill_tokens="48k")
     model = Container(run.model)
     assert {entry.bits for entry in model.entries.values()} >= {3, 4, 5} and share(run, source) <= 0.3
     (_, first), *_, (_, last) = model.provenance["distillation"]["curve"]
