@@ -65,8 +65,8 @@ def test_the_user_s_cache_is_linked_from_and_works_offline(hub, llama, cli, tmp_
 
 
 def test_a_cache_whose_blobs_link_on_to_xet_s_store(hub, tmp_path, monkeypatch):
-    snapshot = Path(huggingface_hub.snapshot_download("org/tiny"))
-    blob = (snapshot / "model.safetensors").resolve()
+    cached = {file.name: huggingface_hub.hf_hub_download("org/tiny", file.name) for file in hub.folder.iterdir()}
+    blob = Path(cached["model.safetensors"]).resolve()
     shared = tmp_path / "hub-cache/blobs/ee" / ("e" * 64)
     shared.parent.mkdir(parents=True)
     blob.rename(shared)
