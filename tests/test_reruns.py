@@ -137,6 +137,14 @@ def test_a_damaged_artifact_is_rebuilt(finished, llama, results, stage, file):
     assert tiny.run_jobs(llama, results).ran == []
 
 
+def test_damage_is_mended_while_the_check_is_due_too(finished, llama, results):
+    """As after an upgrade, which brings a new version of the check."""
+    for stage, file in (("check", "receipt.json"), ("prune", "block-0.part")):
+        flip(results / finished.graph.of(stage)[0].folder / file)
+    run = tiny.run_jobs(llama, results)
+    assert run.made[:2] == ["check", "prune"] and tiny.run_jobs(llama, results).ran == []
+
+
 def test_an_input_that_comes_out_differently_leaves_no_stale_result(finished, llama, results, monkeypatch):
     """As sampled text does on another processor."""
     monkeypatch.setattr(own_text, "sample_windows", lambda *_: torch.full((8, 16), 7))

@@ -59,6 +59,7 @@ def made_by(stages, name="", role="", many=False):
     `role` is the start of that job's role in tensorbit/pipeline/definitions.py, where the stage does not tell.
     A finished job's inputs are ancient, since copying makes mtimes lie. It does not ask for
     those that were cleaned or that only another job needs, or Snakemake would run it again.
+    A due job's are not: Snakemake would overlook that it is forced, if an ancient input were due too.
     """
 
     def find(wildcards):
@@ -72,7 +73,7 @@ def made_by(stages, name="", role="", many=False):
             if is_meant and (is_due or is_there) and folder not in folders:
                 folders.append(folder)
         files = [stored(os.path.normpath(f"{folder}/{name}")) for folder in folders]
-        if not is_due or not set(folders) <= set(job.needs.values()):
+        if not is_due:
             files = ancient(files)
         return files if many or not files else files[0]
 
