@@ -1,4 +1,4 @@
-"""Measure encoders at 2:4, calibrated on WikiText's validation text and scored on 512 sentences of its test text."""
+"""Measure encoders, calibrated on WikiText's validation text and scored on its test text."""
 
 import json
 from collections.abc import Iterator
@@ -18,6 +18,8 @@ ROWS = (
     "dslim/bert-base-NER",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
 )
+E5 = "intfloat/e5-small-v2"
+SEARCH_ROWS = f"{E5} sparsity=none bits=8", f"{E5} bits=8"
 MEASURES = "cosine", "neighbour_overlap", "top1_agreement", "marked_agreement", "rank_correlation"
 RESULTS = WORK / "encoders"
 
@@ -30,6 +32,32 @@ def _write_sentences(text: Path, output: Path) -> None:
             sentences += [f"{part.strip()} ." for part in line.split(" . ") if 8 <= len(part.split()) <= 50]
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text("".join(f"{json.dumps(sentence)}\n" for sentence in sentences))
+
+
+def _write_pairs(text: Path, output: Path) -> None:
+    """A paragraph's first sentence is the query, and its next two are the passage. They have E5's prefixes."""
+    records = []
+    for line in text.read_text("utf-8").splitlines():
+        first, *rest = line.strip().split(" . ")
+        if len(rest) >= 2 and 6 <= len(first.split()) <= 25:
+            records.append({"query": f"query: {first}", "passage": f"passage: {' . '.join(rest[:2])}"})
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+
+
+def _search_rows(rows: list[str], texts: corpus.Texts, threads: int) -> Iterator[list[str]]:
+    files = {"calibration": RESULTS / "validation-pairs.jsonl", "evaluation": RESULTS / "test-pairs.jsonl"}
+    _write_pairs(texts.calibration, files["calibration"])
+    _write_pairs(texts.wiki, files["evaluation"])
+    for row in rows:
+        model, *recipe = row.split()
+        settings = files | dict(setting.split("=") for setting in recipe)
+        workflow(RESULTS, "report", threads, model=model_folder(model), **settings)
+        quality = Quality.read(planned(RESULTS, "evaluate")[0] / "quality.json")
+        found, timed = quality.retrieval, quality.latency
+        cells = [f"{x.compressed:.3f} ({x.dense:.3f})" for x in (found.recall_at_1, found.mrr)]
+        cells += [f"{x.compressed:.1f} ({x.dense:.1f})" for x in (timed.alone, timed.in_batch)]
+        yield [Path(model).name, " ".join(recipe), *cells]
 
 
 def _seconds(stage: str) -> str:
@@ -53,11 +81,16 @@ def _rows(rows: list[str], texts: corpus.Texts, threads: int) -> Iterator[list[s
 
 def main() -> None:
     parser = corpus.parser(__doc__)
-    parser.add_argument("--rows", nargs="+", default=ROWS, help="each is a model, and then any settings")
+    parser.add_argument("--rows", nargs="*", default=ROWS, help="each is a model, and then any settings")
+    parser.add_argument("--search-rows", nargs="*", default=SEARCH_ROWS, help="the same, judged on searches")
     options = parser.parse_args()
+    texts = corpus.Texts.find(options.data)
     print(machine(options.threads))
-    rows = _rows(options.rows, corpus.Texts.find(options.data), options.threads)
-    print_table(("Model", "Recipe", *MEASURES, "Pruning, s", "Distilling, s"), rows)
+    heading = "Model", "Recipe", "Recall at 1 (original)", "MRR", "ms for one text", "ms for each of 16"
+    print_table(heading, _search_rows(options.search_rows, texts, options.threads))
+    print_table(
+        ("Model", "Recipe", *MEASURES, "Pruning, s", "Distilling, s"), _rows(options.rows, texts, options.threads)
+    )
 
 
 if __name__ == "__main__":
