@@ -103,6 +103,8 @@ def prepare_process(threads: int) -> None:
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", str(SPINS))
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # torch then asks Linux for huge pages. Small ones cost a seventh of a large model's pruning in page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     gc.set_threshold(100_000)  # importing transformers would start thousands of collections
     keep_freed_pages()
 
