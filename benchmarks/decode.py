@@ -4,6 +4,7 @@ import argparse
 import json
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -82,6 +83,14 @@ def _model_files(source: Path, threads: int, recipes: Sequence[tuple[str, int]])
     return files
 
 
+def _first_answer_row(file: Path, threads: int) -> Row:
+    command = BIN / "tb-run", "--model", file, "--threads", threads, "--ignore-eos", "--max-tokens", 8
+    with tempfile.TemporaryDirectory() as empty:
+        first = measure(*command, NUMBA_CACHE_DIR=empty).seconds
+        second = measure(*command, NUMBA_CACHE_DIR=empty).seconds
+    return _row("Seconds to a machine's first answer, against its second", first, second, digits=1)
+
+
 def _brief_rows(source: Path, threads: int, rounds: int) -> Iterator[Row]:
     files = _model_files(source, threads, [SPARSE_4, DENSE_4])
     keys = SPARSE_4, DENSE_4, "Q4_0"
@@ -90,6 +99,7 @@ def _brief_rows(source: Path, threads: int, rounds: int) -> Iterator[Row]:
         for sparsity, bits in (SPARSE_4, DENSE_4):
             name = f"{label}, {sparsity} at {bits} bits, against Q4_0"
             yield _row(name, speeds[sparsity, bits][phase], speeds["Q4_0"][phase], digits=1)
+    yield _first_answer_row(files[SPARSE_4], threads)
 
 
 def _model_rows(source: Path, threads: int, rounds: int) -> Iterator[Row]:
@@ -122,6 +132,7 @@ def _model_rows(source: Path, threads: int, rounds: int) -> Iterator[Row]:
     }
     seconds = medians(starts, rounds)
     yield _row("Seconds to the first token, against `import torch`", seconds["tb-run"], seconds["torch"], digits=2)
+    yield _first_answer_row(files[SPARSE_4], threads)
 
     shape = Shape.of(json.loads((source / "config.json").read_text()))
     kv_cache_bytes = 4 * shape.blocks * shape.kv_heads * shape.width * TOKENS
@@ -134,7 +145,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", default=[SMOLLM, "HuggingFaceTB/SmolLM2-360M-Instruct"])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--brief", action="store_true", help="only a prompt and decoding at 4 bits, for a large model")
+    parser.add_argument("--brief", action="store_true", help="only a few rows at 4 bits, for a large model")
     options = parser.parse_args()
     rows = _brief_rows if options.brief else _model_rows
     print(f"{machine(options.threads)}. Tokens a second, and 2:4 at 4 bits, unless a row says otherwise.")
