@@ -6,7 +6,7 @@ from benchmarks import texts as corpus
 from benchmarks.common import WORK, machine, model_folder, planned, print_table, probe, workflow
 from benchmarks.decode import DECODE, contender, medians
 from benchmarks.picture import Point, draw
-from benchmarks.quantized import as_checkpoint, llama_cpp_files, require_llama_cpp
+from benchmarks.quantized import PLAIN, as_checkpoint, llama_cpp_files, require_llama_cpp
 
 SIZES = ("0.27", "0.338")
 WEIGHTED = ("Q4_K_M", "IQ4_XS", "Q2_K")  # with an importance matrix
@@ -14,7 +14,10 @@ WEIGHTED = ("Q4_K_M", "IQ4_XS", "Q2_K")  # with an importance matrix
 
 def main() -> None:
     parser = corpus.parser(__doc__)
-    parser.add_argument("--sizes", nargs="+", default=SIZES, help="values of max_size")
+    parser.add_argument("--sizes", nargs="*", default=SIZES, help="values of max_size")
+    parser.add_argument("--gguf-size", default=SIZES[-1], help="max_size with target=gguf")
+    parser.add_argument("--types", nargs="+", default=[*PLAIN, *WEIGHTED], help="of llama.cpp")
+    parser.add_argument("--rounds", type=int, default=5, help="of timing")
     parser.add_argument("--results", type=Path, default=WORK / "goals")
     parser.add_argument("--picture", type=Path, default=WORK / "picture.svg")
     options = parser.parse_args()
@@ -25,14 +28,13 @@ def main() -> None:
     for size in options.sizes:
         workflow(options.results, "merge", options.threads, model=model, max_size=size)
         files["Tensorbit", f"max_size={size}"] = planned(options.results, "merge")[0] / "model.tbm"
-    workflow(options.results, "export", options.threads, model=model, max_size=options.sizes[-1], target="gguf")
-    files["Tensorbit", f"max_size={options.sizes[-1]} target=gguf"] = (
-        planned(options.results, "merge")[0] / "model.gguf"
-    )
-    for name, file in llama_cpp_files(model, texts, WEIGHTED, options.threads):
+    workflow(options.results, "export", options.threads, model=model, max_size=options.gguf_size, target="gguf")
+    exported = planned(options.results, "merge")[0] / "model.gguf"
+    files["Tensorbit", f"max_size={options.gguf_size} target=gguf"] = exported
+    for name, file in llama_cpp_files(model, texts, options.types, options.threads):
         files["llama.cpp", name] = file
 
-    speeds = medians({key: contender(file, options.threads) for key, file in files.items()}, rounds=5)
+    speeds = medians({key: contender(file, options.threads) for key, file in files.items()}, options.rounds)
     points = []
     rows = []
     for (tool, name), file in files.items():

@@ -13,6 +13,7 @@ from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.models.vocabulary import Vocabulary
 
 OURS = ("2:4/16", "2:4/8", "2:4/4", "none/4")
+PLAIN = ("Q8_0", "Q4_0")
 WEIGHTED = ("Q4_K_M", "IQ4_XS", "Q3_K_M", "IQ3_M")  # with an importance matrix
 RESULTS = WORK / "quantized"
 
@@ -22,21 +23,20 @@ def require_llama_cpp() -> None:
         sys.exit("Put llama-imatrix and llama-quantize on the PATH. conda-forge's llama.cpp has both.")
 
 
-def llama_cpp_files(
-    model: Path, texts: corpus.Texts, weighted: Sequence[str], threads: int
-) -> Iterator[tuple[str, Path]]:
-    """Q8_0 and Q4_0, and then the `weighted` types, whose importance matrix comes from the calibration windows."""
+def llama_cpp_files(model: Path, texts: corpus.Texts, kinds: Sequence[str], threads: int) -> Iterator[tuple[str, Path]]:
+    """A file of each type. All but the plain ones have an importance matrix, from the calibration windows."""
     RESULTS.mkdir(parents=True, exist_ok=True)
-    source, *plain = map(Path, probe("peers.llama_cpp", "convert", model, RESULTS, python=PEER))
-    yield from ((file.stem, file) for file in plain)
+    source, *_ = probe("peers.llama_cpp", "convert", model, RESULTS, python=PEER)  # and the plain types
     matrix = RESULTS / f"imatrix-{model.name}.gguf"
     if not matrix.exists():
         text = RESULTS / "calibration.txt"
         text.write_text(_calibration_windows(model, texts), "utf-8")
         measure("llama-imatrix", "-m", source, "-f", text, "-o", matrix, "-c", corpus.LENGTH, "-t", threads, "--no-ppl")
-    for kind in weighted:
-        measure("llama-quantize", "--imatrix", matrix, source, RESULTS / f"{kind}.gguf", kind, threads)
-        yield kind, RESULTS / f"{kind}.gguf"
+    for kind in kinds:
+        file = RESULTS / f"{kind}.gguf"
+        if kind not in PLAIN:
+            measure("llama-quantize", "--imatrix", matrix, source, file, kind, threads)
+        yield kind, file
 
 
 def _calibration_windows(model: Path, texts: corpus.Texts) -> str:
@@ -71,7 +71,7 @@ def main() -> None:
         workflow(RESULTS, "merge", threads, model=model, sparsity=sparsity, bits=bits, **texts.settings())
         label = f"Tensorbit {sparsity.replace('none', 'dense')}, {bits} bits"
         files[label] = planned(RESULTS, "merge")[0] / "model.tbm"
-    files |= {f"llama.cpp {kind}": file for kind, file in llama_cpp_files(model, texts, WEIGHTED, threads)}
+    files |= {f"llama.cpp {kind}": file for kind, file in llama_cpp_files(model, texts, PLAIN + WEIGHTED, threads)}
     speeds = medians({label: contender(file, threads) for label, file in files.items()}, 3)
 
     def row(label: str, file: Path) -> list[str]:
