@@ -25,6 +25,7 @@ WITHOUT_SDOT = "cortex-a72"
 TWO_OF_FOUR = Pattern(2, 4)
 ROWS, COLUMNS, TOKENS = 19, 144, 13  # each leaves a rest, and the tokens leave one alone
 MOST_TILE_INSTRUCTIONS = 350
+ASCII_TOKENS = 94  # the tiny tokenizer starts with the characters from "!" to "~"
 
 
 def emulate(cpu, *arguments, **environment):
@@ -84,10 +85,18 @@ def test_a_processor_without_sdot_falls_back(tmp_path):
     assert check_products(WITHOUT_SDOT, [integer_case("uneven4", TWO_OF_FOUR)], tmp_path) == "NEON without sdot"
 
 
-def test_the_same_tokens_as_here(llama, tmp_path):
-    shutil.copy(tiny.run_jobs(llama, tmp_path / "results", "merge", method="magnitude", bits=4).model, tmp_path)
+def write_only_ascii(model):
+    """Other bytes could all decode to U+FFFD, and then equal texts would not prove equal tokens."""
+    model.lm_head.weight[ASCII_TOKENS:] = 0
+
+
+def test_the_same_tokens_as_here(tmp_path):
+    source = tiny.make_model(tmp_path / "source", edit=write_only_ascii, tie_word_embeddings=False)
+    shutil.copy(tiny.run_jobs(source, tmp_path / "results", "merge", method="magnitude", bits=4).model, tmp_path)
     text = json.loads(emulate(GRAVITON_2, on_arm.__file__, "generate", tmp_path))
-    assert text == on_arm.generate(tmp_path) and len(set(text)) > 3
+    assert text == on_arm.generate(tmp_path)
+    assert text.isascii()
+    assert len(set(text)) > 3
 
 
 def test_the_dense_4_bit_tile_is_short(tmp_path):
