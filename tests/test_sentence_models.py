@@ -1,6 +1,7 @@
 """Embedding models, rerankers and classifiers as they are published, and how they are judged on searches."""
 
 import json
+import shlex
 
 import numpy as np
 import onnxruntime
@@ -103,24 +104,30 @@ def make_decoder(folder, auto, **settings):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model("qwen3", **tiny.FAMILIES["qwen3"], **settings)
     getattr(transformers, auto).from_config(config).save_pretrained(folder)
-    tiny.save_tokenizer(folder, chat=False)
+    tiny.save_tokenizer(folder, chat=True)  # as published ones keep the template of their base model
     edit_json(folder / "tokenizer_config.json", pad_token="</s>")
     return folder
 
 
-def test_an_embedder_whose_config_names_a_language_model(pairs, tmp_path):
+def suggested_command(capsys):
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("run it")]
+    return shlex.split(line.removeprefix("run it"))
+
+
+def test_an_embedder_whose_config_names_a_language_model(pairs, capsys, tmp_path):
     source = make_decoder(tmp_path / "source", "AutoModel")
     edit_json(source / "config.json", architectures=["Qwen3ForCausalLM"])
     set_modules(source, "Normalize")
     edit_json(source / "1_Pooling/config.json", embedding_dimension=32, pooling_mode="lasttoken")
     done = run(source, pairs, sparsity="none", bits=8)
+    assert suggested_command(capsys) == ["tb-run", "--model", str(done.model)]
     assert done.record("evaluate", "quality.json")["cosine"] > 0.999
     wanted = SentenceTransformer(str(source)).encode(TEXTS)
     np.testing.assert_allclose(tensorbit.load(done.model).embed(TEXTS), wanted, atol=0.02)  # at 8 bits
 
 
 @torch.no_grad()
-def test_a_scorer_without_a_padding_token(pairs, tmp_path):
+def test_a_scorer_without_a_padding_token(pairs, cli, capsys, tmp_path):
     source = make_decoder(tmp_path / "source", "AutoModelForSequenceClassification", num_labels=1)
     reference = transformers.AutoModelForSequenceClassification.from_pretrained(source)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
@@ -129,6 +136,7 @@ def test_a_scorer_without_a_padding_token(pairs, tmp_path):
     np.testing.assert_allclose(tensorbit.load(source).rerank("a", passages), wanted, atol=SAME_OUTPUT)
     found = run(source, pairs, sparsity="none", bits=8).record("evaluate", "quality.json")["retrieval"]
     assert (found["queries"], found["candidates"]) == (16, 8) and "recall_at_10" not in found
+    assert np.isfinite(float(cli(*suggested_command(capsys)).out))
 
 
 def test_every_label_that_holds(pairs, cli, tmp_path):

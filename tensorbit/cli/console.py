@@ -14,18 +14,33 @@ from snakemake_interface_logger_plugins.common import LogEvent
 
 from tensorbit.errors import DiskFull, TensorbitError, explained, say
 from tensorbit.evaluate.results import Headline, Quality
+from tensorbit.models import tasks
 from tensorbit.pipeline import events, steps
 from tensorbit.pipeline.definitions import export_folder
 from tensorbit.pipeline.events import State
 from tensorbit.pipeline.graph import Outcome
+from tensorbit.pipeline.inputs import SourceModel
 from tensorbit.pipeline.session import Session
 from tensorbit.progress import tolerate_any_locale
 from tensorbit.provenance import MOST_ATTEMPTS
-from tensorbit.targets import TARGETS
+from tensorbit.targets import TARGETS, Target
 
 SNAKEMAKE = logging.getLogger("snakemake.logging")
+REQUIRED_INPUTS = {  # of tb-run, for the tasks that its default prompt does not serve
+    tasks.SCORES: "--prompt 'A question?' --passage 'A text that may answer it.'",
+    tasks.IMAGES: "--image PICTURE",
+}
 AGAIN = "Run the same command to go on: finished work is kept."
 PLANNED_AGAIN = "TENSORBIT_PLANNED_AGAIN"  # in the environment, since plain Snakemake starts a new process for that
+
+
+def _command_for(model: SourceModel, target: Target) -> str:
+    """An embedder or a reranker may keep the chat template of the model that it was made from, but cannot chat."""
+    if model.task == tasks.LANGUAGE and model.chat and target.chat_command:
+        return target.chat_command
+    if model.task in REQUIRED_INPUTS and not target.is_export:
+        return f"{target.command} {REQUIRED_INPUTS[model.task]}"
+    return target.command
 
 
 class PlanAgain(BaseException):
@@ -246,7 +261,7 @@ class Console(logging.Filter):
             print(f"export      {session.results.address}/{model_folder}/{target.outputs[0]}")
         file = session.results.root / model_folder / target.weights_file
         if file.exists():
-            command = target.chat_command if session.graph.model.chat and target.chat_command else target.command
+            command = _command_for(session.graph.model, target)
             print(f"run it      {command.format(file=shlex.quote(str(file)), folder=shlex.quote(str(file.parent)))}")
 
     def _enforce_gates(self) -> None:
