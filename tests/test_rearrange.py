@@ -116,6 +116,22 @@ def test_mixing_finds_a_basis_that_is_nearly_sparse(monkeypatch):
     assert dropped((mixing @ values).square(), (2, 4)) < 0.05 * dropped(values.square(), (2, 4))
 
 
+@pytest.mark.parametrize("value_form, output_form", [(Form(None), PRUNED), (PRUNED, Form(None))])
+def test_a_head_with_one_pruned_matrix_is_only_rotated(value_form, output_form):
+    random = torch.Generator().manual_seed(0)
+    values = torch.randn(8, 64, generator=random)
+    output = torch.randn(64, 8, generator=random)
+    (mixing,) = value_heads.find_mixing(
+        value_heads.Projection(values, LayerStatistics(torch.eye(64), torch.eye(8)[None]), value_form),
+        value_heads.Projection(output, LayerStatistics(torch.eye(8), torch.ones(64)), output_form),
+        damping=0.3,
+        seed=0,
+    )
+    torch.testing.assert_close(mixing @ mixing.T, torch.eye(8), atol=1e-4, rtol=0)
+    before, after = (values, mixing @ values) if value_form.pattern else (output, output @ mixing.T)
+    assert dropped(after.square(), (2, 4)) < dropped(before.square(), (2, 4))
+
+
 @pytest.mark.slow
 def test_a_run_is_plain_2_4_spares_ignored_layers_and_resumes(tmp_path, cli):
     source = tiny.make_model(tmp_path / "source", attention_bias=True, mlp_bias=True, num_hidden_layers=3)

@@ -73,13 +73,20 @@ def find_mixing(values: Projection, output: Projection, damping: float, seed: in
         output_saliency = unmixed_columns(inverse, output_weights[rows]).square() / inverse_diagonal
         return value_harm + expected_harm(output_saliency, output.form) * len(output_weights) / len(rows)
 
+    def mixing_of(exponent: Tensor) -> Tensor:
+        """If only one matrix is pruned, nothing keeps R from making a head's channels alike. Each weight then
+        looks spare, though half of them together are not. So R is held to a rotation there."""
+        if values.form.pattern and output.form.pattern:
+            return torch.linalg.matrix_exp(exponent)
+        return torch.linalg.matrix_exp(exponent - exponent.mT)
+
     exponent = torch.zeros(heads, width, width, device=device, requires_grad=True)
-    at_start = harm(torch.linalg.matrix_exp(exponent.detach())).clamp(min=1e-30)
+    at_start = harm(mixing_of(exponent.detach())).clamp(min=1e-30)
     adam = torch.optim.Adam([exponent])
     for step in range(STEPS):
         adam.param_groups[0]["lr"] = RATE * (1 - step / STEPS)
         adam.zero_grad()
         with torch.enable_grad():
-            (harm(torch.linalg.matrix_exp(exponent)) / at_start).backward()
+            (harm(mixing_of(exponent)) / at_start).backward()
         adam.step()
-    return torch.linalg.matrix_exp(exponent.detach())
+    return mixing_of(exponent.detach())
