@@ -91,7 +91,7 @@ def every_page_kept() -> Iterator[None]:
 
 
 def release_freed_pages() -> None:
-    """Give the heap's holes back, or they pile up with the number of blocks."""
+    """Give the heap's holes back, or they pile up with the number of blocks or batches."""
     if GLIBC:
         GLIBC.malloc_trim(0)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tensorbit.errors import TensorbitError
+from tensorbit.machine import release_freed_pages
 from tensorbit.models.decoder import Decoder
 from tensorbit.models.network import Network
 
@@ -39,6 +40,7 @@ def generate_batch(
     on_step: Callable[[], object] | None = None,
 ) -> None:
     """Run each row to its end, or to `capacity` tokens. All follow `prefix`, which is computed once."""
+    release_freed_pages()  # the KV caches of earlier batches, whose sizes seldom fit this one's
     decoder = Decoder(network)
     random = torch.Generator().manual_seed(seed)
     rows = list(scripts)
