@@ -143,14 +143,21 @@ def test_a_run_is_plain_2_4_spares_ignored_layers_and_resumes(tmp_path, cli):
     before, after = load_file(source / "model.safetensors"), load_file(tmp_path / "hf/model.safetensors")
     assert torch.equal(before["model.layers.1.mlp.up_proj.weight"], after["model.layers.1.mlp.up_proj.weight"])
     assert (after["model.layers.0.self_attn.o_proj.weight"].view(-1, 4) != 0).sum(1).max() == 2
-    plain = tiny.run_jobs(source, tmp_path / "results", **settings | {"rearrange": False})
-    kl, plain_kl = (one.record("evaluate", "quality.json")["kl_divergence"] for one in (run, plain))
-    assert kl < 1.1 * plain_kl  # a bias in the wrong place would show, though random weights gain little
 
     whole = run.model.read_bytes()
     for path in (run.model, *(run.folder("prune") / name for name in ("receipt.json", "shard.json", "block-2.part"))):
         path.unlink()
     assert tiny.run_jobs(source, tmp_path / "results", "merge", **settings).model.read_bytes() == whole
+
+
+@pytest.mark.slow
+def test_a_run_stores_the_biases_that_moved_with_their_rows(tmp_path):
+    """31:32 alone costs a KL divergence of about 1e-5. The source's biases would raise that above 1e-3."""
+    sizes = {"num_hidden_layers": 3, "intermediate_size": 64}
+    source = tiny.make_model(tmp_path / "source", attention_bias=True, mlp_bias=True, **sizes)
+    run = tiny.run_jobs(source, tmp_path / "results", "evaluate", rearrange=True, sparsity="31:32")
+    assert sum(bool(row.get("rearranged")) for row in run.record("merge", "layers.json")) == 3 * 5
+    assert run.record("evaluate", "quality.json")["kl_divergence"] < 2e-4
 
 
 def test_a_goal_rearranges_unless_it_is_told_not_to():
