@@ -152,7 +152,7 @@ def test_a_run_is_plain_2_4_spares_ignored_layers_and_resumes(tmp_path, cli):
 
 @pytest.mark.slow
 def test_a_run_stores_the_biases_that_moved_with_their_rows(tmp_path):
-    """31:32 alone costs a KL divergence of about 1e-5. The source's biases would raise that above 1e-3."""
+    """31:32 prunes so little that the KL divergence is about 1e-5. Biases left unmoved would raise it above 1e-3."""
     sizes = {"num_hidden_layers": 3, "intermediate_size": 64}
     source = tiny.make_model(tmp_path / "source", attention_bias=True, mlp_bias=True, **sizes)
     run = tiny.run_jobs(source, tmp_path / "results", "evaluate", rearrange=True, sparsity="31:32")

@@ -40,7 +40,8 @@ def generate_batch(
     on_step: Callable[[], object] | None = None,
 ) -> None:
     """Run each row to its end, or to `capacity` tokens. All follow `prefix`, which is computed once."""
-    release_freed_pages()  # the KV caches of earlier batches, whose sizes seldom fit this one's
+    # Earlier batches' KV caches left holes in the heap, and this batch's cache seldom fits into them.
+    release_freed_pages()
     decoder = Decoder(network)
     random = torch.Generator().manual_seed(seed)
     rows = list(scripts)
