@@ -102,6 +102,15 @@ def test_products_of_integers(pattern, name):
     check_integer_products(twins.NUMBER_FORMATS[name], pattern)
 
 
+@pytest.mark.parametrize("tokens", [9, 57, 64, 65, 73, 130])  # whole passes, and a lone token after some groups
+@pytest.mark.parametrize("pattern", [None, Pattern(2, 4)], ids=str)
+def test_products_of_many_tokens_equal_those_of_each_alone(pattern, tokens):
+    encoded, _ = twins.integers(150, 136, twins.NUMBER_FORMATS["int4"], pattern)
+    inputs = twins.off_the_ties(tokens, encoded)
+    multiply = encoded.product(0, 150, 1)
+    assert torch.equal(multiply(inputs), torch.cat([multiply(row) for row in inputs.split(1)]))
+
+
 @pytest.mark.slow  # each compiles kernels of its own
 @pytest.mark.parametrize("name", sorted({*twins.KERNEL_FORMATS} - {"int4", "int8"}))
 @pytest.mark.parametrize("pattern", [None, Pattern(2, 4)], ids=str)

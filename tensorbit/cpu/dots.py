@@ -4,8 +4,9 @@ A step is 64 bytes: four levels for each of a tile's 16 rows. Every number forma
 x86 multiplies only unsigned bytes by signed ones, so there are several forms of the same arithmetic: see `Form`.
 """
 
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -48,7 +49,10 @@ from tensorbit.pattern import STEP, STRIP, TILE, Packing, Plane
 AHEAD = 4096  # bytes of values to prefetch ahead: the hardware's prefetcher stops at each page
 POSITION_BYTES = 2 * VECTOR_BYTES  # of a tile's strip
 SCALE_BYTES = 2 * TILE  # of a tile's span
+TOTAL_BYTES = 4 * TILE  # of one token's sums for a tile
 INT16_MAX = 2**15 - 1
+
+TokenInputs = Callable[[int], ir.Value]  # reads one token's inputs to a step, given the step's number
 
 
 class Form(Enum):
@@ -126,9 +130,14 @@ def _excess(builder: ir.IRBuilder, steps: dict[int, ir.Value], packing: Packing)
     return excess
 
 
+def _nth(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, size: int) -> ir.Value:
+    """The address of an item in an array of items of `size` bytes."""
+    return builder.add(base, builder.mul(index, I64(size)))
+
+
 def _stream(builder: ir.IRBuilder, base: ir.Value, strip: ir.Value, size: int, ahead: int) -> ir.Value:
     """The address of a strip's `size` bytes. Those of `ahead` strips later are prefetched."""
-    at = builder.add(base, builder.mul(strip, I64(size)))
+    at = _nth(builder, base, strip, size)
     for line in range(0, size, VECTOR_BYTES):
         emit_prefetch(builder, emit_offset(builder, at, ahead * size + line))
     return at
@@ -160,7 +169,7 @@ def _spans(builder: ir.IRBuilder, packing: Packing, values: ir.Value, scales: ir
     return spans
 
 
-def _step_inputs(builder: ir.IRBuilder, inputs: ir.Value, step: int, positions: list[ir.Value]) -> ir.Value:
+def _step_inputs(builder: ir.IRBuilder, inputs: ir.Value, positions: list[ir.Value], step: int) -> ir.Value:
     """The input that each level of a step meets, from the address of a token's strip."""
     if positions:
         return gathered(builder, emit_offset(builder, inputs, 2 * STEP * step), positions[step])
@@ -168,23 +177,31 @@ def _step_inputs(builder: ir.IRBuilder, inputs: ir.Value, step: int, positions: 
     return builder.bitcast(emit_splat(builder, four), BYTES)
 
 
-def _level_sums(
-    builder: ir.IRBuilder, inputs: dict[int, ir.Value], span: Span, packing: Packing, alone: bool
-) -> ir.Value:
-    """One token's sum for each row. A token that is `alone` would wait for the excess, so it takes that off last."""
+def _vnni_sums(builder: ir.IRBuilder, inputs: list[TokenInputs], span: Span) -> list[ir.Value]:
+    """Each token's sum for each row. The tokens take turns, since each dot must wait for the one before it."""
+    alone = len(inputs) == 1  # it would wait for the excess too, so it takes that off last
+    start = constant(INTS, 0) if alone else builder.neg(span.excess)
+    sums = [start] * len(inputs)
+    for step, levels in span.steps.items():
+        for token, own_inputs in enumerate(inputs):
+            sums[token] = vnni_dot(builder, sums[token], own_inputs(step), levels)
+    return [builder.sub(sums[0], span.excess)] if alone else sums
+
+
+def _level_sums(builder: ir.IRBuilder, inputs: TokenInputs, span: Span, packing: Packing, alone: bool) -> ir.Value:
+    """One token's sums without VNNI. If it is `alone`, it likewise takes the excess off last."""
     sums = constant(INTS, 0) if alone else builder.neg(span.excess)
     if _form(packing) is Form.SHORT:
         for run in _short_runs(span.steps, packing):
-            sums = short_dots(builder, sums, [inputs[step] for step in run], [span.steps[step] for step in run])
+            sums = short_dots(builder, sums, [inputs(step) for step in run], [span.steps[step] for step in run])
     else:
-        dot = vnni_dot if _form(packing) is Form.VNNI else signed_dot
         for step, levels in span.steps.items():
-            sums = dot(builder, sums, inputs[step], levels)
+            sums = signed_dot(builder, sums, inputs(step), levels)
     return builder.sub(sums, span.excess) if alone else sums
 
 
 def _height_sums(
-    builder: ir.IRBuilder, inputs: dict[int, ir.Value], half_sums: ir.Value, span: Span, packing: Packing
+    builder: ir.IRBuilder, inputs: TokenInputs, half_sums: ir.Value, span: Span, packing: Packing
 ) -> ir.Value:
     """The same, from heights: sum(level * input) = lowest * sum(input) + sum(height * input)."""
     lowest = min(packing.levels)
@@ -192,43 +209,71 @@ def _height_sums(
     input_sums = [builder.sext(emit_read(builder, emit_offset(builder, half_sums, 2 * x), I16), I32) for x in halves]
     sums = emit_splat(builder, builder.mul(reduce(builder.add, input_sums), I32(lowest)))
     for run in _in_16_bits(span.steps, 127 * (max(packing.levels) - lowest)):
-        sums = short_dots(builder, sums, [span.steps[step] for step in run], [inputs[step] for step in run])
+        sums = short_dots(builder, sums, [span.steps[step] for step in run], [inputs(step) for step in run])
     return sums
 
 
+def _span_sums(
+    builder: ir.IRBuilder, record: ir.Value, tokens: int, span: Span, positions: list[ir.Value], packing: Packing
+) -> Iterator[ir.Value]:
+    """The integer sums of each of a record's tokens."""
+    form = _form(packing)
+    first_strip = RECORD_UNSIGNED if form in (Form.VNNI, Form.SHORT) else 0
+    strips = [emit_offset(builder, record, first_strip + token * STRIP) for token in range(tokens)]
+    inputs: list[TokenInputs] = [partial(_step_inputs, builder, strip, positions) for strip in strips]
+    if form is Form.VNNI:
+        yield from _vnni_sums(builder, inputs, span)
+        return
+    # The other forms have too few registers for more than one token at a time.
+    for token, own_inputs in enumerate(inputs):
+        if form is Form.HEIGHTS:
+            half_sums = emit_offset(builder, record, RECORD_SUMS + 4 * token)
+            yield _height_sums(builder, own_inputs, half_sums, span, packing)
+        else:
+            yield _level_sums(builder, own_inputs, span, packing, alone=tokens == 1)
+
+
+def _add_scaled(builder: ir.IRBuilder, total: ir.Value, sums: ir.Value, span: Span, input_scale: ir.Value) -> None:
+    """Add a span's sums, times both scales, to the floats at `total`."""
+    scale = builder.fmul(span.scales, emit_splat(builder, input_scale))
+    terms = builder.sitofp(sums, FLOATS), scale, emit_read(builder, total, FLOATS)
+    emit_write(builder, total, emit_call(builder, "llvm.fmuladd.v16f32", FLOATS, *terms))
+
+
 def tile_product(packing: Packing, tokens: int) -> Any:
-    """A function of ((values, positions, scales), records, strips, out), which leaves 16 sums for each token."""
+    """A function of ((values, positions, scales), records, (groups, strips), out), which leaves 16 sums for each token.
+
+    Each strip of weights is unpacked once, and then meets the first `tokens` tokens of every group's record.
+    """
     value_bytes = packing.vectors * VECTOR_BYTES
     ahead = AHEAD // value_bytes
-    first_strip = RECORD_UNSIGNED if _form(packing) in (Form.VNNI, Form.SHORT) else 0
 
-    @operation(types.void, types.UniTuple(address, 3), address, types.int64, address)
-    def product(builder: ir.IRBuilder, tile: ir.Value, records: ir.Value, strips: ir.Value, out: ir.Value) -> None:
+    @operation(types.void, types.UniTuple(address, 3), address, types.UniTuple(types.int64, 2), address)
+    def product(builder: ir.IRBuilder, tile: ir.Value, records: ir.Value, shape: ir.Value, out: ir.Value) -> None:
         tile_values, tile_positions, tile_scales = cgutils.unpack_tuple(builder, tile)
-        totals = [cgutils.alloca_once_value(builder, constant(FLOATS, 0)) for _ in range(tokens)]
-        with cgutils.for_range(builder, strips) as loop:
-            values = _stream(builder, tile_values, loop.index, value_bytes, ahead)
-            scales = _stream(builder, tile_scales, loop.index, packing.spans * SCALE_BYTES, ahead)
+        groups, strips = cgutils.unpack_tuple(builder, shape)
+        all_tokens = builder.mul(groups, I64(tokens))
+        with cgutils.for_range(builder, all_tokens) as each:
+            emit_write(builder, _nth(builder, out, each.index, TOTAL_BYTES), constant(FLOATS, 0))
+
+        with cgutils.for_range(builder, strips) as strip:
+            values = _stream(builder, tile_values, strip.index, value_bytes, ahead)
+            scales = _stream(builder, tile_scales, strip.index, packing.spans * SCALE_BYTES, ahead)
             spans = _spans(builder, packing, values, scales)
             positions = []
             if packing.sparse:
-                positions = _positions(builder, _stream(builder, tile_positions, loop.index, POSITION_BYTES, ahead))
-            record = builder.add(records, builder.mul(loop.index, I64(RECORD)))
-            for token, total in enumerate(totals):
-                strip = emit_offset(builder, record, first_strip + token * STRIP)
-                half_sums = emit_offset(builder, record, RECORD_SUMS + 4 * token)
-                input_scale = emit_read(builder, emit_offset(builder, record, RECORD_SCALES + 4 * token), F32)
+                positions = _positions(builder, _stream(builder, tile_positions, strip.index, POSITION_BYTES, ahead))
+            with cgutils.for_range(builder, groups) as group:
+                record = _nth(builder, records, builder.add(builder.mul(group.index, strips), strip.index), RECORD)
+                totals = _nth(builder, out, group.index, tokens * TOTAL_BYTES)
                 for span in spans:
-                    inputs = {step: _step_inputs(builder, strip, step, positions) for step in span.steps}
-                    if _form(packing) is Form.HEIGHTS:
-                        sums = _height_sums(builder, inputs, half_sums, span, packing)
-                    else:
-                        sums = _level_sums(builder, inputs, span, packing, alone=tokens == 1)
-                    scale = builder.fmul(span.scales, emit_splat(builder, input_scale))
-                    terms = builder.sitofp(sums, FLOATS), scale, builder.load(total)
-                    builder.store(emit_call(builder, "llvm.fmuladd.v16f32", FLOATS, *terms), total)
-        for token, total in enumerate(totals):
-            result = builder.fmul(builder.load(total), constant(FLOATS, 1 / _gain(packing)))
-            emit_write(builder, emit_offset(builder, out, 4 * TILE * token), result)
+                    for token, sums in enumerate(_span_sums(builder, record, tokens, span, positions, packing)):
+                        input_scale = emit_read(builder, emit_offset(builder, record, RECORD_SCALES + 4 * token), F32)
+                        _add_scaled(builder, emit_offset(builder, totals, token * TOTAL_BYTES), sums, span, input_scale)
+
+        with cgutils.for_range(builder, all_tokens) as each:
+            total = _nth(builder, out, each.index, TOTAL_BYTES)
+            result = builder.fmul(emit_read(builder, total, FLOATS), constant(FLOATS, 1 / _gain(packing)))
+            emit_write(builder, total, result)
 
     return product

@@ -30,7 +30,7 @@ from tensorbit.cpu.simd import (
 )
 from tensorbit.pattern import STRIP
 
-GROUP = 8  # tokens that share one unpacking of the weights
+GROUP = 8  # tokens in a record, whose sums fit in the registers together
 # Where each part starts.
 RECORD_SCALES = GROUP * STRIP  # an fp32 for each token
 RECORD_SUMS = RECORD_SCALES + 4 * GROUP  # two int16 for each token

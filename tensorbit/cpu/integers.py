@@ -7,14 +7,16 @@ import numpy as np
 
 from tensorbit.cpu import simd
 from tensorbit.cpu.byte_vectors import VECTOR_BYTES
-from tensorbit.cpu.dots import POSITION_BYTES, SCALE_BYTES, tile_product
+from tensorbit.cpu.dots import POSITION_BYTES, SCALE_BYTES, TOTAL_BYTES, tile_product
 from tensorbit.cpu.input_records import GROUP, RECORD, round_strip
-from tensorbit.cpu.jit import OpKernel
+from tensorbit.cpu.jit import OpKernel, helper
 from tensorbit.cpu.products import write_tile
 from tensorbit.cpu.simd import aligned_zeros, floats, load
 from tensorbit.pattern import STRIP, TILE, Packing, ceil_div
 
 CACHED_ROWS = 128  # that stay in the cache while all the tokens pass, each writing a run of outputs
+PASS_TOKENS = 8 * GROUP  # that share one unpacking of the weights
+SCRATCH_FLOATS = PASS_TOKENS * TILE
 
 
 class Rounding(NamedTuple):
@@ -68,6 +70,13 @@ def round_inputs(fields: int, tokens: int, scratch: int) -> None:
             round_strip(source, op.factors + 2 * column, record, token % GROUP)
 
 
+@helper
+def _tokens_in_pass(left: int) -> int:
+    """A token that would be alone in its group is left for a pass of its own, which is faster."""
+    count = min(PASS_TOKENS, left)
+    return count - 1 if count > 1 and count % GROUP == 1 else count
+
+
 @cache
 def product_kernel(packing: Packing) -> OpKernel:
     one_token = tile_product(packing, 1)
@@ -78,9 +87,11 @@ def product_kernel(packing: Packing) -> OpKernel:
     def multiply(fields: int, tokens: int, scratch: int) -> None:
         op = _read_product(fields)
         for first_row in range(op.first, op.last, CACHED_ROWS):
-            for first_token in range(0, tokens, GROUP):
+            first_token = 0
+            while first_token < tokens:
                 records = op.records + first_token // GROUP * op.strips * RECORD
-                count = min(GROUP, tokens - first_token)
+                count = _tokens_in_pass(tokens - first_token)
+                groups = (count + GROUP - 1) // GROUP
                 for row in range(first_row, min(first_row + CACHED_ROWS, op.last), TILE):
                     strips_before = row // TILE * op.strips
                     tile = (
@@ -89,11 +100,12 @@ def product_kernel(packing: Packing) -> OpKernel:
                         op.scales + strips_before * scale_bytes,
                     )
                     if count == 1:
-                        one_token(tile, records, op.strips, scratch)
+                        one_token(tile, records, (1, op.strips), scratch)
                     else:
-                        many_tokens(tile, records, op.strips, scratch)
+                        many_tokens(tile, records, (groups, op.strips), scratch)
                     for token in range(count):
                         target = op.out + 4 * ((first_token + token) * op.stride + row)
-                        write_tile(target, load(scratch + 4 * TILE * token), op.last - row, op.onto)
+                        write_tile(target, load(scratch + TOTAL_BYTES * token), op.last - row, op.onto)
+                first_token += count
 
     return OpKernel(multiply, variant=packing)

@@ -15,7 +15,7 @@ from tensorbit.cpu import integers, products, simd
 from tensorbit.cpu.jit import Op, kernel
 from tensorbit.pattern import STRIP, TILE, Array, Operand, ceil_div
 
-LEAST_SCRATCH = 256  # floats, which the products need
+LEAST_SCRATCH = integers.SCRATCH_FLOATS  # the products of floats need less
 SPINS = 200  # checks between offers of the core to another process
 TASKS_PER_THREAD = 4
 
