@@ -124,3 +124,11 @@ def test_a_large_model_is_multiplied_from_its_stored_weights(tmp_path, monkeypat
     residency.load_whole(network)
     tokens = torch.arange(40, 54).view(2, 7)
     torch.testing.assert_close(network.model(tokens).logits, tiny.reference(source)(tokens).logits, atol=1e-4, rtol=0)
+
+
+def test_a_large_model_in_fp32_takes_smaller_batches(llama, monkeypatch):
+    network = Network(Checkpoint(llama))
+    monkeypatch.setattr(residency, "LEAST_CACHE_BYTES", 30 * 4096 * residency.token_bytes(network))
+    assert residency.batch_rows(network, 4096) == 30
+    monkeypatch.setattr(residency, "MOST_WIDENED_BYTES", 0)
+    assert residency.batch_rows(network, 4096) == 20

@@ -44,7 +44,11 @@ def _cache_bytes(network: Network) -> int:
     if network.device.type == "cuda":
         card = torch.cuda.mem_get_info(network.device)[1]
         return max(MOST_CACHE_BYTES, (card - weights) * 3 // 5)
-    return min(MOST_CACHE_BYTES, max(LEAST_CACHE_BYTES, weights // 2))
+    cache = min(MOST_CACHE_BYTES, max(LEAST_CACHE_BYTES, weights // 2))
+    if _keeps_stored_type(network):
+        # Only a cache in fp32 fills its share. Arithmetic limits these products, so fewer rows cost little speed.
+        return cache * 2 // 3
+    return cache
 
 
 def token_bytes(network: Network) -> int:
