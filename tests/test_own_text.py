@@ -114,6 +114,19 @@ def test_sampling_resumes_with_the_same_windows(llama, tmp_path, monkeypatch):
     assert len(batches) == 1
 
 
+def test_sampling_starts_again_where_its_pieces_no_longer_fit(llama, monkeypatch):
+    """As when a run that began on a GPU goes on with a CPU, whose batches are smaller."""
+    monkeypatch.setattr(own_text, "CHAT_SHARES", {})
+
+    def sample(rows, **resuming):
+        monkeypatch.setattr(residency, "MOST_ROWS", rows)
+        return own_text.sample_windows(Network(Checkpoint(llama)), 6, 8, 0, "test", **resuming)
+
+    pieces = []
+    sample(3, keep=lambda so_far: pieces.append(so_far[-1]))
+    assert torch.equal(sample(2, done=pieces), sample(2))
+
+
 @torch.no_grad()
 def test_a_large_model_is_multiplied_from_its_stored_weights(tmp_path, monkeypatch):
     source = tiny.make_model(tmp_path, "gpt2")  # which has biases, and matrices that are stored transposed

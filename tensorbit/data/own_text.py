@@ -15,7 +15,7 @@ from tensorbit.models.batch_generation import BatchRow, SampleToken, generate_ba
 from tensorbit.models.network import Network
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.pattern import ceil_div
-from tensorbit.progress import Progress, duration, size
+from tensorbit.progress import Progress, duration, say, size
 
 STREAM_RATE = 1e9  # bytes a second at which weights that do not fit are read, again for every token
 MAX_STREAM_SECONDS = 1800
@@ -64,10 +64,13 @@ def sample_windows(
     else:
         network.load_on_demand()
     vocabulary = Vocabulary(network.store)
-    sampled = list(done)
-    progress = Progress(f"sample {role} text", count * length, sum(piece.numel() for piece in done))
     pieces = list(_plan_pieces(network, vocabulary, count, length))
-    for index, piece in enumerate(pieces[len(done) :], len(done)):
+    sampled = _as_planned(done, pieces)
+    kept_windows = sum(map(len, sampled))
+    if kept_windows:
+        say(f"sample {role} text: keeping {kept_windows} of {count} windows.")
+    progress = Progress(f"sample {role} text", count * length, kept_windows * length)
+    for index, piece in enumerate(pieces[len(sampled) :], len(sampled)):
         piece_seed = int(digest([seed, index])[:15], 16)
         if piece.kind == PROSE:
             windows = [[vocabulary.start] for _ in range(piece.windows)]
@@ -95,6 +98,16 @@ def _plan_pieces(network: Network, vocabulary: Vocabulary, count: int, length: i
         pieces = ceil_div(total, max_windows)
         for index in range(pieces):
             yield Piece(kind, (total + index) // pieces)
+
+
+def _as_planned(done: Sequence[Tensor], pieces: list[Piece]) -> list[Tensor]:
+    """The finished pieces, up to the first of another size. A run that began on another device has other batches."""
+    kept = []
+    for windows, piece in zip(done, pieces, strict=False):
+        if len(windows) != piece.windows:
+            break
+        kept.append(windows)
+    return kept
 
 
 def _write_prose(window: list[int], length: int) -> BatchRow:

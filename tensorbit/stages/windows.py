@@ -127,8 +127,6 @@ def _sample(job: JobContext[TextRequest]) -> Samples:
     request = job.settings
     saved = job.output / "windows.part"
     done = [torch.tensor(piece) for piece in _saved_pieces(saved)]
-    if done:
-        say(f"sample {request.role} text: keeping {sum(map(len, done))} of {request.count} windows.")
     next_save = time.monotonic()
 
     def keep(pieces: "list[Tensor]") -> None:
