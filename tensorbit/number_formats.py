@@ -12,6 +12,8 @@ SOURCE_BITS = 16  # what the settings and the tables call a tensor that keeps it
 WIDTHS = (2, 3, 4, 5, 6, 8)  # those that one or two bit planes make
 MOST_TABLE_BITS = 5  # a byte shuffle looks up 16 levels, and the kernels spend at most two on a weight
 SPANS = (32, 64)
+SUPERBLOCK = 256  # columns whose scales some of llama.cpp's types store together
+LARGEST_MULTIPLE = 31  # of a superblock's step, that a scale can be
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class NumberFormat:
     positive_scales: bool = False  # otherwise a scale's sign puts the span's largest weight at the lowest level
     # Above 0, the solver gives all the spans of a row one scale, and keeps the levels within this of 0.
     row_limit: int = 0
+    # Above 0, the scales of a superblock are whole multiples of one step, and take this many bytes in a GGUF file.
+    superblock_bytes: int = 0
 
     def __post_init__(self) -> None:
         if self.bits not in WIDTHS or self.span not in SPANS:
@@ -144,6 +148,8 @@ Q5_0 = NumberFormat(
     span=32,
 )
 Q8_0 = replace(INT8, name="q8_0", span=32, noise=3.1e-5)
+IQ4_XS = replace(IQ4_NL, name="iq4_xs", superblock_bytes=8, noise=6.1e-3)
+Q6_K = replace(INT6, name="q6_k", span=32, superblock_bytes=18, noise=5.1e-4)
 
 # For vLLM, one of whose kernels takes no negative scale.
 INT4_POSITIVE = replace(INT4, name="int4-positive", positive_scales=True, noise=1.0e-2)
@@ -153,7 +159,7 @@ INT8_POSITIVE = replace(INT8, name="int8-positive", positive_scales=True, scale_
 # It rounds all its inputs with one scale, so the factors even those out more than the weights.
 INT8_ROWS = replace(INT8, name="int8-rows", row_limit=64, factor_powers=(0.3, 0.75), noise=3.0e-4)
 
-EXPORT_FORMATS = (Q4_0, IQ4_NL, Q5_0, Q8_0, INT4_POSITIVE, INT8_POSITIVE, INT8_ROWS)
+EXPORT_FORMATS = (Q4_0, IQ4_NL, IQ4_XS, Q5_0, Q6_K, Q8_0, INT4_POSITIVE, INT8_POSITIVE, INT8_ROWS)
 FORMATS = {row.name: row for row in (*OWN_FORMATS, *EXPORT_FORMATS)}
 # What the settings `bits` and `table_bits` choose for our own runtime: the first row of each width.
 BY_BITS = {row.bits: row for row in reversed(OWN_FORMATS)}

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from tensorbit import number_formats as formats
-from tensorbit.number_formats import NumberFormat
+from tensorbit.number_formats import SUPERBLOCK, NumberFormat
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Target:
     command: str  # runs {file}, which lies in {folder}
     chat_command: str = ""  # in its place, for a model with a chat template
     column_multiple: int = 1  # a matrix of integers must have a whole number of these
+    superblock_formats: tuple[NumberFormat, ...] = ()  # which only a goal chooses, where the columns allow it
     has_factors: bool = True  # otherwise a matrix's column factors must fold into the tensor before it
     fused: tuple[tuple[str, ...], ...] = ()  # layers that the runtime joins into one matrix, of one format
     # In the file, where None is the size of the source's type.
@@ -38,18 +39,19 @@ class Target:
         return self.outputs == (self.name,)
 
     def formats(self, is_table: bool, pruned: bool = False) -> list[NumberFormat]:
-        """Pruned weights are exported as zeros, so their format must have that level."""
-        rows = self.table_formats if is_table else self.layer_formats
-        return [row for row in rows if 0 in row.levels or not pruned]
+        return _able_to_hold(self.table_formats if is_table else self.layer_formats, pruned)
 
     def format_of(self, bits: int, is_table: bool, pruned: bool = False) -> NumberFormat | None:
         """None leaves a tensor in its source's type."""
         return next((row for row in self.formats(is_table, pruned) if row.bits == bits), None)
 
-    def least_noisy(self, is_table: bool, pruned: bool = False) -> list[NumberFormat]:
-        """What a goal chooses among: one format of each width."""
+    def goal_formats(self, is_table: bool, pruned: bool, columns: int) -> list[NumberFormat]:
+        """What a goal chooses among: the least noisy format of each width, and those with superblocks."""
         noisiest_first = sorted(self.formats(is_table, pruned), key=lambda row: -row.noise)
-        return list({row.bits: row for row in noisiest_first}.values())
+        rows = list({row.bits: row for row in noisiest_first}.values())
+        if columns % SUPERBLOCK == 0:
+            rows += _able_to_hold(self.superblock_formats, pruned)
+        return rows
 
     def span_of(self, span: int, columns: int) -> int:
         """How many columns share a scale in the file. A runtime that pads no row may need fewer than `span`."""
@@ -62,6 +64,11 @@ class Target:
             if len(parts) > 1 and parts[-2] in layers:
                 return [".".join([*parts[:-2], layer, parts[-1]]) for layer in layers]
         return [tensor]
+
+
+def _able_to_hold(rows: tuple[NumberFormat, ...], pruned: bool) -> list[NumberFormat]:
+    """Pruned weights are exported as zeros, so their format must have that level."""
+    return [row for row in rows if 0 in row.levels or not pruned]
 
 
 TENSORBIT = Target(
@@ -85,6 +92,7 @@ GGUF = Target(
     command="llama-completion --prompt 'The capital of France is' --predict 32 --model {file}",
     chat_command="llama-cli --model {file}",
     column_multiple=32,
+    superblock_formats=(formats.IQ4_XS, formats.Q6_K),
     has_factors=False,
     scale_bytes=2,
     vector_bytes=4,

@@ -13,7 +13,10 @@ import transformers
 from tokenizer_families import AWKWARD, IDS, make_tokenizer
 
 from tensorbit import TensorbitError
+from tensorbit.compress.quantize import quantize
+from tensorbit.export.gguf import blocks
 from tensorbit.formats.container import Container
+from tensorbit.number_formats import IQ4_XS, Q6_K
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, **IDS}
 GOAL = {"target": "gguf", "max_size": "75kB", "calibration_samples": 16}
@@ -45,9 +48,9 @@ def llama_cpp():
     return lambda program, *words: tiny.call([shutil.which(program, path=places), *words], tiny.ROOT).stdout
 
 
-def make_source(folder, name):
+def make_source(folder, name, **sizes):
     family, tokenizer, settings = FAMILIES[name]
-    tiny.make_model(folder, family, **SIZES | settings)
+    tiny.make_model(folder, family, **SIZES | settings | sizes)
     make_tokenizer(tokenizer, CHATML, special=["<|im_start|>", "<|im_end|>"]).save_pretrained(folder)
     return folder
 
@@ -129,6 +132,36 @@ def test_nothing_is_rounded_twice(made_for_gguf, llama_cpp, cli, tmp_path):
     wanted = container.encoded("model.layers.1.mlp.gate_proj.weight").exact(0, 96) * norm
     found = tensors["blk.1.ffn_gate.weight"] * tensors["blk.1.ffn_norm.weight"]
     np.testing.assert_allclose(found, wanted, rtol=2**-11)  # of an fp16 scale
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("number_format", [IQ4_XS, Q6_K], ids=lambda row: row.name)
+def test_solved_superblocks_are_read_back_exactly(number_format, seed):
+    """With rows from subnormal steps to large ones, a loud span, and spans and a superblock of zeros."""
+    random = torch.Generator().manual_seed(seed)
+    weights = torch.randn(12, 512, generator=random) * torch.logspace(-5, 2, 12)[:, None]
+    weights[:6, 32:64] *= 100
+    weights[3:9, 64:128] = 0
+    weights[5, 256:] = 0
+    hessian = torch.randn(512, 700, generator=random).corrcoef()
+    ones = torch.ones(512)
+    solved = quantize(weights, torch.ones(12, 512, dtype=torch.bool), hessian, ones, ones, number_format)
+    packed = blocks.pack(solved.levels.numpy(), solved.scales.float().numpy(), number_format)
+    found = gguf.dequantize(packed, blocks.ggml_type(number_format))
+    np.testing.assert_array_equal(found, solved.weights())
+    assert (solved.weights() - weights)[6:].square().sum() < 2 * number_format.noise * weights[6:].square().sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [{}, {"distill_tokens": 2048}], ids=["solved", "distilled"])
+def test_a_goal_takes_superblocks_where_the_columns_allow(more, llama_cpp, cli, tmp_path):
+    source = make_source(tmp_path / "source", "smollm", hidden_size=256)
+    run = tiny.run_jobs(source, tmp_path / "results", **GOAL | {"max_size": "480kB"} | more)
+    file = run.model.with_name("model.gguf")
+    assert 0.97 * 480_000 <= file.stat().st_size <= 480_000
+    assert types_in(file) >= {"IQ4_XS", "Q6_K"}
+    cli("export", run.model, "--output", tmp_path / "hf")
+    assert relative_error(llama_cpp, file, tmp_path / "hf") < 0.04  # it rounds the inputs to 8 bits
 
 
 @pytest.mark.slow

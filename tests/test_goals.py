@@ -235,12 +235,12 @@ def test_the_choice_against_brute_force(seed):
 def test_each_format_has_the_noise_that_it_states(number_format):
     weights = levels.sample_weights(64)
     assert levels.noise(number_format, weights) == pytest.approx(number_format.noise, rel=0.05)  # of a smaller sample
-    rounded = round_to_nearest(weights[:4, :64], number_format)
-    candidates = (
-        torch.tensor(number_format.levels) * per_column(rounded.scales.float(), number_format.span, 64)[..., None]
-    )
-    nearest = (candidates - weights[:4, :64, None]).abs().amin(-1)
-    torch.testing.assert_close((rounded.weights() - weights[:4, :64]).abs(), nearest)
+    weights = weights[:4, :256]
+    rounded = round_to_nearest(weights, number_format)
+    scales = per_column(rounded.scales.float(), number_format.span, 256)
+    candidates = torch.tensor(number_format.levels) * scales[..., None]
+    nearest = (candidates - weights[..., None]).abs().amin(-1)
+    torch.testing.assert_close((rounded.weights() - weights).abs(), nearest)
 
 
 def test_a_solved_table_keeps_the_logits_and_the_embeddings():

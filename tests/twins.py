@@ -30,7 +30,7 @@ NUMBER_FORMATS = FORMATS | {
 # Those that take a path of their own through the kernels, each of which must be compiled.
 KERNEL_FORMATS = [
     *("uneven3", "int4", "uneven4", "uneven5", "int6", "int8"),
-    *("q4_0", "iq4_nl", "q5_0", "q8_0"),
+    *("q4_0", "iq4_nl", "q5_0", "q6_k", "q8_0"),
     *("test-even2", "test-even3", "test-table3", "test-table5"),
 ]
 

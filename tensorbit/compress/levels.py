@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tensorbit.compress.superblocks import scale_steps, storable_scales
 from tensorbit.number_formats import NumberFormat
 
 CHUNK = 1 << 18  # weights whose scales are tried at once, within the cache
@@ -118,6 +119,7 @@ def round_to_nearest(weights: Tensor, number_format: NumberFormat) -> Quantized:
     for rows in weights.split(max(1, 16 * CHUNK // columns)):
         spans = in_spans(rows.float(), number_format.span)
         own_scales = choose_scales(spans, spans.new_ones(1), number_format)
+        own_scales = storable_scales(own_scales, scale_steps(spans, number_format))
         own_levels = round_to_levels(spans, own_scales, number_format)
         levels.append(own_levels.flatten(1)[:, :columns].to(torch.int8))
         scales.append(own_scales[..., 0].bfloat16())

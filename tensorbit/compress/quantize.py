@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from tensorbit.compress.levels import Quantized, choose_scales, in_spans, per_column, round_to_levels, row_scales
 from tensorbit.compress.solvers import EACH_ROW, conjugate_gradients
+from tensorbit.compress.superblocks import scale_steps, storable_scales
 from tensorbit.matmul import linear, rough_dtype, rough_product
 from tensorbit.number_formats import NumberFormat
 from tensorbit.pattern import ceil_div
@@ -58,6 +59,11 @@ class _Objective:
     mask: Tensor  # [rows, columns]
     hessian: Tensor  # [columns, columns]
     unit: Tensor  # [columns]
+    scale_steps: Tensor | None  # [rows, spans, 1], for a format with superblocks
+
+    def storable(self, scales: Tensor, spans: slice) -> Tensor:
+        """For the scales of some spans, as [rows, spans, 1]."""
+        return storable_scales(scales, None if self.scale_steps is None else self.scale_steps[:, spans])
 
     def per_column(self, scales: Tensor) -> Tensor:
         return per_column(scales, self.number_format.span, len(self.unit))
@@ -78,12 +84,14 @@ def quantize(
     target = pad(weights / factors * unit, (0, padding))
     span_order = in_spans(target.square().sum(0), span).sum(-1).argsort(descending=True, stable=True)
     columns = in_spans(torch.arange(target.shape[1], device=target.device), span)[span_order].flatten()
+    steps = scale_steps(in_spans(weights / factors, span), number_format)
     objective = _Objective(
         number_format,
         target=target[:, columns],
         mask=pad(mask, (0, padding))[:, columns],
         hessian=pad(hessian, (0, padding, 0, padding))[columns][:, columns].to(rough_dtype(weights.device)),
         unit=pad(unit, (0, padding), value=1.0)[columns],
+        scale_steps=None if steps is None else steps[:, span_order],
     )
     del target
     levels, scales = _round_in_turn(objective)
@@ -111,10 +119,12 @@ def _round_in_turn(objective: _Objective) -> tuple[Tensor, Tensor]:
             _compensate(objective, current, start)
         unit = objective.unit[start:stop]
         weights = in_spans(current[:, start:stop] / unit, span)
+        own_spans = slice(start // span, stop // span)
         if fixed_scales is None:
             own_scales = choose_scales(weights, in_spans(unit.square(), span), number_format)
+            own_scales = objective.storable(own_scales, own_spans)
         else:
-            own_scales = fixed_scales[:, start // span : stop // span]
+            own_scales = fixed_scales[:, own_spans]
         own_levels = round_to_levels(weights, own_scales, number_format)
         current[:, start:stop] = (own_levels * own_scales).flatten(1) * unit
         levels.append(own_levels)
@@ -162,7 +172,8 @@ def _refit_scales(objective: _Objective, levels: Tensor, scales: Tensor) -> Tens
         columns = slice(index * span, (index + 1) * span)
         image = rough_product(direction, objective.hessian[columns])
         change = -(gradient[:, columns] * direction).sum(1) / (image[:, columns] * direction).sum(1)
-        better = (scales[:, index] + change.nan_to_num(0, 0, 0)).bfloat16().float()
+        best = scales[:, index] + change.nan_to_num(0, 0, 0)
+        better = objective.storable(best[:, None, None], slice(index, index + 1)).flatten()
         if objective.number_format.positive_scales:
             better = torch.where(better > 0, better, scales[:, index])
         gradient.addcmul_(image, (better - scales[:, index])[:, None])

@@ -25,6 +25,7 @@ LARGEST_LEVEL = 127
 # Shares of the largest weight. A moved matrix differs by the rounding of its scales, to 8 bits at worst.
 MOVED_TOLERANCE = 0.005
 ROUNDED_TOLERANCE = 0.01
+SUPERBLOCK_TOLERANCE = 0.03  # the step of small weights is subnormal in fp16, so it has fewer bits
 
 
 class Layout(NamedTuple):
@@ -96,7 +97,8 @@ class Conversion:
         by_width = sorted(self.target.formats(is_table=name in self.tables), key=lambda row: row.bits)
         chosen = None
         if name in self._folded or (self.factors(name) == 1).all():
-            chosen = next((row for row in by_width if self._holds_levels(row, name)), None)
+            candidates = [own] if own in self.target.superblock_formats else by_width
+            chosen = next((row for row in candidates if self._holds_levels(row, name)), None)
         number_format = chosen or by_width[-1]
         span = self.target.span_of(min(own.span, number_format.span), entry.matrix[1])
         return Layout(number_format, span, keeps_levels=chosen is not None)
@@ -129,7 +131,8 @@ class Conversion:
                 expected /= self.factors(name)
             if layout.keeps_levels:
                 levels, scales = _moved(integer, first, last, layout)
-                yield Rows(name, levels, scales * gains[first:last], expected, MOVED_TOLERANCE)
+                tolerance = SUPERBLOCK_TOLERANCE if layout.number_format.superblock_bytes else MOVED_TOLERANCE
+                yield Rows(name, levels, scales * gains[first:last], expected, tolerance)
             else:
                 yield Rows(name, *_rounded_again(expected, layout.span), expected, ROUNDED_TOLERANCE)
 

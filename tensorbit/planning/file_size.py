@@ -3,6 +3,7 @@
 from tensorbit.dtypes import itemsize
 from tensorbit.encodings import Entry
 from tensorbit.formats.writer import tensor_bytes
+from tensorbit.number_formats import SUPERBLOCK
 from tensorbit.pattern import ceil_div
 from tensorbit.targets import Target
 
@@ -17,6 +18,9 @@ def bytes_in_file(target: Target, name: str, entry: Entry) -> int:
     if entry.number_format is None:
         number_bytes = target.vector_bytes if len(entry.shape) == 1 else target.float_bytes
         return target.entry_bytes + entry.count * (number_bytes or source_bytes)
+    if entry.number_format in target.superblock_formats:
+        superblock_bytes = SUPERBLOCK * entry.number_format.bits // 8 + entry.number_format.superblock_bytes
+        return target.entry_bytes + entry.count // SUPERBLOCK * superblock_bytes
     rows, columns = entry.matrix
     span = target.span_of(entry.number_format.span, columns)
     span_bytes = span * entry.number_format.bits // 8 + (target.scale_bytes or source_bytes)

@@ -1,6 +1,7 @@
 """The forms that a goal leaves open for each matrix, and the size of the file that results."""
 
 import json
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -98,7 +99,8 @@ class _Opener:
         if not can_round(self.inventory, tensors, self.target, self.whole):
             return [None]
         if self.goal.free_table_bits if is_table else self.goal.free_bits:
-            return [*self.target.least_noisy(is_table, bool(pattern))] or [None]
+            columns = math.gcd(*(self.inventory.tensors[name].entry.shape[-1] for name in tensors))
+            return [*self.target.goal_formats(is_table, bool(pattern), columns)] or [None]
         bits = self.recipe.table_bits if is_table else self.recipe.bits
         return [self.target.format_of(bits, is_table, bool(pattern))]
 

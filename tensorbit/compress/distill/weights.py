@@ -109,6 +109,8 @@ class IntegerWeights:
         return nearest_levels_(self.master_levels.values * self.row_rms, self.number_format)
 
     def _scales(self) -> Tensor:
+        if self.number_format.superblock_bytes:  # they must stay multiples of their steps
+            return self.start_scales.bfloat16()
         return (self.start_scales * self.scale_ratios.values).bfloat16()
 
     def _in_spans(self, rows: Tensor) -> Tensor:
