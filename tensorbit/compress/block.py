@@ -148,8 +148,9 @@ class BlockPruner:
             raise TensorbitError(
                 f"The activations at {layers[0].name} hold NaN or infinity. Check that the model runs in transformers."
             )
+        pose = solvers.pose if any(self.forms[layer].pattern for layer in layers) else solvers.pose_unpruned
         try:
-            problem = solvers.pose(stacked, gram, moments.cross, self.settings.damping, moments.tokens)
+            problem = pose(stacked, gram, moments.cross, self.settings.damping, moments.tokens)
             weights, masks = self._prune(layers, problem, gram)
         except TensorbitError as error:
             raise TensorbitError(f"{layers[0].name}: {error}") from error
