@@ -46,7 +46,8 @@ def _cache_bytes(network: Network) -> int:
         return max(MOST_CACHE_BYTES, (card - weights) * 3 // 5)
     cache = min(MOST_CACHE_BYTES, max(LEAST_CACHE_BYTES, weights // 2))
     if _keeps_stored_type(network):
-        # Only a cache in fp32 fills its share. Arithmetic limits these products, so fewer rows cost little speed.
+        # Rows are counted as if the cache were in fp32. Here it is, so it would take twice what one in bf16 does.
+        # A smaller batch costs little speed, since these products wait for arithmetic and not for memory.
         return cache * 2 // 3
     return cache
 
