@@ -1,9 +1,10 @@
 """Free what no result needs, or remove runs. Nothing is written, so this works on a full disk."""
 
+import os
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from pathlib import PurePosixPath
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from tensorbit.artifacts import holding, try_lock
@@ -12,6 +13,7 @@ from tensorbit.pipeline.builder import Freed
 from tensorbit.pipeline.definitions import MERGE, STAGES
 from tensorbit.pipeline.integrity import LARGE_FILES, Receipt, is_sound
 from tensorbit.pipeline.runs import Run, jobs_that_read
+from tensorbit.pipeline.user_files import written_by_user
 from tensorbit.storage import WORK, Folder
 
 
@@ -94,12 +96,23 @@ def require_unshared(chosen: Collection[Run], runs: list[Run]) -> None:
 
 
 def remove_run(results: Folder, receipts: dict[str, Receipt], run: Run) -> int:
-    """Returns the bytes freed."""
-    freed = free(results, run_files(results, receipts, run))
-    for folder in _folders_of(receipts, run):  # empty folders, which Snakemake would take for outputs, and local copies
-        shutil.rmtree(results.root / folder, ignore_errors=True)
+    """Returns the bytes freed. What the user wrote in the run's folders stays."""
+    names = run_files(results, receipts, run)
+    kept = written_by_user(results, names, receipts.values())
+    for name in kept:
+        warn(f"{results.address}/{name} is not as Tensorbit wrote it, so it is kept.")
+    freed = free(results, set(names) - set(kept))
+    for folder in _folders_of(receipts, run):
+        _remove_if_empty(results.root / folder)
         shutil.rmtree(results.root / WORK / folder, ignore_errors=True)
     return freed
+
+
+def _remove_if_empty(top: Path) -> None:
+    """With the empty folders below it, which Snakemake would take for outputs."""
+    for folder, _, _ in os.walk(top, topdown=False):
+        with suppress(OSError):
+            Path(folder).rmdir()
 
 
 def free(results: Folder, names: Collection[str]) -> int:

@@ -12,9 +12,13 @@ from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job
 from tensorbit.pipeline.inputs import SourceModel
 from tensorbit.records import Record
 from tensorbit.storage import WORK, Folder
+from tensorbit.targets import TARGETS
 
 RECEIPT = "receipt.json"
 LARGE_FILES = (".part", ".safetensors")  # the ones that `clean` frees
+CLUTTER = (".snakemake_timestamp", ".lock", ".log", ".done", ".partial", "/error.txt")  # most from results folder 1
+EXPORTED = tuple(f"/{output}/" for target in TARGETS.values() for output in target.outputs)
+EXPORTED_WEIGHTS = (".gguf", ".safetensors", ".onnx", ".onnx.data")
 
 
 class Origin(Record):
@@ -84,22 +88,30 @@ def _stamp(results: Folder, name: str) -> list[int | str]:
 class Faults(NamedTuple):
     missing: list[str]
     damaged: list[str]
+    edited: list[str]  # changed by the user, who may do that
+
+
+def is_editable(name: str) -> bool:
+    """Whether a file comes with exported weights, as a Modelfile or a config does. No job reads such a file."""
+    return any(output in f"{name}/" for output in EXPORTED) and not name.endswith(EXPORTED_WEIGHTS)
 
 
 def find_faults(results: Folder, receipt: Receipt) -> Faults:
     """Only a file that has been touched, moved or copied is hashed again."""
-    faults = Faults([], [])
+    faults = Faults([], [], [])
     for name, sha256 in receipt.files.items():
         stamp = _stamp(results, name)
         if not stamp:
             faults.missing.append(name)
         elif stamp != receipt.stamps[name] and file_digest(results.fetch(name)) != sha256:
-            faults.damaged.append(name)
+            changed = faults.edited if is_editable(name) else faults.damaged
+            changed.append(name)
     return faults
 
 
 def is_sound(results: Folder, receipt: Receipt) -> bool:
-    return not any(find_faults(results, receipt))
+    faults = find_faults(results, receipt)
+    return not faults.missing and not faults.damaged
 
 
 def restamp(results: Folder, folder: str, receipt: Receipt) -> None:
@@ -107,7 +119,7 @@ def restamp(results: Folder, folder: str, receipt: Receipt) -> None:
     stamps = dict(receipt.stamps)
     for name, then in receipt.stamps.items():
         now = _stamp(results, name)
-        if now and now[0] == then[0]:
+        if now and now[0] == then[0] and not is_editable(name):  # a stamp would hide an edit of the same length
             stamps[name] = now
     if stamps != receipt.stamps:
         write_sealed(results.root / folder / RECEIPT, receipt.replace(stamps=stamps).as_json())
@@ -121,6 +133,7 @@ class Audit:
     due: list[str] = field(default_factory=list)  # unfinished, unsound or forced; after one of those; or needed again
     cleaned: list[str] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)
+    edited: list[str] = field(default_factory=list)  # files, and not jobs
     faults: dict[str, str] = field(default_factory=dict)  # why files that are there cannot be used
 
 
@@ -133,7 +146,8 @@ def audit(results: Folder, graph: Graph, forced: Collection[str], wanted: Collec
             found.faults[folder] = f"{folder} has no sound receipt"
             found.due.append(folder)
             continue
-        missing, damaged = find_faults(results, receipt)
+        missing, damaged, edited = find_faults(results, receipt)
+        found.edited += edited
         needs = [need for role, need in job.needs.items() if receipt.covers(role)]
         waits = folder in forced or any(need in found.due for need in needs)
         if damaged:

@@ -12,6 +12,7 @@ from tensorbit.formats.container import Container
 from tensorbit.number_formats import SOURCE_BITS
 from tensorbit.pipeline.definitions import DISTILL, PLAN, REPORT
 from tensorbit.pipeline.integrity import RECEIPT, Receipt, read_receipt
+from tensorbit.pipeline.user_files import has_our_name
 from tensorbit.planning.plan import Plan
 from tensorbit.provenance import Compression
 from tensorbit.storage import WORK, Bucket, Folder, local_path
@@ -69,7 +70,7 @@ def find_runs(results: Folder, receipts: dict[str, Receipt]) -> list[Run]:
     for name in results.names(""):
         for pattern in (RECIPE_FOLDER, DISTILL_FOLDER):
             match = pattern.match(name.removeprefix(f"{WORK}/"))
-            if match and not name.endswith(".lock"):  # a lock outlives its job
+            if match and has_our_name(name) and not name.endswith(".lock"):  # a lock outlives its job
                 folders.add(match[0])
     runs = [_read_run(results, receipts, folder) for folder in sorted(folders)]
     attempts = {run.folder: run for run in _attempts(results, receipts, runs)}

@@ -10,7 +10,7 @@ from filelock import BaseFileLock
 
 from tensorbit.artifacts import link, try_lock
 from tensorbit.errors import TensorbitError, say
-from tensorbit.pipeline import events, integrity, resources
+from tensorbit.pipeline import events, integrity, resources, user_files
 from tensorbit.pipeline.attempts import current_attempt
 from tensorbit.pipeline.builder import KEY_LENGTH
 from tensorbit.pipeline.costs import Workload
@@ -25,7 +25,6 @@ from tensorbit.storage import WORK, Bucket, open_results, without_braces
 
 SAVED_RUN = f"{WORK}/run.json"
 SAVED_RUN_VARIABLE = "TENSORBIT_RUN"
-CLUTTER = (".snakemake_timestamp", ".lock", ".log", ".done", ".partial", "/error.txt")  # most from results folder 1
 
 
 class SavedRun(Record):
@@ -153,6 +152,8 @@ class Session:
             self.inputs.save()
         self.forced = list(forced)
         self.audit = integrity.audit(self.results, self.graph, self.forced, list(wanted))
+        for name in self.audit.edited:
+            say(f"{name} was edited. Delete it to have it written again.")
         unusable = []
         for folder in self.audit.faults.keys() & self.audit.due:
             present = [output for output in self.outputs[folder] if self._exists(output)]
@@ -172,6 +173,7 @@ class Session:
         self.started = folders
         for folder in folders:
             events.forget(self.results, folder)
+            user_files.move_aside(self.results, folder, self.outputs[folder])
             if folder in self.forced:
                 integrity.drop_work(self.results, self.outputs[folder])
             self.shield(folder)
@@ -188,7 +190,7 @@ class Session:
         for output in self.outputs[folder]:
             for name in self.results.names(output):
                 second_name = self.results.root / WORK / name
-                if not name.endswith(CLUTTER) and not second_name.exists():
+                if not name.endswith(integrity.CLUTTER) and not second_name.exists():
                     link(self.results.fetch(name), second_name)
 
     def finish(self, made: Iterable[str]) -> None:
