@@ -11,6 +11,7 @@ import tiny
 import torch
 import transformers
 from tokenizer_families import AWKWARD, IDS, make_tokenizer
+from tokenizers.processors import TemplateProcessing
 
 from tensorbit import TensorbitError
 from tensorbit.compress.quantize import quantize
@@ -97,6 +98,18 @@ def test_llama_cpp_has_the_same_tokens_and_logits(name, llama_cpp, cli, tmp_path
     ends = [fields[f"tokenizer.ggml.{kind}_token_id"].contents() for kind in ("eos", "eot")]
     assert tokenizer.convert_ids_to_tokens(ends) == ["</s>", "<|im_end|>"]
     assert 'PARAMETER stop "<|im_end|>"' in file.with_name("Modelfile").read_text()
+
+
+def test_a_tokenizer_that_was_saved_for_training_ends_no_prompt(llama_cpp, cli, tmp_path):
+    source = make_source(tmp_path / "source", "qwen3")
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("$A </s>", special_tokens=[("</s>", 2)])
+    tokenizer.save_pretrained(source)
+    file = tmp_path / "model.gguf"
+    cli("export", source, "--format", "gguf", "--output", file)
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True)["input_ids"]
+    assert tokenizer.encode("Hi")[-1] == 2
+    assert json.loads(llama_cpp("llama-tokenize", "--model", file, "--prompt", tokenizer.decode(chat), "--ids")) == chat
 
 
 @pytest.fixture(scope="module")
@@ -215,3 +228,28 @@ def test_a_failed_export_leaves_no_file(made_for_gguf, cli, monkeypatch, tmp_pat
             "do not survive" in cli("export", run.model, "--format=gguf", "--output", tmp_path / output, status=1).err
         )
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+@pytest.mark.slow
+def test_nothing_that_a_user_wrote_is_lost(made_for_gguf, cli, tmp_path):
+    source, run = made_for_gguf
+    results = shutil.copytree(run.results, tmp_path / "results")
+    folder = results / run.graph.outcomes[0].model
+    written = (folder / "Modelfile").read_text()
+    edited = written.replace("FROM", "from")  # of the same length
+    (folder / "Modelfile").write_text(edited)
+    for _ in range(2):
+        assert tiny.run_jobs(source, results, **GOAL).ran == [] and (folder / "Modelfile").read_text() == edited
+
+    shard = results / run.graph.of("prune")[0].folder
+    for place in (folder, shard):
+        (place / "notes.txt").write_text("mine")
+    (folder / "model.gguf").unlink()
+    tiny.run_jobs(source, results, flags=["--forcerun", "prune"], **GOAL)
+    assert (folder / "Modelfile").read_text() == written and (folder / "Modelfile.yours").read_text() == edited
+
+    (folder / "Modelfile").write_text(f"{written}SYSTEM Be brief.\n")
+    assert "notes.txt is not as Tensorbit wrote it, so it is kept" in cli("clean", folder, "--results", results).err
+    left = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    assert left == {"Modelfile", "Modelfile.yours", "notes.txt", f"{shard.name}.yours/notes.txt"}
+    assert json.loads(cli("list", "--results", results, "--json").out)["runs"] == []

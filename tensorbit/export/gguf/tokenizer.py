@@ -154,4 +154,5 @@ def _describe_special_tokens(writer: GGUFWriter, vocabulary: Vocabulary, unknown
         (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), ends, strict=False
     ):
         add(token)
-    writer.add_add_eos_token(vocabulary.encode("a")[-1:] == [own_end])
+    # A tokenizer that was saved for training appends its end token. llama.cpp would do that to every prompt.
+    writer.add_add_eos_token(False)
