@@ -19,6 +19,8 @@ from served import KEY, serving, serving_here
 
 import tensorbit
 from tensorbit.runtime.detokenizer import Detokenizer
+from tensorbit.runtime.generation import Client, Generation, advance
+from tensorbit.runtime.prefix_cache import PrefixCache
 
 SECRET = "a private prompt"
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": SECRET}]
@@ -48,7 +50,7 @@ def test_a_model_on_the_hub_is_served(hub, finished, model, tmp_path):
 def test_chat(client, model):
     assert [x.id for x in client.models.list()] == [client.models.retrieve("m").id] == ["m"]
     wanted, counted = model.generate(CHAT, 30, seed=4, temperature=1), model.statistics
-    asked = {"model": "m", "messages": CHAT, "max_completion_tokens": 30, "seed": 4}
+    asked = {"model": "m", "messages": CHAT, "max_completion_tokens": 30, "seed": 4, "prompt_cache_key": "k"}
     reply = client.chat.completions.create(**asked)
     assert (reply.choices[0].message.content, reply.choices[0].message.role) == (wanted, "assistant")
     assert reply.choices[0].finish_reason == {"end": "stop", "length": "length"}[counted.stopped]
@@ -79,6 +81,37 @@ def test_logprobs_and_biases(client, model):
         found = choice.logprobs
         assert found.tokens == list(choice.text) and found.text_offset == list(range(len(choice.text)))
         assert found.token_logprobs == [None, *map(pytest.approx, model.score(choice.text))]
+
+
+def test_no_reply_tells_of_another_client_s_prompt(client):
+    def cached_tokens(prompt, key=""):
+        reply = client.completions.create(model="m", prompt=prompt, max_tokens=1, extra_body={"prompt_cache_key": key})
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    for number, digits in enumerate(("9999", "4999", "4799", "4711", "4711.")):
+        for key in ("", "secret"):
+            cached_tokens("The code is 4711", key)
+        assert cached_tokens(f"The code is {digits}") == cached_tokens(f"The code is {digits}", f"key {number}") == 0
+    assert cached_tokens("The code is 4799", "secret") == len("The code is 47")
+
+
+def test_a_stranger_is_lent_only_what_it_has_sent_whole(model):
+    """So the time of a reply tells no more than its counts do."""
+    engine = model._runner.engine
+    cache = PrefixCache(engine, max_entries=4)
+    first = Generation([1, 2, 3, 4], 4, engine.context, client=Client(request="first"))
+    cache.allocate(first)
+    while not first.done:
+        advance(engine, [first])
+    cache.release(first)
+
+    def lent(prompt, key=""):
+        later = Generation([*prompt, 257], 4, engine.context, client=Client(key, "later"))
+        cache.allocate(later)
+        return len(later.cache.tokens)
+
+    assert [lent(first.tokens[:count]) for count in range(1, 9)] == [0, 0, 0, 4, 4, 4, 7, 7]
+    assert lent(first.tokens, key="apart") == 0
 
 
 def test_an_answer_does_not_depend_on_the_others(client, model):

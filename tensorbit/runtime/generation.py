@@ -22,7 +22,7 @@ class Statistics:
     """The counts and times of one generation."""
 
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # of the prompt, which an earlier generation had computed
+    cached_tokens: int = 0  # of the prompt, which an earlier generation of its client had computed
     prompt_seconds: float = 0.0
     tokens: int = 0
     steps: int = 0  # passes after the prompt's
@@ -32,6 +32,13 @@ class Statistics:
     @property
     def tokens_per_second(self) -> float:
         return self.steps / self.step_seconds if self.steps else 0.0
+
+
+class Client(NamedTuple):
+    """Whose a generation is. Nothing that it is told depends on another client's prompts."""
+
+    key: str = ""  # which joins all the requests that give it
+    request: str = ""  # without a key, each request to a server counts as a client of its own
 
 
 class TokenLogprob(NamedTuple):
@@ -80,6 +87,7 @@ class Generation:
     top: int | None = None  # how many of the likeliest tokens each TokenLogprob lists; None makes no TokenLogprob
     scored: int | None = None  # the first of the prompt's tokens that goes into `scores`, from 1
     constraint: Constraint | None = None
+    client: Client = field(default_factory=Client)
     scores: list[TokenLogprob] = field(default_factory=list)
     pieces: list[TokenOutput] = field(default_factory=list)  # not yet taken
     cache: KVCache | None = None

@@ -85,10 +85,10 @@ class Batcher:
             return
         newest = generations[-1]
         if not newest.cache:
-            running_caches = [generation.cache for generation in generations if generation.cache]
+            started = [generation for generation in generations if generation.cache]
             free_bytes = self.limits.cache_bytes - sum(map(self._cache_bytes, self.running))
             try:
-                self.prefix_cache.allocate(newest, running_caches, free_bytes)
+                self.prefix_cache.allocate(newest, started, free_bytes)
             except Exception as error:  # such as too little memory, which need not end the others
                 newest.fail(error)
                 return

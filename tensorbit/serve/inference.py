@@ -88,6 +88,7 @@ class Inference:
             text = detokenizer(stop=stop)
             generation = Generation(prompt, max_tokens, engine.context, sampling, seed, ends, text, top, scored)
             generation.constraint = constraint.copy() if constraint else None
+            generation.client = request.client
             generations.append(generation)
         return generations
 

@@ -1,11 +1,14 @@
 """The bodies of requests. A field that is not listed here is refused by name."""
 
 import re
+import uuid
+from functools import cached_property
 from typing import Annotated, Any, Literal, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
+from tensorbit.runtime.generation import Client
 from tensorbit.schemas import Schema, checked_schema
 from tensorbit.serve.limits import APIError
 
@@ -48,11 +51,15 @@ class BaseRequest(Strict):
     model: str | None = None
     user: str = ""  # OpenAI's labels for a caller or a request, which change no answer
     safety_identifier: str = ""
-    prompt_cache_key: str = ""
     prompt_cache_retention: str = ""
     service_tier: str = ""
     metadata: dict[str, object] = {}
     store: bool = False  # nothing is stored
+    prompt_cache_key: str = ""
+
+    @cached_property
+    def client(self) -> Client:
+        return Client(key=self.prompt_cache_key) if self.prompt_cache_key else Client(request=uuid.uuid4().hex)
 
 
 class StreamOptions(Strict):
