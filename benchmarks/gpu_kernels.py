@@ -42,7 +42,7 @@ def seconds(work: Callable[[], object], device: torch.device, calls: int) -> flo
 def _random_integers(mask: torch.Tensor, number_format: NumberFormat) -> Integer:
     rows, columns = mask.shape
     levels = torch.tensor(number_format.levels, dtype=torch.int8)[torch.randint(len(number_format.levels), mask.shape)]
-    scales = torch.rand(rows, ceil_div(columns, number_format.span)).bfloat16()
+    scales = torch.rand(rows, ceil_div(columns, number_format.group_size)).bfloat16()
     factors = torch.ones(columns).bfloat16()
     entry = Entry((rows, columns), "bf16", PATTERN, number_format=number_format)
     return Integer.of(entry, levels.numpy(), to_numpy(scales), to_numpy(factors), mask.cpu().numpy())

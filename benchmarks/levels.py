@@ -28,7 +28,7 @@ def refitted(number_format: NumberFormat, weights: torch.Tensor) -> NumberFormat
     """Lloyd's algorithm: move each level to the best value for the weights that take it. 0 and both ends stay."""
     for _ in range(ROUNDS):
         rounded = round_to_nearest(weights, number_format)
-        scales = per_column(rounded.scales.float(), number_format.span, weights.shape[1])
+        scales = per_column(rounded.scales.float(), number_format.group_size, weights.shape[1])
         levels = []
         for level in number_format.levels:
             taken = rounded.levels == level

@@ -1,17 +1,17 @@
 """The number formats in which weights can be stored as integers: one row of `FORMATS` for each.
 
-    weight[row, column] = level[row, column] * scale[row, span] * factor[column]
+    weight[row, column] = level[row, column] * scale[row, group] * factor[column]
 
 The solver, the container, the kernels and distillation all take what they need to know from the row.
-A file names its rows, so a released row never changes its bits, levels or span.
+A file names its rows, so a released row never changes its bits, levels or group.
 """
 
 from dataclasses import dataclass, replace
 
 SOURCE_BITS = 16  # what the settings and the tables call a tensor that keeps its source's type
 WIDTHS = (2, 3, 4, 5, 6, 8)  # those that one or two bit planes make
-MOST_TABLE_BITS = 5  # a byte shuffle looks up 16 levels, and the kernels spend at most two on a weight
-SPANS = (32, 64)
+MOST_CODEBOOK_BITS = 5  # a byte shuffle looks up 16 levels, and the kernels spend at most two on a weight
+GROUP_SIZES = (32, 64)
 SUPERBLOCK = 256  # columns whose scales some of llama.cpp's types store together
 LARGEST_MULTIPLE = 31  # of a superblock's step, that a scale can be
 
@@ -24,7 +24,7 @@ class NumberFormat:
     # A table without 0 can hold only a dense or a 2:4 matrix, since other patterns store zeros.
     # On AVX2, dense products are faster if no two levels are more than 128 apart, as from -64 to 64.
     levels: tuple[int, ...]
-    # The solver tries a scale for each of these. It puts a span's largest weight that far beyond the lowest level,
+    # The solver tries a scale for each of these. It puts a group's largest weight that far beyond the lowest level,
     # so above 0 the weight is clipped.
     scale_trials: tuple[float, ...]
     # A column's factor is its weights' size to the first power, over its input's size to the second.
@@ -34,22 +34,22 @@ class NumberFormat:
     noise: float = 0.0
     refits: int = 1  # of the levels and then the scales, after rounding. A second gains under 1%.
     level_pace: float = 1.0  # how much faster than distillation's rate the levels must move, to cross to the next
-    span: int = 64  # columns of a row that share a scale
-    positive_scales: bool = False  # otherwise a scale's sign puts the span's largest weight at the lowest level
-    # Above 0, the solver gives all the spans of a row one scale, and keeps the levels within this of 0.
+    group_size: int = 64  # columns of a row that share a scale
+    positive_scales: bool = False  # otherwise a scale's sign puts the group's largest weight at the lowest level
+    # Above 0, the solver gives all the groups of a row one scale, and keeps the levels within this of 0.
     row_limit: int = 0
     # Above 0, the scales of a superblock are whole multiples of one step, and take this many bytes in a GGUF file.
     superblock_bytes: int = 0
 
     def __post_init__(self) -> None:
-        if self.bits not in WIDTHS or self.span not in SPANS:
-            raise ValueError(f"{self.name} must have bits among {WIDTHS}, and a span among {SPANS}")
+        if self.bits not in WIDTHS or self.group_size not in GROUP_SIZES:
+            raise ValueError(f"{self.name} must have bits among {WIDTHS}, and a group_size among {GROUP_SIZES}")
         if list(self.levels) != sorted(set(self.levels) & set(range(-128, 128))):
             raise ValueError(f"the levels of {self.name} must rise, and fit in int8")
         if not 2 <= len(self.levels) <= 2**self.bits:
             raise ValueError(f"{self.name} must have from 2 to {2**self.bits} levels")
-        if not self.even and self.bits > MOST_TABLE_BITS:
-            raise ValueError(f"{self.name} has over {MOST_TABLE_BITS} bits, so its levels must be even")
+        if not self.even and self.bits > MOST_CODEBOOK_BITS:
+            raise ValueError(f"{self.name} has over {MOST_CODEBOOK_BITS} bits, so its levels must be even")
 
     @property
     def even(self) -> bool:
@@ -57,7 +57,7 @@ class NumberFormat:
         return self.levels == even_levels(self.bits)
 
     @property
-    def table(self) -> tuple[int, ...]:
+    def codebook(self) -> tuple[int, ...]:
         """The level of each stored code, and 0 for a spare code. Empty if even, where a code is its level."""
         if self.even:
             return ()
@@ -126,7 +126,7 @@ UNEVEN5 = NumberFormat(
 OWN_FORMATS = (UNEVEN3, INT4, UNEVEN4, UNEVEN5, INT6, INT8)
 
 # llama.cpp's types, under its names for them.
-Q4_0 = replace(INT4, name="q4_0", span=32, noise=7.2e-3)
+Q4_0 = replace(INT4, name="q4_0", group_size=32, noise=7.2e-3)
 IQ4_NL = NumberFormat(
     name="iq4_nl",
     bits=4,
@@ -135,7 +135,7 @@ IQ4_NL = NumberFormat(
     factor_powers=(0.65, 0.25),
     noise=5.9e-3,
     level_pace=4.0,
-    span=32,
+    group_size=32,
 )
 Q5_0 = NumberFormat(
     name="q5_0",
@@ -145,11 +145,11 @@ Q5_0 = NumberFormat(
     factor_powers=(0.65, 0.25),
     noise=1.8e-3,
     level_pace=3.0,
-    span=32,
+    group_size=32,
 )
-Q8_0 = replace(INT8, name="q8_0", span=32, noise=3.1e-5)
+Q8_0 = replace(INT8, name="q8_0", group_size=32, noise=3.1e-5)
 IQ4_XS = replace(IQ4_NL, name="iq4_xs", superblock_bytes=8, noise=6.1e-3)
-Q6_K = replace(INT6, name="q6_k", span=32, superblock_bytes=18, noise=5.1e-4)
+Q6_K = replace(INT6, name="q6_k", group_size=32, superblock_bytes=18, noise=5.1e-4)
 
 # For vLLM, one of whose kernels takes no negative scale.
 INT4_POSITIVE = replace(INT4, name="int4-positive", positive_scales=True, noise=1.0e-2)

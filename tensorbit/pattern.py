@@ -80,15 +80,15 @@ class Packing(NamedTuple):
     """
 
     bits: int
-    table: tuple[int, ...]  # the level of each code. Empty if a code is its level, in two's complement.
-    span: int  # columns that share a scale
+    codebook: tuple[int, ...]  # the level of each code. Empty if a code is its level, in two's complement.
+    group_size: int  # columns that share a scale
     sparse: bool  # whether it stores two of each four columns, and their positions
 
     @property
     def levels(self) -> tuple[int, ...]:
-        """The level of each code, whether or not there is a table."""
+        """The level of each code, with or without a codebook."""
         half = 2 ** (self.bits - 1)
-        return self.table or (*range(half), *range(-half, 0))
+        return self.codebook or (*range(half), *range(-half, 0))
 
     @property
     def steps(self) -> int:
@@ -100,8 +100,8 @@ class Packing(NamedTuple):
         return self.steps * self.bits // 8
 
     @property
-    def spans(self) -> int:
-        return STRIP // self.span
+    def groups(self) -> int:
+        return STRIP // self.group_size
 
     @property
     def planes(self) -> tuple[Plane, ...]:
@@ -124,12 +124,12 @@ class Operand(NamedTuple):
     bits: int = 0  # of each value, if they are integers; these then have the fields below
     scales: Array | None = None
     factors: Array | None = None
-    table: tuple[int, ...] = ()
-    span: int = STRIP
+    codebook: tuple[int, ...] = ()
+    group_size: int = STRIP
 
     @property
     def packing(self) -> Packing:
-        return Packing(self.bits, self.table, self.span, sparse=self.pattern is not None)
+        return Packing(self.bits, self.codebook, self.group_size, sparse=self.pattern is not None)
 
 
 @dataclass(frozen=True)

@@ -53,9 +53,9 @@ class Target:
             rows += _able_to_hold(self.superblock_formats, pruned)
         return rows
 
-    def span_of(self, span: int, columns: int) -> int:
-        """How many columns share a scale in the file. A runtime that pads no row may need fewer than `span`."""
-        return span if self.column_multiple == 1 else math.gcd(span, columns)
+    def group_size_of(self, group_size: int, columns: int) -> int:
+        """How many columns share a scale in the file. A runtime that pads no row may need fewer than `group`."""
+        return group_size if self.column_multiple == 1 else math.gcd(group_size, columns)
 
     def fused_with(self, tensor: str) -> list[str]:
         """The names that the tensor and those joined with it would have."""

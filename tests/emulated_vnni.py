@@ -47,7 +47,7 @@ def check(name, pattern):
     inputs = twins.off_the_ties(tokens, encoded)
     expected = twins.integer_product(inputs, weights, encoded)
     error = (encoded.product(0, rows, 1)(inputs) - expected).abs().max()
-    assert error <= 1e-5 * expected.abs().max(), name  # the spans are added up in fp32
+    assert error <= 1e-5 * expected.abs().max(), name  # the groups are added up in fp32
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ def read_integers_by_the_spec(data, row):
 
     steps = 8 if "positions" in spec else 16
     values = blob("values", "u1").reshape(tiles, strips, steps * row.bits // 8, 16, 4)
-    scales = bf16("scales").reshape(tiles, strips * 64 // row.span, 16)
+    scales = bf16("scales").reshape(tiles, strips * 64 // row.group_size, 16)
     factors = bf16("factors")
     widths = {2: [2], 3: [2, 1], 4: [4], 5: [4, 1], 6: [4, 2], 8: [8]}[row.bits]
     out = np.zeros((rows, strips * 64), np.float32)
@@ -114,7 +114,7 @@ def read_integers_by_the_spec(data, row):
             four = blob("positions", "u1").reshape(tiles, strips, 2, 16, 4)[tile, strip, step // 4, lane, byte]
             column = column // 2 * 4 + int(four) // 4 ** (step % 4) % 4
         column += 64 * strip
-        out[index, column] = level * scales[tile, column // row.span, lane] * factors[column]
+        out[index, column] = level * scales[tile, column // row.group_size, lane] * factors[column]
     return out[:, :columns]
 
 
@@ -149,7 +149,7 @@ def test_integers_take_their_bits_and_scales_and_no_more(name):
     row = twins.NUMBER_FORMATS[name]
     for pattern, bits_each in ((None, row.bits), (Pattern(2, 4), row.bits / 2 + 1)):
         size = Integer.stored_bytes(Entry((32, 192), "bf16", pattern, number_format=row))
-        assert 8 * size == 32 * 192 * (bits_each + 16 / row.span) + 16 * 192
+        assert 8 * size == 32 * 192 * (bits_each + 16 / row.group_size) + 16 * 192
 
 
 @pytest.mark.parametrize("name", ["int4", "iq4_nl"])
@@ -170,7 +170,15 @@ def test_an_unknown_number_format_is_refused_by_name(tmp_path):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"bits": 7}, {"span": 16}, {"bits": 3}, {"bits": 6}, {"levels": (1, 0)}, {"levels": (0, 0)}, {"levels": (0, 128)}],
+    [
+        {"bits": 7},
+        {"group_size": 16},
+        {"bits": 3},
+        {"bits": 6},
+        {"levels": (1, 0)},
+        {"levels": (0, 0)},
+        {"levels": (0, 128)},
+    ],
     ids=str,
 )
 def test_a_row_that_no_kernel_takes_is_refused(changes):

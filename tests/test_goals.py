@@ -237,7 +237,7 @@ def test_each_format_has_the_noise_that_it_states(number_format):
     assert levels.noise(number_format, weights) == pytest.approx(number_format.noise, rel=0.05)  # of a smaller sample
     weights = weights[:4, :256]
     rounded = round_to_nearest(weights, number_format)
-    scales = per_column(rounded.scales.float(), number_format.span, 256)
+    scales = per_column(rounded.scales.float(), number_format.group_size, 256)
     candidates = torch.tensor(number_format.levels) * scales[..., None]
     nearest = (candidates - weights[..., None]).abs().amin(-1)
     torch.testing.assert_close((rounded.weights() - weights).abs(), nearest)

@@ -90,7 +90,7 @@ def check_integer_products(row, pattern):
         first = rows // 2
         expected = twins.integer_product(inputs, weights, encoded)[:, first:]
         actual = encoded.product(first, rows, 1 + seed % 3)(inputs)
-        assert (actual - expected).abs().max() <= 1e-5 * expected.abs().max()  # the spans are added up in fp32
+        assert (actual - expected).abs().max() <= 1e-5 * expected.abs().max()  # the groups are added up in fp32
         assert torch.equal(actual[-1:], encoded.product(first, rows, 1)(inputs[-1:]))  # whatever its batch
         inputs[0, -1] = torch.nan
         assert encoded.product(0, rows, 1)(inputs)[0].isnan().all()
@@ -128,7 +128,7 @@ def test_products_of_tables_and_bit_planes(name, pattern):
 @pytest.mark.parametrize(
     "name, pattern",
     [
-        *((name, None) for name in ("int4", "int8", "test-narrow4-span32", "test-narrow5")),
+        *((name, None) for name in ("int4", "int8", "test-narrow4-group32", "test-narrow5")),
         *((name, Pattern(2, 4)) for name in ("int4", "int6", "int8")),
     ],
     ids=str,
@@ -139,7 +139,7 @@ def test_products_of_the_largest_integers_do_not_saturate(name, pattern):
     levels = np.array([[row.levels[0]], [row.levels[-1]]], np.int8) * mask
     ones = to_numpy(torch.ones(2, 64, dtype=torch.bfloat16))
     entry = Entry((2, 64), "fp32", pattern=pattern, number_format=row)
-    matrix = Integer.of(entry, levels, ones[:, : 64 // row.span], ones[0], mask)
+    matrix = Integer.of(entry, levels, ones[:, : 64 // row.group_size], ones[0], mask)
     inputs = torch.tensor([[127.0], [-127.0]]).repeat(1, 64)
     torch.testing.assert_close(matrix.product(0, 2, 1)(inputs), inputs @ torch.from_numpy(levels).float().T)
 

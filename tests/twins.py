@@ -10,8 +10,8 @@ from tensorbit.pattern import ceil_div
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def _row(name, bits, levels=None, span=64):
-    return NumberFormat(name, bits, levels or even_levels(bits), (0.0,), (0.5, 0.5), span=span)
+def _row(name, bits, levels=None, group_size=64):
+    return NumberFormat(name, bits, levels or even_levels(bits), (0.0,), (0.5, 0.5), group_size=group_size)
 
 
 # The released rows, and one of each kind that a release could add.
@@ -21,7 +21,12 @@ NUMBER_FORMATS = FORMATS | {
         *(_row(f"test-even{bits}", bits) for bits in (2, 3, 5)),
         _row("test-ternary", 2, (-90, 0, 90)),
         _row("test-table3", 3, (-128, -70, -31, -9, 0, 22, 61, 127)),
-        _row("test-narrow4-span32", 4, (-64, -50, -39, -30, -22, -15, -9, -4, 0, 4, 10, 17, 26, 37, 50, 64), span=32),
+        _row(
+            "test-narrow4-group32",
+            4,
+            (-64, -50, -39, -30, -22, -15, -9, -4, 0, 4, 10, 17, 26, 37, 50, 64),
+            group_size=32,
+        ),
         _row("test-narrow5", 5, tuple(range(-32, 32, 2))),
         _row("test-table5", 5, (*(-(i * i + 1) // 2 for i in range(15, 0, -1)), *(i * i // 3 + i for i in range(17)))),
     )
@@ -85,7 +90,7 @@ def random_parts(rows, columns, row, pattern, seed=0):
     random = torch.Generator().manual_seed(seed)
     levels = torch.tensor(row.levels)[torch.randint(len(row.levels), (rows, columns), generator=random)]
     kept = mask(torch.rand(rows, columns, generator=random), *pattern) if pattern else torch.ones_like(levels).bool()
-    scales = torch.randn(rows, ceil_div(columns, row.span), generator=random).bfloat16()
+    scales = torch.randn(rows, ceil_div(columns, row.group_size), generator=random).bfloat16()
     factors = (0.5 + torch.rand(columns, generator=random)).bfloat16()
     return (levels * kept).to(torch.int8), scales, factors, kept
 
@@ -94,7 +99,7 @@ def integers(rows, columns, row, pattern, seed=0, dtype="fp32"):
     """A random matrix in a number format, given as a row or by its bits, and the weights that it stands for."""
     row = BY_BITS[row] if isinstance(row, int) else row
     levels, scales, factors, kept = random_parts(rows, columns, row, pattern, seed)
-    weights = levels * scales.float().repeat_interleave(row.span, 1)[:, :columns] * factors.float()
+    weights = levels * scales.float().repeat_interleave(row.group_size, 1)[:, :columns] * factors.float()
     entry = Entry((rows, columns), dtype, pattern, number_format=row)
     return Integer.of(entry, levels.numpy(), to_numpy(scales), to_numpy(factors), kept.numpy()), weights
 

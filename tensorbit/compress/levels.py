@@ -21,11 +21,11 @@ class Quantized:
 
     number_format: NumberFormat
     levels: Tensor  # int8 [rows, columns]
-    scales: Tensor  # bf16 [rows, spans]
+    scales: Tensor  # bf16 [rows, groups]
     factors: Tensor  # bf16 [columns]
 
     def weights(self) -> Tensor:
-        scales = per_column(self.scales.float(), self.number_format.span, self.levels.shape[1])
+        scales = per_column(self.scales.float(), self.number_format.group_size, self.levels.shape[1])
         return self.levels.float() * scales * self.factors.float() + 0.0  # adding 0 turns -0 into 0
 
     def split(self, rows: list[int]) -> list["Quantized"]:
@@ -37,14 +37,14 @@ class Quantized:
         return replace(self, levels=choose(self.levels), scales=choose(self.scales))
 
 
-def in_spans(values: Tensor, span: int) -> Tensor:
-    """[..., columns] as [..., spans, span], filled up with zeros."""
-    return pad(values, (0, -values.shape[-1] % span)).unflatten(-1, (-1, span))
+def in_groups(values: Tensor, group_size: int) -> Tensor:
+    """[..., columns] as [..., groups, group], filled up with zeros."""
+    return pad(values, (0, -values.shape[-1] % group_size)).unflatten(-1, (-1, group_size))
 
 
-def per_column(scales: Tensor, span: int, columns: int) -> Tensor:
-    """[rows, spans] as [rows, columns]."""
-    return scales.repeat_interleave(span, 1)[:, :columns]
+def per_column(scales: Tensor, group_size: int, columns: int) -> Tensor:
+    """[rows, groups] as [rows, columns]."""
+    return scales.repeat_interleave(group_size, 1)[:, :columns]
 
 
 def nearest_levels_(values: Tensor, number_format: NumberFormat) -> Tensor:
@@ -72,29 +72,29 @@ def round_to_levels(weights: Tensor, scales: Tensor, number_format: NumberFormat
     return nearest_levels_((weights * inverse_scales).nan_to_num_(), number_format)
 
 
-def choose_scales(spans: Tensor, importance: Tensor, number_format: NumberFormat) -> Tensor:
-    """For [rows, spans, span]: try several scales, refit each by least squares, and keep the least weighted error."""
+def choose_scales(groups: Tensor, importance: Tensor, number_format: NumberFormat) -> Tensor:
+    """For [rows, groups, group]: try several scales, refit each by least squares, and keep the least weighted error."""
     if number_format.row_limit:
-        return row_scales(spans, number_format)
-    rows_at_once = max(1, CHUNK // spans[0].numel())
-    return torch.cat([_best_scales(rows, importance, number_format) for rows in spans.split(rows_at_once)])
+        return row_scales(groups, number_format)
+    rows_at_once = max(1, CHUNK // groups[0].numel())
+    return torch.cat([_best_scales(rows, importance, number_format) for rows in groups.split(rows_at_once)])
 
 
-def row_scales(spans: Tensor, number_format: NumberFormat) -> Tensor:
-    """Give all the spans of a row the one scale that puts its largest weight at the format's `row_limit`."""
-    largest = spans.abs().amax((1, 2), keepdim=True)
-    return (largest / number_format.row_limit).bfloat16().float().expand(-1, spans.shape[1], 1)
+def row_scales(groups: Tensor, number_format: NumberFormat) -> Tensor:
+    """Give all the groups of a row the one scale that puts its largest weight at the format's `row_limit`."""
+    largest = groups.abs().amax((1, 2), keepdim=True)
+    return (largest / number_format.row_limit).bfloat16().float().expand(-1, groups.shape[1], 1)
 
 
-def _best_scales(spans: Tensor, importance: Tensor, number_format: NumberFormat) -> Tensor:
-    low = spans.amin(-1, keepdim=True)
-    high = spans.amax(-1, keepdim=True)
+def _best_scales(groups: Tensor, importance: Tensor, number_format: NumberFormat) -> Tensor:
+    low = groups.amin(-1, keepdim=True)
+    high = groups.amax(-1, keepdim=True)
     best = torch.zeros_like(low)
     best_gain = torch.zeros_like(low)  # the fall in error, from a scale of 0
     for excess in number_format.scale_trials:
-        levels = round_to_levels(spans, _trial_scales(low, high, excess, number_format), number_format)
+        levels = round_to_levels(groups, _trial_scales(low, high, excess, number_format), number_format)
         weighted = levels * importance
-        overlap = (weighted * spans).sum(-1, keepdim=True)
+        overlap = (weighted * groups).sum(-1, keepdim=True)
         energy = (weighted * levels).sum(-1, keepdim=True)
         fitted = (overlap / energy).nan_to_num_(0, 0, 0)
         gain = fitted * overlap
@@ -104,7 +104,7 @@ def _best_scales(spans: Tensor, importance: Tensor, number_format: NumberFormat)
 
 
 def _trial_scales(low: Tensor, high: Tensor, excess: float, number_format: NumberFormat) -> Tensor:
-    """Scales that put a span's extreme weight `excess` beyond the last level."""
+    """Scales that put a group's extreme weight `excess` beyond the last level."""
     lowest = number_format.levels[0] - excess
     if number_format.positive_scales:
         return torch.maximum(low / lowest, high / (number_format.levels[-1] + excess))
@@ -117,10 +117,10 @@ def round_to_nearest(weights: Tensor, number_format: NumberFormat) -> Quantized:
     levels = []
     scales = []
     for rows in weights.split(max(1, 16 * CHUNK // columns)):
-        spans = in_spans(rows.float(), number_format.span)
-        own_scales = choose_scales(spans, spans.new_ones(1), number_format)
-        own_scales = storable_scales(own_scales, scale_steps(spans, number_format))
-        own_levels = round_to_levels(spans, own_scales, number_format)
+        groups = in_groups(rows.float(), number_format.group_size)
+        own_scales = choose_scales(groups, groups.new_ones(1), number_format)
+        own_scales = storable_scales(own_scales, scale_steps(groups, number_format))
+        own_levels = round_to_levels(groups, own_scales, number_format)
         levels.append(own_levels.flatten(1)[:, :columns].to(torch.int8))
         scales.append(own_scales[..., 0].bfloat16())
     factors = weights.new_ones(columns, dtype=torch.bfloat16)

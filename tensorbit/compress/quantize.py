@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tensorbit.compress.levels import Quantized, choose_scales, in_spans, per_column, round_to_levels, row_scales
+from tensorbit.compress.levels import Quantized, choose_scales, in_groups, per_column, round_to_levels, row_scales
 from tensorbit.compress.solvers import EACH_ROW, conjugate_gradients
 from tensorbit.compress.superblocks import scale_steps, storable_scales
 from tensorbit.matmul import linear, rough_dtype, rough_product
@@ -17,7 +17,7 @@ from tensorbit.number_formats import NumberFormat
 from tensorbit.pattern import ceil_div
 from tensorbit.planning.folding import Fold
 
-ROUNDS = 9  # in which the spans are rounded
+ROUNDS = 9  # in which the groups are rounded
 CG_STEPS = 3  # after each round
 SWEEPS = 2  # over the columns, in a refit of the levels
 SWEEP_SETS = 24  # of columns that move at once
@@ -51,7 +51,7 @@ def _floored(sizes: Tensor) -> Tensor:
 class _Objective:
     """Minimise tr(E hessian E'), where E = levels * scales * unit - target, and levels are 0 outside the mask.
 
-    The columns are filled up to whole spans, and the spans come weightiest first.
+    The columns are filled up to whole groups, and the groups come weightiest first.
     """
 
     number_format: NumberFormat
@@ -59,14 +59,14 @@ class _Objective:
     mask: Tensor  # [rows, columns]
     hessian: Tensor  # [columns, columns]
     unit: Tensor  # [columns]
-    scale_steps: Tensor | None  # [rows, spans, 1], for a format with superblocks
+    scale_steps: Tensor | None  # [rows, groups, 1], for a format with superblocks
 
-    def storable(self, scales: Tensor, spans: slice) -> Tensor:
-        """For the scales of some spans, as [rows, spans, 1]."""
-        return storable_scales(scales, None if self.scale_steps is None else self.scale_steps[:, spans])
+    def storable(self, scales: Tensor, groups: slice) -> Tensor:
+        """For the scales of some groups, as [rows, groups, 1]."""
+        return storable_scales(scales, None if self.scale_steps is None else self.scale_steps[:, groups])
 
     def per_column(self, scales: Tensor) -> Tensor:
-        return per_column(scales, self.number_format.span, len(self.unit))
+        return per_column(scales, self.number_format.group_size, len(self.unit))
 
 
 def quantize(
@@ -74,17 +74,17 @@ def quantize(
 ) -> Quantized:
     """Minimise tr(E hessian E'), E = (quantized - weights) * input_sizes, over the weights that `mask` keeps.
 
-    Spans are rounded a few at a time, the weightiest first. After each round the weights that are still free move
+    Groups are rounded a few at a time, the weightiest first. After each round the weights that are still free move
     to make up for it. Last, single levels and scales move wherever that helps.
     """
-    span = number_format.span
-    padding = -len(factors) % span
+    group_size = number_format.group_size
+    padding = -len(factors) % group_size
     unit = input_sizes * factors
     unit = unit / unit.max()
     target = pad(weights / factors * unit, (0, padding))
-    span_order = in_spans(target.square().sum(0), span).sum(-1).argsort(descending=True, stable=True)
-    columns = in_spans(torch.arange(target.shape[1], device=target.device), span)[span_order].flatten()
-    steps = scale_steps(in_spans(weights / factors, span), number_format)
+    span_order = in_groups(target.square().sum(0), group_size).sum(-1).argsort(descending=True, stable=True)
+    columns = in_groups(torch.arange(target.shape[1], device=target.device), group_size)[span_order].flatten()
+    steps = scale_steps(in_groups(weights / factors, group_size), number_format)
     objective = _Objective(
         number_format,
         target=target[:, columns],
@@ -105,23 +105,23 @@ def quantize(
 def _round_in_turn(objective: _Objective) -> tuple[Tensor, Tensor]:
     """Levels and scales, from left to right."""
     number_format = objective.number_format
-    span = number_format.span
-    spans = len(objective.unit) // span
-    edges = sorted({spans * turn // ROUNDS * span for turn in range(ROUNDS + 1)})
+    group_size = number_format.group_size
+    groups = len(objective.unit) // group_size
+    edges = sorted({groups * turn // ROUNDS * group_size for turn in range(ROUNDS + 1)})
     current = objective.target.clone()
     fixed_scales = None
-    if number_format.row_limit:  # a scale for a whole row must be chosen before its first span is rounded
-        fixed_scales = row_scales(in_spans(current / objective.unit, span), number_format)
+    if number_format.row_limit:  # a scale for a whole row must be chosen before its first group is rounded
+        fixed_scales = row_scales(in_groups(current / objective.unit, group_size), number_format)
     levels = []
     scales = []
     for start, stop in itertools.pairwise(edges):
         if start > 0:
             _compensate(objective, current, start)
         unit = objective.unit[start:stop]
-        weights = in_spans(current[:, start:stop] / unit, span)
-        own_spans = slice(start // span, stop // span)
+        weights = in_groups(current[:, start:stop] / unit, group_size)
+        own_spans = slice(start // group_size, stop // group_size)
         if fixed_scales is None:
-            own_scales = choose_scales(weights, in_spans(unit.square(), span), number_format)
+            own_scales = choose_scales(weights, in_groups(unit.square(), group_size), number_format)
             own_scales = objective.storable(own_scales, own_spans)
         else:
             own_scales = fixed_scales[:, own_spans]
@@ -163,13 +163,13 @@ def _refit_levels(objective: _Objective, levels: Tensor, scales: Tensor) -> Tens
 
 
 def _refit_scales(objective: _Objective, levels: Tensor, scales: Tensor) -> Tensor:
-    """Give each span in turn its best scale."""
-    span = objective.number_format.span
+    """Give each group in turn its best scale."""
+    group_size = objective.number_format.group_size
     directions = levels * objective.unit  # in which each scale moves the error
     gradient = linear(directions * objective.per_column(scales) - objective.target, objective.hessian)
     scales = scales.clone()
-    for index, direction in enumerate(directions.split(span, 1)):
-        columns = slice(index * span, (index + 1) * span)
+    for index, direction in enumerate(directions.split(group_size, 1)):
+        columns = slice(index * group_size, (index + 1) * group_size)
         image = rough_product(direction, objective.hessian[columns])
         change = -(gradient[:, columns] * direction).sum(1) / (image[:, columns] * direction).sum(1)
         best = scales[:, index] + change.nan_to_num(0, 0, 0)

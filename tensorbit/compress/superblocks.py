@@ -13,12 +13,12 @@ STEP_BITS = 3
 FINEST_FP16 = 2.0**-24  # the file's steps are in fp16
 
 
-def scale_steps(spans: Tensor, number_format: NumberFormat) -> Tensor | None:
-    """The step of each scale, as [rows, spans, 1], from weights [rows, spans, span]. None if the scales are free."""
+def scale_steps(groups: Tensor, number_format: NumberFormat) -> Tensor | None:
+    """The step of each scale, as [rows, groups, 1], from weights [rows, groups, group]. None if the scales are free."""
     if not number_format.superblock_bytes:
         return None
-    spans_in_superblock = SUPERBLOCK // number_format.span
-    largest_weights = spans.unflatten(1, (-1, spans_in_superblock)).abs().amax((2, 3))
+    spans_in_superblock = SUPERBLOCK // number_format.group_size
+    largest_weights = groups.unflatten(1, (-1, spans_in_superblock)).abs().amax((2, 3))
     largest_scales = largest_weights / abs(number_format.levels[0])
     steps = _rounded_up(largest_scales / LARGEST_MULTIPLE)
     return steps.repeat_interleave(spans_in_superblock, 1)[..., None]

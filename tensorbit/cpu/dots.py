@@ -48,7 +48,7 @@ from tensorbit.pattern import STEP, STRIP, TILE, Packing, Plane
 
 AHEAD = 4096  # bytes of values to prefetch ahead: the hardware's prefetcher stops at each page
 POSITION_BYTES = 2 * VECTOR_BYTES  # of a tile's strip
-SCALE_BYTES = 2 * TILE  # of a tile's span
+SCALE_BYTES = 2 * TILE  # of a tile's scale group
 TOTAL_BYTES = 4 * TILE  # of one token's sums for a tile
 INT16_MAX = 2**15 - 1
 
@@ -68,11 +68,11 @@ def _form(packing: Packing) -> Form:
     if not processor().avx2:
         return Form.SIGNED
     if packing.sparse:  # with heights, each row would need its own sum of inputs
-        return Form.SHORT if not packing.table and packing.bits < 8 else Form.SIGNED
+        return Form.SHORT if not packing.codebook and packing.bits < 8 else Form.SIGNED
     return Form.HEIGHTS if max(packing.levels) - min(packing.levels) <= 128 else Form.SIGNED
 
 
-class Span(NamedTuple):
+class ScaleGroup(NamedTuple):
     """A tile's unpacked weights that share a scale, as LLVM values."""
 
     steps: dict[int, ir.Value]  # the levels of each, by its number in the strip
@@ -91,9 +91,9 @@ def _levels(builder: ir.IRBuilder, vectors: list[ir.Value], packing: Packing, st
         return reduce(builder.or_, [field(plane, to_bit + plane.low_bit) for plane in packing.planes])
 
     form = _form(packing)
-    if packing.table:
-        lowest = min(packing.table) if form is Form.HEIGHTS else 0
-        return look_up(builder, tuple(level - lowest for level in packing.table), codes(0))
+    if packing.codebook:
+        lowest = min(packing.codebook) if form is Form.HEIGHTS else 0
+        return look_up(builder, tuple(level - lowest for level in packing.codebook), codes(0))
     if form in (Form.VNNI, Form.SIGNED):
         return codes(8 - packing.bits)
     half = constant(BYTES, 2 ** (packing.bits - 1))
@@ -103,7 +103,7 @@ def _levels(builder: ir.IRBuilder, vectors: list[ir.Value], packing: Packing, st
 
 def _gain(packing: Packing) -> int:
     """Where sums have 32 bits from the start, even levels are unpacked into the top of their bytes."""
-    on_top = not packing.table and _form(packing) in (Form.VNNI, Form.SIGNED)
+    on_top = not packing.codebook and _form(packing) in (Form.VNNI, Form.SIGNED)
     return 2 ** (8 - packing.bits) if on_top else 1
 
 
@@ -157,16 +157,16 @@ def _positions(builder: ir.IRBuilder, at: ir.Value) -> list[ir.Value]:
     ]
 
 
-def _spans(builder: ir.IRBuilder, packing: Packing, values: ir.Value, scales: ir.Value) -> list[Span]:
+def _scale_groups(builder: ir.IRBuilder, packing: Packing, values: ir.Value, scales: ir.Value) -> list[ScaleGroup]:
     """Unpack a strip, from the addresses of its values and scales."""
     vectors = _read_vectors(builder, values, packing.vectors)
-    length = packing.steps // packing.spans
-    spans = []
-    for index in range(packing.spans):
+    length = packing.steps // packing.groups
+    scale_groups = []
+    for index in range(packing.groups):
         steps = {step: _levels(builder, vectors, packing, step) for step in range(index * length, (index + 1) * length)}
         own_scales = emit_read_bf16s(builder, emit_offset(builder, scales, index * SCALE_BYTES))
-        spans.append(Span(steps, own_scales, _excess(builder, steps, packing)))
-    return spans
+        scale_groups.append(ScaleGroup(steps, own_scales, _excess(builder, steps, packing)))
+    return scale_groups
 
 
 def _step_inputs(builder: ir.IRBuilder, inputs: ir.Value, positions: list[ir.Value], step: int) -> ir.Value:
@@ -177,44 +177,51 @@ def _step_inputs(builder: ir.IRBuilder, inputs: ir.Value, positions: list[ir.Val
     return builder.bitcast(emit_splat(builder, four), BYTES)
 
 
-def _vnni_sums(builder: ir.IRBuilder, inputs: list[TokenInputs], span: Span) -> list[ir.Value]:
+def _vnni_sums(builder: ir.IRBuilder, inputs: list[TokenInputs], scale_group: ScaleGroup) -> list[ir.Value]:
     """Each token's sum for each row. The tokens take turns, since each dot must wait for the one before it."""
     alone = len(inputs) == 1  # it would wait for the excess too, so it takes that off last
-    start = constant(INTS, 0) if alone else builder.neg(span.excess)
+    start = constant(INTS, 0) if alone else builder.neg(scale_group.excess)
     sums = [start] * len(inputs)
-    for step, levels in span.steps.items():
+    for step, levels in scale_group.steps.items():
         for token, own_inputs in enumerate(inputs):
             sums[token] = vnni_dot(builder, sums[token], own_inputs(step), levels)
-    return [builder.sub(sums[0], span.excess)] if alone else sums
+    return [builder.sub(sums[0], scale_group.excess)] if alone else sums
 
 
-def _level_sums(builder: ir.IRBuilder, inputs: TokenInputs, span: Span, packing: Packing, alone: bool) -> ir.Value:
+def _level_sums(
+    builder: ir.IRBuilder, inputs: TokenInputs, scale_group: ScaleGroup, packing: Packing, alone: bool
+) -> ir.Value:
     """One token's sums without VNNI. If it is `alone`, it likewise takes the excess off last."""
-    sums = constant(INTS, 0) if alone else builder.neg(span.excess)
+    sums = constant(INTS, 0) if alone else builder.neg(scale_group.excess)
     if _form(packing) is Form.SHORT:
-        for run in _short_runs(span.steps, packing):
-            sums = short_dots(builder, sums, [inputs(step) for step in run], [span.steps[step] for step in run])
+        for run in _short_runs(scale_group.steps, packing):
+            sums = short_dots(builder, sums, [inputs(step) for step in run], [scale_group.steps[step] for step in run])
     else:
-        for step, levels in span.steps.items():
+        for step, levels in scale_group.steps.items():
             sums = signed_dot(builder, sums, inputs(step), levels)
-    return builder.sub(sums, span.excess) if alone else sums
+    return builder.sub(sums, scale_group.excess) if alone else sums
 
 
 def _height_sums(
-    builder: ir.IRBuilder, inputs: TokenInputs, half_sums: ir.Value, span: Span, packing: Packing
+    builder: ir.IRBuilder, inputs: TokenInputs, half_sums: ir.Value, scale_group: ScaleGroup, packing: Packing
 ) -> ir.Value:
     """The same, from heights: sum(level * input) = lowest * sum(input) + sum(height * input)."""
     lowest = min(packing.levels)
-    halves = sorted({2 * step // packing.steps for step in span.steps})
+    halves = sorted({2 * step // packing.steps for step in scale_group.steps})
     input_sums = [builder.sext(emit_read(builder, emit_offset(builder, half_sums, 2 * x), I16), I32) for x in halves]
     sums = emit_splat(builder, builder.mul(reduce(builder.add, input_sums), I32(lowest)))
-    for run in _in_16_bits(span.steps, 127 * (max(packing.levels) - lowest)):
-        sums = short_dots(builder, sums, [span.steps[step] for step in run], [inputs(step) for step in run])
+    for run in _in_16_bits(scale_group.steps, 127 * (max(packing.levels) - lowest)):
+        sums = short_dots(builder, sums, [scale_group.steps[step] for step in run], [inputs(step) for step in run])
     return sums
 
 
-def _span_sums(
-    builder: ir.IRBuilder, record: ir.Value, tokens: int, span: Span, positions: list[ir.Value], packing: Packing
+def _group_sums(
+    builder: ir.IRBuilder,
+    record: ir.Value,
+    tokens: int,
+    scale_group: ScaleGroup,
+    positions: list[ir.Value],
+    packing: Packing,
 ) -> Iterator[ir.Value]:
     """The integer sums of each of a record's tokens."""
     form = _form(packing)
@@ -222,20 +229,22 @@ def _span_sums(
     strips = [emit_offset(builder, record, first_strip + token * STRIP) for token in range(tokens)]
     inputs: list[TokenInputs] = [partial(_step_inputs, builder, strip, positions) for strip in strips]
     if form is Form.VNNI:
-        yield from _vnni_sums(builder, inputs, span)
+        yield from _vnni_sums(builder, inputs, scale_group)
         return
     # The other forms have too few registers for more than one token at a time.
     for token, own_inputs in enumerate(inputs):
         if form is Form.HEIGHTS:
             half_sums = emit_offset(builder, record, RECORD_SUMS + 4 * token)
-            yield _height_sums(builder, own_inputs, half_sums, span, packing)
+            yield _height_sums(builder, own_inputs, half_sums, scale_group, packing)
         else:
-            yield _level_sums(builder, own_inputs, span, packing, alone=tokens == 1)
+            yield _level_sums(builder, own_inputs, scale_group, packing, alone=tokens == 1)
 
 
-def _add_scaled(builder: ir.IRBuilder, total: ir.Value, sums: ir.Value, span: Span, input_scale: ir.Value) -> None:
-    """Add a span's sums, times both scales, to the floats at `total`."""
-    scale = builder.fmul(span.scales, emit_splat(builder, input_scale))
+def _add_scaled(
+    builder: ir.IRBuilder, total: ir.Value, sums: ir.Value, scale_group: ScaleGroup, input_scale: ir.Value
+) -> None:
+    """Add a scale group's sums, times both scales, to the floats at `total`."""
+    scale = builder.fmul(scale_group.scales, emit_splat(builder, input_scale))
     terms = builder.sitofp(sums, FLOATS), scale, emit_read(builder, total, FLOATS)
     emit_write(builder, total, emit_call(builder, "llvm.fmuladd.v16f32", FLOATS, *terms))
 
@@ -258,18 +267,20 @@ def tile_product(packing: Packing, tokens: int) -> Any:
 
         with cgutils.for_range(builder, strips) as strip:
             values = _stream(builder, tile_values, strip.index, value_bytes, ahead)
-            scales = _stream(builder, tile_scales, strip.index, packing.spans * SCALE_BYTES, ahead)
-            spans = _spans(builder, packing, values, scales)
+            scales = _stream(builder, tile_scales, strip.index, packing.groups * SCALE_BYTES, ahead)
+            scale_groups = _scale_groups(builder, packing, values, scales)
             positions = []
             if packing.sparse:
                 positions = _positions(builder, _stream(builder, tile_positions, strip.index, POSITION_BYTES, ahead))
             with cgutils.for_range(builder, groups) as group:
                 record = _nth(builder, records, builder.add(builder.mul(group.index, strips), strip.index), RECORD)
                 totals = _nth(builder, out, group.index, tokens * TOTAL_BYTES)
-                for span in spans:
-                    for token, sums in enumerate(_span_sums(builder, record, tokens, span, positions, packing)):
+                for scale_group in scale_groups:
+                    for token, sums in enumerate(_group_sums(builder, record, tokens, scale_group, positions, packing)):
                         input_scale = emit_read(builder, emit_offset(builder, record, RECORD_SCALES + 4 * token), F32)
-                        _add_scaled(builder, emit_offset(builder, totals, token * TOTAL_BYTES), sums, span, input_scale)
+                        _add_scaled(
+                            builder, emit_offset(builder, totals, token * TOTAL_BYTES), sums, scale_group, input_scale
+                        )
 
         with cgutils.for_range(builder, all_tokens) as each:
             total = _nth(builder, out, each.index, TOTAL_BYTES)

@@ -82,7 +82,7 @@ def product_kernel(packing: Packing) -> OpKernel:
     one_token = tile_product(packing, 1)
     many_tokens = tile_product(packing, GROUP)
     value_bytes = packing.vectors * VECTOR_BYTES
-    scale_bytes = packing.spans * SCALE_BYTES
+    scale_bytes = packing.groups * SCALE_BYTES
 
     def multiply(fields: int, tokens: int, scratch: int) -> None:
         op = _read_product(fields)

@@ -244,7 +244,7 @@ def _field(strip: Array, width: int, first_vector: int, step: int, lane: int, i:
 @cache
 def _expander(packing: Packing) -> Any:
     bits, sparse = packing.bits, packing.sparse
-    steps, spans = packing.steps, packing.spans
+    steps, groups = packing.steps, packing.groups
     low_width = packing.planes[0].width
     high_vector = packing.planes[-1].first_vector
     level_of = np.array(packing.levels, np.float32)
@@ -258,7 +258,7 @@ def _expander(packing: Packing) -> Any:
             for strip in range(values.shape[1]):
                 stored = values[tile, strip]
                 for step in range(steps):
-                    scale = _bf16(scales[tile, strip * spans + step * spans // steps, lane])
+                    scale = _bf16(scales[tile, strip * groups + step * groups // steps, lane])
                     for i in range(STEP):
                         code = _field(stored, low_width, 0, step, lane, i)
                         if bits > low_width:

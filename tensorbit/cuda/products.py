@@ -125,13 +125,13 @@ def _step_reader(packing: Packing) -> Any:
 
 @cache
 def _level_decoder(packing: Packing) -> Any:
-    even = not packing.table
+    even = not packing.codebook
     bits = packing.bits
     # A table lies in four words. In constant memory, threads that want different entries would take turns.
     padded = np.zeros(32, np.int8)
-    padded[: len(packing.table)] = packing.table
+    padded[: len(packing.codebook)] = packing.codebook
     from_0, from_8, from_16, from_24 = padded.view(np.int64).tolist()
-    wide = len(packing.table) > 16
+    wide = len(packing.codebook) > 16
 
     @device
     def level_of(code: int) -> int:
@@ -151,7 +151,7 @@ def expand(packing: Packing) -> Any:
     read = _step_reader(packing)
     level_of = _level_decoder(packing)
     decode = _decoder(BF16)
-    steps, spans = packing.steps, packing.spans
+    steps, groups = packing.steps, packing.groups
 
     @cuda.jit
     def kernel(
@@ -165,8 +165,8 @@ def expand(packing: Packing) -> Any:
         if row * columns < len(out):
             stored_strip = (first + row) // TILE * strips + strip
             lane = (first + row) % TILE
-            span = stored_strip * spans + step * spans // steps
-            scale = decode(np.int64(scales[span * TILE + lane]))
+            group = stored_strip * groups + step * groups // steps
+            scale = decode(np.int64(scales[group * TILE + lane]))
             codes, in_strip = read(values, positions, stored_strip, lane, step)
             for i in range(STEP):
                 column = strip * STRIP + _byte(in_strip, i)
@@ -209,8 +209,8 @@ def multiply_integers(packing: Packing) -> Any:
     read = _step_reader(packing)
     level_of = _level_decoder(packing)
     decode = _decoder(BF16)
-    spans = packing.spans
-    span_steps = packing.steps // spans
+    groups = packing.groups
+    group_steps = packing.steps // groups
 
     @cuda.jit
     def kernel(
@@ -224,13 +224,13 @@ def multiply_integers(packing: Packing) -> Any:
         for strip in range(cuda.threadIdx.x // TILE, strips, ROW_THREADS):
             stored_strip = tile * strips + strip
             input_strip = token * strips + strip
-            for span in range(spans):
+            for group in range(groups):
                 dot = np.int64(0)
-                for step in range(span_steps):
-                    codes, in_strip = read(values, positions, stored_strip, lane, span * span_steps + step)
+                for step in range(group_steps):
+                    codes, in_strip = read(values, positions, stored_strip, lane, group * group_steps + step)
                     for i in range(STEP):
                         dot += level_of(_byte(codes, i)) * np.int64(x[input_strip * STRIP + _byte(in_strip, i)])
-                scale = decode(np.int64(scales[(stored_strip * spans + span) * TILE + lane])) * x_scales[input_strip]
+                scale = decode(np.int64(scales[(stored_strip * groups + group) * TILE + lane])) * x_scales[input_strip]
                 total += np.float32(dot) * scale
         _write_tile(total, rows, out)
 

@@ -1,4 +1,4 @@
-"""Integers of a few bits, times a scale for each span of a row and a factor for each column."""
+"""Integers of a few bits, times a scale for each group of a row and a factor for each column."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -27,7 +27,7 @@ def _packing(entry: Entry) -> Packing:
     row = entry.number_format
     assert row is not None
     sparse = entry.pattern is not None and entry.pattern.within_two_of_four
-    return Packing(row.bits, row.table, row.span, sparse)
+    return Packing(row.bits, row.codebook, row.group_size, sparse)
 
 
 def _padded(matrix: np.ndarray, column_unit: int = STRIP) -> np.ndarray:
@@ -50,7 +50,7 @@ def _codes(levels: np.ndarray, row: NumberFormat, stored: np.ndarray | bool) -> 
         code_of = np.zeros(256, np.uint8)  # a negative level counts from the end
         code_of[list(row.levels)] = range(len(row.levels))
         codes = code_of[levels]
-        unknown = np.array(row.table, np.int8)[codes] != levels
+        unknown = np.array(row.codebook, np.int8)[codes] != levels
     unknown &= stored
     if unknown.any():
         raise ValueError(f"{levels[unknown][0]} is not a level of {row.name}")
@@ -112,7 +112,7 @@ class Integer(Encoded):
         layout = {"values": Layout("i1", (tiles, strips, packing.vectors, TILE, STEP))}
         if packing.sparse:
             layout["positions"] = Layout("u1", (tiles, strips, 2, TILE, STEP))
-        layout["scales"] = Layout("<i2", (tiles, strips * packing.spans, TILE))
+        layout["scales"] = Layout("<i2", (tiles, strips * packing.groups, TILE))
         layout["factors"] = Layout("<i2", (strips * STRIP,))
         return layout
 
@@ -120,7 +120,7 @@ class Integer(Encoded):
     def of(
         cls, entry: Entry, levels: np.ndarray, scales: np.ndarray, factors: np.ndarray, mask: np.ndarray | None = None
     ) -> Self:
-        """Pack int8 levels [rows, columns], and the bits of bf16 scales [rows, spans] and factors [columns].
+        """Pack int8 levels [rows, columns], and the bits of bf16 scales [rows, groups] and factors [columns].
 
         A pruned matrix needs its `mask`, which is True where a weight is kept.
         """
@@ -128,8 +128,10 @@ class Integer(Encoded):
         packing = _packing(entry)
         columns = levels.shape[1]
         strips = ceil_div(columns, STRIP)
-        if scales.shape != (len(levels), ceil_div(columns, packing.span)):
-            raise ValueError(f"{scales.shape} scales do not fit {levels.shape} levels in spans of {packing.span}")
+        if scales.shape != (len(levels), ceil_div(columns, packing.group_size)):
+            raise ValueError(
+                f"{scales.shape} scales do not fit {levels.shape} levels in groups of {packing.group_size}"
+            )
         stored = mask if mask is not None and entry.pattern == TWO_OF_FOUR else True
         codes = _padded(_codes(levels, entry.number_format, stored))
         if packing.sparse:
@@ -142,7 +144,7 @@ class Integer(Encoded):
             }
         else:
             blobs = {"values": _pack_codes(_tiled(codes, strips), packing)}
-        blobs["scales"] = _padded(scales, packing.spans).reshape(-1, TILE, strips * packing.spans).transpose(0, 2, 1)
+        blobs["scales"] = _padded(scales, packing.groups).reshape(-1, TILE, strips * packing.groups).transpose(0, 2, 1)
         blobs["factors"] = np.pad(factors, (0, -columns % STRIP))
         return cls(entry, {key: np.ascontiguousarray(blob) for key, blob in blobs.items()})
 
@@ -156,7 +158,7 @@ class Integer(Encoded):
         unscaled = tiles._replace(scales=np.full_like(scales, BF16_ONE), factors=np.full_like(factors, BF16_ONE))
         levels = kernels.expand(unscaled, skipped, count).astype(np.int8)
         by_row = scales.transpose(0, 2, 1).reshape(-1, scales.shape[1])
-        return levels, by_row[skipped : skipped + count, : ceil_div(columns, tiles.span)], factors[:columns]
+        return levels, by_row[skipped : skipped + count, : ceil_div(columns, tiles.group_size)], factors[:columns]
 
     def mask(self) -> np.ndarray | None:
         pattern = self.entry.pattern
@@ -183,8 +185,8 @@ class Integer(Encoded):
             bits=packing.bits,
             scales=self.blobs["scales"][tiles],
             factors=self.blobs["factors"],
-            table=packing.table,
-            span=packing.span,
+            codebook=packing.codebook,
+            group_size=packing.group_size,
         )
 
     def exact(self, first: int, last: int) -> Array:

@@ -67,10 +67,10 @@ def _quantization_config(conversion: Conversion, model: torch.nn.Module) -> dict
     """Each layer is named, since vLLM would match a class such as `Linear` before the parts of a fused layer."""
     layers: dict[tuple[int, int], list[str]] = defaultdict(list)
     for name, layout in conversion.layouts.items():
-        layers[layout.number_format.bits, layout.span].append(name.removesuffix(".weight"))
+        layers[layout.number_format.bits, layout.group_size].append(name.removesuffix(".weight"))
     groups = {}
-    for index, ((bits, span), names) in enumerate(sorted(layers.items())):
-        weights = QuantizationArgs(num_bits=bits, type="int", symmetric=True, strategy="group", group_size=span)
+    for index, ((bits, group_size), names) in enumerate(sorted(layers.items())):
+        weights = QuantizationArgs(num_bits=bits, type="int", symmetric=True, strategy="group", group_size=group_size)
         groups[f"group_{index}"] = QuantizationScheme(targets=names, weights=weights, format=PACKING)
     linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     ignored = [name for name in linear if f"{name}.weight" not in conversion.layouts]
@@ -87,7 +87,7 @@ def _entries(conversion: Conversion, name: str) -> dict[str, Entry]:
     rows, columns = entry.shape
     return {
         f"{name}_packed": Entry((rows, columns * layout.number_format.bits // 32), "int32"),
-        f"{name}_scale": Entry((rows, columns // layout.span), entry.dtype),
+        f"{name}_scale": Entry((rows, columns // layout.group_size), entry.dtype),
         f"{name}_shape": Entry((2,), "int64"),
     }
 
@@ -114,7 +114,7 @@ def _packed(conversion: Conversion, name: str) -> tuple[np.ndarray, np.ndarray]:
         levels = torch.from_numpy(rows.levels)
         words = pack_to_int32(levels, bits)
         scales = narrow(rows.scales, dtype)
-        by_column = to_torch(scales, dtype).float().repeat_interleave(layout.span, 1)
+        by_column = to_torch(scales, dtype).float().repeat_interleave(layout.group_size, 1)
         rows.require_same((unpack_from_int32(words, bits, levels.shape) * by_column).numpy())
         all_words.append(words.numpy())
         all_scales.append(scales)

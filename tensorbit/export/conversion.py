@@ -32,7 +32,7 @@ class Layout(NamedTuple):
     """How the target stores one matrix of integers."""
 
     number_format: NumberFormat
-    span: int
+    group_size: int
     keeps_levels: bool  # otherwise it is rounded again
 
 
@@ -41,7 +41,7 @@ class Rows(NamedTuple):
 
     tensor: str
     levels: np.ndarray  # int8 [rows, columns]
-    scales: np.ndarray  # fp32 [rows, spans]
+    scales: np.ndarray  # fp32 [rows, groups]
     expected: np.ndarray  # the weights that the runtime must find
     tolerance: float
 
@@ -100,8 +100,8 @@ class Conversion:
             candidates = [own] if own in self.target.superblock_formats else by_width
             chosen = next((row for row in candidates if self._holds_levels(row, name)), None)
         number_format = chosen or by_width[-1]
-        span = self.target.span_of(min(own.span, number_format.span), entry.matrix[1])
-        return Layout(number_format, span, keeps_levels=chosen is not None)
+        group_size = self.target.group_size_of(min(own.group_size, number_format.group_size), entry.matrix[1])
+        return Layout(number_format, group_size, keeps_levels=chosen is not None)
 
     def _holds_levels(self, row: NumberFormat, name: str) -> bool:
         integer = self._integer(name)
@@ -114,10 +114,10 @@ class Conversion:
         return levels <= set(row.levels)
 
     def _fused_layout(self, name: str, layouts: dict[str, Layout]) -> Layout:
-        """Layers that the runtime joins all take the widest format among them, and the shortest span."""
+        """Layers that the runtime joins all take the widest format among them, and the shortest group."""
         fused = [layouts[other] for other in self.target.fused_with(name) if other in layouts]
         widest = max((layout.number_format for layout in fused), key=lambda row: row.bits)
-        return Layout(widest, min(layout.span for layout in fused), layouts[name].keeps_levels)
+        return Layout(widest, min(layout.group_size for layout in fused), layouts[name].keeps_levels)
 
     def rows(self, name: str) -> Iterator[Rows]:
         """One of `layouts`, a few rows at a time."""
@@ -134,7 +134,7 @@ class Conversion:
                 tolerance = SUPERBLOCK_TOLERANCE if layout.number_format.superblock_bytes else MOVED_TOLERANCE
                 yield Rows(name, levels, scales * gains[first:last], expected, tolerance)
             else:
-                yield Rows(name, *_rounded_again(expected, layout.span), expected, ROUNDED_TOLERANCE)
+                yield Rows(name, *_rounded_again(expected, layout.group_size), expected, ROUNDED_TOLERANCE)
 
     def vector(self, name: str) -> np.ndarray:
         """A norm's weight or a bias, in fp32."""
@@ -179,21 +179,21 @@ class Conversion:
 
 
 def _moved(integer: Integer, first: int, last: int, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
-    """The same levels, with each scale repeated for the shorter spans."""
+    """The same levels, with each scale repeated for the shorter groups."""
     assert integer.entry.number_format is not None
     levels, scale_bits, _ = integer.parts(first, last)
     columns = levels.shape[1]
-    repeats = integer.entry.number_format.span // layout.span
-    scales = decode(scale_bits, "bf16").repeat(repeats, 1)[:, : ceil_div(columns, layout.span)]
+    repeats = integer.entry.number_format.group_size // layout.group_size
+    scales = decode(scale_bits, "bf16").repeat(repeats, 1)[:, : ceil_div(columns, layout.group_size)]
     if not layout.number_format.positive_scales:
         return levels, scales
-    is_negative = (scales < 0).repeat(layout.span, 1)[:, :columns]
+    is_negative = (scales < 0).repeat(layout.group_size, 1)[:, :columns]
     return np.where(is_negative, -levels, levels), np.abs(scales)
 
 
-def _rounded_again(weights: np.ndarray, span: int) -> tuple[np.ndarray, np.ndarray]:
-    """To the nearest of 8 bits. Only targets whose rows are whole spans need it."""
-    spans = weights.reshape(len(weights), -1, span)
-    scales = np.abs(spans).max(2) / LARGEST_LEVEL
-    levels = np.rint(spans / np.where(scales == 0, 1, scales)[..., None])
+def _rounded_again(weights: np.ndarray, group_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """To the nearest of 8 bits. Only targets whose rows are whole groups need it."""
+    groups = weights.reshape(len(weights), -1, group_size)
+    scales = np.abs(groups).max(2) / LARGEST_LEVEL
+    levels = np.rint(groups / np.where(scales == 0, 1, scales)[..., None])
     return levels.astype(np.int8).reshape(weights.shape), scales

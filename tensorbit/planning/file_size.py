@@ -22,7 +22,7 @@ def bytes_in_file(target: Target, name: str, entry: Entry) -> int:
         superblock_bytes = SUPERBLOCK * entry.number_format.bits // 8 + entry.number_format.superblock_bytes
         return target.entry_bytes + entry.count // SUPERBLOCK * superblock_bytes
     rows, columns = entry.matrix
-    span = target.span_of(entry.number_format.span, columns)
-    span_bytes = span * entry.number_format.bits // 8 + (target.scale_bytes or source_bytes)
+    group_size = target.group_size_of(entry.number_format.group_size, columns)
+    group_bytes = group_size * entry.number_format.bits // 8 + (target.scale_bytes or source_bytes)
     factors = FACTOR_BYTES * columns if target.has_factors else 0
-    return target.entry_bytes + rows * ceil_div(columns, span) * span_bytes + factors
+    return target.entry_bytes + rows * ceil_div(columns, group_size) * group_bytes + factors

@@ -17,7 +17,7 @@ class ProcessGroup:
     size: int = 1
 
     def shard(self, module: nn.Module) -> None:
-        """Give each process a range of every matrix's rows, and so whole N:M groups and spans."""
+        """Give each process a range of every matrix's rows, and so whole N:M groups and groups of a scale."""
         if self.size == 1:
             return
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard

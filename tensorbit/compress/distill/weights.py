@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from tensorbit.compress.levels import Quantized, in_spans, nearest_levels_
+from tensorbit.compress.levels import Quantized, in_groups, nearest_levels_
 from tensorbit.compress.solvers import round_to
 
 SCALE_RATE_FACTOR = 2.0
@@ -93,8 +93,8 @@ class IntegerWeights:
 
     def update(self, gradient: Tensor, rate: float, step: int) -> None:
         # Adam ignores a gradient's size, so of each scale only its sign matters.
-        by_level = self._in_spans(_masked(gradient, self.mask).mul_(self.factors)).mul_(self.scale_signs)
-        by_scale = torch.linalg.vecdot(by_level, self._in_spans(self._levels()))
+        by_level = self._in_groups(_masked(gradient, self.mask).mul_(self.factors)).mul_(self.scale_signs)
+        by_scale = torch.linalg.vecdot(by_level, self._in_groups(self._levels()))
         self.scale_ratios.update(by_scale, rate, step)
         self.master_levels.update(self._in_rows(by_level).contiguous(), rate, step)
 
@@ -102,8 +102,8 @@ class IntegerWeights:
         return Quantized(self.number_format, self._levels().to(torch.int8), self._scales(), self.factors)
 
     def as_stored(self) -> Tensor:
-        spans = self._in_spans(self._levels()).mul_(self._scales().float()[..., None])
-        return round_to(self._in_rows(spans).mul_(self.factors), self.dtype)
+        groups = self._in_groups(self._levels()).mul_(self._scales().float()[..., None])
+        return round_to(self._in_rows(groups).mul_(self.factors), self.dtype)
 
     def _levels(self) -> Tensor:
         return nearest_levels_(self.master_levels.values * self.row_rms, self.number_format)
@@ -113,9 +113,9 @@ class IntegerWeights:
             return self.start_scales.bfloat16()
         return (self.start_scales * self.scale_ratios.values).bfloat16()
 
-    def _in_spans(self, rows: Tensor) -> Tensor:
-        return in_spans(rows, self.number_format.span)
+    def _in_groups(self, rows: Tensor) -> Tensor:
+        return in_groups(rows, self.number_format.group_size)
 
-    def _in_rows(self, spans: Tensor) -> Tensor:
+    def _in_rows(self, groups: Tensor) -> Tensor:
         """Undo `_in_spans`."""
-        return spans.flatten(1)[:, : len(self.factors)]
+        return groups.flatten(1)[:, : len(self.factors)]

@@ -58,8 +58,8 @@ def export(store: Store, folder: Path, documents: dict[str, bytes]) -> list[str]
 class _Integers(nn.Module):
     """A matrix as both operators take it: unsigned codes, the first of two in the low bits of a byte."""
 
-    codes: Tensor  # uint8 [rows, spans, bytes]
-    scales: Tensor  # [rows, spans]
+    codes: Tensor  # uint8 [rows, groups, bytes]
+    scales: Tensor  # [rows, groups]
     factors: Tensor | None
 
     def __init__(self, conversion: Conversion, name: str) -> None:
@@ -67,14 +67,14 @@ class _Integers(nn.Module):
         layout = conversion.layouts[name]
         self.rows, self.columns = conversion.store.entries[name].matrix
         self.bits = layout.number_format.bits
-        self.span = layout.span
+        self.group_size = layout.group_size
         levels, scales = zip(*((rows.levels, rows.scales) for rows in conversion.rows(name)), strict=True)
-        padded = np.pad(np.concatenate(levels), ((0, 0), (0, -self.columns % self.span)))
+        padded = np.pad(np.concatenate(levels), ((0, 0), (0, -self.columns % self.group_size)))
         codes: np.ndarray = padded.view(np.uint8) + np.uint8(2 ** (self.bits - 1))  # which wraps around, as it should
         if self.bits == 4:
             codes = codes[:, 0::2] | codes[:, 1::2] << 4
         factors = conversion.factors(name)
-        self.register_buffer("codes", torch.from_numpy(codes).view(self.rows, -1, self.span * self.bits // 8))
+        self.register_buffer("codes", torch.from_numpy(codes).view(self.rows, -1, self.group_size * self.bits // 8))
         self.register_buffer("scales", torch.from_numpy(np.concatenate(scales)))
         self.register_buffer("factors", None if (factors == 1).all() else torch.from_numpy(factors))
 
@@ -105,7 +105,7 @@ class _IntegerLinear(_Integers):
                 "K": self.columns,
                 "N": self.rows,
                 "bits": self.bits,
-                "block_size": self.span,
+                "block_size": self.group_size,
                 "accuracy_level": INT8_INPUTS,
             },
             dtype=inputs.dtype,
@@ -150,9 +150,9 @@ class _IntegerEmbedding(_Integers):
         padded = torch.onnx.ops.symbolic(
             "com.microsoft::GatherBlockQuantized",
             (self.codes, tokens, self.scales),
-            {"bits": self.bits, "block_size": self.span, "gather_axis": 0, "quantize_axis": 1},
+            {"bits": self.bits, "block_size": self.group_size, "gather_axis": 0, "quantize_axis": 1},
             dtype=self.scales.dtype,
-            shape=(*tokens.shape, self.scales.shape[1] * self.span),
+            shape=(*tokens.shape, self.scales.shape[1] * self.group_size),
             version=1,
         )
         return self.times_factors(padded[..., : self.columns])
