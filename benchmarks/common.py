@@ -19,6 +19,7 @@ ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 WORK = ROOT / "results" / "benchmarks"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+SMOLLM_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 class Measured(NamedTuple):

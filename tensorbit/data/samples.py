@@ -26,6 +26,7 @@ class Samples(NamedTuple):
     labels: Sequence[int] = ()  # for each row of the model's output
     reading: str = ""  # shows a user how a text was understood
     searches: Searches | None = None
+    kinds: Sequence[str] = ()  # of each window of the default text
 
 
 def read_samples(

@@ -22,8 +22,7 @@ def text_windows(corpus: Corpus, vocabulary: Vocabulary, count: int, length: int
 
     The windows that a choice of `avoid` takes are left out, if others remain.
     """
-    added = vocabulary.encode("")
-    prefix = [vocabulary.start] if added and added[0] == vocabulary.start else []
+    prefix = _opening(vocabulary)
     width = length - len(prefix)
     if _holds_token_ids(corpus):
         rows = spread_stream(lambda: _cut(_token_ids(corpus), width, prefix), count, avoid)
@@ -39,6 +38,18 @@ def text_windows(corpus: Corpus, vocabulary: Vocabulary, count: int, length: int
             f"{corpus} has less than one window of {length} tokens. Give more text, or lower sequence_length."
         )
     return np.array([[*prefix, *row] for row in rows], np.int64)
+
+
+def whole_windows(text: str, vocabulary: Vocabulary, length: int) -> list[np.ndarray]:
+    """Cut all of a short text into such windows."""
+    prefix = _opening(vocabulary)
+    rows = _cut(vocabulary.encode(text, special=False), length - len(prefix), prefix)
+    return [np.array([*prefix, *row], np.int64) for row in rows]
+
+
+def _opening(vocabulary: Vocabulary) -> list[int]:
+    added = vocabulary.encode("")
+    return [vocabulary.start] if added and added[0] == vocabulary.start else []
 
 
 def _holds_token_ids(corpus: Corpus) -> bool:
