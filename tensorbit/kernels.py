@@ -12,6 +12,7 @@ import numpy as np
 from tensorbit.devices import simulating
 from tensorbit.dtypes import DTYPES, bits, to_torch
 from tensorbit.pattern import Array, Operand, Packed, Pattern
+from tensorbit.rounding_sweep import Chunk, Grid
 
 
 def _on_cuda(array: Array) -> bool:
@@ -103,6 +104,29 @@ def sweep(weights: Array, factor: Array, pattern: Pattern) -> Array:
     errors = _empty(weights, weights.shape, "float32")
     _run("sweep", weights, factor, *pattern, errors)
     return errors
+
+
+def round_chunk(chunk: Chunk, grid: Grid, threads: int = 1) -> None:
+    """Round some columns in turn by GPTQ, in place. Each group first takes its best storable scale and offset.
+
+    values      [columns, rows]: what the weights should be, given all earlier errors. They become their levels.
+    kept        [columns, rows]: 0 where a weight is pruned, and 1 elsewhere. One number stands for no mask.
+    feedback    [columns, columns]: row k, times column k's error, is taken from the later columns. Or one number.
+    importance  [columns]: of each column's squared error.
+    steps       [2, rows]: of which the scales, and the offsets, are whole multiples.
+    levels      The format's, rising.
+    trials      By how many levels a group's extreme values may reach past the last ones.
+    scales      [groups, rows], which is written. So is `offsets`.
+    losses      [rows]: each row's weighted squared error is added to it.
+    """
+    if _on_cuda(chunk.values):
+        from tensorbit.cuda import launch
+
+        launch.round_chunk(chunk, grid)
+    else:
+        from tensorbit.cpu import rounding
+
+        rounding.round_chunk(Chunk(*(np.asarray(array).reshape(-1) for array in chunk)), grid, threads)
 
 
 def multiply(inputs: Array, packed: Packed, threads: int = 1) -> Array:

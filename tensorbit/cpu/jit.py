@@ -27,7 +27,7 @@ REORDER_SUMS = {"contract", "reassoc", "nsz", "arcp"}
 def _cache_folder() -> str:
     """numba notices edits only in a kernel's own file, and races on NFS: key by all sources and by host."""
     here = Path(__file__).parent
-    sources = [*sorted(here.glob("*.py")), here.parent / "pattern.py", here.parent / "number_formats.py"]
+    sources = [*sorted(here.glob("*.py")), here.parent / "pattern.py", here.parent / "rounding_sweep.py"]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
     root = numba.config.CACHE_DIR or user_cache()
     return str(Path(root, "tensorbit", f"{platform.node()}-{digest}"))

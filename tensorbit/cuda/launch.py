@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorbit.cuda import kernels, products
+from tensorbit.cuda import kernels, products, rounding
 from tensorbit.cuda.dispatch import launch as _launch
 from tensorbit.cuda.kernels import ROW_THREADS, SWEEP_THREADS, THREADS
 from tensorbit.dtypes import PACKABLE
 from tensorbit.pattern import STRIP, Operand, Packed, Packing, ceil_div
+from tensorbit.rounding_sweep import Chunk, Grid
 
 MAX_GRID_Y = 65535
 WARP = 32
@@ -50,6 +51,11 @@ def sweep(weights: Tensor, factor: Tensor, n: int, m: int, errors: Tensor) -> No
         raise ValueError(f"a sweep takes at most {SWEEP_THREADS} columns at once")
     threads = ceil_div(width, WARP) * WARP
     _launch(kernels.sweep(n, m), (len(weights),), threads, weights, factor, width, errors)
+
+
+def round_chunk(chunk: Chunk, grid: Grid) -> None:
+    blocks = ceil_div(len(chunk.losses), rounding.ROUNDING_THREADS)
+    _launch(rounding.round_chunk(), (blocks,), rounding.ROUNDING_THREADS, *chunk, *grid)
 
 
 def _in_grids(inputs: Tensor, out: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
