@@ -1,4 +1,4 @@
-"""An estimate of config/mistral-7b.yaml on one H100. It measures nothing.
+"""An estimate of config/mistral-7b.yaml on one H100, and of a GGUF file of that model. It measures nothing.
 
 The stages' own code runs on meta tensors. Each operation is given the longest of its arithmetic, its memory
 traffic and its launch. What the host does is reckoned from the sizes of the files.
@@ -23,6 +23,10 @@ from benchmarks.synthetic import MISTRAL_7B
 from tensorbit import kernels, matmul
 from tensorbit.compress import passes, solvers
 from tensorbit.compress.block import BlockPruner, Settings
+from tensorbit.compress.hessian import factored
+from tensorbit.compress.rounder import Rounder
+from tensorbit.compress.strategies import sampled_window_count
+from tensorbit.data.broad_text import OWN_SHARE
 from tensorbit.encodings import Entry
 from tensorbit.formats.llama import EMBEDDING, HEAD, Shape
 from tensorbit.models import residency
@@ -32,6 +36,8 @@ from tensorbit.models.rehearsal import PlaceholderStore
 from tensorbit.models.streaming import Streamer
 from tensorbit.planning.form import Form
 from tensorbit.recipe import parse_recipes
+from tensorbit.rounding_sweep import CHUNK
+from tensorbit.targets import GGUF, TENSORBIT
 
 # About 60% of the data sheet's rates, and 80% of its bandwidth.
 RATES = {"bf16": 600e12, "tf32": 300e12, "fp32": 40e12, "factorisation": 10e12}
@@ -39,6 +45,9 @@ BANDWIDTH, UPLOAD, LAUNCH = 2.7e12, 10e9, 12e-6
 HOST = 2e9  # bytes a second that are read, hashed, converted or written
 START = 8.0  # seconds for a job to import torch and transformers, and to start CUDA
 PROBE_STEPS = 250
+SWEEP = 3e-3  # seconds for a launch of the rounding kernel, in which a thread takes some 200,000 steps in turn
+CHUNK_LAUNCHES = 20  # of torch, around each of those
+HOST_WEIGHTS = 8e7  # that numpy packs into a container, and then into a checked GGUF file, in a second
 META, BLOCKS, aten = torch.device("meta"), MISTRAL_7B["num_hidden_layers"], torch.ops.aten
 FACTORISATIONS = {
     aten.linalg_cholesky_ex: lambda a, **_: len(a) ** 3 / 3,
@@ -141,7 +150,9 @@ def stages() -> Iterator[tuple[str, np.ndarray, float]]:
 
     def prune(streamer: Streamer, states: Any) -> None:
         chosen = dict.fromkeys(streamer.network.layers(0), Form(recipe.sparsity))
-        BlockPruner(streamer, 0, chosen, Settings(recipe.approach, recipe.damping)).run(states, states.clone())
+        BlockPruner(
+            streamer, 0, chosen, {}, Settings(recipe.approach, recipe.damping, Rounder(streamer.network, TENSORBIT, {}))
+        ).run(states, states.clone())
 
     @matmul.tf32()
     def forward(streamer: Streamer, states: Any) -> None:
@@ -166,12 +177,44 @@ def stages() -> Iterator[tuple[str, np.ndarray, float]]:
     yield "probes, report", 2 * PROBE_STEPS * _token_step(240, 200), 2 * (START + source / UPLOAD)
 
 
+def rounding_stages() -> Iterator[tuple[str, np.ndarray, float]]:
+    """For `max_size=4400MB target=gguf`, with the default text. The sweep and the gradients are reckoned, not run."""
+    (recipe,) = parse_recipes({"max_size": "4400MB", "target": "gguf"})
+    windows, length = recipe.samples("calibration", "language"), recipe.sequence_length
+    source = residency.weight_bytes(network(blocks=BLOCKS))
+    shapes = [layer.shape for layer in network().layers(0)]
+    widths = [MISTRAL_7B["hidden_size"]] * 3 + [MISTRAL_7B["intermediate_size"]]
+    hessian_bytes = BLOCKS * sum(width * (width + 4 * CHUNK) for width in widths)
+
+    def hessians() -> None:
+        for width in widths:
+            moments = passes.Moments(width, META)
+            moments.add(torch.empty(windows * length, width, dtype=torch.bfloat16, device=META))
+            factored(moments.gram(), moments.tokens)
+
+    def forward(count: int) -> np.ndarray:
+        return BLOCKS * _by_windows(lambda streamer, states: streamer.advance(0, states), count, length, torch.bfloat16)
+
+    feedback = BLOCKS * sum(rows * columns**2 for rows, columns in shapes)
+    chunks = BLOCKS * sum(columns // CHUNK for _, columns in shapes)
+    sweep = np.array([feedback, 0, feedback / RATES["bf16"] + chunks * (SWEEP + CHUNK_LAUNCHES * LAUNCH)])
+    yield "check, and hashing the download", np.zeros(3), 2 * START + source / HOST
+    yield "sampling", length * _token_step(round(OWN_SHARE * windows), length), START + source / UPLOAD
+    yield "gradients", 4 * forward(sampled_window_count(windows, length)), 2 * START + 2 * source / HOST
+    yield "statistics", forward(windows) + BLOCKS * count(hessians), START + (source + 2 * hessian_bytes) / HOST
+    trials = len(GGUF.layer_formats + GGUF.superblock_formats) * sum(widths) / sum(columns for _, columns in shapes)
+    yield "measure", trials * sweep * [0, 0, 1], START + (source + hessian_bytes) / HOST
+    yield "one size, up to its file", sweep, 4 * START + (source + hessian_bytes) / HOST + source / 2 / HOST_WEIGHTS
+
+
 def main() -> None:
-    found = list(stages())
-    found.append(("All", sum(cost for _, cost, _ in found), sum(host for *_, host in found)))
-    rows = [(name, f"{x[0] / 1e12:.0f}", f"{x[1] / 1e9:.0f}", f"{x[2]:.0f}", f"{host:.0f}") for name, x, host in found]
-    print_table(("Stage", "TFLOP", "GB moved", "GPU, s", "Host, s"), rows)
-    print(f"\nAn estimate of {(found[-1][1][2] + found[-1][2]) / 60:.1f} minutes, without the download.")
+    for found in (list(stages()), list(rounding_stages())):
+        found.append(("All", sum(cost for _, cost, _ in found), sum(host for *_, host in found)))
+        rows = [
+            (name, f"{x[0] / 1e12:.0f}", f"{x[1] / 1e9:.0f}", f"{x[2]:.0f}", f"{host:.0f}") for name, x, host in found
+        ]
+        print_table(("Stage", "TFLOP", "GB moved", "GPU, s", "Host, s"), rows)
+        print(f"\nAn estimate of {(found[-1][1][2] + found[-1][2]) / 60:.1f} minutes, without the download.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Check and time everything that runs on a GPU, within 8 minutes. It needs no network, Snakemake or install.
+"""Check and time everything that runs on a GPU, within 9 minutes. It needs no network, Snakemake or install.
 
 Each part has a process and a time limit of its own, so that a crash or a hang hides nothing else.
 """
@@ -23,6 +23,7 @@ SECONDS = {
     "sampling": 30,
     "block-16": 45,
     "block-4": 60,
+    "rounding": 60,
     "rearranging": 60,
     "distillation": 45,
     "decoding": 80,

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 
 from tensorbit import kernels
-from tensorbit.dtypes import to_numpy
 from tensorbit.encodings import Entry, Integer
-from tensorbit.number_formats import BY_BITS, NumberFormat
+from tensorbit.number_formats import BY_BITS, Q4_K, NumberFormat
 from tensorbit.pattern import Pattern, ceil_div
+from tensorbit.quantized import Quantized
 from tests import twins
 
 PATTERN = Pattern(2, 4)
@@ -42,10 +42,11 @@ def seconds(work: Callable[[], object], device: torch.device, calls: int) -> flo
 def _random_integers(mask: torch.Tensor, number_format: NumberFormat) -> Integer:
     rows, columns = mask.shape
     levels = torch.tensor(number_format.levels, dtype=torch.int8)[torch.randint(len(number_format.levels), mask.shape)]
-    scales = torch.rand(rows, ceil_div(columns, number_format.group_size)).bfloat16()
-    factors = torch.ones(columns).bfloat16()
+    scales = torch.rand(rows, ceil_div(columns, number_format.group_size))
     entry = Entry((rows, columns), "bf16", PATTERN, number_format=number_format)
-    return Integer.of(entry, levels.numpy(), to_numpy(scales), to_numpy(factors), mask.cpu().numpy())
+    return Integer.of(
+        entry, Quantized(number_format, levels.numpy(), scales.numpy(), torch.ones(columns).numpy()), mask.cpu().numpy()
+    )
 
 
 def kernel_rows(device: torch.device, rows: int = 14336, columns: int = 4096, calls: int = 20) -> Iterator[list[str]]:
@@ -55,6 +56,7 @@ def kernel_rows(device: torch.device, rows: int = 14336, columns: int = 4096, ca
     step, target, sparse, dual = (torch.randn(rows, columns, device=device) for _ in range(4))
     block = target[:, :128].contiguous()
     factor = twins.upper_factor(block.shape[1]).to(device)
+    chunk, grid = twins.rounding_chunk(min(columns, 256), ceil_div(rows, 32) * 32, Q4_K, device=device)
     packed = kernels.pack(weights, PATTERN, "bf16")
     mask = twins.mask(weights.abs(), 2, 4)
     kept = weights[mask]
@@ -87,6 +89,11 @@ def kernel_rows(device: torch.device, rows: int = 14336, columns: int = 4096, ca
             lambda: kernels.sweep(block.clone(), factor, PATTERN),
             lambda: twins.sweep(block, factor, 2, 4),
         ),
+        "round_chunk": Case(
+            2 * chunk.values.nbytes,
+            lambda: kernels.round_chunk(chunk._replace(values=chunk.values.clone()), grid),
+            lambda: twins.round_chunk(chunk, grid),
+        ),
         "multiply": Case(packed_bytes, lambda: kernels.multiply(x, packed), lambda: x_bf16 @ weights.T),
     }
     for bits, number_format in sorted(BY_BITS.items()):
@@ -97,7 +104,7 @@ def kernel_rows(device: torch.device, rows: int = 14336, columns: int = 4096, ca
     bandwidth = 2 * step.nbytes / seconds(lambda: sparse.copy_(step), device, calls)
     for name, case in cases.items():
         kernel_seconds = seconds(case.kernel, device, calls)
-        torch_seconds = seconds(case.in_torch, device, calls)
+        torch_seconds = seconds(case.in_torch, device, 1 if name == "round_chunk" else calls)  # which takes long
         yield [
             name,
             f"{kernel_seconds * 1e3:.3f}",

@@ -1,4 +1,4 @@
-"""Sampling, pruning, distilling and decoding, on two blocks of Mistral-7B's shape. No workflow takes part."""
+"""Sampling, pruning, rounding, distilling and decoding, on two blocks of Mistral-7B's shape. No workflow takes part."""
 
 import itertools
 import time
@@ -14,9 +14,12 @@ from benchmarks.synthetic import MISTRAL_7B, forms_of
 from tensorbit.compress.block import BlockPruner, Settings
 from tensorbit.compress.distill.process_group import ProcessGroup
 from tensorbit.compress.distill.trainer import Trainer
+from tensorbit.compress.fisher import Fisher, FisherSums
+from tensorbit.compress.rounder import Rounder
 from tensorbit.compress.solved import by_magnitude
+from tensorbit.compress.statistics import gather_block
 from tensorbit.compress.storing import store_solved
-from tensorbit.compress.strategies import STRATEGIES, trial_windows
+from tensorbit.compress.strategies import STRATEGIES, sampled_window_count
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.formats.container import Container
 from tensorbit.formats.writer import write_container
@@ -25,10 +28,11 @@ from tensorbit.models import residency
 from tensorbit.models.decoder import Decoder
 from tensorbit.models.network import Network
 from tensorbit.models.streaming import Streamer
-from tensorbit.number_formats import BY_BITS
+from tensorbit.number_formats import BY_BITS, Q4_K
 from tensorbit.planning.form import Form
 from tensorbit.runtime.engine import replay
 from tensorbit.runtime.generic import GenericEngine
+from tensorbit.targets import GGUF, TENSORBIT
 
 BLOCKS = 2
 SCALE = MISTRAL_7B["num_hidden_layers"] / BLOCKS
@@ -55,7 +59,7 @@ class Bench:
             return Container(path)
         network = self.network()
         forms = dict.fromkeys(network.block_layers(), Form(PATTERN, BY_BITS.get(bits)))
-        solved = {layer: by_magnitude(network.matrix(layer), form) for layer, form in forms.items()}
+        solved = {layer: by_magnitude(Rounder(network, TENSORBIT, {}), layer, form) for layer, form in forms.items()}
         with write_container(path, {}) as writer:
             store_solved(writer, network, solved, forms)
             for name in network.store.entries.keys() - {name for layer in forms for name in layer.sources}:
@@ -83,7 +87,9 @@ class Bench:
             forms = dict.fromkeys(network.layers(block), Form(PATTERN, BY_BITS.get(bits)))
             began = time.perf_counter()
             with network.loaded(block):
-                pruner = BlockPruner(streamer, block, forms, Settings(STRATEGIES["Iterative"], 0.3))
+                pruner = BlockPruner(
+                    streamer, block, forms, {}, Settings(STRATEGIES["Iterative"], 0.3, Rounder(network, TENSORBIT, {}))
+                )
                 solved = pruner.run(dense, dense.clone())
         taken = time.perf_counter() - began
         assert max(result.error for result in solved.values()) < 1, "the solver did no better than zeros"
@@ -91,12 +97,34 @@ class Bench:
         yield "Minutes for Mistral-7B, extrapolated", f"{taken * SCALE * BLOCKS / 60:.1f}"
 
     @torch.no_grad()
+    def rounding(self) -> Rows:
+        """Time the statistics of the second block, and one size from them. The first only compiles the kernel."""
+        network = self.network()
+        fisher_file = self.source.with_name("fisher.part")
+        number_format = Q4_K if network.layers(0)[0].shape[1] % Q4_K.scales.column_multiple == 0 else BY_BITS[4]
+        for block, count in enumerate((2, self.windows)):
+            streamer = Streamer(network, self.tokens(count))
+            states = streamer.embed()
+            FisherSums(streamer).save(fisher_file)  # with no gradients, a loud token counts as an ordinary one
+            began = time.perf_counter()
+            with network.loaded(block):
+                inputs = list(gather_block(streamer, block, states, Fisher(fisher_file)))
+            gathered = time.perf_counter()
+            formats = dict.fromkeys(network.layers(block), number_format)
+            rounded = Rounder(network, GGUF, {}).round_dense(inputs, formats, set(formats))
+        times = {"the statistics": gathered - began, "one size": time.perf_counter() - gathered}
+        assert max(result.error for result in rounded.values()) < 0.2, "the solver did no better than 3 bits would"
+        for name, taken in times.items():
+            yield f"Seconds for {name} of a block, on {self.windows} x {self.length} tokens", f"{taken:.1f}"
+            yield f"Minutes for {name} of Mistral-7B, extrapolated", f"{taken * SCALE * BLOCKS / 60:.1f}"
+
+    @torch.no_grad()
     def rearranging(self) -> Rows:
         """Time the rearranging of one block. Random gradients cost what real ones do."""
         from tensorbit.compress.rearrange.block import Sample, rearrange
 
         network = self.network()
-        streamer = Streamer(network, self.tokens(trial_windows(self.windows, self.length)))
+        streamer = Streamer(network, self.tokens(sampled_window_count(self.windows, self.length)))
         states = streamer.embed()
         gradients = torch.randn_like(states)
         forms = dict.fromkeys(network.layers(0), Form(PATTERN, BY_BITS[4]))

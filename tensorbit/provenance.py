@@ -52,10 +52,11 @@ class Source(Record):
 class TextIdentity(Record):
     """A text, or a folder of images, by its content."""
 
-    kind: str  # "text", "images", or "self" for what the model samples
+    kind: str  # "text", "images", or "self" for the default text and what the model samples
     name: str | None = None
     etag: str | None = None
     chats: int | None = None  # the version of the chats that a model with a template samples
+    broad: int | None = None  # the version of the passages that come with Tensorbit, if it has them
     # Of a data set on the Hub: one file has a size, and a split has files.
     address: str | None = None
     revision: str | None = None
@@ -102,6 +103,7 @@ class WindowsResult(Record):
     record: WindowFacts
     warnings: list[str]
     labels: list[int] = []
+    kinds: list[str] = []  # of each window of the default text
     searches: list[Search] = []  # their samples are the array "searches" of windows.part
 
 

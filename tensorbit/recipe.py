@@ -31,16 +31,16 @@ from tensorbit.targets import TARGETS, TENSORBIT, Target
 
 METHODS = ("ehap", "magnitude")
 AUTO: Final = "auto"  # for the goal to choose
-SELF = "self"  # text that the model samples
+SELF = "self"  # the default text, a part of which the model samples
 TEXTS = "calibration", "evaluation", "distill_text"
 TEXT_KEYS = ("model", "revision", *TEXTS, "text_column", "prompt", "probes", "results")
 SWEPT = ("sparsity", "strategy", "bits", "keep_dense", "max_size")
 MOST_TOKENS = 1 << 30  # to distill on, since their windows are held in memory
 # How many samples each use takes by default.
-WINDOWS = {"calibration": 64, "evaluation": 16}  # or images
+WINDOWS = {"calibration": 80, "evaluation": 16}  # or images
 DOCUMENTS = {"calibration": 512, "evaluation": 256}  # for an encoder
 WIDTHS = (SOURCE_BITS, *sorted(BY_BITS, reverse=True))
-PLAIN_TABLE_WIDTHS = (SOURCE_BITS, 8, 4)  # without a goal, a table of these is rounded to nearest
+PLAIN_TABLE_WIDTHS = (SOURCE_BITS, 8, 4)  # a table of these is rounded to nearest, unless there are statistics anyway
 TOKEN_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "b": 1 << 30}
 
 
@@ -208,7 +208,7 @@ class Recipe:
     def rearranges(self) -> bool:
         """`rearrange`, where it has an effect. A goal does unless it is told not to."""
         wanted = self.goal is not None if self.rearrange is None else self.rearrange
-        return wanted and self.sparsity is not None and self.approach.calibrated
+        return wanted and self.prunes_with_data
 
     @property
     def width(self) -> int:
@@ -228,14 +228,25 @@ class Recipe:
         return self.keep_dense if self.sparsity and self.keep_dense != AUTO else 0.0
 
     @property
-    def needs_measurements(self) -> bool:
-        """A goal is planned from them, and a table is solved from them."""
-        solves_table = self.approach.calibrated and self.table_width not in PLAIN_TABLE_WIDTHS
-        return self.goal is not None or solves_table
+    def prunes_with_data(self) -> bool:
+        return self.sparsity is not None and self.approach.calibrated
+
+    @property
+    def rounds(self) -> bool:
+        return self.bits != SOURCE_BITS or self.table_width < SOURCE_BITS
+
+    @property
+    def needs_statistics(self) -> bool:
+        """A goal is planned from them. They also serve a head, and layers that are rounded and not pruned."""
+        if not self.approach.calibrated:
+            return self.goal is not None
+        leaves_layers_unpruned = self.sparsity is None or bool(self.keep_dense or self.ignore)
+        solves_table = self.table_width not in PLAIN_TABLE_WIDTHS
+        return self.goal is not None or solves_table or (leaves_layers_unpruned and self.bits != SOURCE_BITS)
 
     @property
     def needs_calibration(self) -> bool:
-        return self.approach.calibrated or self.dense_share > 0 or self.needs_measurements
+        return self.approach.calibrated or self.dense_share > 0 or self.needs_statistics
 
     @property
     def label(self) -> str:
@@ -330,7 +341,10 @@ def _with_open_choices(settings: dict[str, Any]) -> dict[str, Any]:
         settings = {"bits": AUTO, **settings}
     wants_small = "max_size" in settings or _is_auto(settings.get("bits"))
     if wants_small and "sparsity" not in settings:
-        settings = {"keep_dense": AUTO, **settings}
+        # In another runtime's file, pruning saves nothing.
+        is_export = _letters(str(settings.get("target", TENSORBIT.name))) != TENSORBIT.name
+        stays_dense = is_export and "keep_dense" not in settings
+        settings = {"sparsity": "none", **settings} if stays_dense else {"keep_dense": AUTO, **settings}
     return settings
 
 

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from tensorbit import number_formats as formats
-from tensorbit.number_formats import SUPERBLOCK, NumberFormat
+from tensorbit.number_formats import NumberFormat
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,15 @@ class Target:
         """What a goal chooses among: the least noisy format of each width, and those with superblocks."""
         noisiest_first = sorted(self.formats(is_table, pruned), key=lambda row: -row.noise)
         rows = list({row.bits: row for row in noisiest_first}.values())
-        if columns % SUPERBLOCK == 0:
-            rows += _able_to_hold(self.superblock_formats, pruned)
-        return rows
+        with_superblocks = _able_to_hold(self.superblock_formats, pruned)
+        return rows + [row for row in with_superblocks if columns % row.scales.column_multiple == 0]
 
     def group_size_of(self, group_size: int, columns: int) -> int:
         """How many columns share a scale in the file. A runtime that pads no row may need fewer than `group`."""
         return group_size if self.column_multiple == 1 else math.gcd(group_size, columns)
+
+    def has_fp16_scales(self, source_dtype: str) -> bool:
+        return self.scale_bytes == 2 if self.scale_bytes else self.is_export and source_dtype == "fp16"
 
     def fused_with(self, tensor: str) -> list[str]:
         """The names that the tensor and those joined with it would have."""
@@ -67,8 +69,8 @@ class Target:
 
 
 def _able_to_hold(rows: tuple[NumberFormat, ...], pruned: bool) -> list[NumberFormat]:
-    """Pruned weights are exported as zeros, so their format must have that level."""
-    return [row for row in rows if 0 in row.levels or not pruned]
+    """Pruned weights are exported as zeros, so their format must hold those."""
+    return [row for row in rows if row.holds_zeros or not pruned]
 
 
 TENSORBIT = Target(
@@ -92,7 +94,7 @@ GGUF = Target(
     command="llama-completion --prompt 'The capital of France is' --predict 32 --model {file}",
     chat_command="llama-cli --model {file}",
     column_multiple=32,
-    superblock_formats=(formats.IQ4_XS, formats.Q6_K),
+    superblock_formats=formats.SUPERBLOCK_FORMATS,
     has_factors=False,
     scale_bytes=2,
     vector_bytes=4,

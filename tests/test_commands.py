@@ -41,7 +41,7 @@ def test_a_dry_run_foretells_the_steps_and_the_size(finished, llama, results, tm
         return " ".join(capsys.readouterr().out.split())
 
     fresh = foretold(tmp_path / "fresh")
-    assert "15 to do: check the model" in fresh and "prune a shard (2 times)" in fresh and "disk about" in fresh
+    assert "16 to do: check the model" in fresh and "prune a shard (2 times)" in fresh and "disk about" in fresh
     assert "size at most 50.0 kB" in foretold(tmp_path / "fresh", max_size="50kB")
     assert not (tmp_path / "fresh").exists()
     size = finished.model.stat().st_size

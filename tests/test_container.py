@@ -157,8 +157,9 @@ def test_integers_give_back_their_parts_and_mask(name):
     row = twins.NUMBER_FORMATS[name]
     levels, scales, factors, kept = twins.random_parts(21, 84, row, Pattern(2, 4))
     encoded, _ = twins.integers(21, 84, row, Pattern(2, 4))
-    for actual, expected in zip(encoded.parts(), (levels, scales, factors), strict=True):
-        assert np.array_equal(actual, to_numpy(expected))
+    found = encoded.quantized()
+    for actual, expected in zip((found.levels, found.scales, found.factors), (levels, scales, factors), strict=True):
+        assert np.array_equal(actual, expected.float())
     assert np.array_equal(encoded.mask(), kept)  # also where a kept level is 0
 
 
@@ -208,8 +209,24 @@ def test_released_integers_open_whole():
     for name, entry in store.entries.items():
         if entry.bits:
             released = store.encoded(name)
-            repacked = Integer.of(entry, *released.parts(), released.mask())
+            repacked = Integer.of(entry, released.quantized(), released.mask())
             assert all(np.array_equal(repacked.blobs[key], blob) for key, blob in released.blobs.items())
+
+
+def test_released_superblocks_open_whole_and_are_stored_as_documented():
+    """This file never changes either. It holds each format that has superblocks."""
+    verify_store(store := open_store(DATA / "packed-superblock.tbm"))
+    values = b"".join(store.read(name).tobytes() for name in sorted(store.entries))
+    assert hashlib.sha256(values).hexdigest() == "7b6cc578f7ce73fe4cfd4f7cf6541d31b9f9b1848a05a61465b37d7e3fe39c67"
+    for name in store.entries:
+        row, blobs = FORMATS[name], store.encoded(name).blobs
+        factors = (blobs["factors"].astype(np.int32) << 16).view(np.float32)
+        for index, column in np.ndindex(2, 512):
+            code = sum(
+                (int(plane[index, column // 8]) >> column % 8 & 1) << bit for bit, plane in enumerate(blobs["values"])
+            )
+            scale, *offset = blobs["multiples"][index, column // row.group_size] * blobs["steps"][index, column // 256]
+            assert store.read(name)[index, column] == (row.levels[code] * scale - sum(offset)) * factors[column]
 
 
 def test_every_byte_is_under_a_checksum(tmp_path):

@@ -14,10 +14,15 @@ from tokenizer_families import AWKWARD, IDS, make_tokenizer
 from tokenizers.processors import TemplateProcessing
 
 from tensorbit import TensorbitError
+from tensorbit.compress.hessian import factored
 from tensorbit.compress.quantize import quantize
+from tensorbit.compress.scale_steps import ScaleLimits
+from tensorbit.encodings import Entry, Superblock
+from tensorbit.export.conversion import Conversion
 from tensorbit.export.gguf import blocks
 from tensorbit.formats.container import Container
-from tensorbit.number_formats import IQ4_XS, Q6_K
+from tensorbit.number_formats import SUPERBLOCK_FORMATS
+from tensorbit.targets import GGUF
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, **IDS}
 GOAL = {"target": "gguf", "max_size": "75kB", "calibration_samples": 16}
@@ -148,21 +153,24 @@ def test_nothing_is_rounded_twice(made_for_gguf, llama_cpp, cli, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("number_format", [IQ4_XS, Q6_K], ids=lambda row: row.name)
+@pytest.mark.parametrize("number_format", SUPERBLOCK_FORMATS, ids=lambda row: row.name)
 def test_solved_superblocks_are_read_back_exactly(number_format, seed):
-    """With rows from subnormal steps to large ones, a loud span, and spans and a superblock of zeros."""
+    """With rows from subnormal steps to large ones, a loud group, groups of zeros, and factors folded into the rows."""
     random = torch.Generator().manual_seed(seed)
     weights = torch.randn(12, 512, generator=random) * torch.logspace(-5, 2, 12)[:, None]
     weights[:6, 32:64] *= 100
     weights[3:9, 64:128] = 0
     weights[5, 256:] = 0
-    hessian = torch.randn(512, 700, generator=random).corrcoef()
-    ones = torch.ones(512)
-    solved = quantize(weights, torch.ones(12, 512, dtype=torch.bool), hessian, ones, ones, number_format)
-    packed = blocks.pack(solved.levels.numpy(), solved.scales.float().numpy(), number_format)
-    found = gguf.dequantize(packed, blocks.ggml_type(number_format))
-    np.testing.assert_array_equal(found, solved.weights())
-    assert (solved.weights() - weights)[6:].square().sum() < 2 * number_format.noise * weights[6:].square().sum()
+    inputs = torch.randn(700, 512, generator=random)
+    gains = (0.1 + 3 * torch.rand(12, generator=random)).bfloat16().float()
+    solved = quantize(weights, number_format, factored(inputs.T @ inputs, 700), limits=ScaleLimits(True, gains))
+    stored = Superblock.of(Entry((12, 512), "fp32", number_format=number_format), solved.quantized).quantized()
+    np.testing.assert_array_equal(stored.weights(), solved.quantized.weights())
+    packed = blocks.pack(stored.times_rows(gains.numpy()))
+    assert packed.shape[1] == number_format.row_bytes(512, number_format.group_size, 2)
+    found = gguf.dequantize(packed, blocks.ggml_type(number_format)) / gains[:, None].numpy()
+    assert (abs(found - stored.weights()).max(1) <= 1e-6 * weights.abs().amax(1).numpy()).all()  # fp32's rounding
+    assert (torch.from_numpy(found) - weights)[6:].square().sum() < 2 * number_format.noise * weights[6:].square().sum()
 
 
 @pytest.mark.slow
@@ -172,9 +180,65 @@ def test_a_goal_takes_superblocks_where_the_columns_allow(more, llama_cpp, cli, 
     run = tiny.run_jobs(source, tmp_path / "results", **GOAL | {"max_size": "480kB"} | more)
     file = run.model.with_name("model.gguf")
     assert 0.97 * 480_000 <= file.stat().st_size <= 480_000
-    assert types_in(file) >= {"IQ4_XS", "Q6_K"}
+    assert len(types_in(file) & {row.name for row in SUPERBLOCK_FORMATS}) > 1
     cli("export", run.model, "--output", tmp_path / "hf")
     assert relative_error(llama_cpp, file, tmp_path / "hf") < 0.04  # it rounds the inputs to 8 bits
+
+
+def test_flattened_superblocks_are_exported_as_their_release_did():
+    """The release of commit 45a3777 made this file, which carries the blocks that it exported. It never changes."""
+    store = Container(tiny.ROOT / "tests/data/packed-flattened.tbm")
+    conversion = Conversion(store, GGUF, tables=())
+    for name in store.entries:
+        ((rows, _),) = conversion.rows(name)
+        assert blocks.pack(rows).tobytes() == store.files[f"{name}.blocks"]()
+
+
+def silence(model):
+    """One block writes nothing, as a newly inserted one does, and the embedding has rows of padding."""
+    model.model.layers[1].self_attn.o_proj.weight.zero_()
+    model.model.layers[1].mlp.down_proj.weight.zero_()
+    model.model.layers[0].mlp.gate_proj.weight.fill_(1e-21)
+    model.model.embed_tokens.weight[-8:] = 1e-21
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"bits": 8, "sparsity": "none"}, {"max_size": "480kB"}], ids=["8 bits", "goal"])
+def test_zeros_stay_zeros(settings, cli, tmp_path):
+    source = make_source(tmp_path / "source", "mistral", hidden_size=256, edit=silence)
+    run = tiny.run_jobs(source, tmp_path / "results", "export", target="gguf", **settings)
+    assert run.record("export", "export.json")["notes"] == []
+    reader = gguf.GGUFReader(run.model.with_name("model.gguf"))
+    tensors = {x.name: gguf.dequantize(x.data, x.tensor_type) for x in reader.tensors}
+    assert not tensors["blk.1.attn_output.weight"].any() and not tensors["blk.1.ffn_down.weight"].any()
+    assert abs(tensors["token_embd.weight"][-8:]).max() < 1e-6
+
+
+def shrink_keys(model):
+    """One head's keys are 65,536 times smaller and its queries as much larger, which changes nothing."""
+    for block in model.model.layers:
+        block.self_attn.k_proj.weight[:16] /= 65536
+        block.self_attn.q_proj.weight[:32] *= 65536
+
+
+@pytest.mark.slow
+def test_the_model_that_is_judged_is_the_one_that_ships(llama_cpp, cli, tmp_path):
+    source = make_source(tmp_path / "source", "mistral", edit=shrink_keys)
+    run = tiny.run_jobs(source, tmp_path / "results", "export", target="gguf", bits=8, sparsity="none")
+    cli("export", run.model, "--output", tmp_path / "hf")
+    assert relative_error(llama_cpp, run.model.with_name("model.gguf"), tmp_path / "hf") < 0.04
+
+    other = tiny.run_jobs(source, tmp_path / "results", "merge", bits=8, sparsity="none")
+    warned = cli("export", other.model, "--format=gguf", "--output", tmp_path / "other.gguf").err
+    assert "k_proj.weight are too small for the scales of llama.cpp" in warned
+
+
+@pytest.mark.slow
+def test_a_size_is_filled_where_the_embedding_is_most_of_the_model(tmp_path):
+    source = make_source(tmp_path / "source", "smollm", vocab_size=2400)
+    size = int(0.6 * (source / "model.safetensors").stat().st_size)
+    run = tiny.run_jobs(source, tmp_path / "results", "export", target="gguf", max_size=0.6)
+    assert 0.97 * size <= run.model.with_name("model.gguf").stat().st_size <= size
 
 
 @pytest.mark.slow

@@ -10,17 +10,12 @@ import tiny
 import torch
 import transformers
 
-from benchmarks import levels
 from tensorbit import TensorbitError
-from tensorbit.compress.levels import per_column, round_to_nearest
-from tensorbit.compress.tables import solve_table
-from tensorbit.compress.trials import Trials
 from tensorbit.formats.container import Container
-from tensorbit.number_formats import FORMATS, UNEVEN4
 from tensorbit.planning import measurements
 from tensorbit.planning.knapsack import best_within, total
 from tensorbit.planning.plan import Plan
-from tensorbit.stages import measure
+from tensorbit.stages import statistics
 
 WIDE = {
     "hidden_size": 128,
@@ -81,7 +76,7 @@ def test_a_size_is_filled_and_the_bits_go_where_they_matter(sized, source):
 def test_it_beats_one_width_for_all_in_plain_transformers(sized, source, measured, tmp_path, cli):
     plain = run_goal(source, measured, "merge", sparsity="none", bits=4)
     chosen = run_goal(source, measured, "merge", max_size=f"{plain.model.stat().st_size}B")
-    assert not {"windows", "gradients", "measure", "calibrate"} & set(chosen.made)
+    assert not {"windows", "gradients", "statistics", "measure", "calibrate"} & set(chosen.made)
     assert chosen.model.stat().st_size <= plain.model.stat().st_size
     tokens = torch.randint(256, (16, 16), generator=torch.Generator().manual_seed(0))
     wanted = tiny.reference(source)(tokens).logits.log_softmax(-1)
@@ -160,21 +155,36 @@ def test_a_plan_is_corrected_at_most_twice(source, measured, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_killed_measurement_goes_on(source, sized, tmp_path, monkeypatch):
+@pytest.mark.parametrize("snapshot_seconds", [0, 999])
+def test_killed_statistics_go_on(source, sized, tmp_path, monkeypatch, snapshot_seconds):
     blocks = []
 
-    def run(trials, block, *arguments, real=Trials.run):
+    def gather_block(streamer, block, *arguments, real=statistics.gather_block):
         blocks.append(block)
         if blocks == [0, 1]:
             raise TensorbitError("cut")
-        real(trials, block, *arguments)
+        return real(streamer, block, *arguments)
 
-    monkeypatch.setattr(Trials, "run", run)
-    monkeypatch.setattr(measure, "SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr(statistics, "gather_block", gather_block)
+    monkeypatch.setattr(statistics, "SNAPSHOT_SECONDS", snapshot_seconds)
     with pytest.raises(TensorbitError, match="cut"):
-        run_goal(source, tmp_path, "merge", max_size=0.36)
-    assert run_goal(source, tmp_path, "merge", max_size=0.36).model.read_bytes() == sized.model.read_bytes()
+        run_goal(source, tmp_path, "merge", max_size=0.36, shards=1)
+    resumed = Container(run_goal(source, tmp_path, "merge", max_size=0.36, shards=1).model)
     assert blocks == [0, 1, 1]
+    in_two_shards = Container(sized.model)  # what is only rounded does not depend on the shards either
+    assert all(resumed.hashes(name) == in_two_shards.hashes(name) for name in resumed.entries)
+
+
+def test_statistics_serve_every_size_and_target_and_can_be_freed(source, sized, measured, cli):
+    for settings in (
+        {"max_size": 0.4},
+        {"max_size": 0.5, "target": "compressed-tensors"},
+        {"sparsity": "none", "bits": 5},
+    ):
+        assert not {"windows", "gradients", "statistics"} & set(run_goal(source, measured, "merge", **settings).made)
+    cli("clean", "--results", measured)
+    assert not list(measured.glob("*/statistics-*/*.part"))
+    assert run_goal(source, measured, max_size=0.36).ran == []
 
 
 @pytest.mark.slow
@@ -229,25 +239,3 @@ def test_the_choice_against_brute_force(seed):
     # With so few items, the one that no longer fits makes a difference.
     assert total(spend, choice) <= budget and total(loss, choice) <= 1.25 * losses[spends <= budget].min()
     assert best_within(loss, spend, spend[:, 0].sum() - 1) is None
-
-
-@pytest.mark.parametrize("number_format", FORMATS.values(), ids=FORMATS)
-def test_each_format_has_the_noise_that_it_states(number_format):
-    weights = levels.sample_weights(64)
-    assert levels.noise(number_format, weights) == pytest.approx(number_format.noise, rel=0.05)  # of a smaller sample
-    weights = weights[:4, :256]
-    rounded = round_to_nearest(weights, number_format)
-    scales = per_column(rounded.scales.float(), number_format.group_size, 256)
-    candidates = torch.tensor(number_format.levels) * scales[..., None]
-    nearest = (candidates - weights[..., None]).abs().amin(-1)
-    torch.testing.assert_close((rounded.weights() - weights).abs(), nearest)
-
-
-def test_a_solved_table_keeps_the_logits_and_the_embeddings():
-    random = torch.Generator().manual_seed(0)
-    table = torch.randn(300, 256, generator=random)
-    inputs = torch.randn(2000, 4, generator=random) @ torch.randn(4, 256, generator=random)
-    inputs += 0.3 * torch.randn(2000, 256, generator=random)
-    solved = solve_table(table, inputs.T @ inputs, UNEVEN4).weights() - table
-    plain = round_to_nearest(table, UNEVEN4).weights() - table
-    assert (inputs @ solved.T).norm() < 0.4 * (inputs @ plain.T).norm() and solved.norm() < 1.25 * plain.norm()

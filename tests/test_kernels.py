@@ -14,6 +14,7 @@ from tensorbit.cpu import processor, program
 from tensorbit.dtypes import bits, to_numpy
 from tensorbit.encodings import Entry, Integer, Sparse
 from tensorbit.pattern import Operand, Pattern
+from tensorbit.quantized import Quantized
 
 PATTERNS = [Pattern(*p) for p in [(2, 4), (1, 2), (1, 4), (3, 4), (2, 3), (4, 8), (3, 7), (8, 16), (16, 32), (31, 32)]]
 
@@ -137,9 +138,9 @@ def test_products_of_the_largest_integers_do_not_saturate(name, pattern):
     row = twins.NUMBER_FORMATS[name]
     mask = np.tile([True, not pattern], (2, 32))
     levels = np.array([[row.levels[0]], [row.levels[-1]]], np.int8) * mask
-    ones = to_numpy(torch.ones(2, 64, dtype=torch.bfloat16))
+    ones = np.ones((2, 64), np.float32)
     entry = Entry((2, 64), "fp32", pattern=pattern, number_format=row)
-    matrix = Integer.of(entry, levels, ones[:, : 64 // row.group_size], ones[0], mask)
+    matrix = Integer.of(entry, Quantized(row, levels, ones[:, : 64 // row.group_size], ones[0]), mask)
     inputs = torch.tensor([[127.0], [-127.0]]).repeat(1, 64)
     torch.testing.assert_close(matrix.product(0, 2, 1)(inputs), inputs @ torch.from_numpy(levels).float().T)
 

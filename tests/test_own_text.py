@@ -1,5 +1,6 @@
 """Text that a model samples for itself."""
 
+import json
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import tensorbit
 from tensorbit import TensorbitError
-from tensorbit.data import own_chats, own_text
+from tensorbit.data import broad_text, own_chats, own_text
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.models import residency
 from tensorbit.models.batch_generation import SampleToken, generate_batch
@@ -87,7 +88,8 @@ def test_a_probe_is_never_taken_for_calibration(llama, monkeypatch):
 
 
 @pytest.mark.slow
-def test_sampling_resumes_with_the_same_windows(llama, tmp_path, monkeypatch):
+def test_sampling_resumes_with_the_same_windows(tmp_path, monkeypatch):
+    source = tiny.make_model(tmp_path / "source")
     monkeypatch.setattr(residency, "MOST_ROWS", 2)
     monkeypatch.setattr("tensorbit.stages.windows.PAUSE", 0)
     batches = []
@@ -100,7 +102,7 @@ def test_sampling_resumes_with_the_same_windows(llama, tmp_path, monkeypatch):
 
     def sample(name):
         batches.clear()
-        run = tiny.run_jobs(llama, tmp_path / name, "calibrate", calibration_samples=36)
+        run = tiny.run_jobs(source, tmp_path / name, "calibrate", calibration_samples=36)
         return run.record("windows", "windows.json")["record"]["windows_sha256"]
 
     monkeypatch.setattr(own_text, "generate_batch", counted)
@@ -116,11 +118,10 @@ def test_sampling_resumes_with_the_same_windows(llama, tmp_path, monkeypatch):
 
 def test_sampling_starts_again_where_its_pieces_no_longer_fit(llama, monkeypatch):
     """As when a run that began on a GPU goes on with a CPU, whose batches are smaller."""
-    monkeypatch.setattr(own_text, "CHAT_SHARES", {})
 
     def sample(rows, **resuming):
         monkeypatch.setattr(residency, "MOST_ROWS", rows)
-        return own_text.sample_windows(Network(Checkpoint(llama)), 6, 8, 0, "test", **resuming)
+        return own_text.sample_windows(Network(Checkpoint(llama)), 6, 8, 0, "test", {}, **resuming)
 
     pieces = []
     sample(3, keep=lambda so_far: pieces.append(so_far[-1]))
@@ -145,3 +146,43 @@ def test_a_large_model_in_fp32_takes_smaller_batches(llama, monkeypatch):
     assert residency.batch_rows(network, 4096) == 30
     monkeypatch.setattr(residency, "MOST_WIDENED_BYTES", 0)
     assert residency.batch_rows(network, 4096) == 20
+
+
+def test_the_default_text_is_broad_and_evaluation_shares_none_of_it(llama):
+    network = Network(Checkpoint(llama))
+    calibration, evaluation = (
+        own_text.default_windows(network, 24, 64, 0, role) for role in ("calibration", "evaluation")
+    )
+    for samples in (calibration, evaluation):
+        assert samples.values.shape == (24, 64) and samples.kinds.count("chats") == 4
+        assert set(samples.kinds) == {"prose", "code", "manuals", "mathematics", "languages", "chats"}
+    openings = [passage.opening for passage in broad_text.read_passages()]
+    assert len(set(openings)) == len(openings)
+    shipped = [{tuple(window) for window in samples.values[:20].tolist()} for samples in (calibration, evaluation)]
+    assert len(shipped[0] | shipped[1]) == 40
+
+
+def test_the_model_writes_what_the_passages_cannot_fill(llama):
+    vocabulary = Vocabulary(Checkpoint(llama))
+    samples = broad_text.broad_windows(
+        vocabulary, "evaluation", 40, 4096, lambda count: torch.ones(count, 4096).numpy()
+    )
+    assert len(samples.values) == 40 and samples.kinds.count("chats") > 20
+
+
+def test_only_a_chat_model_that_is_pruned_gets_short_questions(finished, llama, results):
+    def roles(run):
+        return [job.settings["role"] for job in run.graph.of("windows")]
+
+    assert "questions" in roles(finished) and "questions" in finished.graph.of("prune")[0].needs
+    assert "questions" not in roles(tiny.run_jobs(llama, results, "windows", sparsity="none", bits=8))
+
+
+def test_the_kl_divergence_is_given_for_each_kind_of_text(llama, results):
+    run = tiny.run_jobs(llama, results, evaluation_samples=18)
+    quality = run.record("evaluate", "quality.json")
+    kinds = json.loads((results / run.graph.of("evaluate")[0].needs["windows"] / "windows.json").read_text())["kinds"]
+    whole = sum(quality["kl_by_kind"][kind] for kind in kinds) / len(kinds)
+    assert len(quality["kl_by_kind"]) == 6 and quality["kl_divergence"] == pytest.approx(whole)
+    assert f"code {quality['kl_by_kind']['code']:.3f}" in (run.folder("report") / "summary.txt").read_text()
+    assert "KL divergence on code" in (run.folder("report") / "report.html").read_text()

@@ -93,17 +93,22 @@ def test_verify_refuses_a_shard_that_does_not_follow_the_plan(llama, tmp_path, m
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("commit", ["5f348b0", "285bf76"])
-def test_released_results_resume_without_pruning_again(commit, tmp_path):
+@pytest.mark.parametrize("commit", ["5f348b0", "285bf76", "45a3777"])
+def test_released_results_are_kept_and_only_what_rounds_is_made_again(commit, tmp_path):
     released = tiny.ROOT.parent / "shared/released"
     if not released.is_dir():
         pytest.skip("the released samples are not here")
-    shutil.copytree(released, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("5f348b0", "285bf76"))
+    shutil.copytree(
+        released, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("5f348b0", "285bf76", "45a3777")
+    )
     shutil.copytree(released / commit, tmp_path, dirs_exist_ok=True)
     expected = json.loads((tmp_path / "expected.json").read_text())
+    models = {path: path.read_bytes() for path in tmp_path.rglob("model.*") if path.suffix in (".tbm", ".gguf")}
     with tiny.chdir(tmp_path):
-        made = tiny.inline.snakemake(["run", "--config", *expected["config"]]).made
-    assert not {"calibrate", "prune", "merge", "distill"} & set(made)
+        for config in expected.get("configs") or [expected["config"]]:
+            made = tiny.inline.snakemake(["run", "--config", *config]).made
+            assert ("merge" in made) == (commit != "5f348b0") and "download" not in made
+    assert all(path.read_bytes() == before for path, before in models.items())
     for file, scores in expected.get("scores", {}).items():
         found = tensorbit.load(tmp_path / file).score(expected["prompt"], expected["continuation"])
         assert found == pytest.approx(scores, abs=2e-3)  # a rounded input may tip on another processor

@@ -7,51 +7,14 @@ import pandas as pd
 import pytest
 import tiny
 import torch
-import twins
 from safetensors.torch import load_file
 from test_architectures import CASES
 
 import tensorbit
-from tensorbit.compress.levels import round_to_nearest
-from tensorbit.compress.quantize import column_factors, quantize
 from tensorbit.encodings import Integer
 from tensorbit.formats.container import Container
-from tensorbit.number_formats import BY_BITS, INT4
 from tensorbit.runtime.engine import replay
 from tensorbit.runtime.llama import CompiledEngine
-
-
-def problem(rows, columns):
-    random = torch.Generator().manual_seed(0)
-    inputs = torch.randn(900, 12, generator=random) @ torch.randn(12, columns, generator=random)
-    inputs = (inputs + torch.randn(900, columns, generator=random)) * torch.randn(columns, generator=random).exp()
-    sizes = inputs.norm(dim=0)
-    return (
-        twins.select(torch.randn(rows, columns, generator=random), 2, 4),
-        inputs,
-        (inputs / sizes).T @ (inputs / sizes),
-        sizes,
-    )
-
-
-@pytest.mark.parametrize("bits", [4, 8])
-def test_the_solver_keeps_the_mask_and_beats_rounding(bits):
-    weights, inputs, hessian, sizes = problem(24, 200)
-    weights[3], weights[:, 64:72] = 0, 0
-    mask = weights != 0
-    factors = column_factors(weights, mask, sizes, BY_BITS[bits])
-    ours = quantize(weights, mask, hessian, sizes, factors, BY_BITS[bits])
-    plain = round_to_nearest(weights, BY_BITS[bits])
-    errors = [(inputs @ (found.weights() - weights).T).norm() for found in (ours, plain)]
-    assert errors[0] < 0.5 * errors[1] and not ours.levels[weights == 0].any()
-    assert -(2 ** (bits - 1)) <= int(ours.levels.min()) < int(ours.levels.max()) < 2 ** (bits - 1)
-
-
-def test_rounding_takes_the_nearest_level():
-    weights = problem(8, 72)[0]
-    found = round_to_nearest(weights, INT4)
-    levels = torch.arange(-8, 8) * found.scales.float().repeat_interleave(64, 1)[:, :72, None]
-    torch.testing.assert_close((found.weights() - weights).abs(), (levels - weights[..., None]).abs().amin(-1))
 
 
 @pytest.mark.slow

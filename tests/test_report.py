@@ -32,7 +32,9 @@ class Page(HTMLParser):
 @torch.no_grad()
 def test_the_figures_match_plain_transformers(finished, llama, cli, tmp_path):
     cli("export", finished.model, "--output", tmp_path)
-    windows = torch.tensor(load_array(finished.folder("windows", 1) / "windows.part"))
+    windows = torch.tensor(
+        load_array(finished.results / finished.graph.of("evaluate")[0].needs["windows"] / "windows.part")
+    )
     dense, pruned = (tiny.reference(folder)(windows, labels=windows) for folder in (llama, tmp_path))
     p, q = (torch.distributions.Categorical(logits=output.logits[:, :-1]) for output in (dense, pruned))
     table = pd.read_csv(finished.folder("report") / "quality.tsv", sep="\t", index_col="measure")
@@ -99,7 +101,7 @@ def test_a_recipe_is_named_as_it_was_typed(typed):
 @pytest.mark.slow
 def test_a_goal_that_is_advised_gives_what_was_forecast_and_shows_its_choices(cli, tmp_path):
     source = tiny.make_model(
-        tmp_path / "source", hidden_size=128, intermediate_size=192, head_dim=64, initializer_range=0.11
+        tmp_path / "source", hidden_size=128, intermediate_size=192, head_dim=64, initializer_range=0.125
     )
     settings = {"calibration_samples": 32, "evaluation_samples": 8}
     pruned = tiny.run_jobs(source, tmp_path / "results", **settings)

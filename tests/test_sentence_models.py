@@ -64,6 +64,15 @@ def pairs(tmp_path):
     return path
 
 
+@pytest.mark.slow
+def test_a_size_for_onnx_counts_the_modules_after_the_pooling(tmp_path, pairs):
+    source = make_encoder(tmp_path / "source", "bert")
+    set_modules(source, "Dense", "Normalize")
+    add_dense(source / "2_Dense", 32, 2048, "torch.nn.modules.activation.Tanh")
+    found = tiny.run_jobs(source, tmp_path / "results", "export", calibration=pairs, target="onnx", max_size="1MB")
+    assert 4 * 32 * 2048 < (found.model.parent / "onnx/model.onnx").stat().st_size <= 1_000_000
+
+
 def test_modules_after_the_pooling(with_dense):
     wanted = SentenceTransformer(str(with_dense)).encode(TEXTS)
     np.testing.assert_allclose(tensorbit.load(with_dense).embed(TEXTS), wanted, atol=SAME_EMBEDDING)

@@ -145,25 +145,3 @@ def test_a_wide_layer_s_shorter_schedule_loses_little(tokens, monkeypatch):
     usual = held_out_error()
     monkeypatch.setattr(solvers, "WIDE_INPUTS", 128)
     assert usual != held_out_error() < 1.05 * usual
-
-
-def repairs(tokens):
-    """Of a layer that needs none. Its targets carry noise, and a quarter of its inputs are quiet in the text."""
-    random = torch.Generator().manual_seed(0)
-    weight = torch.randn(32, 128, generator=random)
-    inputs = torch.randn(tokens, 128, generator=random)
-    inputs[:, :32] *= 0.1
-    targets = inputs @ weight.T + torch.randn(tokens, 32, generator=random)
-    statistics = inputs.T @ inputs, targets.T @ inputs
-    problems = [pose(weight, *statistics, 0.3, tokens) for pose in (solvers.pose, solvers.pose_unpruned)]
-    return [problem.target / problem.scale - weight for problem in problems]
-
-
-def test_an_unpruned_layer_does_not_learn_the_noise_of_a_short_text():
-    trusting, cautious = repairs(tokens=256)
-    assert cautious[:, 32:].norm() < trusting[:, 32:].norm() / 4
-    assert cautious[:, :32].norm() < trusting[:, :32].norm() / 100
-
-
-def test_an_unpruned_layer_trusts_a_long_text():
-    assert torch.equal(*repairs(tokens=1280))

@@ -217,5 +217,5 @@ def test_evaluation_is_held_out(llama, text, tmp_path, shared):
     text.write_text("".join(f"{i:015} " for i in range(12)))
     source = text if shared == "file" else "self"
     run = tiny.run_jobs(llama, tmp_path / "results", "windows", calibration=source, evaluation=source)
-    rows = np.concatenate([load_array(run.folder("windows", index) / "windows.part") for index in (0, 1)])
-    assert len(np.unique(rows, axis=0)) == 10
+    rows = np.concatenate([load_array(run.results / job.folder / "windows.part") for job in run.graph.of("windows")])
+    assert len(np.unique(rows, axis=0)) == len(rows) == (14 if shared == "self" else 10)  # four hold questions

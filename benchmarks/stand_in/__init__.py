@@ -12,6 +12,7 @@ import torch
 
 from tensorbit import kernels
 from tensorbit.pattern import Operand, Pattern
+from tensorbit.rounding_sweep import Chunk, Grid
 
 PATTERN, CARD = Pattern(2, 4), torch.device("cuda", 0)
 STREAM = SimpleNamespace(cuda_stream=0x5000)
@@ -59,6 +60,7 @@ def every_kernel() -> dict[str, Callable[[], Any]]:
         "check": lambda: kernels.check(weights, PATTERN, "bf16"),
         "project": lambda: kernels.project(*floats[:2], 0.5, PATTERN, *floats[2:]),
         "sweep": lambda: kernels.sweep(floats[0], factor, PATTERN),
+        "round_chunk": lambda: kernels.round_chunk(Chunk(*(empty(32) for _ in Chunk._fields)), Grid(32, 63, 1, 1)),
         "multiply": lambda: kernels.multiply(x, packed),
     }
     for bits, pattern in ((4, PATTERN), (8, None)):

@@ -16,7 +16,7 @@ static uintptr_t handles = 1 << 20;
 /* The caller says how many parameters to keep, since the driver would know that from the kernel. */
 int kept_count;
 long launch_count;
-struct { Configuration configuration; Handle kernel; unsigned char parameters[64][8]; } latest;
+struct { Configuration configuration; Handle kernel; unsigned char parameters[96][8]; } latest;
 
 static int launch(Configuration *configuration, Handle kernel, void **parameters) {
     launch_count++;

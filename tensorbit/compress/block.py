@@ -1,7 +1,7 @@
-"""Compress one block, step by step, so that each layer is fitted to the compressed layers before it."""
+"""Prune one block, step by step, so that each layer is fitted to the compressed layers before it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from tensorbit.compress import solvers
+from tensorbit.compress.hessian import factored
 from tensorbit.compress.passes import BlockPass, Moments, gather, gather_inputs, gather_routed
-from tensorbit.compress.quantize import allowed_factors, column_factors, quantize
 from tensorbit.compress.refit import refit
+from tensorbit.compress.rounder import Rounder
 from tensorbit.compress.sensitivity import Sensitivity, measure_sensitivity, token_emphasis
-from tensorbit.compress.solved import Solved, by_magnitude
+from tensorbit.compress.solved import UNREACHED, Solved, by_magnitude, dequantized
 from tensorbit.compress.steps import Step, find_steps
 from tensorbit.compress.strategies import Strategy
 from tensorbit.errors import TensorbitError
@@ -22,13 +23,10 @@ from tensorbit.matmul import linear
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import Product
 from tensorbit.models.streaming import Streamer
-from tensorbit.number_formats import NumberFormat
 from tensorbit.pattern import Pattern
-from tensorbit.planning.folding import Fold
 from tensorbit.planning.form import Form
 
 RELAXATION = 0.03  # the share of its drift that the compressed stream is forgiven after each block
-ROUNDING_DAMPING = 0.3
 WIDEST_EIGH = 24576  # cuSOLVER fails on wider matrices, so on a GPU such a layer is solved without the metric
 
 
@@ -36,8 +34,8 @@ WIDEST_EIGH = 24576  # cuSOLVER fails on wider matrices, so on a GPU such a laye
 class Settings:
     strategy: Strategy
     damping: float
+    rounder: Rounder
     seed: int = 0
-    folds: Mapping[str, Fold] | None = None  # for a target that has no column factors
 
 
 class _Rounding(NamedTuple):
@@ -45,7 +43,7 @@ class _Rounding(NamedTuple):
 
     layers: list[Layer]
     gram: Tensor
-    input_sizes: Tensor
+    tokens: int
 
 
 def relax(streamer: Streamer, states: Tensor, dense_states: Tensor) -> None:
@@ -65,14 +63,23 @@ def _split_rows(matrix: Tensor, layers: list[Layer]) -> dict[Layer, Tensor]:
 class BlockPruner:
     """Takes the dense and the compressed stream of hidden states through one loaded block, in place.
 
-    `forms` holds the layers that change. Even those that share an input may differ in pattern and in bits.
+    `forms` holds the layers that it solves. Even those that share an input may differ in pattern and in bits.
+    `rounded` holds the weights of those that were only rounded, which the compressed stream meets as they are.
     """
 
-    def __init__(self, streamer: Streamer, block: int, forms: Mapping[Layer, Form], settings: Settings) -> None:
+    def __init__(
+        self,
+        streamer: Streamer,
+        block: int,
+        forms: Mapping[Layer, Form],
+        rounded: Mapping[Layer, Tensor],
+        settings: Settings,
+    ) -> None:
         self.streamer = streamer
         self.network = streamer.network
         self.block = block
         self.forms = forms
+        self.rounded = rounded
         self.settings = settings
         self.solved: dict[Layer, Solved] = {}
         self.sensitivity: dict[Layer, Sensitivity] = {}
@@ -87,13 +94,14 @@ class BlockPruner:
         steps = [step for step in all_steps if self._changing(step)]
         dense = BlockPass(self.streamer, self.block, dense_states)
         compressed = BlockPass(self.streamer, self.block, states)
+        compressed.products |= {layer: self._product(layer, weight) for layer, weight in self.rounded.items()}
         compressed.unsettled = {layer for step in steps for layer in step.layers}
         for step in steps:
             if step.routed:
                 self._solve_experts(step, compressed)
             else:
                 self._solve_shared(step, compressed, dense, is_last=step is steps[-1])
-            compressed.settle(step, {layer: self._product(layer) for layer in self._changing(step)})
+            compressed.settle(step, self._solved_products(self._changing(step)))
         if not steps or steps[-1].routed:  # otherwise the last step has advanced the dense stream
             dense.advance()
         self.streamer.require_finite(self.block, dense_states)
@@ -109,13 +117,16 @@ class BlockPruner:
     def _changing(self, step: Step) -> list[Layer]:
         return [layer for layer in step.layers if layer in self.forms]
 
-    def _product(self, layer: Layer) -> Product:
-        return partial(linear, weight=self.solved[layer].weight.to(self.network.precision), bias=layer.bias)
+    def _product(self, layer: Layer, weight: Tensor) -> Product:
+        return partial(linear, weight=weight.to(self.network.precision), bias=layer.bias)
+
+    def _solved_products(self, layers: Iterable[Layer]) -> dict[Layer, Product]:
+        return {layer: self._product(layer, self.solved[layer].weight) for layer in layers}
 
     def _solve_without_data(self, layer: Layer) -> None:
         form = self.forms[layer]
         way = "pruned by magnitude" if form.pattern else "rounded to nearest"
-        self.solved[layer] = by_magnitude(self.network.matrix(layer), form, f"no calibration token reached it: {way}")
+        self.solved[layer] = by_magnitude(self.settings.rounder, layer, form, UNREACHED.format(way))
 
     def _solve_shared(self, step: Step, compressed: BlockPass, dense: BlockPass, is_last: bool) -> None:
         originals = {layer: self.network.matrix(layer) for layer in self._changing(step)}
@@ -148,9 +159,8 @@ class BlockPruner:
             raise TensorbitError(
                 f"The activations at {layers[0].name} hold NaN or infinity. Check that the model runs in transformers."
             )
-        pose = solvers.pose if any(self.forms[layer].pattern for layer in layers) else solvers.pose_unpruned
         try:
-            problem = pose(stacked, gram, moments.cross, self.settings.damping, moments.tokens)
+            problem = solvers.pose(stacked, gram, moments.cross, self.settings.damping, moments.tokens)
             weights, masks = self._prune(layers, problem, gram)
         except TensorbitError as error:
             raise TensorbitError(f"{layers[0].name}: {error}") from error
@@ -159,7 +169,7 @@ class BlockPruner:
             error_size = solvers.output_error(before, weights[layer], gram)
             self.solved[layer] = Solved(weight, masks.get(layer), error=error_size)
 
-        rounding = _Rounding([layer for layer in layers if self.forms[layer].number_format], gram, problem.scale)
+        rounding = _Rounding([layer for layer in layers if self.forms[layer].number_format], gram, moments.tokens)
         if not rounding.layers:
             return
         if self.settings.strategy.gradients:
@@ -202,31 +212,17 @@ class BlockPruner:
         return getattr(solvers, str(self.settings.strategy.solver))
 
     def _round(self, rounding: _Rounding) -> None:
-        """The layers share their column factors, whatever their bits, so the runtime rounds their input only once."""
-        layers, gram, input_sizes = rounding
-        by_format: dict[NumberFormat, list[Layer]] = defaultdict(list)
-        for layer in layers:
-            if number_format := self.forms[layer].number_format:
-                by_format[number_format].append(layer)
-        if layers[0].slot is None:
-            coarsest = min(by_format, key=lambda number_format: number_format.bits)
-            factors = column_factors(*self._stacked(layers), input_sizes, coarsest)
-            factors = allowed_factors(factors, layers[0].sources[0], self.settings.folds)
-        else:  # the experts of one tensor have different inputs, and the tensor has one set of factors
-            factors = torch.ones_like(input_sizes)
-        hessian = solvers.damped_hessian(gram, input_sizes, ROUNDING_DAMPING)
-        for number_format, alike in by_format.items():
-            together = quantize(*self._stacked(alike), hessian, input_sizes, factors, number_format)
-            for layer, quantized in zip(alike, together.split([layer.shape[0] for layer in alike]), strict=True):
-                unrounded = self.solved[layer]
-                weight = solvers.round_to(quantized.weights(), unrounded.weight.dtype)
-                error = solvers.output_error(self.network.matrix(layer).float(), weight.float(), gram)
-                self.solved[layer] = Solved(weight, unrounded.mask, quantized, error)
-
-    def _stacked(self, layers: list[Layer]) -> tuple[Tensor, Tensor]:
-        """The layers' solved weights in fp32, and their masks."""
-        weights = torch.cat([self.solved[layer].weight.float() for layer in layers])
-        return weights, torch.cat([self.solved[layer].kept() for layer in layers])
+        layers, gram, tokens = rounding
+        rounder = self.settings.rounder
+        hessian = factored(gram, tokens)
+        formats = {layer: row for layer in layers if (row := self.forms[layer].number_format)}
+        rounder.choose_factors({layer: self.solved[layer].weight for layer in layers}, formats, hessian)
+        for layer, number_format in formats.items():
+            unrounded = self.solved[layer]
+            quantized = rounder.round(layer, unrounded.weight, number_format, hessian, unrounded.mask)
+            weight = dequantized(quantized, unrounded.weight.dtype, self.network.device)
+            error = solvers.output_error(self.network.matrix(layer).float(), weight.float(), gram)
+            self.solved[layer] = Solved(weight, unrounded.mask, quantized, error)
 
     def _refit(self, compressed: BlockPass, targets: Tensor, gradient: Tensor) -> None:
         compressed.memo.clear()
@@ -239,4 +235,4 @@ class BlockPruner:
             self.solved[layer] = replace(start, weight=solvers.round_to(weight, start.weight.dtype))
         while self.after_refit:
             self._round(self.after_refit.pop())
-        compressed.products.update({layer: self._product(layer) for layer in calibrated})
+        compressed.products.update(self._solved_products(calibrated))

@@ -1,7 +1,7 @@
 """What changing a layer costs: the second-order rise in loss, from a trial and the gradients at its output."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -24,27 +24,21 @@ def pruned_on_trial(weight: Tensor, gram: Tensor | None, damping: float, pattern
 
 
 def harm_of_changes(
-    streamer: Streamer,
-    block: int,
-    states: Tensor,
-    gradients: Tensor,
-    trials: Sequence[Mapping[Layer, Tensor]],
-    advance: bool = False,
-) -> list[dict[str, float]]:
-    """For each trial's changes of weights: the sum over tokens of (gradient . change in output)^2 / 2.
+    streamer: Streamer, block: int, states: Tensor, gradients: Tensor, changes: Mapping[Layer, Tensor]
+) -> dict[str, float]:
+    """Of each change of weights: the sum over tokens of (gradient . change in output)^2 / 2.
 
-    It is listed under each layer's first tensor. `advance` takes the states through the block on the way.
+    It is listed under each layer's first tensor.
     """
-    harms: list[dict[str, float]] = [defaultdict(float) for _ in trials]
+    harm: dict[str, float] = defaultdict(float)
 
     def add_harm(layer: Layer, inputs: Tensor, gradient: Tensor) -> None:
-        for harm, changes in zip(harms, trials, strict=True):
-            if layer in changes:
-                by_token = (linear(inputs, changes[layer]) * gradient).sum(1)
-                harm[layer.sources[0]] += by_token.square().sum().item() / 2
+        if layer in changes:
+            by_token = (linear(inputs, changes[layer]) * gradient).sum(1)
+            harm[layer.sources[0]] += by_token.square().sum().item() / 2
 
-    visit_gradients(streamer, block, states, gradients, add_harm, advance)
-    return harms
+    visit_gradients(streamer, block, states, gradients, add_harm)
+    return harm
 
 
 @torch.no_grad()
@@ -66,5 +60,4 @@ def pruning_harm(
         trial = pruned_on_trial(weight, seen.gram() if seen.tokens else None, damping or 0.0, pattern)
         changes[layer] = (trial - weight).to(network.precision)
         layer.product = stream.products[layer]
-    (harm,) = harm_of_changes(streamer, block, states, gradients, [changes])
-    return harm
+    return harm_of_changes(streamer, block, states, gradients, changes)

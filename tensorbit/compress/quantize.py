@@ -1,181 +1,140 @@
-"""Round a matrix to integers so that its outputs change least. Pruned weights stay zero."""
+"""Round a matrix to integers so that its outputs change least, by GPTQ in its LDLQ form. Pruned weights stay zero.
 
-import itertools
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
+It minimises e H e' for each row's error e. Unlike GPTQ, a group chooses its scale only when its turn comes, among
+those that the file can store, and the loudest columns go first without leaving their groups.
+"""
 
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tensorbit.compress.levels import Quantized, choose_scales, in_groups, per_column, round_to_levels, row_scales
-from tensorbit.compress.solvers import EACH_ROW, conjugate_gradients
-from tensorbit.compress.superblocks import scale_steps, storable_scales
-from tensorbit.matmul import linear, rough_dtype, rough_product
+from tensorbit import kernels
+from tensorbit.compress.hessian import Hessian, chunks
+from tensorbit.compress.scale_steps import ScaleLimits, grid_of, scale_steps
+from tensorbit.matmul import rough_dtype
 from tensorbit.number_formats import NumberFormat
-from tensorbit.pattern import ceil_div
-from tensorbit.planning.folding import Fold
+from tensorbit.pattern import STRIP, ceil_div
+from tensorbit.quantized import Quantized
+from tensorbit.rounding_sweep import CHUNK, ROWS_AT_ONCE, Chunk
+from tensorbit.scale_schemes import RowScale
 
-ROUNDS = 9  # in which the groups are rounded
-CG_STEPS = 3  # after each round
-SWEEPS = 2  # over the columns, in a refit of the levels
-SWEEP_SETS = 24  # of columns that move at once
-
-
-def column_factors(weights: Tensor, mask: Tensor, input_sizes: Tensor, number_format: NumberFormat) -> Tensor:
-    """Factors between those that would even out the weights and the inputs, since both are rounded."""
-    weight_sizes = (weights.square().sum(0) / mask.sum(0).clamp(min=1)).sqrt()
-    weight_power, input_power = number_format.factor_powers
-    factors = _floored(weight_sizes) ** weight_power / _floored(input_sizes) ** input_power
-    geometric_mean = factors.log().mean().exp()
-    return (factors / geometric_mean).bfloat16().float()
+CPU_ROWS = 544  # for each thread at once, so a chunk stays in its cache. A power of two would crowd a few cache sets.
+GPU_WEIGHTS = 1 << 27  # at once: every row is a thread, and a GPU wants many
 
 
-def allowed_factors(factors: Tensor, tensor: str, folds: Mapping[str, Fold] | None) -> Tensor:
-    """The nearest factors that can be folded away. With `folds` of None, the target keeps any."""
-    if folds is None:
-        return factors
-    if tensor not in folds:
-        return torch.ones_like(factors)
-    by_row = folds[tensor].by_row(factors)
-    shared = by_row.log().mean(1, keepdim=True).exp()
-    return shared.expand_as(by_row).flatten().bfloat16().float()
-
-
-def _floored(sizes: Tensor) -> Tensor:
-    return sizes.clamp(min=(sizes.mean() * 1e-2).clamp(min=1e-18))
-
-
-@dataclass(frozen=True)
-class _Objective:
-    """Minimise tr(E hessian E'), where E = levels * scales * unit - target, and levels are 0 outside the mask.
-
-    The columns are filled up to whole groups, and the groups come weightiest first.
-    """
-
-    number_format: NumberFormat
-    target: Tensor  # [rows, columns]
-    mask: Tensor  # [rows, columns]
-    hessian: Tensor  # [columns, columns]
-    unit: Tensor  # [columns]
-    scale_steps: Tensor | None  # [rows, groups, 1], for a format with superblocks
-
-    def storable(self, scales: Tensor, groups: slice) -> Tensor:
-        """For the scales of some groups, as [rows, groups, 1]."""
-        return storable_scales(scales, None if self.scale_steps is None else self.scale_steps[:, groups])
-
-    def per_column(self, scales: Tensor) -> Tensor:
-        return per_column(scales, self.number_format.group_size, len(self.unit))
+class Rounded(NamedTuple):
+    quantized: Quantized
+    losses: Tensor  # [rows]: e H e'
 
 
 def quantize(
-    weights: Tensor, mask: Tensor, hessian: Tensor, input_sizes: Tensor, factors: Tensor, number_format: NumberFormat
-) -> Quantized:
-    """Minimise tr(E hessian E'), E = (quantized - weights) * input_sizes, over the weights that `mask` keeps.
-
-    Groups are rounded a few at a time, the weightiest first. After each round the weights that are still free move
-    to make up for it. Last, single levels and scales move wherever that helps.
-    """
-    group_size = number_format.group_size
-    padding = -len(factors) % group_size
-    unit = input_sizes * factors
-    unit = unit / unit.max()
-    target = pad(weights / factors * unit, (0, padding))
-    span_order = in_groups(target.square().sum(0), group_size).sum(-1).argsort(descending=True, stable=True)
-    columns = in_groups(torch.arange(target.shape[1], device=target.device), group_size)[span_order].flatten()
-    steps = scale_steps(in_groups(weights / factors, group_size), number_format)
-    objective = _Objective(
-        number_format,
-        target=target[:, columns],
-        mask=pad(mask, (0, padding))[:, columns],
-        hessian=pad(hessian, (0, padding, 0, padding))[columns][:, columns].to(rough_dtype(weights.device)),
-        unit=pad(unit, (0, padding), value=1.0)[columns],
-        scale_steps=None if steps is None else steps[:, span_order],
-    )
-    del target
-    levels, scales = _round_in_turn(objective)
-    for _ in range(number_format.refits):
-        levels = _refit_levels(objective, levels, scales)
-        scales = _refit_scales(objective, levels, scales)
-    levels = levels.to(torch.int8)[:, columns.argsort()[: len(factors)]]
-    return Quantized(number_format, levels, scales[:, span_order.argsort()].bfloat16(), factors.bfloat16())
+    weights: Tensor,
+    number_format: NumberFormat,
+    hessian: Hessian | None = None,
+    factors: Tensor | None = None,
+    mask: Tensor | None = None,
+    limits: ScaleLimits | None = None,
+) -> Rounded:
+    """Without a `hessian`, each weight takes its nearest level. `mask` is True where a weight is kept."""
+    rows, columns = weights.shape
+    if factors is None:
+        factors = torch.ones(columns, device=weights.device)
+    sweep = _Sweep.of(number_format, hessian, factors)
+    limits = limits or ScaleLimits()
+    at_once = CPU_ROWS * torch.get_num_threads() if weights.is_cpu else max(1, GPU_WEIGHTS // columns)
+    parts = []
+    for start in range(0, rows, at_once):
+        some = slice(start, start + at_once)
+        parts.append(sweep.round_rows(weights[some], None if mask is None else mask[some], limits.of_rows(some)))
+    return Rounded(Quantized.stacked([part.quantized for part in parts]), torch.cat([part.losses for part in parts]))
 
 
-def _round_in_turn(objective: _Objective) -> tuple[Tensor, Tensor]:
-    """Levels and scales, from left to right."""
-    number_format = objective.number_format
-    group_size = number_format.group_size
-    groups = len(objective.unit) // group_size
-    edges = sorted({groups * turn // ROUNDS * group_size for turn in range(ROUNDS + 1)})
-    current = objective.target.clone()
-    fixed_scales = None
-    if number_format.row_limit:  # a scale for a whole row must be chosen before its first group is rounded
-        fixed_scales = row_scales(in_groups(current / objective.unit, group_size), number_format)
-    levels = []
-    scales = []
-    for start, stop in itertools.pairwise(edges):
-        if start > 0:
-            _compensate(objective, current, start)
-        unit = objective.unit[start:stop]
-        weights = in_groups(current[:, start:stop] / unit, group_size)
-        own_spans = slice(start // group_size, stop // group_size)
-        if fixed_scales is None:
-            own_scales = choose_scales(weights, in_groups(unit.square(), group_size), number_format)
-            own_scales = objective.storable(own_scales, own_spans)
-        else:
-            own_scales = fixed_scales[:, own_spans]
-        own_levels = round_to_levels(weights, own_scales, number_format)
-        current[:, start:stop] = (own_levels * own_scales).flatten(1) * unit
-        levels.append(own_levels)
-        scales.append(own_scales)
-    return torch.cat(levels, 1).flatten(1), torch.cat(scales, 1)[..., 0]
+@dataclass(frozen=True)
+class _Sweep:
+    """What all rows share. Its columns are in the order of rounding, and the weights are divided by their factors."""
 
+    number_format: NumberFormat
+    source_factors: Tensor  # in the layer's own order
+    order: Tensor
+    factors: Tensor  # [columns, 1]
+    importance: Tensor
+    feedbacks: list[Tensor]  # within each chunk
+    panels: list[Tensor] | None
 
-def _compensate(objective: _Objective, current: Tensor, start: int) -> None:
-    """Move the weights from column `start` on, in place, to make up for the rounding of those before."""
-    residual = linear(objective.target - current, objective.hessian[start:])
-    curvature = partial(linear, weight=objective.hessian[start:, start:].contiguous())
-    conjugate_gradients(current[:, start:], objective.mask[:, start:], residual, curvature, EACH_ROW, CG_STEPS)
+    @classmethod
+    def of(cls, number_format: NumberFormat, hessian: Hessian | None, source_factors: Tensor) -> "_Sweep":
+        factors = pad(source_factors, (0, -len(source_factors) % STRIP), value=1.0)
+        if hessian is None:
+            order = torch.arange(len(factors), device=factors.device)
+            no_feedback = [factors.new_zeros(1)] * len(chunks(len(order)))
+            return cls(number_format, source_factors, order, factors[:, None], factors.square(), no_feedback, None)
+        factors = factors[hessian.order]
+        feedbacks = []
+        for chunk in chunks(len(factors)):
+            own = factors[chunk]
+            feedbacks.append(hessian.within[chunk, : len(own)] * own[:, None] / own)
+        importance = hessian.importance * factors.square()
+        return cls(
+            number_format, source_factors, hessian.order, factors[:, None], importance, feedbacks, hessian.panels
+        )
 
+    def _by_columns(self, matrix: Tensor) -> Tensor:
+        """[rows, columns] as [columns in order, rows], filled up with zeros."""
+        rows, columns = matrix.shape
+        return pad(matrix, (0, len(self.order) - columns, 0, -rows % ROWS_AT_ONCE)).T.contiguous()[self.order]
 
-def _refit_levels(objective: _Objective, levels: Tensor, scales: Tensor) -> Tensor:
-    """Coordinate descent. Columns hardly interact, so a set of them moves at once, in each row where that helps."""
-    steps = objective.per_column(scales) * objective.unit * objective.mask  # what one level adds to the error
-    gradient = linear(levels * steps - objective.target, objective.hessian)
-    hessian = objective.hessian
-    diagonal = hessian.diagonal().float().clamp(min=1)[:, None]
-    # As [columns, rows], a set of columns is contiguous.
-    levels = levels.T.contiguous()
-    steps = steps.T.contiguous()
-    gradient = gradient.T.contiguous()
-    width = ceil_div(len(hessian), SWEEP_SETS)
-    for _, start in itertools.product(range(SWEEPS), range(0, len(hessian), width)):
-        columns = slice(start, start + width)
-        optimum = levels[columns] * steps[columns] - gradient[columns] / diagonal[columns]
-        change = round_to_levels(optimum, steps[columns], objective.number_format) - levels[columns]
-        moved = change * steps[columns]
-        rise = (moved * (2 * gradient[columns] + hessian[columns, columns].float() @ moved)).sum(0)
-        helps = (rise < 0).float()
-        levels[columns] += change * helps
-        gradient += rough_product(hessian[:, columns], moved * helps)
-    return levels.T
+    def round_rows(self, matrix: Tensor, mask: Tensor | None, limits: ScaleLimits) -> Rounded:
+        number_format = self.number_format
+        group_size = number_format.group_size
+        weights = self._by_columns(matrix)
+        kept = None if mask is None else self._by_columns(mask)
+        columns, rows = weights.shape
+        floats = self.importance
+        limits = limits.filled_up(rows)
+        if isinstance(number_format.scales, RowScale):
+            limits = replace(limits, row_peaks=(weights / self.factors).abs().amax(0))
+        levels = torch.empty_like(weights, dtype=torch.int8)
+        errors = torch.empty_like(weights, dtype=rough_dtype(weights.device))
+        scales = floats.new_empty(columns // group_size, rows)
+        offsets = torch.empty_like(scales)
+        steps = floats.new_empty(ceil_div(columns, CHUNK), 2, rows)
+        losses = floats.new_zeros(rows)
+        choices = [torch.tensor(row).to(floats) for row in (number_format.usable_levels, number_format.scale_trials)]
+        for index, chunk in enumerate(chunks(columns)):
+            groups = slice(chunk.start // group_size, chunk.stop // group_size)
+            originals = weights[chunk].float()
+            moved = originals + self.panels[index] @ errors[: chunk.start] if self.panels and index else originals
+            values = moved / self.factors[chunk]
+            steps[index] = scale_steps(values, number_format, limits)
+            own_kept = floats.new_zeros(1) if kept is None else kept[chunk].float()
+            given = values, own_kept, self.feedbacks[index], self.importance[chunk], steps[index], *choices
+            arrays = Chunk(*given, scales[groups], offsets[groups], losses)
+            kernels.round_chunk(arrays, grid_of(number_format), torch.get_num_threads())
+            levels[chunk] = values
+            if self.panels:
+                rounded = values.view(-1, group_size, rows).mul_(scales[groups, None]).sub_(offsets[groups, None])
+                errors[chunk] = torch.addcmul(originals, rounded.flatten(0, 1), self.factors[chunk], value=-1)
+        if isinstance(number_format.scales, RowScale):  # even a group of zeros
+            scales[:] = steps[0, 0]
+        real = slice(len(matrix))
+        return Rounded(self._in_own_order(levels, scales, offsets, steps).rows(real), losses[real])
 
+    def _in_own_order(self, levels: Tensor, scales: Tensor, offsets: Tensor, steps: Tensor) -> Quantized:
+        """From arrays whose first dimension runs over the columns, the groups or the superblocks, as they went."""
+        number_format = self.number_format
+        columns = len(self.source_factors)
 
-def _refit_scales(objective: _Objective, levels: Tensor, scales: Tensor) -> Tensor:
-    """Give each group in turn its best scale."""
-    group_size = objective.number_format.group_size
-    directions = levels * objective.unit  # in which each scale moves the error
-    gradient = linear(directions * objective.per_column(scales) - objective.target, objective.hessian)
-    scales = scales.clone()
-    for index, direction in enumerate(directions.split(group_size, 1)):
-        columns = slice(index * group_size, (index + 1) * group_size)
-        image = rough_product(direction, objective.hessian[columns])
-        change = -(gradient[:, columns] * direction).sum(1) / (image[:, columns] * direction).sum(1)
-        best = scales[:, index] + change.nan_to_num(0, 0, 0)
-        better = objective.storable(best[:, None, None], slice(index, index + 1)).flatten()
-        if objective.number_format.positive_scales:
-            better = torch.where(better > 0, better, scales[:, index])
-        gradient.addcmul_(image, (better - scales[:, index])[:, None])
-        scales[:, index] = better
-    return scales
+        def by_rows(array: Tensor, size: int) -> np.ndarray:
+            places = self.order[::size].argsort()[: ceil_div(columns, size)]
+            return array[places].movedim(-1, 0).contiguous().cpu().numpy()
+
+        group_size = number_format.group_size
+        factors = self.source_factors.cpu().numpy()
+        quantized = Quantized(number_format, by_rows(levels, 1), by_rows(scales, group_size), factors)
+        if number_format.scales.has_offsets:
+            return replace(quantized, offsets=by_rows(offsets, group_size), steps=by_rows(steps, CHUNK))
+        return replace(quantized, steps=by_rows(steps[:, :1], CHUNK)) if number_format.has_superblocks else quantized

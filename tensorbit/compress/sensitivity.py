@@ -4,7 +4,8 @@ The loss's gradient at every block's output is found once, by a backward pass th
 forward one. From it, a block can later find the gradients at its own layers, with no other block loaded.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tensorbit.compress.strategies import GRADIENT_TOKENS
+from tensorbit.compress.strategies import GRADIENT_TOKENS, sampled_window_count
 from tensorbit.data.spread import spread
 from tensorbit.matmul import add_gram, mirror, transposed
 from tensorbit.models.layers import Layer
@@ -31,70 +32,83 @@ def gradient_windows(streamer: Streamer) -> list[int]:
     return spread(range(len(streamer.inputs)), max(1, GRADIENT_TOKENS // streamer.shape[0]))
 
 
-def loss_gradient(streamer: Streamer, final: Tensor, seed: int, text_labels: bool = True) -> Tensor:
-    """The gradient of the loss at the last block's output.
+def sampled_windows(windows: Tensor) -> list[int]:
+    """The calibration windows from which the Fisher information is taken."""
+    return spread(range(len(windows)), sampled_window_count(len(windows), windows.shape[1]))
+
+
+class _Call(NamedTuple):
+    layer: Layer
+    inputs: Tensor
+    output: Tensor
+
+
+@contextmanager
+def _recording(layers: Sequence[Layer]) -> Iterator[list[_Call]]:
+    """Lists every call of those of the layers that are loaded."""
+    products = {layer: layer.product for layer in layers if layer.product}
+    calls: list[_Call] = []
+
+    def record(layer: Layer, inputs: Tensor) -> Tensor:
+        calls.append(_Call(layer, inputs.detach(), products[layer](inputs)))
+        return calls[-1].output
+
+    for layer in products:
+        layer.product = partial(record, layer)
+    try:
+        with torch.enable_grad():
+            yield calls
+    finally:
+        for layer, product in products.items():
+            layer.product = product
+
+
+def _gradient_at(
+    start: Tensor, end: Tensor, at_end: Tensor | None, calls: list[_Call], visitor: Visitor | None
+) -> Tensor:
+    """On the way, `visitor` is shown the gradient at the output of each call."""
+    calls = [call for call in calls if call.output.requires_grad]
+    outputs = [call.output for call in calls]
+    at_start, *at_outputs = torch.autograd.grad(end, [start, *outputs], at_end, materialize_grads=True)
+    if visitor:
+        for call, at_output in zip(calls, at_outputs, strict=True):
+            visitor(call.layer, call.inputs, at_output)
+    return at_start
+
+
+def loss_gradient(
+    streamer: Streamer, window: int, final: Tensor, random: torch.Generator, text_labels: bool, visitor: Visitor | None
+) -> Tensor:
+    """The gradient of one window's loss at the last block's output. OUTSIDE must be loaded.
 
     The model's own samples are the labels. With `text_labels`, a language model takes the text's next tokens.
     """
-    modality = streamer.network.modality
-    random = torch.Generator().manual_seed(seed)
-    gradient = torch.empty_like(final)
-    with streamer.network.loaded(OUTSIDE), torch.enable_grad():
-        for index, window in enumerate(streamer.inputs):
-            hidden = final[index].clone().requires_grad_()
-            rows = streamer.logits(index, hidden)
-            if text_labels and modality.causal:
-                loss = functional.cross_entropy(rows[:-1], window[1:].to(rows.device), reduction="sum")
-            else:
-                loss = modality.sampled_loss(rows, random)
-            gradient[index] = torch.autograd.grad(loss, hidden)[0]
-    return gradient
-
-
-class Backward(NamedTuple):
-    gradient: Tensor  # at the block's input
-    output: Tensor
+    network = streamer.network
+    hidden = final.clone().requires_grad_()
+    with _recording(network.layers(OUTSIDE) if visitor and network.modality.causal else []) as calls:
+        rows = streamer.logits(window, hidden)
+        if text_labels and network.modality.causal:
+            loss = functional.cross_entropy(rows[:-1], streamer.inputs[window, 1:].to(rows.device), reduction="sum")
+        else:
+            loss = network.modality.sampled_loss(rows, random)
+    return _gradient_at(hidden, loss, None, calls, visitor)
 
 
 def backward(
     streamer: Streamer, block: int, window: int, hidden: Tensor, gradient: Tensor, visitor: Visitor | None = None
-) -> Backward:
+) -> Tensor:
     """Take one window's gradient from a loaded block's output to its input."""
     device = streamer.network.device
-    products = {layer: layer.product for layer in streamer.network.layers(block) if layer.product}
-    calls: list[tuple[Layer, Tensor]] = []
-    outputs: list[Tensor] = []
-
-    def record(layer: Layer, inputs: Tensor) -> Tensor:
-        output = products[layer](inputs)
-        if visitor:
-            calls.append((layer, inputs.detach()))
-            outputs.append(output)
-        return output
-
     start = hidden.to(device, torch.float32)[None].clone().requires_grad_()
-    with torch.enable_grad():
-        for layer in products:
-            layer.product = partial(record, layer)
+    with _recording(streamer.network.layers(block) if visitor else []) as calls:
         end = streamer.call(block, start, slice(window, window + 1))
-        at_end = gradient.to(device, torch.float32)[None]
-        at_start, *at_outputs = torch.autograd.grad(end, [start, *outputs], at_end, materialize_grads=True)
-    for layer, product in products.items():
-        layer.product = product
-    if visitor:
-        for (layer, inputs), at_output in zip(calls, at_outputs, strict=True):
-            visitor(layer, inputs, at_output)
-    return Backward(at_start[0], end[0].detach())
+    at_start = _gradient_at(start, end, gradient.to(device, torch.float32)[None], calls, visitor)
+    return at_start[0]
 
 
-def visit_gradients(
-    streamer: Streamer, block: int, states: Tensor, gradients: Tensor, visitor: Visitor, advance: bool = False
-) -> None:
-    """`advance` also takes the states of those windows through the block."""
+def visit_gradients(streamer: Streamer, block: int, states: Tensor, gradients: Tensor, visitor: Visitor) -> None:
     for window, gradient in zip(gradient_windows(streamer), gradients, strict=True):
-        output = backward(streamer, block, window, states[window], gradient, visitor).output
-        if advance:
-            states[window] = output
+        backward(streamer, block, window, states[window], gradient, visitor)
 
 
 @dataclass

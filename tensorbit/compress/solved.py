@@ -6,9 +6,13 @@ import torch
 from torch import Tensor
 
 from tensorbit import kernels
-from tensorbit.compress.levels import Quantized, round_to_nearest
+from tensorbit.compress.rounder import Rounder
 from tensorbit.compress.solvers import round_to
+from tensorbit.models.layers import Layer
 from tensorbit.planning.form import Form
+from tensorbit.quantized import Quantized
+
+UNREACHED = "no calibration token reached it: {}"
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,13 @@ class Solved:
         return torch.ones_like(self.weight, dtype=torch.bool) if self.mask is None else self.mask
 
 
-def by_magnitude(original: Tensor, form: Form, note: str = "") -> Solved:
+def dequantized(quantized: Quantized, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return round_to(torch.from_numpy(quantized.weights()).to(device), dtype)
+
+
+def by_magnitude(rounder: Rounder, layer: Layer, form: Form, note: str = "") -> Solved:
     """Keep the largest weights, and round them to the nearest level."""
+    original = rounder.network.matrix(layer)
     weight = original
     mask = None
     quantized = None
@@ -33,7 +42,7 @@ def by_magnitude(original: Tensor, form: Form, note: str = "") -> Solved:
         mask = kernels.choose_mask(original, form.pattern)
         weight = torch.where(mask, original, 0)
     if form.number_format:
-        quantized = round_to_nearest(weight, form.number_format)
-        weight = round_to(quantized.weights(), original.dtype)
+        quantized = rounder.round(layer, weight, form.number_format, hessian=None, mask=mask)
+        weight = dequantized(quantized, original.dtype, original.device)
     error = (weight - original).float().norm() / original.float().norm()
     return Solved(weight, mask, quantized, error.nan_to_num().item(), note)

@@ -22,10 +22,6 @@ WIDE_PENALTIES = (0.3, 0.9)
 WIDE_CG_STEPS = 3
 # With fewer tokens for each input, a wide Hessian's weak directions are mostly noise, which misleads the mask.
 FEW_TOKENS = 3
-AMPLE_TOKENS = 10  # for each input, from which a layer that is only rounded trusts its statistics
-# With fewer, it takes these times its inputs over its tokens.
-SCARCE_DAMPING = 6.0
-SCARCE_ENERGY = 4.0  # as a multiple of the median input's
 ERROR_ROWS = 512  # spread over a layer, from which its reported error is taken
 WEIGHTED_PENALTIES = tuple(0.05 * (2 / 0.05) ** (step / 31) for step in range(32))  # from 0.05 to 2
 METRIC_DAMPING = 0.5
@@ -55,20 +51,12 @@ class Pruned(NamedTuple):
     mask: Tensor  # True for the N weights of each group that are kept, even if one of them is 0
 
 
-def pose(
-    weight: Tensor,
-    gram: Tensor,
-    cross: Tensor | None,
-    damping: float,
-    tokens: int | None = None,
-    unseen_energy: float = 0.0,
-) -> Problem:
+def pose(weight: Tensor, gram: Tensor, cross: Tensor | None, damping: float, tokens: int | None = None) -> Problem:
     """Restate  ||Y - X W'||^2 + damping ||(W - weight) D||^2,  D = diag(X'X)^(1/2),  with a unit diagonal.
 
-    `gram` is X'X and `cross` is Y'X. Without `cross`, Y is X weight'. `unseen_energy` is added to the diagonal
-    of X'X, as if by more tokens, whose inputs are uncorrelated and need no change of the weights.
+    `gram` is X'X and `cross` is Y'X. Without `cross`, Y is X weight'.
     """
-    scale = input_sizes(gram, unseen_energy=unseen_energy)
+    scale = input_sizes(gram)
     hessian = damped_hessian(gram, scale, damping)
     factor = cholesky(hessian.flip(0, 1))
     target = weight * scale
@@ -78,23 +66,9 @@ def pose(
     return Problem(target, hessian, scale, factor, tokens)
 
 
-def pose_unpruned(weight: Tensor, gram: Tensor, cross: Tensor | None, damping: float, tokens: int) -> Problem:
-    """The same for layers that are only rounded, which must trust a short text less.
-
-    They have little to repair, so a repair that fits only that text does more harm than good. And an input that
-    was quiet in it may be loud in another.
-    """
-    inputs = len(gram)
-    if tokens >= AMPLE_TOKENS * inputs:
-        return pose(weight, gram, cross, damping, tokens)
-    scarcity = inputs / tokens
-    unseen_energy = SCARCE_ENERGY * scarcity * gram.diagonal().median().item()
-    return pose(weight, gram, cross, max(damping, SCARCE_DAMPING * scarcity), tokens, unseen_energy)
-
-
-def input_sizes(gram: Tensor, floor: float = 1e-12, unseen_energy: float = 0.0) -> Tensor:
+def input_sizes(gram: Tensor, floor: float = 1e-12) -> Tensor:
     """The root of the diagonal. The floor, a share of its mean, makes a dead input cost next to nothing."""
-    energy = gram.diagonal() + unseen_energy
+    energy = gram.diagonal()
     least = (energy.mean() * floor).clamp(min=1e-30)
     return energy.clamp(min=least).sqrt()
 

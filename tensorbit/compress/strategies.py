@@ -6,12 +6,12 @@ The Snakefile reads this table, so solvers are named here and imported only when
 from dataclasses import dataclass
 
 GRADIENT_TOKENS = 32768  # the most calibration tokens whose gradients are kept
-TRIAL_SHARE = 4  # the trials for a goal are solved on one window in this many, and judged on as many others
+FISHER_TOKENS = 4096  # the most from which the Fisher information is taken
+FISHER_SHARE = 4  # it takes one calibration window in this many
 
 
-def trial_windows(count: int, length: int) -> int:
-    """How many of the calibration windows each part of the trials takes."""
-    return max(1, min(count // TRIAL_SHARE, GRADIENT_TOKENS // 2 // length))
+def sampled_window_count(count: int, length: int) -> int:
+    return max(1, min(count // FISHER_SHARE, FISHER_TOKENS // length))
 
 
 @dataclass(frozen=True)

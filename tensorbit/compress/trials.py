@@ -1,130 +1,119 @@
-"""Round and prune every matrix once on trial, to learn what each would cost in any form.
+"""Round and prune a few rows of every matrix on trial, to learn what each form would add to the KL divergence.
 
-The trials are solved on one part of the calibration windows, and judged on another. A third stream of states
-goes through all the rounded layers together. Its real KL divergence turns the estimates into that measure.
+A row's error e adds about F e H e' / 2, where F is the row's Fisher information and H its input's Hessian.
 """
 
 from collections import Counter
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tensorbit.compress import solvers
-from tensorbit.compress.block import ROUNDING_DAMPING
-from tensorbit.compress.harm import harm_of_changes, pruned_on_trial
-from tensorbit.compress.levels import round_to_nearest
-from tensorbit.compress.passes import BlockPass, Moments
-from tensorbit.compress.quantize import column_factors, quantize
-from tensorbit.compress.steps import find_steps
-from tensorbit.compress.strategies import trial_windows
-from tensorbit.compress.tables import read_table, solve_table
-from tensorbit.data.spread import spread
-from tensorbit.formats.overlay import Overlay
-from tensorbit.matmul import linear
-from tensorbit.models.layers import Layer
-from tensorbit.models.network import Network
-from tensorbit.models.streaming import Streamer
+from tensorbit import kernels
+from tensorbit.compress.fisher import Fisher
+from tensorbit.compress.hessian import Hessian
+from tensorbit.compress.quantize import quantize
+from tensorbit.compress.rounder import Rounder, column_sizes
+from tensorbit.compress.scale_steps import ScaleLimits
+from tensorbit.compress.statistics import SharedInput
+from tensorbit.compress.tables import embedding_name, read_table, serves_as_head
+from tensorbit.number_formats import INT8, NumberFormat
 from tensorbit.pattern import Pattern
-from tensorbit.planning.measurements import TRIAL_FORMAT
+from tensorbit.planning.measurements import Harm
 
-PRUNING_DAMPING = 0.3
-# Without the last refits and the rarer scales, which gain about alike everywhere.
-QUICK_FORMAT = replace(TRIAL_FORMAT, refits=0, scale_trials=TRIAL_FORMAT.scale_trials[:2])
-
-
-class TrialWindows(NamedTuple):
-    """The numbers of the calibration windows in each part."""
-
-    solving: list[int]
-    judging: list[int]
+TRIAL_ROWS = 96
+COUNTED_ROWS = 4096  # at a time, so that a large table is never in fp32
 
 
-def split_for_trials(windows: Tensor) -> TrialWindows:
-    """Two parts with no window in common, if there are two windows."""
-    count = trial_windows(len(windows), windows.shape[1])
-    chosen = spread(range(len(windows)), 2 * count)
-    return TrialWindows(chosen[::2], chosen[1::2] or chosen)
+class _Sample(NamedTuple):
+    """Some rows of a matrix. The sum of `weights` times a measure of each stands for a sum over all its rows."""
+
+    rows: Tensor
+    weights: Tensor
 
 
-@dataclass
-class TrialStates:
-    """The hidden states at the next block's input, and the harm that has been found before it."""
-
-    solving: Tensor
-    judging: Tensor
-    rounded: Tensor  # of the judging windows, through the layers that were rounded on trial
-    rounding_harm: Counter[str]
-    pruning_harm: Counter[str]
+def _draw(matrix: Tensor, fisher: Tensor) -> _Sample:
+    """Rows are drawn by their Fisher information times their variance, which is about the harm that they do."""
+    variances = torch.cat([rows.float().square().mean(1) for rows in matrix.split(COUNTED_ROWS)])
+    expected = fisher.to(matrix.device).double() * variances
+    running = expected.cumsum(0)
+    marks = (torch.arange(TRIAL_ROWS, device=matrix.device) + 0.5) * running[-1] / TRIAL_ROWS
+    chosen = torch.searchsorted(running, marks).clamp(max=len(matrix) - 1)
+    weights = running[-1] / TRIAL_ROWS / variances[chosen] / 2
+    return _Sample(matrix[chosen], weights.nan_to_num(0, 0).float())
 
 
 @dataclass(frozen=True)
 class Trials:
-    solving: Streamer
-    judging: Streamer
+    rounder: Rounder
+    fisher: Fisher
     pattern: Pattern
 
-    @property
-    def network(self) -> Network:
-        return self.solving.network
+    def _formats(self, columns: int, is_table: bool) -> list[NumberFormat]:
+        target = self.rounder.target
+        rows = [*target.formats(is_table), *target.superblock_formats]
+        return [row for row in rows if columns % row.scales.column_multiple == 0]
 
-    def start(self) -> TrialStates:
-        judging = self.judging.embed()
-        return TrialStates(self.solving.embed(), judging, judging.clone(), Counter(), Counter())
+    def _limits(self, name: str) -> ScaleLimits:
+        return ScaleLimits(self.rounder.target.has_fp16_scales(self.rounder.network.store.entries[name].dtype))
 
-    @torch.no_grad()
-    def run(self, block: int, states: TrialStates, gradients: Tensor) -> None:
-        """Take the states through one loaded block. `gradients` are those at its output, for the judging windows."""
-        precision = self.network.precision
-        rounded: dict[Layer, Tensor] = {}
-        rounding: dict[Layer, Tensor] = {}
-        pruning: dict[Layer, Tensor] = {}
-        for layers, gram in self._statistics(block, states.solving):
-            rows = [layer.shape[0] for layer in layers]
-            weight = torch.cat([self.network.matrix(layer).float() for layer in layers])
-            trial = _rounded_on_trial(weight, gram)
-            rounded |= dict(zip(layers, trial.to(precision).split(rows), strict=True))
-            rounding |= dict(zip(layers, (trial - weight).to(precision).split(rows), strict=True))
-            if weight.shape[1] % self.pattern.m == 0:
-                trial = pruned_on_trial(weight, gram, PRUNING_DAMPING, self.pattern)
-                pruning |= dict(zip(layers, (trial - weight).to(precision).split(rows), strict=True))
-        harms = harm_of_changes(self.judging, block, states.judging, gradients, [rounding, pruning], advance=True)
-        self.judging.require_finite(block, states.judging)
-        states.rounding_harm.update(harms[0])
-        states.pruning_harm.update(harms[1])
-        for layer, weight in rounded.items():
-            layer.product = partial(linear, weight=weight, bias=layer.bias)
-        self.judging.advance(block, states.rounded)
+    def of_layers(self, shared: SharedInput) -> dict[str, Harm]:
+        """By each layer's first tensor. A layer that no gradient reached is left out."""
+        matrices = {layer: self.rounder.network.matrix(layer) for layer in shared.layers}
+        samples = {}
+        for layer, matrix in matrices.items():
+            if (fisher := self.fisher.rows(layer)) is not None:
+                samples[layer.sources[0]] = _draw(matrix, fisher)
+        if not samples:
+            return {}
+        sizes = column_sizes(list(matrices.values()))
+        rounding = self._rounded(next(iter(samples)), list(samples.values()), sizes, shared.hessian, is_table=False)
+        pruning = self._pruned(list(samples.values()), shared.hessian)
+        return {name: Harm(rounding=rounding[index], pruning=pruning[index]) for index, name in enumerate(samples)}
 
-    def _statistics(self, block: int, states: Tensor) -> list[tuple[list[Layer], Tensor | None]]:
-        """Layers that share an input, with its X'X if any token reached them. The states go through the block."""
-        groups: list[list[Layer]] = []
-        for step in find_steps(self.solving, block, states[:1]):
-            groups += [[expert] for expert in step.layers] if step.routed else [step.layers]
-        moments = {first: Moments(first.shape[1], self.network.device) for first, *_ in groups}
-        stream = BlockPass(self.solving, block, states, remember=False)
-        for batch in self.solving.batches:
-            states[batch] = stream.visit(batch, list(moments), lambda layer, inputs: moments[layer].add(inputs))
-        for layer, product in stream.products.items():
-            layer.product = product
-        return [(layers, moments[layers[0]].gram() if moments[layers[0]].tokens else None) for layers in groups]
+    def of_table(self, name: str, head: SharedInput | None) -> Harm:
+        """A tied table does harm both as the head and as the embedding."""
+        network = self.rounder.network
+        table = read_table(network, name)
+        harm: Counter[str] = Counter()
+        is_head = serves_as_head(network, name, head)
+        if head and is_head and (fisher := self.fisher.rows(head.layers[0])) is not None:
+            harm.update(
+                self._rounded(name, [_draw(table, fisher)], column_sizes([table]), head.hessian, is_table=True)[0]
+            )
+        if not is_head or name == embedding_name(network):
+            rows = _draw(table, torch.ones(len(table))).rows
+            energies = rows.float().square().sum(1)
+            for number_format in self._formats(table.shape[1], is_table=True):
+                losses = quantize(rows, number_format, limits=self._limits(name)).losses
+                harm.update(
+                    {number_format.name: self.fisher.embedding * (losses / energies).nan_to_num().mean().item() / 2}
+                )
+        return Harm(rounding=dict(harm))
+
+    def _rounded(
+        self, name: str, samples: Sequence[_Sample], sizes: Tensor, hessian: Hessian, is_table: bool
+    ) -> list[dict[str, float]]:
+        """For each sample, its harm in each of the target's formats."""
+        rows = torch.cat([sample.rows for sample in samples])
+        harms: list[dict[str, float]] = [{} for _ in samples]
+        for number_format in self._formats(rows.shape[1], is_table):
+            factors = self.rounder.factors_for(name, sizes, hessian, number_format)
+            losses = quantize(rows, number_format, hessian, factors, limits=self._limits(name)).losses
+            for harm, total in zip(harms, _totals(samples, losses), strict=True):
+                harm[number_format.name] = total
+        return harms
+
+    def _pruned(self, samples: Sequence[_Sample], hessian: Hessian) -> list[float]:
+        """The mask is Wanda's, and the same sweep makes up for the weights that it removes."""
+        rows = torch.cat([sample.rows for sample in samples])
+        if rows.shape[1] % self.pattern.m:
+            return [0.0] * len(samples)
+        mask = kernels.choose_mask(rows.float() * hessian.energy.sqrt(), self.pattern)
+        return _totals(samples, quantize(rows, INT8, hessian, mask=mask).losses)
 
 
-def _rounded_on_trial(weight: Tensor, gram: Tensor | None) -> Tensor:
-    if gram is None:
-        return round_to_nearest(weight, TRIAL_FORMAT).weights()
-    input_sizes = solvers.input_sizes(gram)
-    hessian = solvers.damped_hessian(gram, input_sizes, ROUNDING_DAMPING)
-    kept = torch.ones_like(weight, dtype=torch.bool)
-    factors = column_factors(weight, kept, input_sizes, TRIAL_FORMAT)
-    return quantize(weight, kept, hessian, input_sizes, factors, QUICK_FORMAT).weights()
-
-
-def with_rounded_table(network: Network, name: str, gram: Tensor | None, copies: list[str]) -> Network:
-    """The dense model, with one table rounded on trial. Its tied `copies` are too."""
-    table = solve_table(read_table(network, name), gram, QUICK_FORMAT)
-    store = Overlay(network.store)
-    store.replace(dict.fromkeys([name, *copies], table.weights()))
-    return Network(store, network.device, network.precision)
+def _totals(samples: Sequence[_Sample], losses: Tensor) -> list[float]:
+    return [(sample.weights @ own).item() for sample, own in zip(samples, losses.split(TRIAL_ROWS), strict=True)]

@@ -1,15 +1,18 @@
 """Text that the model writes itself: prose from its start token, and chats if it has a template."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tensorbit.artifacts import digest
+from tensorbit.data.broad_text import OWN_SHARE, broad_windows
 from tensorbit.data.own_chats import ChatWriter
-from tensorbit.errors import TensorbitError
+from tensorbit.data.samples import Samples
+from tensorbit.errors import TensorbitError, warn
 from tensorbit.models import residency
 from tensorbit.models.batch_generation import BatchRow, SampleToken, generate_batch
 from tensorbit.models.network import Network
@@ -22,7 +25,10 @@ MAX_STREAM_SECONDS = 1800
 PROSE = "prose"
 QUESTIONS = "questions"
 REQUESTS = "requests"
-CHAT_SHARES = {QUESTIONS: 0.53, REQUESTS: 0.33}  # the rest is prose, which chats alone would harm
+# The shares of the windows that are chats of each kind. The rest is prose, as is all from a model with no template.
+MIXED = {QUESTIONS: 0.53, REQUESTS: 0.33}
+ONLY_QUESTIONS = {QUESTIONS: 1.0}
+ONLY_REQUESTS = {REQUESTS: 1.0}
 CHAT_PIECE_TOKENS = 32768
 
 
@@ -33,15 +39,21 @@ class Piece(NamedTuple):
     windows: int
 
 
-def require_feasible(network: Network, count: int, length: int, setting: str) -> None:
-    """Refuse to sample from a model whose weights would be read from disk for every token, if that takes too long."""
-    weights = residency.weight_bytes(network)
+def _streaming_seconds(network: Network, count: int, length: int) -> float:
     batches = ceil_div(count, residency.batch_rows(network, length))
-    seconds = batches * length * weights / STREAM_RATE
-    if seconds > MAX_STREAM_SECONDS and not residency.fits(network):
+    return batches * length * residency.weight_bytes(network) / STREAM_RATE
+
+
+def is_feasible(network: Network, count: int, length: int) -> bool:
+    """Not if the model's weights would be read from disk for every token, and that takes too long."""
+    return _streaming_seconds(network, count, length) <= MAX_STREAM_SECONDS or residency.fits(network)
+
+
+def require_feasible(network: Network, count: int, length: int, setting: str) -> None:
+    if not is_feasible(network, count, length):
         raise TensorbitError(
-            f"The model's {size(weights)} do not fit in memory, so sampling text from it would "
-            f"take about {duration(seconds)}. Set `{setting}` to a text file."
+            f"The model's {size(residency.weight_bytes(network))} do not fit in memory, so sampling text from it "
+            f"would take about {duration(_streaming_seconds(network, count, length))}. Set `{setting}` to a text file."
         )
 
 
@@ -51,6 +63,7 @@ def sample_windows(
     length: int,
     seed: int,
     role: str,
+    chat_shares: Mapping[str, float] = MIXED,
     done: Sequence[Tensor] = (),
     keep: Callable[[list[Tensor]], object] | None = None,
 ) -> Tensor:
@@ -58,13 +71,12 @@ def sample_windows(
 
     After each piece, `keep` is called with all pieces so far. Given those as `done`, a later call goes on from there.
     """
-    require_feasible(network, count, length, role)
     if residency.fits(network):
         residency.load_whole(network)
     else:
         network.load_on_demand()
     vocabulary = Vocabulary(network.store)
-    pieces = list(_plan_pieces(network, vocabulary, count, length))
+    pieces = list(_plan_pieces(network, vocabulary, count, length, chat_shares))
     sampled = _as_planned(done, pieces)
     kept_windows = sum(map(len, sampled))
     if kept_windows:
@@ -87,11 +99,36 @@ def sample_windows(
     return torch.cat(sampled)[order]
 
 
-def _plan_pieces(network: Network, vocabulary: Vocabulary, count: int, length: int) -> Iterator[Piece]:
+def default_windows(
+    network: Network,
+    count: int,
+    length: int,
+    seed: int,
+    role: str,
+    done: Sequence[Tensor] = (),
+    keep: Callable[[list[Tensor]], object] | None = None,
+) -> Samples:
+    """The broad text, with the model's own share of it unless that would take too long."""
+
+    def sample(windows: int) -> np.ndarray:
+        return sample_windows(network, windows, length, seed, role, ONLY_REQUESTS, done, keep).numpy()
+
+    can_sample = is_feasible(network, round(OWN_SHARE * count), length)
+    if not can_sample:
+        warn(f"The model does not fit in memory, so the {role} text has none of its own writing.")
+    samples = broad_windows(Vocabulary(network.store), role, count, length, sample if can_sample else None)
+    if not len(samples.values):
+        raise TensorbitError(f"The default text has no window of {length} tokens. Set `{role}` to a text file.")
+    return samples
+
+
+def _plan_pieces(
+    network: Network, vocabulary: Vocabulary, count: int, length: int, chat_shares: Mapping[str, float]
+) -> Iterator[Piece]:
     """Share the windows among the kinds of text, and split each kind evenly into pieces."""
     totals = {}
     if vocabulary.turn:
-        totals = {kind: round(share * count) for kind, share in CHAT_SHARES.items()}
+        totals = {kind: round(share * count) for kind, share in chat_shares.items()}
     totals[PROSE] = count - sum(totals.values())
     for kind, total in totals.items():
         max_windows = residency.batch_rows(network, length) if kind == PROSE else max(1, CHAT_PIECE_TOKENS // length)

@@ -10,18 +10,40 @@ from tensorbit.encodings.dense import Dense
 from tensorbit.encodings.entry import Entry
 from tensorbit.encodings.integer import KNOWN_BY_BITS, Integer, NamedInteger
 from tensorbit.encodings.nm import Sparse
+from tensorbit.encodings.quantized import QuantizedEncoding
+from tensorbit.encodings.superblock import Superblock
+from tensorbit.number_formats import NumberFormat
 from tensorbit.pattern import Array
 
-__all__ = ["ENCODINGS", "Dense", "Encoded", "Entry", "Integer", "Sparse", "encode", "encoding_of"]
+__all__ = [
+    "ENCODINGS",
+    "Dense",
+    "Encoded",
+    "Entry",
+    "Integer",
+    "QuantizedEncoding",
+    "Sparse",
+    "encode",
+    "encoding_of",
+    "quantized_encoding",
+]
 
-ENCODINGS: dict[str, type[Encoded]] = {encoding.name: encoding for encoding in (Dense, Sparse, Integer, NamedInteger)}
+ENCODINGS: dict[str, type[Encoded]] = {
+    encoding.name: encoding for encoding in (Dense, Sparse, Integer, NamedInteger, Superblock)
+}
 
 
 def encoding_of(entry: Entry) -> type[Encoded]:
     if entry.number_format is None:
         return Sparse if entry.packable else Dense
+    return quantized_encoding(entry.number_format)
+
+
+def quantized_encoding(number_format: NumberFormat) -> type[QuantizedEncoding]:
+    if number_format.has_superblocks:
+        return Superblock
     plain_names = [row.name for row in KNOWN_BY_BITS.values()]
-    return Integer if entry.number_format.name in plain_names else NamedInteger
+    return Integer if number_format.name in plain_names else NamedInteger
 
 
 def encode(entry: Entry, array: Array) -> Encoded:

@@ -1,24 +1,22 @@
 """Integers of a few bits, times a scale for each group of a row and a factor for each column."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
 from tensorbit import kernels
-from tensorbit.dtypes import PACKABLE, narrow
-from tensorbit.encodings.base import Encoded, Layout, Product
+from tensorbit.dtypes import decode, narrow
+from tensorbit.encodings.base import Layout, Product
 from tensorbit.encodings.dense import NOT_FINITE, is_finite
 from tensorbit.encodings.entry import Entry
-from tensorbit.encodings.nm import Sparse
-from tensorbit.errors import TensorbitError
-from tensorbit.number_formats import FORMATS, INT4, INT8, NumberFormat
+from tensorbit.encodings.quantized import QuantizedEncoding, matrix_fields, parse_matrix, parse_named
+from tensorbit.number_formats import INT4, INT8, NumberFormat
 from tensorbit.pattern import STEP, STRIP, TILE, Array, Operand, Packing, Pattern, ceil_div
+from tensorbit.quantized import Quantized
 
 TWO_OF_FOUR = Pattern(2, 4)
 BF16_ONE = 0x3F80
-CHUNK = 1 << 22  # values expanded at once
 KNOWN_BY_BITS = {4: INT4, 8: INT8}  # what the `integer` encoding means by its `bits`, in every release
 
 
@@ -82,26 +80,22 @@ def _unpack_positions(packed: np.ndarray) -> np.ndarray:
     return np.moveaxis(steps, 4, 1).reshape(len(packed) * TILE, -1, 2)
 
 
-class Integer(Encoded):
-    """A matrix in any number format. Under this name, the index gives only the bits: see `NamedInteger`."""
+class Integer(QuantizedEncoding):
+    """A matrix that our kernels multiply by. Under this name, the index gives only the bits: see `NamedInteger`."""
 
     name = "integer"
-
-    @staticmethod
-    def suits(entry: Entry) -> bool:
-        return entry.dtype in PACKABLE and entry.count > 0 and len(entry.shape) >= 2
 
     @staticmethod
     def parse(plain: Entry, fields: Mapping[str, object]) -> Entry | None:
         bits = fields.get("bits")
         if type(bits) is not int or bits not in KNOWN_BY_BITS:
             return None
-        return _parse_matrix(plain, fields, KNOWN_BY_BITS[bits])
+        return parse_matrix(plain, fields, KNOWN_BY_BITS[bits])
 
     @staticmethod
     def fields(entry: Entry) -> dict[str, int | str]:
         assert entry.bits is not None
-        return {"bits": entry.bits, **_matrix_fields(entry)}
+        return {"bits": entry.bits, **matrix_fields(entry)}
 
     @staticmethod
     def layout(entry: Entry) -> dict[str, Layout]:
@@ -117,13 +111,9 @@ class Integer(Encoded):
         return layout
 
     @classmethod
-    def of(
-        cls, entry: Entry, levels: np.ndarray, scales: np.ndarray, factors: np.ndarray, mask: np.ndarray | None = None
-    ) -> Self:
-        """Pack int8 levels [rows, columns], and the bits of bf16 scales [rows, groups] and factors [columns].
-
-        A pruned matrix needs its `mask`, which is True where a weight is kept.
-        """
+    def of(cls, entry: Entry, quantized: Quantized, mask: np.ndarray | None = None) -> Self:
+        levels = quantized.levels
+        scales = narrow(quantized.scales, "bf16")
         assert entry.number_format is not None
         packing = _packing(entry)
         columns = levels.shape[1]
@@ -145,11 +135,11 @@ class Integer(Encoded):
         else:
             blobs = {"values": _pack_codes(_tiled(codes, strips), packing)}
         blobs["scales"] = _padded(scales, packing.groups).reshape(-1, TILE, strips * packing.groups).transpose(0, 2, 1)
-        blobs["factors"] = np.pad(factors, (0, -columns % STRIP))
+        blobs["factors"] = np.pad(narrow(quantized.factors, "bf16"), (0, -columns % STRIP))
         return cls(entry, {key: np.ascontiguousarray(blob) for key, blob in blobs.items()})
 
-    def parts(self, first: int = 0, last: int | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The levels, scales and factors of some rows, as `of` takes them."""
+    def quantized(self, first: int = 0, last: int | None = None) -> Quantized:
+        assert self.entry.number_format is not None
         rows, columns = self.entry.matrix
         count = (rows if last is None else last) - first
         skipped = first % TILE
@@ -158,15 +148,13 @@ class Integer(Encoded):
         unscaled = tiles._replace(scales=np.full_like(scales, BF16_ONE), factors=np.full_like(factors, BF16_ONE))
         levels = kernels.expand(unscaled, skipped, count).astype(np.int8)
         by_row = scales.transpose(0, 2, 1).reshape(-1, scales.shape[1])
-        return levels, by_row[skipped : skipped + count, : ceil_div(columns, tiles.group_size)], factors[:columns]
+        own_scales = decode(by_row[skipped : skipped + count, : ceil_div(columns, tiles.group_size)], "bf16")
+        return Quantized(self.entry.number_format, levels, own_scales, decode(factors[:columns], "bf16"))
 
     def mask(self) -> np.ndarray | None:
-        pattern = self.entry.pattern
         rows, columns = self.entry.matrix
-        if pattern is None:
-            return None
-        if pattern != TWO_OF_FOUR:  # its positions are not stored, or are filled up
-            return kernels.choose_mask(self.exact(0, rows), pattern)
+        if self.entry.pattern != TWO_OF_FOUR:  # its positions are not stored, or are filled up
+            return super().mask()
         pairs = _unpack_positions(self.blobs["positions"])[:rows, : columns // 4]
         in_group = np.arange(4, dtype=np.uint8)
         kept = (pairs[..., :1] == in_group) | (pairs[..., 1:] == in_group)
@@ -190,27 +178,8 @@ class Integer(Encoded):
         )
 
     def exact(self, first: int, last: int) -> Array:
-        """Rows of the matrix in fp32, which holds each product of level, scale and factor exactly."""
+        """fp32 holds each product of level, scale and factor exactly."""
         return kernels.expand(self.operand(first, last), first % TILE, last - first)
-
-    def chunks(self, first: int, last: int) -> list[tuple[int, int]]:
-        """Cut a range of rows into some that are small enough to expand."""
-        rows = ceil_div(CHUNK, self.entry.matrix[1])
-        return [(start, min(start + rows, last)) for start in range(first, last, rows)]
-
-    def _narrowed(self, first: int, last: int) -> Array:
-        """Rows of the matrix in the source's type."""
-        chunks = self.chunks(first, last) or [(first, last)]  # no rows still have a shape
-        return kernels.concatenate([narrow(self.exact(*chunk), self.entry.dtype) for chunk in chunks])
-
-    def decode(self) -> Array:
-        return self.entry.from_matrix(self._narrowed(0, self.entry.matrix[0]))
-
-    def rows(self, start: int, stop: int) -> Array:
-        rows = self.entry.matrix_rows(start, stop)
-        if rows is None:
-            return self.decode()[start:stop]
-        return self.entry.from_matrix(self._narrowed(*rows))
 
     def _positions_rise(self) -> bool:
         packed = self.blobs["positions"]
@@ -220,16 +189,9 @@ class Integer(Encoded):
     def fault(self) -> str | None:
         if not all(is_finite(self.blobs[key], "bf16") for key in ("scales", "factors")):
             return NOT_FINITE
-        broken = f"breaks its {self.entry.pattern} pattern. Prune it again."
         if "positions" in self.blobs and not self._positions_rise():
-            return broken
-        for chunk in self.chunks(0, self.entry.matrix[0]):
-            crowded, infinite = kernels.check(self.exact(*chunk), self.entry.pattern, "fp32")
-            if crowded:
-                return broken
-            if infinite:
-                return NOT_FINITE
-        return None
+            return self.broken_pattern
+        return super().fault()
 
     def product(self, first: int, last: int, threads: int) -> Product:
         tiles = self.operand(first, last)
@@ -249,29 +211,8 @@ class NamedInteger(Integer):
 
     @staticmethod
     def parse(plain: Entry, fields: Mapping[str, object]) -> Entry | None:
-        name = fields.get("format")
-        if not isinstance(name, str):
-            return None
-        if name not in FORMATS:
-            raise TensorbitError(f"This model has weights in the number format {name!r}. Upgrade Tensorbit.")
-        return _parse_matrix(plain, fields, FORMATS[name])
+        return parse_named(plain, fields, has_superblocks=False)
 
     @staticmethod
     def fields(entry: Entry) -> dict[str, int | str]:
-        assert entry.number_format is not None
-        return {"format": entry.number_format.name, **_matrix_fields(entry)}
-
-
-def _matrix_fields(entry: Entry) -> dict[str, int | str]:
-    return Sparse.fields(entry) if entry.pattern else {"transposed": entry.transposed}
-
-
-def _parse_matrix(plain: Entry, fields: Mapping[str, object], row: NumberFormat) -> Entry | None:
-    transposed = fields.get("transposed")
-    if not isinstance(transposed, bool):
-        return None
-    is_pruned = "n" in fields or "m" in fields
-    entry = Sparse.parse(plain, fields) if is_pruned else replace(plain, transposed=transposed)
-    if entry is None or not Integer.suits(entry):
-        return None
-    return replace(entry, number_format=row)
+        return QuantizedEncoding.fields(entry)

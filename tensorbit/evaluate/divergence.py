@@ -45,24 +45,29 @@ class _Sums:
 
 
 def divergence(
-    dense: Streamer, dense_final: Tensor, compressed: Network, runner: Runner | None, labels: Sequence[int] = ()
+    dense: Streamer,
+    dense_final: Tensor,
+    compressed: Network,
+    runner: Runner | None,
+    labels: Sequence[int] = (),
+    kinds: Sequence[str] = (),
 ) -> Quality:
     """Run the compressed model in its `runner`, or without one a block at a time, and compare it.
 
-    `dense_final` is the output of the dense model's last block.
+    `dense_final` is the output of the dense model's last block. `kinds` names the kind of text of each window.
     """
     judged_by = judge_name(compressed, runner)
     if runner is None:
         streamer = Streamer(compressed, dense.inputs)
         final = streamer.through("evaluate")
         with compressed.loaded(OUTSIDE):
-            return _compare(dense, dense_final, _outputs(streamer, final), labels).replace(judged_by=judged_by)
+            return _compare(dense, dense_final, _outputs(streamer, final), labels, kinds).replace(judged_by=judged_by)
     outputs: Iterable[Tensor]
     if compressed.modality.causal:
         outputs = window_logits(runner, compressed, dense.inputs)
     else:
         outputs = [predictions(runner, compressed, dense.inputs, dense.batches)]
-    return _compare(dense, dense_final, outputs, labels).replace(judged_by=judged_by)
+    return _compare(dense, dense_final, outputs, labels, kinds).replace(judged_by=judged_by)
 
 
 def search_quality(found: Searches, dense: Network, compressed: Network, runner: Runner | None) -> Retrieval:
@@ -79,11 +84,13 @@ def _all_outputs(network: Network, runner: Runner | None, samples: Tensor) -> Te
         return _joined(streamer.head(samples[batch], final[batch]) for batch in streamer.batches)
 
 
-def _compare(dense: Streamer, dense_final: Tensor, outputs: Iterable[Tensor], labels: Sequence[int]) -> Quality:
+def _compare(
+    dense: Streamer, dense_final: Tensor, outputs: Iterable[Tensor], labels: Sequence[int], kinds: Sequence[str]
+) -> Quality:
     modality = dense.network.modality
     with dense.network.loaded(OUTSIDE):
         if modality.causal:
-            return _compare_next_tokens(dense.inputs, _outputs(dense, dense_final), outputs)
+            return _compare_next_tokens(dense.inputs, _outputs(dense, dense_final), outputs, kinds)
         return _compare_samples(modality, list(_outputs(dense, dense_final)), _joined(outputs), labels)
 
 
@@ -111,7 +118,7 @@ def _joined(outputs: Iterable[Tensor]) -> Tensor:
 
 
 def _compare_next_tokens(
-    windows: Tensor, dense_logits: Iterable[Tensor], compressed_logits: Iterable[Tensor]
+    windows: Tensor, dense_logits: Iterable[Tensor], compressed_logits: Iterable[Tensor], kinds: Sequence[str] = ()
 ) -> Quality:
     sums = _Sums()
     window_kls = []
@@ -122,13 +129,17 @@ def _compare_next_tokens(
             rows = slice(start, min(start + CHUNK_ROWS, len(targets)))
             sums.add(dense[rows], compressed[rows], targets[rows])
         window_kls.append((sums.kl_divergence - before) / len(targets))
-    return Quality(
+    quality = Quality(
         kl_divergence=sums.kl_divergence / sums.tokens,
         kl_error=_standard_error(window_kls),
         top1_agreement=sums.top1_matches / sums.tokens,
         dense_perplexity=math.exp(min(sums.dense_loss / sums.tokens, MAX_LOSS)),
         pruned_perplexity=math.exp(min(sums.compressed_loss / sums.tokens, MAX_LOSS)),
     )
+    if not kinds:
+        return quality
+    of_kind = {kind: [kl for kl, own in zip(window_kls, kinds, strict=True) if own == kind] for kind in kinds}
+    return quality.replace(kl_by_kind={kind: float(np.mean(kls)) for kind, kls in of_kind.items()})
 
 
 def _compare_samples(

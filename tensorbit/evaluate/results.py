@@ -43,6 +43,7 @@ class Quality(Record):
     kl_error: float | None = None  # the standard error of the KL divergence
     judged_by: str | None = None  # "runtime", "streamed" or "equivalent", as `shipped.judge_name` explains
     # Of a language model:
+    kl_by_kind: dict[str, float] = {}  # of the default text, whose windows are of several kinds
     dense_perplexity: float | None = None
     pruned_perplexity: float | None = None
     dense_tokens_per_second: float | None = None

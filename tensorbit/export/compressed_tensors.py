@@ -53,7 +53,7 @@ def export(store: Store, folder: Path, documents: dict[str, bytes]) -> list[str]
     _require_plain_layers(network)
     conversion = Conversion(store, COMPRESSED_TENSORS, take_inventory(network).tables)
     files = config_and_tokenizer_files(store) | documents
-    if conversion.layouts:
+    if conversion.storage:
         config = store.json(CONFIG) | {"quantization_config": _quantization_config(conversion, network.model)}
         files[CONFIG] = json.dumps(config, indent=2).encode()
     entries = {stored: entry for name in store.entries for stored, entry in _entries(conversion, name).items()}
@@ -66,14 +66,14 @@ def export(store: Store, folder: Path, documents: dict[str, bytes]) -> list[str]
 def _quantization_config(conversion: Conversion, model: torch.nn.Module) -> dict[str, object]:
     """Each layer is named, since vLLM would match a class such as `Linear` before the parts of a fused layer."""
     layers: dict[tuple[int, int], list[str]] = defaultdict(list)
-    for name, layout in conversion.layouts.items():
-        layers[layout.number_format.bits, layout.group_size].append(name.removesuffix(".weight"))
+    for name, storage in conversion.storage.items():
+        layers[storage.number_format.bits, storage.number_format.group_size].append(name.removesuffix(".weight"))
     groups = {}
     for index, ((bits, group_size), names) in enumerate(sorted(layers.items())):
         weights = QuantizationArgs(num_bits=bits, type="int", symmetric=True, strategy="group", group_size=group_size)
         groups[f"group_{index}"] = QuantizationScheme(targets=names, weights=weights, format=PACKING)
     linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    ignored = [name for name in linear if f"{name}.weight" not in conversion.layouts]
+    ignored = [name for name in linear if f"{name}.weight" not in conversion.storage]
     config = QuantizationConfig(config_groups=groups, ignore=ignored, format=PACKING, quantization_status="compressed")
     return config.model_dump(mode="json")
 
@@ -81,20 +81,20 @@ def _quantization_config(conversion: Conversion, model: torch.nn.Module) -> dict
 def _entries(conversion: Conversion, name: str) -> dict[str, Entry]:
     """The tensors that stand for one of ours, in the order of `_arrays`."""
     entry = conversion.store.entries[name]
-    layout = conversion.layouts.get(name)
-    if layout is None:
+    storage = conversion.storage.get(name)
+    if storage is None:
         return {name: entry}
     rows, columns = entry.shape
     return {
-        f"{name}_packed": Entry((rows, columns * layout.number_format.bits // 32), "int32"),
-        f"{name}_scale": Entry((rows, columns // layout.group_size), entry.dtype),
+        f"{name}_packed": Entry((rows, columns * storage.number_format.bits // 32), "int32"),
+        f"{name}_scale": Entry((rows, columns // storage.number_format.group_size), entry.dtype),
         f"{name}_shape": Entry((2,), "int64"),
     }
 
 
 def _arrays(conversion: Conversion, name: str) -> Iterator[np.ndarray]:
     entry = conversion.store.entries[name]
-    if name in conversion.layouts:
+    if name in conversion.storage:
         yield from _packed(conversion, name)
         yield np.array(entry.shape, np.int64)
     elif conversion.takes_factors(name):
@@ -106,23 +106,23 @@ def _arrays(conversion: Conversion, name: str) -> Iterator[np.ndarray]:
 def _packed(conversion: Conversion, name: str) -> tuple[np.ndarray, np.ndarray]:
     """The words that hold the levels, and the scales."""
     dtype = conversion.store.entries[name].dtype
-    layout = conversion.layouts[name]
-    bits = layout.number_format.bits
+    storage = conversion.storage[name]
+    bits = storage.number_format.bits
     all_words = []
     all_scales = []
-    for rows in conversion.rows(name):
+    for rows, expected in conversion.rows(name):
         levels = torch.from_numpy(rows.levels)
         words = pack_to_int32(levels, bits)
         scales = narrow(rows.scales, dtype)
-        by_column = to_torch(scales, dtype).float().repeat_interleave(layout.group_size, 1)
-        rows.require_same((unpack_from_int32(words, bits, levels.shape) * by_column).numpy())
+        by_column = to_torch(scales, dtype).float().repeat_interleave(storage.number_format.group_size, 1)
+        conversion.require_same(name, (unpack_from_int32(words, bits, levels.shape) * by_column).numpy(), expected)
         all_words.append(words.numpy())
         all_scales.append(scales)
     return np.concatenate(all_words), np.concatenate(all_scales)
 
 
 def _kernel_notes(conversion: Conversion) -> list[str]:
-    for name in conversion.layouts:
+    for name in conversion.storage:
         rows, columns = conversion.store.entries[name].shape
         if rows % MARLIN_ROWS or columns % MARLIN_COLUMNS:
             return [

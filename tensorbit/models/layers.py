@@ -115,7 +115,7 @@ def _expert_layers(
 
 def _read(store: Store, name: str, device: torch.device) -> Tensor:
     """Move a tensor to the device and decode it there, since the encoded form is smaller."""
-    return to_torch(store.encoded(name).to(device).decode(), store.entries[name].dtype)
+    return to_torch(store.encoded(name).to(device).decode(), store.entries[name].dtype).to(device)
 
 
 def read_tensors(store: Store, names: Sequence[str], device: torch.device) -> Tensor:

@@ -221,7 +221,10 @@ class Streamer:
 
     def head(self, inputs: Tensor, final: Tensor) -> Tensor:
         """Return the model's rows of output for any samples, or any of a window's tokens, given the last block's."""
-        block_output = self._as_block_output(final.to(self.network.device))
         inputs = inputs.to(self.network.device)
-        output = self._forward(inputs, lambda *_, **__: block_output)
-        return self.network.modality.rows(output, inputs)
+        return self.network.modality.rows(self.run_outside(inputs, final), inputs)
+
+    def run_outside(self, inputs: Tensor, final: Tensor) -> Any:
+        """Return the model's own output, given the last block's, or None if a layer stops the pass."""
+        block_output = self._as_block_output(final.to(self.network.device))
+        return self._forward(inputs, lambda *_, **__: block_output)

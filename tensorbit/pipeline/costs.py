@@ -3,19 +3,23 @@
 from dataclasses import dataclass, replace
 
 from tensorbit.compress.distill import schedule
-from tensorbit.compress.strategies import GRADIENT_TOKENS, TRIAL_SHARE, strategy_of
+from tensorbit.compress.strategies import FISHER_TOKENS, GRADIENT_TOKENS, strategy_of
+from tensorbit.data.broad_text import OWN_SHARE
 from tensorbit.number_formats import SOURCE_BITS
 from tensorbit.pattern import Pattern, parse_sparsity
 from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job
 from tensorbit.pipeline.texts import CALIBRATION, TextRequest
 from tensorbit.provenance import Compression
 from tensorbit.recipe import Recipe
+from tensorbit.rounding_sweep import CHUNK
 from tensorbit.targets import ONNX
 
 # Generating reads all weights and the KV cache at each step. On a small card, a step serves few windows.
 SAMPLED_ROWS = 12
 PROBE_STEPS = 1000
 REARRANGE_PASSES = 2
+STATISTICS_PASSES = 3
+ROUNDING_PASSES = 0.5
 WIDEST_BITS = 8  # that a goal chooses
 # For each weight of a matrix, besides the values.
 POSITION_BITS = 1
@@ -149,9 +153,17 @@ def calibrate(job: Job, work: Workload) -> Cost:
 
 
 def gradients(job: Job, work: Workload) -> Cost:
-    share = 1 / TRIAL_SHARE if job.settings.get("for_trials") else 1
-    disk = 4 * min(share * work.calibration_tokens, GRADIENT_TOKENS) * work.hidden_width * work.blocks
-    return replace(stream(job, work, passes=4), disk=disk)
+    tokens = min(work.calibration_tokens, FISHER_TOKENS if job.settings.get("sampled_labels") else GRADIENT_TOKENS)
+    cost = stream(job, work, passes=4 * tokens / work.calibration_tokens)
+    return replace(cost, disk=4 * tokens * work.hidden_width * work.blocks)
+
+
+def statistics(job: Job, work: Workload) -> Cost:
+    """Each input of a block keeps half a square in bf16, and a band of it in fp32."""
+    shards = work.recipe.shards
+    widths = [work.hidden_width] * 3 + [work.inner_width]
+    block = sum(width * (width + 4 * CHUNK) for width in widths)
+    return replace(stream(job, work, STATISTICS_PASSES / shards), disk=block * work.blocks / shards + work.stream)
 
 
 def rank(job: Job, work: Workload) -> Cost:
@@ -159,8 +171,7 @@ def rank(job: Job, work: Workload) -> Cost:
 
 
 def measure(job: Job, work: Workload) -> Cost:
-    cost = stream(job, work, passes=3)
-    return replace(cost, memory=cost.memory + 4 * work.tables, disk=work.stream)
+    return stream(job, work, ROUNDING_PASSES)
 
 
 def prune(job: Job, work: Workload) -> Cost:
@@ -169,6 +180,8 @@ def prune(job: Job, work: Workload) -> Cost:
     shards = work.recipe.shards
     if not strategy.calibrated:
         return Cost(disk=work.packed(job) / shards, threaded=True, devices=1)
+    if "states" not in job.needs:  # it only rounds
+        return replace(stream(job, work, ROUNDING_PASSES / shards), disk=work.packed(job) / shards)
     snapshot = 2 * work.stream
     passes = strategy.passes + (REARRANGE_PASSES if recipe.rearrange else 0)
     return replace(stream(job, work, passes / shards), disk=(work.packed(job) + snapshot) / shards)
@@ -185,7 +198,8 @@ def windows(job: Job, work: Workload) -> Cost:
     tokens = request.count * request.length
     if "source" not in job.needs:  # the text is only tokenized
         return Cost(token_passes=4 * tokens)
-    return _generate(work, 4 * tokens, tokens / SAMPLED_ROWS)
+    sampled = tokens * OWN_SHARE if request.text.broad else tokens
+    return _generate(work, 4 * sampled, sampled / SAMPLED_ROWS)
 
 
 def answer(job: Job, work: Workload) -> Cost:

@@ -14,13 +14,14 @@ from tensorbit.pipeline import costs
 from tensorbit.pipeline.builder import Builder, Freed, Stage, key_of
 from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job, Outcome
 from tensorbit.pipeline.inputs import Inputs
-from tensorbit.pipeline.texts import CALIBRATION, DISTILLATION, EVALUATION, TextRequest, choose_texts
+from tensorbit.pipeline.texts import CALIBRATION, DISTILLATION, EVALUATION, QUESTIONS, TextRequest, choose_texts
 from tensorbit.provenance import Compression, DistillSettings, ModelIdentity, TextIdentity, WindowSettings
 from tensorbit.recipe import SELF, Recipe
 from tensorbit.records import Record
 from tensorbit.targets import TARGETS, TENSORBIT
 
 READ_EARLY = "read"  # starts the roles of the text files that are read before the download
+ROUNDING_VERSION = 2  # raise it when the same settings would round otherwise. The model then gets a new folder.
 
 
 class NoSettings(Record):
@@ -111,6 +112,12 @@ def source_and_text(build: Builder, role: str) -> dict[str, str]:
     return {"source": download(build), "windows": windows(build, role)}
 
 
+def questions(build: Builder) -> dict[str, str]:
+    """The windows that follow the calibration's where layers are pruned, as an entry of a job's needs."""
+    is_wanted = QUESTIONS in build.texts and build.recipe.prunes_with_data
+    return {QUESTIONS: windows(build, QUESTIONS)} if is_wanted else {}
+
+
 class CalibrateSettings(Record):
     shards: int | list[int]
 
@@ -120,24 +127,57 @@ CALIBRATE = Stage(
 )
 
 
-def calibrate(build: Builder) -> str:
+def calibrate(build: Builder, with_questions: bool) -> str:
     settings = CalibrateSettings(shards=build.shards)
-    return build.add(CALIBRATE, settings, source_and_text(build, CALIBRATION), after=checks(build))
+    needs = source_and_text(build, CALIBRATION) | (questions(build) if with_questions else {})
+    return build.add(CALIBRATE, settings, needs, after=checks(build))
 
 
 class GradientSettings(Record):
     seed: int
-    for_trials: bool = False  # only on the windows that judge a trial, and with labels that the model samples
+    sampled_labels: bool = (
+        False  # on a few windows only, with labels that the model samples, for the Fisher information
+    )
 
 
 GRADIENTS = Stage("gradients", "calibrate", "find the gradients", GradientSettings, costs.gradients, freed=Freed.ALWAYS)
 
 
-def gradients(build: Builder, for_trials: bool = False) -> str:
+def gradients(build: Builder, sampled_labels: bool = False) -> str:
     settings = GradientSettings(seed=build.recipe.seed)
-    if for_trials:
-        settings = settings.replace(for_trials=True)
-    return build.add(GRADIENTS, settings, source_and_text(build, CALIBRATION), after=checks(build))
+    needs = source_and_text(build, CALIBRATION)
+    if sampled_labels:
+        settings = settings.replace(sampled_labels=True)
+    else:
+        needs |= questions(build)
+    return build.add(GRADIENTS, settings, needs, after=checks(build))
+
+
+class StatisticsSettings(Record):
+    shards: int | list[int]
+    shard: int
+
+
+STATISTICS = Stage(
+    "statistics",
+    "statistics",
+    "gather the statistics of {part}",
+    StatisticsSettings,
+    costs.statistics,
+    freed=Freed.ALWAYS,
+)
+
+
+@cache
+def statistics(build: Builder) -> dict[str, str]:
+    """Of each shard, as entries of other jobs' needs."""
+    needs = source_and_text(build, CALIBRATION)
+    needs |= {"states": calibrate(build, with_questions=False), "gradients": gradients(build, sampled_labels=True)}
+    jobs = {}
+    for shard in range(build.shard_count):
+        settings = StatisticsSettings(shards=build.shards, shard=shard)
+        jobs[f"statistics {shard}"] = build.add(STATISTICS, settings, needs, after=checks(build), shard=shard)
+    return jobs
 
 
 class RankSettings(Record):
@@ -152,12 +192,13 @@ RANK = Stage("rank", "calibrate", "measure the harm of pruning each layer", Rank
 def rank(build: Builder) -> str:
     recipe = build.recipe
     settings = RankSettings(sparsity=str(recipe.sparsity), method=recipe.method, damping=recipe.damping)
-    needs = source_and_text(build, CALIBRATION) | {"gradients": gradients(build)}
+    needs = source_and_text(build, CALIBRATION) | questions(build) | {"gradients": gradients(build)}
     return build.add(RANK, settings, needs, after=checks(build))
 
 
 class MeasureSettings(Record):
     sparsity: str
+    target: str
 
 
 MEASURE = Stage("measure", "measure", "measure how sensitive each layer is", MeasureSettings, costs.measure)
@@ -165,8 +206,9 @@ MEASURE = Stage("measure", "measure", "measure how sensitive each layer is", Mea
 
 def measure(build: Builder) -> str:
     """It tries pruning even for a recipe that has none, so that the next goal finds all that it needs."""
-    settings = MeasureSettings(sparsity=str(build.recipe.sparsity or Recipe.sparsity))
-    needs = source_and_text(build, CALIBRATION) | {"gradients": gradients(build, for_trials=True)}
+    settings = MeasureSettings(sparsity=str(build.recipe.sparsity or Recipe.sparsity), target=build.recipe.target)
+    needs = source_and_text(build, CALIBRATION) | statistics(build)
+    needs["gradients"] = gradients(build, sampled_labels=True)
     return build.add(MEASURE, settings, needs, after=checks(build))
 
 
@@ -174,7 +216,7 @@ def measure(build: Builder) -> str:
 def findings(build: Builder) -> dict[str, str]:
     """The jobs that the recipe's plan is made from."""
     needs = {}
-    if build.recipe.needs_measurements:
+    if build.recipe.goal:
         needs["measurements"] = measure(build)
     if build.recipe.dense_share and not build.recipe.goal:
         needs["ranking"] = rank(build)
@@ -201,12 +243,14 @@ def evidence(build: Builder) -> dict[str, str]:
     needs = {"source": download(build)}
     if CALIBRATION in build.texts:
         needs["windows"] = windows(build, CALIBRATION)
-    if build.recipe.approach.calibrated:
-        needs["states"] = calibrate(build)
-    if build.recipe.approach.gradients or "ranking" in findings(build):
+    if build.recipe.prunes_with_data:
+        needs |= {"states": calibrate(build, with_questions=True), **questions(build)}
+    if build.recipe.needs_statistics:
+        needs |= statistics(build)
+    if (build.recipe.prunes_with_data and build.recipe.approach.gradients) or "ranking" in findings(build):
         needs["gradients"] = gradients(build)
     if build.recipe.rearranges:
-        needs["trial gradients"] = gradients(build, for_trials=True)
+        needs["sampled gradients"] = gradients(build, sampled_labels=True)
     return needs | findings(build)
 
 
@@ -216,7 +260,8 @@ def recipe_folder(build: Builder) -> str:
 
     Merge's version is in its receipt and not in this name, or raising it would move the shards too.
     """
-    key = key_of([compression(build).as_json(), build.shards, evidence(build), PRUNE.version, 1])
+    rounding_version = ROUNDING_VERSION if build.recipe.rounds else 1
+    key = key_of([compression(build).as_json(), build.shards, evidence(build), PRUNE.version, rounding_version])
     return f"{build.model_folder}/{build.recipe.label}-{key}"
 
 
@@ -243,6 +288,9 @@ VERIFY = Stage("verify", "verify", "verify {part}", ShardSettings, costs.verify)
 def prune(build: Builder, shard: int) -> str:
     settings = ShardSettings(recipe=compression(build), shards=build.shards, shard=shard)
     needs = evidence(build) | plan(build)
+    if shard and build.recipe.needs_statistics:  # the first shard holds the head, whose statistics are in the last
+        others = statistics(build).keys() - {f"statistics {shard}"}
+        needs = {role: folder for role, folder in needs.items() if role not in others}
     return build.add(PRUNE, settings, needs, after=checks(build), parent=recipe_folder(build), shard=shard)
 
 
@@ -373,7 +421,7 @@ def report(build: Builder) -> str:
     if build.probes and build.model.task == LANGUAGE:
         needs["dense answers"] = answer(build, {"source": download(build)})
         needs["answers"] = answer(build, final_model(build))
-    needs |= {role: windows(build, role) for role in build.texts}
+    needs |= {role: windows(build, role) for role in build.texts if role != QUESTIONS} | questions(build)
     settings = ReportSettings(max_kl=build.recipe.max_kl, min_kept=build.recipe.min_kept)
     after = {"check": check(build, build.recipe)}
     return build.add(REPORT, settings, needs, after=after, parent=recipe_folder(build))
@@ -381,7 +429,7 @@ def report(build: Builder) -> str:
 
 _ALL: tuple[Stage, ...] = (
     *(CHECK, DATASET, DOWNLOAD, WINDOWS),
-    *(CALIBRATE, GRADIENTS, RANK, MEASURE, PLAN, PRUNE, VERIFY, MERGE, DISTILL, VERIFY_DISTILLED),
+    *(CALIBRATE, GRADIENTS, STATISTICS, RANK, MEASURE, PLAN, PRUNE, VERIFY, MERGE, DISTILL, VERIFY_DISTILLED),
     *(EXPORT, SMOKE, BASELINE, EVALUATE, ANSWER, REPORT, COMPARE),
 )
 STAGES = {stage.name: stage for stage in _ALL}

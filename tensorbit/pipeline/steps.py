@@ -7,6 +7,7 @@ from tensorbit.errors import TensorbitError
 from tensorbit.number_formats import SOURCE_BITS
 from tensorbit.pipeline.definitions import DOWNLOAD, PRUNE, STAGES, WINDOWS
 from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job, Outcome
+from tensorbit.pipeline.texts import QUESTIONS
 from tensorbit.planning.plan import Plan
 from tensorbit.provenance import Compression
 from tensorbit.recipe import SWEPT, Recipe
@@ -32,6 +33,8 @@ def describe(job: Job, graph: Graph, plan: Plan | None = None, part: str | None 
 
 
 def _samples(job: Job) -> str:
+    if job.settings.get("role") == QUESTIONS:
+        return "short questions"
     text = job.settings.get("text")
     kind = "images" if isinstance(text, dict) and text["kind"] == "images" else "text"
     return f"{job.settings.get('role')} {kind}"

@@ -1,5 +1,6 @@
 """Which texts a run reads, and how many windows it takes from each."""
 
+import math
 from typing import NamedTuple
 
 from tensorbit.compress.distill.schedule import samples_needed
@@ -11,8 +12,16 @@ from tensorbit.recipe import SELF, Recipe
 CALIBRATION = "calibration"
 DISTILLATION = "distillation"
 EVALUATION = "evaluation"
-SETTING_OF_ROLE = {CALIBRATION: "calibration", DISTILLATION: "distill_text", EVALUATION: "evaluation"}
+QUESTIONS = "questions"  # which join the default calibration text where a chat model is pruned
+SETTING_OF_ROLE = {
+    CALIBRATION: "calibration",
+    QUESTIONS: "calibration",
+    DISTILLATION: "distill_text",
+    EVALUATION: "evaluation",
+}
 CHATS_VERSION = 1  # raise it when the chats that a model samples would change
+BROAD_VERSION = 1  # likewise, for the passages that come with Tensorbit
+QUESTION_SHARE = 0.4  # windows of questions, for each one of calibration
 HELD_OUT_VERSION = 2  # in version 1, held-out windows could overlap the calibration's
 
 
@@ -37,6 +46,8 @@ def choose_texts(recipes: list[Recipe], inputs: Inputs, model: SourceModel) -> d
         identity, user_files = inputs.text(SETTING_OF_ROLE[role], name, count, avoid)
         if identity.kind == SELF and model.chat:
             identity = identity.replace(chats=CHATS_VERSION)
+        if identity.kind == SELF and role in (CALIBRATION, EVALUATION):
+            identity = identity.replace(broad=BROAD_VERSION)
         request = TextRequest(role=role, text=identity, count=count, length=recipe.sequence_length, avoid=avoid)
         if identity.kind == SELF:
             request = request.replace(seed=recipe.seed)
@@ -55,6 +66,8 @@ def choose_texts(recipes: list[Recipe], inputs: Inputs, model: SourceModel) -> d
     if any(one.needs_calibration for one in recipes):
         count = recipe.samples(CALIBRATION, model.task)
         texts[CALIBRATION] = text(CALIBRATION, recipe.calibration, count)
+        if texts[CALIBRATION].request.text.chats and any(one.prunes_with_data for one in recipes):
+            texts[QUESTIONS] = text(QUESTIONS, SELF, math.ceil(QUESTION_SHARE * count))
         calibration_text, _ = inputs.text(CALIBRATION, recipe.calibration, 1)
         evaluation_text, _ = inputs.text(EVALUATION, evaluation, 1)
         if calibration_text.has_content_of(evaluation_text):

@@ -3,8 +3,6 @@
 from tensorbit.dtypes import itemsize
 from tensorbit.encodings import Entry
 from tensorbit.formats.writer import tensor_bytes
-from tensorbit.number_formats import SUPERBLOCK
-from tensorbit.pattern import ceil_div
 from tensorbit.targets import Target
 
 FACTOR_BYTES = 4
@@ -18,11 +16,8 @@ def bytes_in_file(target: Target, name: str, entry: Entry) -> int:
     if entry.number_format is None:
         number_bytes = target.vector_bytes if len(entry.shape) == 1 else target.float_bytes
         return target.entry_bytes + entry.count * (number_bytes or source_bytes)
-    if entry.number_format in target.superblock_formats:
-        superblock_bytes = SUPERBLOCK * entry.number_format.bits // 8 + entry.number_format.superblock_bytes
-        return target.entry_bytes + entry.count // SUPERBLOCK * superblock_bytes
     rows, columns = entry.matrix
     group_size = target.group_size_of(entry.number_format.group_size, columns)
-    group_bytes = group_size * entry.number_format.bits // 8 + (target.scale_bytes or source_bytes)
+    row_bytes = entry.number_format.row_bytes(columns, group_size, target.scale_bytes or source_bytes)
     factors = FACTOR_BYTES * columns if target.has_factors else 0
-    return target.entry_bytes + rows * ceil_div(columns, group_size) * group_bytes + factors
+    return target.entry_bytes + rows * row_bytes + factors

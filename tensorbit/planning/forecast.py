@@ -116,15 +116,15 @@ def _stand_in(inventory: Inventory, pattern: Pattern | None, tied: list[str]) ->
     """
     pruning = 0.0
     if pattern:
-        int4_harm = Harm(rounding=1.0).of(Form(number_format=INT4))
+        int4_harm = Harm.by_noise(1.0).of(Form(number_format=INT4))
         removed = 1 - pattern.n / pattern.m
         pruning = PRUNING_OVER_INT4 * int4_harm * (removed / 0.5) ** PRUNING_POWER / LEFT_OF_PRUNING
     harm = {}
     sensitivities = np.geomspace(1 / SPREAD, SPREAD, len(inventory.matrices))
     for matrix, sensitivity in zip(inventory.matrices, sensitivities.tolist(), strict=True):
         rounding = sensitivity * matrix.weights
-        harm[matrix.key] = Harm(rounding=rounding, pruning=pruning * rounding)
+        harm[matrix.key] = Harm.by_noise(rounding, pruning * rounding)
     for table in inventory.tables:
         if table not in tied:
-            harm[table] = Harm(rounding=TABLE_SENSITIVITY * inventory.tensors[table].entry.count)
+            harm[table] = Harm.by_noise(TABLE_SENSITIVITY * inventory.tensors[table].entry.count)
     return Measurements(harm=harm, tied=tied)

@@ -26,6 +26,10 @@ class Form:
     def bits(self) -> int:
         return self.number_format.bits if self.number_format else SOURCE_BITS
 
+    @property
+    def slowdown(self) -> float:
+        return self.number_format.slowdown if self.number_format else 0.0
+
     def applied_to(self, source: Entry, transposed: bool) -> Entry:
         """The container's entry for a tensor of the source."""
         if not self.changes:

@@ -22,6 +22,8 @@ from tensorbit.targets import TARGETS
 FILL = 0.97  # of max_size, at least
 # The share of max_kl that each attempt aims at. The second knows the estimate's error, and the last must not miss.
 AIMS = (0.9, 0.95, 0.85)
+SPEED_PRICE = 0.3  # a plan that decodes 10% slower must lose 3% less
+BYTES_FOR_KL = 0.15  # 1% more bytes lose about 7% less
 SAFETY = 1.25  # by which a floor that is suggested exceeds the estimate
 DENSE_REASON = "the goal is met better without pruning it"
 
@@ -31,6 +33,7 @@ class Choice(NamedTuple):
     size: int
     kl: float
     dense_weights: int
+    delay: float
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Chooser:
     sizes: np.ndarray
     kl: np.ndarray
     dense_weights: np.ndarray
+    delays: np.ndarray  # what a slow format adds to decoding, as bytes that would take as long to read
 
     @classmethod
     def of(cls, options: Options, measurements: Measurements, correction: float = 1.0) -> "Chooser":
@@ -48,24 +52,30 @@ class Chooser:
         sizes = []
         kl = []
         dense_weights = []
+        delays = []
         for item in options.items:
             padded = item.options + [item.options[0]] * (width - len(item.options))
             harms = [measurements.harm[key] for key in item.keys]
             sizes.append([option.size for option in padded])
             kl.append([correction * sum(harm.of(option.form) for harm in harms) for option in padded])
             dense_weights.append([0 if option.form.pattern else item.weights for option in padded])
-        return cls(options, np.array(sizes, float), np.array(kl), np.array(dense_weights, float))
+            delays.append([option.size * option.form.slowdown for option in padded])
+        return cls(options, np.array(sizes, float), np.array(kl), np.array(dense_weights, float), np.array(delays))
 
     def best_within_size(self, most_bytes: int) -> Choice | None:
-        candidates = list(self._candidates(self.kl, self.sizes, most_bytes - self.options.other_bytes))
-        filling = [choice for choice in candidates if choice.size >= FILL * most_bytes]
-        best = min(candidates, key=lambda choice: choice.kl, default=None)
-        if best is None or best.kl <= self.least_kl():  # no more bytes can help
+        """Minimise the KL divergence, with a price on the time that slow formats add to decoding."""
+        budget = most_bytes - self.options.other_bytes
+        best = min(self._candidates(self.kl, self.sizes, budget), key=lambda choice: choice.kl, default=None)
+        if best is None or not best.delay:
             return best
-        return min(filling, key=lambda choice: choice.kl, default=best)
+        price = SPEED_PRICE * best.kl / (best.size + best.delay)
+        candidates = self._candidates(self.kl + price * self.delays, self.sizes, budget)
+        return min(candidates, key=lambda choice: choice.kl + price * choice.delay)
 
     def smallest_under(self, most_kl: float) -> Choice | None:
-        return min(self._candidates(self.sizes, self.kl, most_kl), key=lambda choice: choice.size, default=None)
+        price = SPEED_PRICE * BYTES_FOR_KL
+        candidates = self._candidates(self.sizes + price * self.delays, self.kl, most_kl)
+        return min(candidates, key=lambda choice: choice.size + price * choice.delay, default=None)
 
     def sparsest_under(self, most_kl: float) -> Choice | None:
         candidates = self._candidates(self.dense_weights, self.kl, most_kl)
@@ -99,6 +109,7 @@ class Chooser:
             size=self.options.other_bytes + int(total(self.sizes, chosen)),
             kl=total(self.kl, chosen),
             dense_weights=int(total(self.dense_weights, chosen)),
+            delay=total(self.delays, chosen),
         )
 
 
@@ -117,6 +128,15 @@ def plan_from_goal(inventory: Inventory, recipe: Compression, measurements: Meas
         choice = chooser.best_within_size(most_bytes)
         if choice is None:
             raise too_small(inventory, recipe, options)
+        if goal.free_bits and choice.size < FILL * most_bytes and choice.kl > chooser.least_kl():
+            # A table's next format does not fit, and the blocks have nothing finer than their source's type.
+            wider = Chooser.of(
+                open_options(inventory, recipe, pruning_harm, measurements.tied, unrounded=True),
+                measurements,
+                correction,
+            )
+            filling = wider.best_within_size(most_bytes)
+            choice = filling if filling and filling.kl < choice.kl else choice
     else:
         choice = _under_floor(chooser, goal)
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from tensorbit.dtypes import PACKABLE
-from tensorbit.encodings import Integer
+from tensorbit.encodings import QuantizedEncoding
 from tensorbit.errors import TensorbitError
 from tensorbit.number_formats import SOURCE_BITS
 from tensorbit.pattern import Pattern, parse_sparsity
@@ -73,7 +73,7 @@ def can_round(inventory: Inventory, tensors: Sequence[str], target: Target, whol
     if any(name in whole for name in tensors):
         return False
     entries = [inventory.tensors[name].entry for name in tensors]
-    return all(Integer.suits(entry) and entry.shape[-1] % target.column_multiple == 0 for entry in entries)
+    return all(QuantizedEncoding.suits(entry) and entry.shape[-1] % target.column_multiple == 0 for entry in entries)
 
 
 def unprunable(

@@ -1,13 +1,13 @@
 """What compressing each matrix costs, and the KL divergence that follows from that for any form."""
 
-from tensorbit.number_formats import UNEVEN4
+import statistics
+
+from tensorbit.number_formats import FORMATS
 from tensorbit.planning.form import Form
 from tensorbit.records import Record
 
-TRIAL_FORMAT = UNEVEN4
-# A run loses these shares of what the trials lose: it solves with more care, and each layer repairs those before it.
-LEFT_OF_ROUNDING = 0.76
-LEFT_OF_ROUNDING_A_TABLE = 0.95
+# A run loses these shares of what the trials foretell. They count the damping as loss, and prune with less care.
+LEFT_OF_ROUNDING = 1.0
 LEFT_OF_PRUNING = 0.72
 PRUNED_NOISE = 0.7  # what rounding costs a pruned matrix, beside a dense one: it has fewer weights, and larger ones
 
@@ -15,18 +15,32 @@ PRUNED_NOISE = 0.7  # what rounding costs a pruned matrix, beside a dense one: i
 class Harm(Record):
     """In nats of the KL divergence that the evaluate stage reports."""
 
-    rounding: float  # to TRIAL_FORMAT
+    rounding: dict[str, float]  # by the name of each number format that the target has for it
     pruning: float = 0.0
-    is_table: bool = False
 
     def of(self, form: Form) -> float:
-        rounding = 0.0
-        if form.number_format:
-            rounding = self.rounding * form.number_format.noise / TRIAL_FORMAT.noise
-        rounding *= LEFT_OF_ROUNDING_A_TABLE if self.is_table else LEFT_OF_ROUNDING
+        rounding = LEFT_OF_ROUNDING * self.rounding[form.number_format.name] if form.number_format else 0.0
         if form.pattern is None:
             return rounding
         return LEFT_OF_PRUNING * self.pruning + PRUNED_NOISE * rounding
+
+    @property
+    def sensitivity(self) -> float:
+        """The harm for each unit of a format's noise."""
+        return statistics.median(harm / FORMATS[name].noise for name, harm in self.rounding.items())
+
+    def plus(self, other: "Harm") -> "Harm":
+        rounding = {name: harm + other.rounding[name] for name, harm in self.rounding.items()}
+        return Harm(rounding=rounding, pruning=self.pruning + other.pruning)
+
+    def times(self, factor: float) -> "Harm":
+        rounding = {name: factor * harm for name, harm in self.rounding.items()}
+        return Harm(rounding=rounding, pruning=factor * self.pruning)
+
+    @classmethod
+    def by_noise(cls, sensitivity: float, pruning: float = 0.0) -> "Harm":
+        """For a matrix that was not tried: each format does harm in proportion to its noise."""
+        return cls(rounding={name: sensitivity * row.noise for name, row in FORMATS.items()}, pruning=pruning)
 
 
 class Measurements(Record):

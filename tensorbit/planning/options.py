@@ -45,13 +45,20 @@ class Options(NamedTuple):
 
 
 def open_options(
-    inventory: Inventory, recipe: Compression, pruning_harm: Mapping[str, float], tied: Collection[str]
+    inventory: Inventory,
+    recipe: Compression,
+    pruning_harm: Mapping[str, float],
+    tied: Collection[str],
+    unrounded: bool = False,
 ) -> Options:
-    """`pruning_harm` serves a numeric `keep_dense`. `tied` tensors take no space."""
+    """`pruning_harm` serves a numeric `keep_dense`. `tied` tensors take no space.
+
+    With `unrounded`, a block's matrix may also keep its source's type.
+    """
     assert recipe.goal is not None
     target = TARGETS[recipe.target]
     reasons = dense_reasons(inventory, recipe, pruning_harm)
-    opener = _Opener(inventory, recipe, recipe.goal, target, kept_whole(inventory, recipe.keep_whole))
+    opener = _Opener(inventory, recipe, recipe.goal, target, kept_whole(inventory, recipe.keep_whole), unrounded)
     items = [opener.layers(matrices, reasons) for matrices in _fused_together(inventory.matrices, target)]
     items += [opener.table(table) for table in inventory.tables if table not in tied]
 
@@ -78,6 +85,7 @@ class _Opener:
     goal: Goal
     target: Target
     whole: set[str]
+    unrounded: bool
 
     def layers(self, matrices: list[Matrix], dense: Collection[str]) -> Item:
         keys = [matrix.key for matrix in matrices]
@@ -89,6 +97,8 @@ class _Opener:
         elif self.goal.free_pattern:
             patterns = [None, pattern]
         forms = [Form(own, row) for own in patterns for row in self._formats(tensors, own, is_table=False)]
+        if self.unrounded:
+            forms += [Form(own) for own in patterns]
         return self._item(keys, tensors, forms, matrices[0].transposed, is_table=False)
 
     def table(self, name: str) -> Item:

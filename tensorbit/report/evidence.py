@@ -47,6 +47,8 @@ def quality_measures(assessment: Assessment) -> Iterator[Measure]:
     if quality.dense_accuracy is not None and quality.pruned_accuracy is not None:
         yield Measure("Accuracy", quality.dense_accuracy, quality.pruned_accuracy)
     yield Measure("KL divergence (nats)", 0.0, quality.kl_divergence)
+    for kind, kl in quality.kl_by_kind.items():
+        yield Measure(f"KL divergence on {kind}", 0.0, kl)
     yield Measure("Top-1 agreement (%)", 100.0, 100 * quality.top1_agreement)
 
 

@@ -25,7 +25,8 @@ def _plain_settings(recipe: Compression) -> Iterator[str]:
 
 def _goal_settings(recipe: Compression, goal: Goal) -> Iterator[str]:
     yield str(goal)
-    if not goal.free_pattern or recipe.sparsity != DEFAULT_SPARSITY:
+    is_implied = TARGETS[recipe.target].is_export and recipe.sparsity == "none"
+    if not is_implied and (not goal.free_pattern or recipe.sparsity != DEFAULT_SPARSITY):
         yield f"sparsity={recipe.sparsity}"
         if goal.free_pattern and "keep_dense" not in str(goal):
             yield "keep_dense=auto"

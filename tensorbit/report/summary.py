@@ -31,6 +31,8 @@ def assessment_lines(assessment: Assessment) -> Iterator[str]:
     quality = assessment.quality
     divergence = f"KL divergence {quality.kl_divergence:.3f} (±{kl_noise(quality):.3f})"
     yield summary_line("quality", f"{divergence}, where 0 would be the same as the original")
+    if quality.kl_by_kind:
+        yield summary_line("", ", ".join(f"{kind} {kl:.3f}" for kind, kl in quality.kl_by_kind.items()))
     yield summary_line("", ", ".join(_quality_phrases(quality)))
     if retrieval := quality.retrieval:
         found = [f"{name} {x.compressed:.3f} (original {x.dense:.3f})" for name, x in retrieval.measures().items()]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from tensorbit.encodings import Dense, Encoded, Entry
+from tensorbit.encodings import Dense, Encoded, Entry, Integer
 from tensorbit.errors import first_line, warn
 from tensorbit.formats.store import Store
 from tensorbit.models.decoder import Decoder
@@ -129,7 +129,7 @@ class GenericEngine:
         rows = layer.shape[0] // len(layer.sources)
         first = (layer.slot or 0) * rows
         encoded = self._encoded[name]
-        if norm_gains is None or not encoded.entry.bits:
+        if norm_gains is None or not isinstance(encoded, Integer):
             return encoded.product(first, first + rows, self.threads)
         terms = []
         for factors in banded_factors(encoded.blobs["factors"].cpu().numpy(), norm_gains):

@@ -4,7 +4,7 @@ import torch
 from pydantic import ValidationError
 
 from tensorbit.data.folders import list_folder
-from tensorbit.data.own_text import sample_windows
+from tensorbit.data.own_text import default_windows
 from tensorbit.data.probes import Probe
 from tensorbit.data.samples import Samples, read_samples
 from tensorbit.data.spread import spread
@@ -47,7 +47,7 @@ def assess(source: Store, model: Store, recipe: Recipe, probes: list[Probe], exa
     dense_final = dense_streamer.through("dense evaluation")
     threads = recipe.threads or available_cores()
     runner = open_runtime(compressed, threads)
-    quality = divergence(dense_streamer, dense_final, compressed, runner, held_out.labels)
+    quality = divergence(dense_streamer, dense_final, compressed, runner, held_out.labels, held_out.kinds)
     if held_out.searches:
         quality = quality.replace(retrieval=search_quality(held_out.searches, dense, compressed, runner))
     del runner  # before the probes load a model of their own
@@ -84,7 +84,7 @@ def _held_out_samples(dense: Network, recipe: Recipe, count: int, length: int) -
         require_suited(dense, SELF, "--text")
         network = open_network(dense.store, recipe.device)
         seed = text_seed(recipe.seed, "evaluation")
-        return Samples(sample_windows(network, count, length, seed, "evaluation").numpy())
+        return default_windows(network, count, length, seed, "evaluation")
     path = local_path(recipe.evaluation)
     if not path.exists():
         raise TensorbitError(f"There is no file {path}. Check --text.")

@@ -1,15 +1,19 @@
 """The stages that take the calibration windows through the dense model."""
 
+from functools import partial
+
 import torch
 
 from tensorbit.artifacts import write_json
+from tensorbit.compress.fisher import FisherSums
 from tensorbit.compress.harm import pruning_harm
-from tensorbit.compress.sensitivity import backward, gradient_windows, loss_gradient
+from tensorbit.compress.sensitivity import backward, gradient_windows, loss_gradient, sampled_windows
 from tensorbit.compress.strategies import MAGNITUDE
-from tensorbit.compress.trials import split_for_trials
 from tensorbit.dtypes import to_torch
 from tensorbit.formats.arrays import load_array, save_array
+from tensorbit.models.network import OUTSIDE
 from tensorbit.models.streaming import Streamer
+from tensorbit.models.tasks import IMAGES
 from tensorbit.pattern import Pattern
 from tensorbit.pipeline.definitions import CalibrateSettings, GradientSettings, RankSettings
 from tensorbit.progress import track
@@ -33,30 +37,38 @@ def calibrate(job: JobContext[CalibrateSettings]) -> None:
 def gradients(job: JobContext[GradientSettings]) -> None:
     """Stream forward and then backward, and keep the gradient at each block's output.
 
-    For the trials, that at the embedding's output is kept too, as block -1.
+    With sampled labels, each row's Fisher information is kept too.
     """
-    for_trials = job.settings.for_trials
+    sampled = job.settings.sampled_labels
     network = source_network(job)
     windows = load_windows(job)
-    if for_trials:
-        windows = windows[split_for_trials(windows).judging]
-    streamer = Streamer(network, windows[gradient_windows(Streamer(network, windows))])
+    chosen = sampled_windows(windows) if sampled else gradient_windows(Streamer(network, windows))
+    streamer = Streamer(network, windows[chosen])
+    fisher = FisherSums(streamer)
+    visitors = [partial(fisher.add, window) if sampled else None for window in range(len(chosen))]
     blocks = range(len(network.blocks))
     states = streamer.embed()
     for block in track(blocks, "gradients, forward"):
         save_array(job.output / f"input-{block}.part", states.to(torch.bfloat16))
         streamer.run(block, states)
-    gradient = loss_gradient(streamer, states, job.settings.seed, text_labels=not for_trials)
+
+    gradient = torch.empty_like(states)
+    random = torch.Generator().manual_seed(job.settings.seed)
+    with network.loaded(OUTSIDE):
+        for window, visitor in enumerate(visitors):
+            gradient[window] = loss_gradient(streamer, window, states[window], random, not sampled, visitor)
     for block in track(blocks[::-1], "gradients, backward"):
         save_array(job.output / f"gradient-{block}.part", gradient.to(torch.bfloat16))
         input_file = job.output / f"input-{block}.part"
-        if block > 0 or for_trials:
+        if block > 0 or sampled:
             with network.loaded(block):
                 for window, hidden in enumerate(to_torch(load_array(input_file), "bf16")):
-                    gradient[window] = backward(streamer, block, window, hidden, gradient[window]).gradient
+                    gradient[window] = backward(streamer, block, window, hidden, gradient[window], visitors[window])
         input_file.unlink()
-    if for_trials:
-        save_array(job.output / "gradient--1.part", gradient.to(torch.bfloat16))
+    if sampled:
+        if network.modality.task != IMAGES:
+            fisher.add_embedding(gradient, job.settings.seed)
+        fisher.save(job.output / "fisher.part")
 
 
 def rank(job: JobContext[RankSettings]) -> None:

@@ -127,8 +127,8 @@ def _check_text(network: Network, request: TextRequest, cluster: bool) -> None:
         raise TensorbitError(
             f"sequence_length is {request.length}. Lower it to this model's {network.context} positions."
         )
-    if kind == SELF and not cluster:
-        require_feasible(network, request.count, request.length, request.role)
+    if kind == SELF and not request.text.broad and not cluster:
+        require_feasible(network, request.count, request.length, SETTING_OF_ROLE[request.role])
 
 
 def require_suited(network: Network, kind: str, setting: str) -> None:

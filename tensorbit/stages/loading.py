@@ -5,15 +5,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from tensorbit.compress.statistics import SharedInput, read_statistics
 from tensorbit.devices import choose_device
 from tensorbit.dtypes import to_torch
 from tensorbit.formats.arrays import load_array
 from tensorbit.formats.store import Store
 from tensorbit.matmul import rough_dtype
-from tensorbit.models.network import Network
+from tensorbit.models.network import OUTSIDE, Network
 from tensorbit.models.source import open_source
 from tensorbit.pattern import ceil_div
+from tensorbit.pipeline.texts import QUESTIONS
 from tensorbit.stages.context import JobContext
+from tensorbit.stages.parts import part_name
 
 
 def open_network(store: Store, device: str, exact: bool = False) -> Network:
@@ -31,11 +34,28 @@ def load_tensor(path: Path) -> Tensor:
 
 
 def load_windows(job: JobContext) -> Tensor:
-    return load_tensor(job.input("windows", "windows.part"))
+    """Any short questions follow the other windows."""
+    roles = [role for role in ("windows", QUESTIONS) if job.has(role)]
+    return torch.cat([load_tensor(job.input(role, "windows.part")) for role in roles])
+
+
+def load_states(job: JobContext, block: int) -> Tensor:
+    """At the start of a shard."""
+    return load_tensor(job.input("states", f"states-{block}.part"))
 
 
 def load_gradient(job: JobContext, block: int, role: str = "gradients") -> Tensor:
     return to_torch(load_array(job.input(role, f"gradient-{block}.part")), "bf16")
+
+
+def load_statistics(job: JobContext, network: Network, part: int) -> list[SharedInput]:
+    """Of a block, or of OUTSIDE, from whichever shard gathered them. Empty for a job that has none."""
+    paths = [path for path in job.inputs("statistics", part_name(part)) if path.exists()]
+    return read_statistics(paths[0], network, part) if paths else []
+
+
+def load_head_statistics(job: JobContext, network: Network) -> SharedInput | None:
+    return next(iter(load_statistics(job, network, OUTSIDE)), None)
 
 
 def shard_blocks(shards: int | list[int], blocks: int) -> list[range]:

@@ -1,11 +1,13 @@
 """Compress one shard: a range of blocks, each stored in a part of its own as soon as it is done.
 
+A layer that is only rounded is solved from the dense model's statistics. For layers that are pruned, the calibration
+windows pass through the shard in two streams, one dense and one compressed.
+
 A killed job goes on after its last part. It brings the hidden states back by running the finished blocks
 forward from the latest snapshot. Snapshots are rare, since a large model's states take gigabytes.
 """
 
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,14 +18,15 @@ from torch import Tensor
 import tensorbit
 from tensorbit.compress.block import BlockPruner, Settings, relax
 from tensorbit.compress.inventory import layer_forms
-from tensorbit.compress.levels import Quantized, round_to_nearest
 from tensorbit.compress.rearrange.block import Rearranged, Sample, rearrange
-from tensorbit.compress.solved import Solved, by_magnitude
+from tensorbit.compress.rounder import RoundedLayer, Rounder
+from tensorbit.compress.sensitivity import sampled_windows
+from tensorbit.compress.solved import UNREACHED, Solved, by_magnitude, dequantized
 from tensorbit.compress.storing import store_by_magnitude, store_solved, store_table
 from tensorbit.compress.strategies import strategy_of
-from tensorbit.compress.tables import read_table, solve_table
-from tensorbit.compress.trials import split_for_trials
-from tensorbit.errors import TensorbitError, say
+from tensorbit.compress.tables import round_table
+from tensorbit.dtypes import torch_dtype
+from tensorbit.errors import say
 from tensorbit.formats.arrays import save_arrays
 from tensorbit.formats.container import Container
 from tensorbit.formats.overlay import Overlay
@@ -34,17 +37,26 @@ from tensorbit.models.layers import Layer, read_matrix
 from tensorbit.models.network import OUTSIDE, Product
 from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
-from tensorbit.number_formats import NumberFormat
 from tensorbit.pipeline.definitions import ShardSettings
 from tensorbit.pipeline.steps import planned_verb, shard_name
-from tensorbit.planning.folding import Fold, find_folds
+from tensorbit.planning.folding import find_folds
 from tensorbit.planning.form import Form
 from tensorbit.progress import Progress
 from tensorbit.provenance import LayerResult, Provenance, WindowsResult
+from tensorbit.quantized import Quantized
 from tensorbit.stages.context import JobContext
 from tensorbit.stages.download import Manifest
-from tensorbit.stages.loading import load_gradient, load_tensor, load_windows, open_network, shard_blocks
-from tensorbit.stages.parts import ShardIndex
+from tensorbit.stages.loading import (
+    load_gradient,
+    load_head_statistics,
+    load_states,
+    load_statistics,
+    load_tensor,
+    load_windows,
+    open_network,
+    shard_blocks,
+)
+from tensorbit.stages.parts import ShardIndex, open_finished, part_name
 from tensorbit.targets import TARGETS
 
 SNAPSHOT_SECONDS = 120.0  # at least, between two
@@ -114,15 +126,13 @@ class _Shard:
         return Streamer(self.network, load_windows(self.job))
 
     @cached_property
-    def folds(self) -> dict[str, Fold] | None:
-        """None if the target keeps column factors."""
-        if TARGETS[self.recipe.target].has_factors:
-            return None
+    def rounder(self) -> Rounder:
         integers = {name for name, form in self.plan.tensors.items() if form.number_format}
-        return find_folds(self.network.store, integers - set(self.provenance.tied))
+        folds = find_folds(self.network.store, integers - set(self.provenance.tied))
+        return Rounder(self.network, TARGETS[self.recipe.target], folds)
 
     def path(self, part: int) -> Path:
-        return self.job.output / ("outside.part" if part == OUTSIDE else f"block-{part}.part")
+        return self.job.output / part_name(part)
 
     def _marks(self, **more: object) -> dict[str, object]:
         """The provenance of one of this job's files."""
@@ -130,15 +140,9 @@ class _Shard:
 
     def open_finished(self, path: Path) -> Container | None:
         """A file that an earlier attempt finished, from the same inputs."""
-        with suppress(OSError, TensorbitError):
-            earlier = Container(path)
-            earlier.check_bytes()
-            marks = dict(earlier.provenance)
-            if not self.job.request.model.is_state_space:
-                marks.setdefault("plan", self.plan.digest)  # a release without plans followed the settings
-            if all(marks.get(key) == value for key, value in self._marks().items()):
-                return earlier
-        return None
+        # A release without plans followed the settings.
+        assumed = {} if self.job.request.model.is_state_space else {"plan": self.plan.digest}
+        return open_finished(path, self._marks(), assumed)
 
     def compress(self, part: int) -> None:
         network = self.network
@@ -146,17 +150,21 @@ class _Shard:
         layers = [] if part == OUTSIDE else network.layers(part)
         forms = layer_forms(self.plan, layers)
         rearranged = Rearranged()
-        if part == OUTSIDE or not self.strategy.calibrated:
-            solved = self._round_without_data(forms)
-        else:
+        if self._needs_streams(part):
             self.streams = self.streams or self._restore(part)
             rearranged = self._rearrange(part, self.streams.dense)
-            solved = self._solve(part, forms, self.streams)
+        else:
+            self.streams = None
+        rounded = self._round_from_statistics(part, forms, outdated=rearranged.layers)
+        left = {layer: form for layer, form in forms.items() if layer not in rounded}
+        solved = self._solve(part, left, rounded, self.streams) if self.streams else self._round_without_data(left)
         place = [part - OUTSIDE + 1, len(network.blocks) + 1]  # its number from 1, and how many there are
         with write_container(self.path(part), self._marks(part=place)) as writer:
-            store_solved(writer, network, solved, forms)
-            errors = {layer: result.error for layer, result in solved.items()}
-            errors |= store_by_magnitude(writer, network, {x: form for x, form in forms.items() if x not in solved})
+            matrices: dict[Layer, Solved | Quantized] = {layer: result.quantized for layer, result in rounded.items()}
+            store_solved(writer, network, matrices | solved, forms)
+            errors = {layer: result.error for layer, result in rounded.items()}
+            errors |= {layer: result.error for layer, result in solved.items()}
+            errors |= store_by_magnitude(writer, network, {x: form for x, form in left.items() if x not in solved})
             self._store_the_rest(writer, part, stored={name for layer in forms for name in layer.sources})
             notes = rearranged.notes | {layer: result.note for layer, result in solved.items() if result.note}
             results = [
@@ -169,28 +177,52 @@ class _Shard:
         if self.streams and part + 1 in self.blocks and time.monotonic() > self.streams.next_snapshot:
             self._save_snapshot(self.streams, part + 1)
 
+    def _needs_streams(self, part: int) -> bool:
+        """With statistics, the streams end at the shard's last block that is pruned."""
+        if part == OUTSIDE or not self.job.has("states"):
+            return False
+        if not self.job.inputs("statistics"):
+            return True
+        later = [layer for block in range(part, self.blocks.stop) for layer in self.network.layers(block)]
+        return any(form.pattern for form in layer_forms(self.plan, later).values())
+
+    def _round_from_statistics(
+        self, part: int, forms: dict[Layer, Form], outdated: set[Layer]
+    ) -> dict[Layer, RoundedLayer]:
+        """The layers that are not pruned. The statistics do not hold for `outdated` ones."""
+        formats = {layer: form.number_format for layer, form in forms.items() if form.number_format}
+        dense = {layer for layer in formats if not forms[layer].pattern} - outdated
+        return self.rounder.round_dense(load_statistics(self.job, self.network, part), formats, dense)
+
     def _round_without_data(self, forms: dict[Layer, Form]) -> dict[Layer, Solved]:
         """Layers that are only pruned by magnitude are left out: packing does that."""
         rounded = {layer: form for layer, form in forms.items() if form.number_format}
-        return {layer: by_magnitude(self.network.matrix(layer), form) for layer, form in rounded.items()}
+        note = UNREACHED.format("rounded to nearest") if self.strategy.calibrated else ""
+        return {layer: by_magnitude(self.rounder, layer, form, note) for layer, form in rounded.items()}
 
     def _rearrange(self, block: int, dense: Tensor) -> Rearranged:
         """From now on, the network reads this block in its new arrangement."""
         if not self.recipe.rearrange:
             return Rearranged()
-        windows = split_for_trials(self.streamer.inputs).judging
-        sample = Sample(windows, dense, load_gradient(self.job, block, role="trial gradients"))
+        windows = sampled_windows(load_tensor(self.job.input("windows", "windows.part")))
+        sample = Sample(windows, dense, load_gradient(self.job, block, role="sampled gradients"))
         forms = layer_forms(self.plan, self.network.layers(block))
         with self.network.loaded(block):
             rearranged, tensors = rearrange(self.streamer, block, forms, sample, self.recipe.seed)
         self.store.replace(tensors)
         return rearranged
 
-    def _solve(self, block: int, forms: dict[Layer, Form], streams: _Streams) -> dict[Layer, Solved]:
-        settings = Settings(self.strategy, self.recipe.damping, self.recipe.seed, self.folds)
+    def _solve(
+        self, block: int, forms: dict[Layer, Form], rounded: dict[Layer, RoundedLayer], streams: _Streams
+    ) -> dict[Layer, Solved]:
+        settings = Settings(self.strategy, self.recipe.damping, self.rounder, self.recipe.seed)
+        weights = {}
+        for layer, (quantized, _) in rounded.items():
+            dtype = torch_dtype(self.store.entries[layer.sources[0]].dtype)
+            weights[layer] = dequantized(quantized, dtype, self.network.device)
         gradient = load_gradient(self.job, block) if self.strategy.gradients else None
         with self.network.loaded(block):
-            pruner = BlockPruner(self.streamer, block, forms, settings)
+            pruner = BlockPruner(self.streamer, block, forms, weights, settings)
             return pruner.run(streams.dense, streams.compressed, gradient)
 
     def _store_the_rest(self, writer: Writer, part: int, stored: set[str]) -> None:
@@ -200,18 +232,10 @@ class _Shard:
             if home != part or name in stored or name in self.provenance.tied:
                 continue
             if number_format := self.plan.tensors[name].number_format:
-                store_table(writer, network, name, self._round_table(name, number_format))
+                head = load_head_statistics(self.job, network)
+                store_table(writer, network, name, round_table(self.rounder, name, number_format, head))
             else:
                 writer.copy(network.store, name)
-
-    def _round_table(self, name: str, number_format: NumberFormat) -> Quantized:
-        """It is solved if the head's inputs have been measured."""
-        table = read_table(self.network, name)
-        if not self.job.has("measurements"):
-            return round_to_nearest(table, number_format)
-        grams = Container(self.job.input("measurements", "head.part"))
-        gram = torch.from_numpy(grams.read(name)).to(table.device) if name in grams.entries else None
-        return solve_table(table, gram, number_format, has_factors=self.folds is None or name in self.folds)
 
     def _result(self, block: int, layer: Layer, error: float | None, note: str | None, rearranged: bool) -> LayerResult:
         form = self.plan.tensors[layer.sources[0]]
@@ -239,7 +263,7 @@ class _Shard:
             compressed.copy_(torch.from_numpy(snapshot.read("pruned")))
         else:
             start = self.blocks.start
-            dense.copy_(load_tensor(self.job.input("states", f"states-{start}.part")))
+            dense.copy_(load_states(self.job, start))
             compressed.copy_(dense)
         for done in range(start, block):
             self._rearrange(done, dense)

@@ -10,7 +10,7 @@ from tensorbit.evaluate.verdict import Assessment
 from tensorbit.formats.container import Container
 from tensorbit.pipeline.definitions import MERGE, ReportSettings
 from tensorbit.pipeline.integrity import read_receipt
-from tensorbit.pipeline.texts import CALIBRATION, EVALUATION
+from tensorbit.pipeline.texts import CALIBRATION, EVALUATION, QUESTIONS
 from tensorbit.planning.forecast import Forecaster
 from tensorbit.planning.inventory import Inventory
 from tensorbit.planning.measurements import Measurements
@@ -48,7 +48,7 @@ def _findings(job: JobContext[ReportSettings]) -> Findings:
         min_kept=job.settings.min_kept,
     )
     merged = "start" if job.has("start") else "model"  # a distilled model starts from the merged one
-    uses = [use for use in (CALIBRATION, EVALUATION) if job.has(use)]
+    uses = [use for use in (CALIBRATION, QUESTIONS, EVALUATION) if job.has(use)]
     layers = [LayerResult.model_validate(row) for row in read_json(job.input(merged, "layers.json"))]
     exported = ExportResult.read(job.input("export", "export.json")) if job.has("export") else None
     return Findings(

@@ -4,6 +4,7 @@ import numpy as np
 
 from tensorbit.artifacts import write_json
 from tensorbit.dtypes import bits, decode
+from tensorbit.encodings import QuantizedEncoding
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.container import Container
 from tensorbit.formats.store import Store
@@ -16,8 +17,6 @@ from tensorbit.planning.plan import Plan
 from tensorbit.progress import track
 from tensorbit.stages.context import JobContext
 from tensorbit.stages.parts import layer_results, open_parts
-
-ROWS = 1024  # that are compared at once
 
 
 def verify(job: JobContext[ShardSettings]) -> None:
@@ -60,30 +59,25 @@ def _fault(part: Container, source: Store, name: str, is_table: bool, is_moved: 
     is_copy = not (Form.of(entry).changes or is_moved)
     if is_copy and not np.array_equal(bits(part.read(name)), bits(source.read(name))):
         return "is not pruned, and yet differs from the source"
-    if is_table and entry.number_format and _error(part, source, name) > _one_level_off(part, name):
+    encoded = part.encoded(name)
+    if is_table and isinstance(encoded, QuantizedEncoding) and not _is_near(encoded, source, name):
         return "is further from the source than rounding explains"
     return None
 
 
-def _error(part: Store, source: Store, name: str) -> float:
-    """The sum of squares."""
-    entry = part.entries[name]
-    total = 0.0
-    for start in range(0, entry.shape[0], ROWS):
-        stored = decode(part.rows(name, start, start + ROWS), entry.dtype)
-        original = decode(source.rows(name, start, start + ROWS), entry.dtype)
-        total += np.square(stored - original).sum(dtype=float)
-    return total
-
-
-def _one_level_off(part: Container, name: str) -> float:
-    """The error, as a sum of squares, if every weight had missed by its format's widest step. Rounding gives 1/12."""
-    table = part.encoded(name)
-    number_format = table.entry.number_format
-    assert number_format is not None
-    scales = np.square(decode(table.blobs["scales"], "bf16"), dtype=float).sum((0, 2))
-    factors = np.square(decode(table.blobs["factors"], "bf16"), dtype=float).reshape(len(scales), -1).sum(1)
-    return float(np.diff(number_format.levels).max() ** 2 * scales @ factors)
+def _is_near(table: QuantizedEncoding, source: Store, name: str) -> bool:
+    """Whether the error is less than if every weight had missed by its format's widest step. Rounding gives 1/12."""
+    entry = table.entry
+    assert entry.number_format is not None
+    widest_step = np.diff(entry.number_format.levels).max()
+    original = source.read(name).reshape(entry.matrix)
+    error = allowed = 0.0
+    for first, last in table.chunks(0, len(original)):
+        rows = table.quantized(first, last)
+        error += np.square(rows.weights() - decode(original[first:last], entry.dtype)).sum(dtype=float)
+        factors = np.add.reduceat(np.square(rows.factors), range(0, len(rows.factors), entry.number_format.group_size))
+        allowed += widest_step**2 * (np.square(rows.scales, dtype=float) @ factors).sum()
+    return error <= allowed
 
 
 def verify_distilled(job: JobContext) -> None:

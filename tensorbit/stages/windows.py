@@ -17,7 +17,7 @@ from tensorbit.formats.container import Container
 from tensorbit.models.source import open_side_files
 from tensorbit.models.tasks import LANGUAGE, PADDING
 from tensorbit.pipeline.inputs import dataset_files
-from tensorbit.pipeline.texts import DISTILLATION, EVALUATION, TextRequest
+from tensorbit.pipeline.texts import DISTILLATION, EVALUATION, QUESTIONS, SETTING_OF_ROLE, TextRequest
 from tensorbit.provenance import WindowFacts, WindowsResult
 from tensorbit.recipe import SELF
 from tensorbit.stages.context import JobContext
@@ -38,6 +38,8 @@ def windows(job: JobContext[TextRequest]) -> None:
         warn(warning)
     if max(samples.labels, default=-1) >= 0:
         result = result.replace(labels=list(samples.labels))
+    if samples.kinds:
+        result = result.replace(kinds=list(samples.kinds))
     arrays = {"array": samples.values}
     if samples.searches:
         arrays["searches"] = samples.searches.samples
@@ -74,6 +76,10 @@ def _is_held_out(job: JobContext[TextRequest]) -> bool:
 def _facts(request: TextRequest, values: np.ndarray) -> WindowFacts:
     text = request.text
     sampled_name = "chats and prose sampled by the model" if text.chats else "sampled by the model"
+    if request.role == QUESTIONS:
+        sampled_name = "short questions sampled by the model"
+    elif text.broad:
+        sampled_name = "the default text"
     tokens = None
     if text.kind != "images":
         ids = values if values.ndim == 2 else values[..., 0]  # a document's tokens have types too
@@ -114,6 +120,8 @@ def text_seed(seed: int, role: str) -> int:
     """No two roles share a text."""
     if role == DISTILLATION:
         return (1 << 63) + seed
+    if role == QUESTIONS:
+        return (1 << 64) - 1 - seed
     return 2 * seed + 1 if role == EVALUATION else 2 * seed
 
 
@@ -121,7 +129,7 @@ def _sample(job: JobContext[TextRequest]) -> Samples:
     """Until the windows take its place, windows.part holds the pieces so far. Only this path imports torch."""
     import torch
 
-    from tensorbit.data.own_text import sample_windows
+    from tensorbit.data import own_text
     from tensorbit.stages.loading import source_network
 
     request = job.settings
@@ -139,9 +147,14 @@ def _sample(job: JobContext[TextRequest]) -> Samples:
         job.keep(save_arrays(saved, arrays, {"pieces": len(pieces)}))
         next_save = began + PAUSE * (time.monotonic() - began)
 
+    network = source_network(job)
     seed = text_seed(request.seed, request.role)
-    tokens = sample_windows(source_network(job), request.count, request.length, seed, request.role, done, keep)
-    return Samples(tokens.numpy())
+    sizes = request.count, request.length
+    if request.text.broad:
+        return own_text.default_windows(network, *sizes, seed, request.role, done, keep)
+    own_text.require_feasible(network, *sizes, SETTING_OF_ROLE[request.role])
+    shares = own_text.ONLY_QUESTIONS if request.role == QUESTIONS else own_text.MIXED
+    return Samples(own_text.sample_windows(network, *sizes, seed, request.role, shares, done, keep).numpy())
 
 
 def _saved_pieces(path: Path) -> list[np.ndarray]:

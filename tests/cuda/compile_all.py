@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 from numba import cuda, float32, int8, int16, int32, int64
 
-from tensorbit.cuda import kernels, products
+from tensorbit.cuda import kernels, products, rounding
 from tensorbit.pattern import Packing
 
 PATTERNS = [(2, 4), (8, 16), (31, 32)]
@@ -46,6 +46,7 @@ def integer_signatures(packing):
 
 
 def every_kernel():
+    yield "round_chunk", rounding.round_chunk(), (*[float32[::1]] * 10, *[int64] * 4)
     yield "round_inputs", products.round_inputs(), (float32[::1], int16[::1], int64, int8[::1], float32[::1])
     for pattern in PATTERNS:
         for name, kernel, signature in signatures(*pattern):

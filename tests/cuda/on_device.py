@@ -13,6 +13,7 @@ from tensorbit.devices import choose_device, simulating
 from tensorbit.dtypes import bits, to_numpy
 from tensorbit.formats.container import Container
 from tensorbit.formats.diff import compare
+from tensorbit.number_formats import FORMATS
 from tensorbit.pattern import Pattern
 
 DEVICE = choose_device("cuda").torch()
@@ -75,6 +76,15 @@ def test_sweep(pattern, rows, groups):
     on_cuda = kernels.sweep(moved, factor.to(DEVICE), pattern)
     on_cpu = torch.from_numpy(kernels.sweep(host.numpy(), factor.numpy(), pattern))
     torch.testing.assert_close((moved.cpu(), on_cuda.cpu()), (host, on_cpu), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name, masked", [("Q2_K", False), ("Q3_K", True), ("iq4_nl", False), ("int8-rows", False)])
+def test_round_chunk(name, masked):
+    sizes = (64, 4) if SIMULATED else (256, 1027)
+    host, grid = twins.rounding_chunk(*sizes, FORMATS[name], 1, masked)
+    moved, _ = twins.rounding_chunk(*sizes, FORMATS[name], 1, masked, DEVICE)
+    kernels.round_chunk(moved, grid)
+    twins.require_same_rounding(moved, *twins.round_chunk(host, grid))
 
 
 @pytest.mark.parametrize("strategy, solver", [("Iterative", "project"), ("OneShot", "sweep")])

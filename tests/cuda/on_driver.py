@@ -12,7 +12,7 @@ from tensorbit.cuda import dispatch, launch
 driver = stand_in.connect()
 kept_count = ctypes.c_int.in_dll(driver, "kept_count")
 launch_count = ctypes.c_long.in_dll(driver, "launch_count")
-latest = np.frombuffer((ctypes.c_char * (48 + 64 * 8)).in_dll(driver, "latest"), np.uint8)
+latest = np.frombuffer((ctypes.c_char * (48 + 96 * 8)).in_dll(driver, "latest"), np.uint8)
 checked = set()
 
 

@@ -72,6 +72,12 @@ def run_stages(tmp_path, strategy, bits, states_on_host):
         with torch.utils._python_dispatch._disable_current_modes():
             getattr(sparsity, name)(*(x.values_here.numpy() if isinstance(x, Far) else x for x in arguments))
 
+    def round_chunk(chunk, grid, threads, real=kernels.round_chunk):
+        assert all(isinstance(array, Far) and array.is_contiguous() for array in chunk), "round_chunk ran on the host"
+        launched.add("round_chunk")
+        with torch.utils._python_dispatch._disable_current_modes():
+            real(tree_map_only(Far, lambda x: x.values_here, chunk), grid)
+
     def on_either_device(product):
         """The runtime's products, for which the CPU's kernels stand in. Its speed is taken on the host."""
 
@@ -92,6 +98,7 @@ def run_stages(tmp_path, strategy, bits, states_on_host):
     source = tiny.make_model(tmp_path / "source", chat=bits < 16, num_hidden_layers=1 if bits < 16 else 2)
     with pytest.MonkeyPatch.context() as patch, Placement():
         patch.setattr(kernels, "_run", run_kernel)
+        patch.setattr(kernels, "round_chunk", round_chunk)
         patch.setattr(devices.Backend, "torch", lambda _: FAR)
         patch.setattr(runner, "choose_device", lambda name: devices.Backend("cpu" if name == "cpu" else "cuda", ""))
         for name in ("multiply", "multiply_integers"):
@@ -122,5 +129,5 @@ def test_cuda_stand_in_refuses_mixed_devices():
 )
 def test_cuda_stages_keep_tensors_on_the_device(tmp_path, strategy, bits, states_on_host):
     launched, quality = run_stages(tmp_path, strategy, bits, states_on_host)
-    assert {"check", "sweep", "multiply", *(["expand"] if bits < 16 else ["pack"])} <= launched
+    assert {"sweep", "multiply", *(["expand", "round_chunk"] if bits < 16 else ["check", "pack"])} <= launched
     assert 0 < quality["kl_divergence"] < 1

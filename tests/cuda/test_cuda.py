@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import stand_in
 from tensorbit.compress.block import BlockPruner
-from tensorbit.cuda import kernels, products
+from tensorbit.cuda import kernels, products, rounding
 from tensorbit.devices import choose_device
 from tensorbit.errors import TensorbitError
 
@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 ON_DEVICE = [sys.executable, "-m", "pytest", "-q", HERE / "on_device.py"]
 FACTORIES = [
     name
-    for name, value in (vars(kernels) | vars(products)).items()
+    for name, value in (vars(kernels) | vars(products) | vars(rounding)).items()
     if hasattr(value, "cache_info") and not name.startswith("_")
 ]
 

@@ -96,7 +96,7 @@ def test_attention_runs_at_most_twice_for_each_stream_when_memory_is_short(llama
         torch.nn.functional, "scaled_dot_product_attention", lambda *a, **k: calls.update([len(a[0])]) or SDPA(*a, **k)
     )
     assert tiny.run_jobs(llama, tmp_path, "merge").model.read_bytes() == finished.model.read_bytes()
-    assert calls[8] == 4 * 3  # of all eight windows, in four blocks
+    assert calls[12] == 4 * 3  # of all eight windows and four of questions, in four blocks
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ rule calibrate:
         model=source_model,
         manifest=made_by("download", "source.json"),
         windows=made_by("windows", "windows.part", role="windows"),
+        questions=made_by("windows", "windows.part", role="questions"),
         checked=made_by("check", many=True),
     output:
         states=stored_directory("{model}/calibrate-{key}"),
@@ -49,11 +50,12 @@ rule calibrate:
 
 
 rule gradients:
-    """The loss's gradient at each block's output, for BlockOBS and keep_dense."""
+    """The loss's gradient at each block's output, and each row's Fisher information."""
     input:
         model=source_model,
         manifest=made_by("download", "source.json"),
         windows=made_by("windows", "windows.part", role="windows"),
+        questions=made_by("windows", "windows.part", role="questions"),
         checked=made_by("check", many=True),
     output:
         folder=stored_directory("{model}/gradients-{key}"),
@@ -72,12 +74,39 @@ rule gradients:
         "../scripts/run_stage.py"
 
 
+rule statistics:
+    """The Hessian of each layer of one shard, from which every size and target is rounded."""
+    input:
+        model=source_model,
+        manifest=made_by("download", "source.json"),
+        windows=made_by("windows", "windows.part", role="windows"),
+        states=made_by("calibrate"),
+        gradients=made_by("gradients"),
+        checked=made_by("check", many=True),
+    output:
+        parts=stored_directory("{model}/statistics-{shard}-{key}"),
+    params:
+        job=job_request,
+    log:
+        stored("{model}/logs/statistics-{shard}-{key}.log"),
+    benchmark:
+        stored("{model}/logs/statistics-{shard}-{key}.tsv")
+    threads: job_threads
+    resources:
+        **job_resources(),
+    conda:
+        "../../envs/stage.yaml"
+    script:
+        "../scripts/run_stage.py"
+
+
 rule rank:
     """The harm of pruning each layer, for keep_dense."""
     input:
         model=source_model,
         manifest=made_by("download", "source.json"),
         windows=made_by("windows", "windows.part", role="windows"),
+        questions=made_by("windows", "windows.part", role="questions"),
         gradients=made_by("gradients"),
         checked=made_by("check", many=True),
     output:

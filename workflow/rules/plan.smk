@@ -1,10 +1,11 @@
 rule measure:
-    """What rounding and pruning each matrix costs. Every goal for the model is planned from it."""
+    """What rounding and pruning each matrix costs. Every goal for the model and the target is planned from it."""
     input:
         model=source_model,
         manifest=made_by("download", "source.json"),
         windows=made_by("windows", "windows.part", role="windows"),
         gradients=made_by("gradients"),
+        statistics=made_by("statistics", many=True),
         checked=made_by("check", many=True),
     output:
         folder=stored_directory("{model}/measure-{key}"),

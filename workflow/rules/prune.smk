@@ -1,11 +1,13 @@
 rule prune:
-    """Prune one shard, a block at a time."""
+    """Prune and quantize one shard, a block at a time."""
     input:
         model=source_model,
         manifest=made_by("download", "source.json"),
         windows=made_by("windows", "windows.part", role="windows"),
         text=made_by("windows", "windows.json", role="windows"),
+        questions=made_by("windows", "windows.part", role="questions"),
         states=made_by("calibrate"),
+        statistics=made_by("statistics", many=True),
         gradients=made_by("gradients", many=True),
         measured=made_by("measure"),
         plan=planned,

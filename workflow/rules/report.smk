@@ -17,6 +17,7 @@ rule report:
         dense_answers=made_by("answer", "answers.json", role="dense"),
         answers=made_by("answer", "answers.json", role="answers"),
         calibration=made_by("windows", "windows.json", role="calibration"),
+        questions=made_by("windows", "windows.json", role="questions"),
         evaluation=made_by("windows", "windows.json", role="evaluation"),
     output:
         page=report(stored("{model}/{recipe}/report-{key}/report.html"), caption="../report/recipe.rst", category="Recipes"),

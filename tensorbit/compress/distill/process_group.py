@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, distributed, nn
 
-from tensorbit.pattern import ceil_div
+from tensorbit.pattern import Array, ceil_div
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class ProcessGroup:
         policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
         fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
 
-    def local_rows(self, whole: Tensor) -> Tensor:
+    def local_rows(self, whole: Array) -> Array:
         """Return the rows that FSDP gives to this process."""
         rows_each = ceil_div(len(whole), self.size)
         start = self.rank * rows_each

@@ -3,6 +3,10 @@
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import torch
+
+from tensorbit.compress.distill.process_group import ProcessGroup
 from tensorbit.compress.distill.sharded_model import ShardedBlock
 from tensorbit.compress.distill.trainer import Trainer
 from tensorbit.compress.distill.weights import IntegerWeights
@@ -46,7 +50,13 @@ def _gather_block(trainer: Trainer, block: ShardedBlock) -> dict[Layer, Solved]:
             continue
         weights = trainer.matrices[layer].weights
         gather = partial(trainer.group.gather_rows, count=layer.shape[0])
-        quantized = weights.quantized().with_rows(gather) if isinstance(weights, IntegerWeights) else None
+        quantized = None
+        if isinstance(weights, IntegerWeights):
+            quantized = weights.quantized().with_rows(partial(_gather_array, trainer.group, layer.shape[0]))
         mask = None if weights.mask is None else gather(weights.mask).bool()
         solved[layer] = Solved(gather(weights.as_stored()), mask, quantized)
     return solved
+
+
+def _gather_array(group: ProcessGroup, count: int, local_rows: np.ndarray) -> np.ndarray:
+    return group.gather_rows(torch.tensor(local_rows, device=group.device), count).cpu().numpy()

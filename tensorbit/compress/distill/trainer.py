@@ -75,7 +75,7 @@ class Trainer:
         stored = read_solved(network.store, layer, network.device)
         mask = None if stored.mask is None else self.group.local_rows(stored.mask)
         if stored.quantized:
-            return IntegerWeights(stored.quantized.with_rows(self.group.local_rows), dtype, mask)
+            return IntegerWeights(stored.quantized.with_rows(self.group.local_rows), dtype, mask, network.device)
         return FloatWeights(self.group.local_rows(stored.weight), dtype, mask)
 
     def state(self) -> dict[str, Tensor]:

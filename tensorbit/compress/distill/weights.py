@@ -1,13 +1,18 @@
 """What the optimizer moves, and how that becomes weights which the container can hold exactly."""
 
+from dataclasses import replace
+from functools import cache
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.optim.adam import adam
 
-from tensorbit.compress.levels import Quantized, in_groups, nearest_levels_
 from tensorbit.compress.solvers import round_to
+from tensorbit.quantized import Quantized
 
 SCALE_RATE_FACTOR = 2.0
+HALF_STEPS = 256  # between 0 and either end of int8
 MIN_MATRIX_RMS = 1e-20
 MIN_VECTOR_RMS = 0.02  # the size taken for a bias or a norm that starts near 0
 
@@ -75,16 +80,34 @@ class FloatWeights:
         return round_to(self.master.values * self.row_rms, self.dtype)
 
 
+def _nearest_levels_(values: Tensor, levels: tuple[int, ...]) -> Tensor:
+    """The level nearest to each finite value. It may overwrite `values`."""
+    if levels[-1] - levels[0] < len(levels):  # no integer between them is missing
+        return values.round_().clamp_(levels[0], levels[-1])
+    # Levels are integers, so the nearest one changes only at multiples of a half.
+    half_steps = values.mul_(2).add_(HALF_STEPS).clamp_(0, 2 * HALF_STEPS - 1).int()
+    return _nearest_by_half_step(levels, values.device).index_select(0, half_steps.flatten()).view(values.shape)
+
+
+@cache
+def _nearest_by_half_step(levels: tuple[int, ...], device: torch.device) -> Tensor:
+    middles = [(step + 0.5) / 2 for step in range(-HALF_STEPS, HALF_STEPS)]
+    nearest = [min(levels, key=lambda level: abs(level - middle)) for middle in middles]
+    return torch.tensor(nearest, dtype=torch.float32, device=device)
+
+
 class IntegerWeights:
     """Rows of integer levels, whose gradient passes straight through the rounding. Their scales train too."""
 
-    def __init__(self, start: Quantized, dtype: torch.dtype, mask: Tensor | None) -> None:
-        levels = start.levels.float()
+    def __init__(self, start: Quantized, dtype: torch.dtype, mask: Tensor | None, device: torch.device) -> None:
+        levels = torch.tensor(start.levels, device=device).float()
+        self.start = replace(start, levels=start.levels[:0].copy())  # for all that training leaves as it is
         self.dtype = dtype
         self.mask = _as_factor(mask)
         self.number_format = start.number_format
-        self.factors = start.factors
-        self.start_scales = start.scales.float()
+        self.factors = torch.tensor(start.factors, device=device)
+        self.offsets = None if start.offsets is None else torch.tensor(start.offsets, device=device)[..., None]
+        self.start_scales = torch.tensor(start.scales, device=device)
         self.scale_signs = self.start_scales.sign()[..., None]
         self.row_rms = _row_rms(levels).clamp(min=1)
         self.master_levels = MasterValues(levels / self.row_rms, self.number_format.level_pace)
@@ -99,22 +122,27 @@ class IntegerWeights:
         self.master_levels.update(self._in_rows(by_level).contiguous(), rate, step)
 
     def quantized(self) -> Quantized:
-        return Quantized(self.number_format, self._levels().to(torch.int8), self._scales(), self.factors)
+        levels = self._levels().to(torch.int8)
+        return replace(self.start, levels=levels.cpu().numpy(), scales=self._scales().cpu().numpy())
 
     def as_stored(self) -> Tensor:
-        groups = self._in_groups(self._levels()).mul_(self._scales().float()[..., None])
+        groups = self._in_groups(self._levels()).mul_(self._scales()[..., None])
+        if self.offsets is not None:
+            groups -= self.offsets
         return round_to(self._in_rows(groups).mul_(self.factors), self.dtype)
 
     def _levels(self) -> Tensor:
-        return nearest_levels_(self.master_levels.values * self.row_rms, self.number_format)
+        return _nearest_levels_(self.master_levels.values * self.row_rms, self.number_format.usable_levels)
 
     def _scales(self) -> Tensor:
-        if self.number_format.superblock_bytes:  # they must stay multiples of their steps
-            return self.start_scales.bfloat16()
-        return (self.start_scales * self.scale_ratios.values).bfloat16()
+        if self.number_format.has_superblocks:  # they must stay multiples of their steps
+            return self.start_scales
+        return (self.start_scales * self.scale_ratios.values).bfloat16().float()
 
     def _in_groups(self, rows: Tensor) -> Tensor:
-        return in_groups(rows, self.number_format.group_size)
+        """[rows, columns] as [rows, groups, group size], filled up with zeros."""
+        size = self.number_format.group_size
+        return pad(rows, (0, -rows.shape[1] % size)).unflatten(1, (-1, size))
 
     def _in_rows(self, groups: Tensor) -> Tensor:
         """Undo `_in_spans`."""

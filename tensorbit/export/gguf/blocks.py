@@ -1,87 +1,112 @@
 """ggml's blocks of weights: their scales, and the codes of their levels."""
 
+from collections.abc import Callable
+
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from tensorbit.number_formats import IQ4_XS, Q6_K, SUPERBLOCK, NumberFormat
+from tensorbit.number_formats import NumberFormat
+from tensorbit.quantized import Quantized
+from tensorbit.scale_schemes import SUPERBLOCK
 
 BLOCK = 32
-FP32_BITS = 24  # that are significant
+Fields = list[np.ndarray]  # each is uint8 [blocks, bytes], in the order of ggml's struct
 
 
 def ggml_type(number_format: NumberFormat) -> GGMLQuantizationType:
     return GGMLQuantizationType[number_format.name.upper()]
 
 
-def pack(levels: np.ndarray, scales: np.ndarray, number_format: NumberFormat) -> np.ndarray:
-    """The bytes of each row, from int8 levels [rows, columns] and fp32 scales [rows, blocks]."""
-    if number_format == IQ4_XS:
-        fields = _iq4_xs_fields(levels, scales)
-    elif number_format == Q6_K:
-        fields = _q6_k_fields(levels, scales)
+def pack(rows: Quantized) -> np.ndarray:
+    """The bytes of each row."""
+    if rows.steps is None:
+        fields = _plain_fields(rows)
     else:
-        fields = _plain_fields(levels, scales, number_format)
-    return np.concatenate(fields, axis=1).reshape(len(levels), -1)
+        superblocks = rows.levels.size // SUPERBLOCK
+        multiples = rows.multiples().reshape(superblocks, -1, rows.steps.shape[2])
+        codes = rows.ranks().reshape(superblocks, SUPERBLOCK)
+        fields = SUPERBLOCK_FIELDS[rows.number_format.name](codes, multiples, _as_fp16(rows.steps, superblocks))
+    return np.concatenate(fields, axis=1).reshape(len(rows.levels), -1)
 
 
-def _plain_fields(levels: np.ndarray, scales: np.ndarray, number_format: NumberFormat) -> list[np.ndarray]:
-    """Each field is [blocks, bytes]."""
-    blocks = levels.reshape(-1, BLOCK)
-    fields = [_as_fp16(scales)]
-    if number_format.bits == 8:
-        return [*fields, blocks.view(np.uint8)]
-    codes = _codes(blocks, number_format)
-    if number_format.bits == 5:
+def _plain_fields(rows: Quantized) -> Fields:
+    bits = rows.number_format.bits
+    fields = [_as_fp16(rows.scales, rows.scales.size)]
+    if bits == 8:
+        return [*fields, rows.levels.reshape(-1, BLOCK).view(np.uint8)]
+    codes = rows.ranks().reshape(-1, BLOCK)
+    if bits == 5:
         fields.append(np.packbits(codes >> 4, axis=1, bitorder="little"))
     return [*fields, _bit_fields(codes & 0xF, width=4, run=16)]
 
 
-def _iq4_xs_fields(levels: np.ndarray, scales: np.ndarray) -> list[np.ndarray]:
-    """Each field is [superblocks, bytes]."""
-    steps, multiples = _steps_and_multiples(scales)
-    scale_codes = (multiples + 32).astype(np.uint8)
-    codes = _codes(levels.reshape(-1, SUPERBLOCK), IQ4_XS)
+def _q2_k(codes: np.ndarray, multiples: np.ndarray, steps: np.ndarray) -> Fields:
+    scales_and_offsets = _bit_fields(multiples.view(np.uint8).reshape(len(codes), -1), width=4, run=1)
+    return [scales_and_offsets, _bit_fields(codes, width=2, run=32), steps]
+
+
+def _q3_k(codes: np.ndarray, multiples: np.ndarray, steps: np.ndarray) -> Fields:
+    scales = (multiples[..., 0] + 32).view(np.uint8)
     return [
-        _as_fp16(steps),
-        _bit_fields(scale_codes >> 4, width=2, run=1),
-        _bit_fields(scale_codes & 0xF, width=4, run=1),
+        _bit_fields(codes >> 2, width=1, run=32),
+        _bit_fields(codes & 3, width=2, run=32),
+        _bit_fields(scales & 0xF, width=4, run=8),
+        _bit_fields(scales >> 4, width=2, run=4),
+        steps,
+    ]
+
+
+def _iq4_xs(codes: np.ndarray, multiples: np.ndarray, steps: np.ndarray) -> Fields:
+    scales = (multiples[..., 0] + 32).view(np.uint8)
+    return [
+        steps,
+        _bit_fields(scales >> 4, width=2, run=1),
+        _bit_fields(scales & 0xF, width=4, run=1),
         _bit_fields(codes, width=4, run=16),
     ]
 
 
-def _q6_k_fields(levels: np.ndarray, scales: np.ndarray) -> list[np.ndarray]:
-    """Each field is [superblocks, bytes]. The type has a scale for every 16 weights, so each of ours stands twice."""
-    steps, multiples = _steps_and_multiples(scales)
-    codes = _codes(levels.reshape(-1, SUPERBLOCK), Q6_K)
-    return [
-        _bit_fields(codes & 0xF, width=4, run=64),
-        _bit_fields(codes >> 4, width=2, run=32),
-        multiples.astype(np.int8).repeat(2, axis=1).view(np.uint8),
-        _as_fp16(steps),
-    ]
+def _q4_k(codes: np.ndarray, multiples: np.ndarray, steps: np.ndarray) -> Fields:
+    return [steps, *_six_bit_pairs(multiples), _bit_fields(codes, width=4, run=32)]
 
 
-def _steps_and_multiples(scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A superblock's step is the greatest common divisor of its scales."""
-    scales = scales.reshape(-1, SUPERBLOCK // BLOCK)
-    _, exponents = np.frexp(np.abs(scales).max(1, keepdims=True))
-    last_bit = np.ldexp(1.0, exponents - FP32_BITS)
-    whole_numbers = (scales / last_bit).astype(np.int64)
-    divisors = np.gcd.reduce(whole_numbers, axis=1, keepdims=True)
-    return divisors * last_bit, whole_numbers // np.maximum(divisors, 1)
+def _q5_k(codes: np.ndarray, multiples: np.ndarray, steps: np.ndarray) -> Fields:
+    high_bits = _bit_fields(codes >> 4, width=1, run=32)
+    return [steps, *_six_bit_pairs(multiples), high_bits, _bit_fields(codes & 0xF, width=4, run=32)]
 
 
-def _codes(levels: np.ndarray, number_format: NumberFormat) -> np.ndarray:
-    return np.searchsorted(np.array(number_format.levels, np.int8), levels).astype(np.uint8)
+def _q6_k(codes: np.ndarray, multiples: np.ndarray, steps: np.ndarray) -> Fields:
+    low_bits = _bit_fields(codes & 0xF, width=4, run=64)
+    return [low_bits, _bit_fields(codes >> 4, width=2, run=32), multiples[..., 0].view(np.uint8), steps]
 
 
-def _as_fp16(values: np.ndarray) -> np.ndarray:
+# Each takes the codes [superblocks, 256], the multiples [superblocks, groups, numbers], and the steps' bytes.
+SUPERBLOCK_FIELDS: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], Fields]] = {
+    "Q2_K": _q2_k,
+    "Q3_K": _q3_k,
+    "IQ4_XS": _iq4_xs,
+    "Q4_K": _q4_k,
+    "Q5_K": _q5_k,
+    "Q6_K": _q6_k,
+}
+
+
+def _six_bit_pairs(multiples: np.ndarray) -> Fields:
+    """The first four groups' numbers take 6 bits of a byte each. The top 2 bits hold the high bits of the last four."""
+    first, last = np.split(multiples.view(np.uint8), 2, axis=1)
+    mixed = first | last >> 4 << 6
+    return [mixed[..., 0], mixed[..., 1], last[..., 0] & 0xF | last[..., 1] << 4]
+
+
+def _as_fp16(values: np.ndarray, blocks: int) -> np.ndarray:
     with np.errstate(over="ignore"):  # the caller's check finds it
-        return values.astype(np.float16).reshape(-1, 1).view(np.uint8)
+        return values.astype(np.float16).reshape(blocks, -1).view(np.uint8)
 
 
 def _bit_fields(values: np.ndarray, width: int, run: int) -> np.ndarray:
     """Pack values of `width` bits. The first `run` take the lowest bits of as many bytes, and the next those above."""
-    shifts = np.arange(0, 8, width, dtype=np.uint8)[:, None]
-    runs = values.reshape(len(values), -1, len(shifts), run)
-    return np.bitwise_or.reduce(runs << shifts, axis=2).reshape(len(values), -1)
+    runs = values.reshape(len(values), -1, 8 // width, run)
+    packed = runs[:, :, 0].copy()
+    for index in range(1, 8 // width):
+        packed |= runs[:, :, index] * np.uint8(1 << index * width)
+    return packed.reshape(len(values), -1)

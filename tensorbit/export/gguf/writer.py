@@ -111,8 +111,8 @@ def _write(architecture: Architecture, file: Path) -> list[str]:
 
 def _type_of(conversion: Conversion, name: str) -> GGMLQuantizationType:
     entry = conversion.store.entries[name]
-    if name in conversion.layouts:
-        return blocks.ggml_type(conversion.layouts[name].number_format)
+    if name in conversion.storage:
+        return blocks.ggml_type(conversion.storage[name].number_format)
     return FLOAT_TYPES["fp32" if len(entry.shape) == 1 else entry.dtype]
 
 
@@ -120,19 +120,20 @@ def _file_type(commonest: GGMLQuantizationType) -> LlamaFileType:
     """It is only a label, which llama.cpp and Ollama show."""
     if commonest == GGMLQuantizationType.F32:
         return LlamaFileType.ALL_F32
-    return LlamaFileType[f"MOSTLY_{commonest.name}"]
+    label = f"MOSTLY_{commonest.name}"
+    return LlamaFileType[label if label in LlamaFileType.__members__ else f"{label}_M"]  # a mixture around a K type
 
 
 def _values(conversion: Conversion, name: str) -> np.ndarray:
     if len(conversion.store.entries[name].shape) == 1:
         return conversion.vector(name)
-    if name not in conversion.layouts:
+    if name not in conversion.storage:
         return conversion.store.read(name)
-    number_format = conversion.layouts[name].number_format
+    number_format = conversion.storage[name].number_format
     pieces = []
-    for rows in conversion.rows(name):
-        packed = blocks.pack(rows.levels, rows.scales, number_format)
+    for rows, expected in conversion.rows(name):
+        packed = blocks.pack(rows)
         with np.errstate(invalid="ignore"):
-            rows.require_same(gguf.dequantize(packed, blocks.ggml_type(number_format)))
+            conversion.require_same(name, gguf.dequantize(packed, blocks.ggml_type(number_format)), expected)
         pieces.append(packed)
     return np.concatenate(pieces)

@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +16,7 @@ from tensorbit.export.staging import config_and_tokenizer_files, staged
 from tensorbit.formats.store import Store
 from tensorbit.models.network import Network
 from tensorbit.number_formats import INT8_ROWS
+from tensorbit.quantized import Quantized
 from tensorbit.targets import ONNX
 
 TOLERANCE = 0.1  # of the largest output, since ONNX Runtime rounds each layer's inputs to 8 bits
@@ -23,20 +25,24 @@ INT8_INPUTS = 4  # MatMulNBits' `accuracy_level`
 
 
 def check(store: Store) -> int:
+    """The modules that follow an embedder's pooling go into the graph too, in fp32."""
     encoder_modality(store)
-    return GRAPH_BYTES
+    modules = [safetensors.torch.load(read()) for name, read in store.files.items() if name.endswith(".safetensors")]
+    return GRAPH_BYTES + sum(
+        torch.float32.itemsize * weight.numel() for module in modules for weight in module.values()
+    )
 
 
 def export(store: Store, folder: Path, documents: dict[str, bytes]) -> list[str]:
     encoder_modality(store)
     network = Network(store)
     conversion = Conversion(store, ONNX, take_inventory(network).tables)
-    if not conversion.layouts:
+    if not conversion.storage:
         return floats.export(store, folder, documents)
 
     def exported_module(name: str, module: nn.Module, by_rows: bool) -> nn.Module | None:
         sources = network.sources.get(f"{name}.weight", ())
-        if len(sources) != 1 or sources[0] not in conversion.layouts:
+        if len(sources) != 1 or sources[0] not in conversion.storage:
             return None
         if type(module) is nn.Linear:
             linear = _IntegerLinear(conversion, sources[0], module.bias)
@@ -64,18 +70,18 @@ class _Integers(nn.Module):
 
     def __init__(self, conversion: Conversion, name: str) -> None:
         super().__init__()
-        layout = conversion.layouts[name]
+        storage = conversion.storage[name]
         self.rows, self.columns = conversion.store.entries[name].matrix
-        self.bits = layout.number_format.bits
-        self.group_size = layout.group_size
-        levels, scales = zip(*((rows.levels, rows.scales) for rows in conversion.rows(name)), strict=True)
-        padded = np.pad(np.concatenate(levels), ((0, 0), (0, -self.columns % self.group_size)))
+        self.bits = storage.number_format.bits
+        self.group_size = storage.number_format.group_size
+        matrix = Quantized.stacked([rows for rows, _ in conversion.rows(name)])
+        padded = np.pad(matrix.levels, ((0, 0), (0, -self.columns % self.group_size)))
         codes: np.ndarray = padded.view(np.uint8) + np.uint8(2 ** (self.bits - 1))  # which wraps around, as it should
         if self.bits == 4:
             codes = codes[:, 0::2] | codes[:, 1::2] << 4
         factors = conversion.factors(name)
         self.register_buffer("codes", torch.from_numpy(codes).view(self.rows, -1, self.group_size * self.bits // 8))
-        self.register_buffer("scales", torch.from_numpy(np.concatenate(scales)))
+        self.register_buffer("scales", torch.from_numpy(matrix.scales))
         self.register_buffer("factors", None if (factors == 1).all() else torch.from_numpy(factors))
 
     def times_factors(self, values: Tensor) -> Tensor:
@@ -92,7 +98,7 @@ class _IntegerLinear(_Integers):
         """Whether it is as the solver leaves INT8_ROWS. Distillation moves the scales of a row apart."""
         if self.bits != INT8_ROWS.bits or not (self.scales == self.scales[:, :1]).all():
             return False
-        return bool(self.int8_levels().short().abs().max() <= INT8_ROWS.row_limit)
+        return bool(self.int8_levels().short().abs().max() <= INT8_ROWS.usable_levels[-1])
 
     def int8_levels(self) -> Tensor:
         return (self.codes.flatten(1)[:, : self.columns].short() - 128).to(torch.int8)
