@@ -186,6 +186,7 @@ Q5_K = replace(
     scale_trials=_between(-1.4, 0.7, 10),
     noise=1.26e-3,
     level_pace=3.0,
+    slowdown=0.35,
 )
 Q6_K = replace(
     INT6,

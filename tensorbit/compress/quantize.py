@@ -103,7 +103,10 @@ class _Sweep:
         offsets = torch.empty_like(scales)
         steps = floats.new_empty(ceil_div(columns, CHUNK), 2, rows)
         losses = floats.new_zeros(rows)
-        choices = [torch.tensor(row).to(floats) for row in (number_format.usable_levels, number_format.scale_trials)]
+        choices = (
+            torch.tensor(number_format.usable_levels).to(floats),
+            torch.tensor(number_format.scale_trials).to(floats),
+        )
         for index, chunk in enumerate(chunks(columns)):
             groups = slice(chunk.start // group_size, chunk.stop // group_size)
             originals = weights[chunk].float()

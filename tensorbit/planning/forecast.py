@@ -11,7 +11,7 @@ from tensorbit.pattern import Pattern, parse_sparsity
 from tensorbit.planning.form import Form
 from tensorbit.planning.from_goal import AIMS, Chooser, rounded_up
 from tensorbit.planning.inventory import Inventory
-from tensorbit.planning.measurements import LEFT_OF_PRUNING, Harm, Measurements
+from tensorbit.planning.measurements import Harm, Measurements
 from tensorbit.planning.options import open_options
 from tensorbit.planning.plan import Plan
 from tensorbit.progress import size
@@ -118,7 +118,7 @@ def _stand_in(inventory: Inventory, pattern: Pattern | None, tied: list[str]) ->
     if pattern:
         int4_harm = Harm.by_noise(1.0).of(Form(number_format=INT4))
         removed = 1 - pattern.n / pattern.m
-        pruning = PRUNING_OVER_INT4 * int4_harm * (removed / 0.5) ** PRUNING_POWER / LEFT_OF_PRUNING
+        pruning = PRUNING_OVER_INT4 * int4_harm * (removed / 0.5) ** PRUNING_POWER
     harm = {}
     sensitivities = np.geomspace(1 / SPREAD, SPREAD, len(inventory.matrices))
     for matrix, sensitivity in zip(inventory.matrices, sensitivities.tolist(), strict=True):

@@ -22,7 +22,7 @@ from tensorbit.targets import TARGETS
 FILL = 0.97  # of max_size, at least
 # The share of max_kl that each attempt aims at. The second knows the estimate's error, and the last must not miss.
 AIMS = (0.9, 0.95, 0.85)
-SPEED_PRICE = 0.3  # a plan that decodes 10% slower must lose 3% less
+SPEED_PRICE = 0.4  # a plan that decodes 10% slower must lose 4% less
 BYTES_FOR_KL = 0.15  # 1% more bytes lose about 7% less
 SAFETY = 1.25  # by which a floor that is suggested exceeds the estimate
 DENSE_REASON = "the goal is met better without pruning it"

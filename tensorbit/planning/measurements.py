@@ -6,9 +6,8 @@ from tensorbit.number_formats import FORMATS
 from tensorbit.planning.form import Form
 from tensorbit.records import Record
 
-# A run loses these shares of what the trials foretell. They count the damping as loss, and prune with less care.
-LEFT_OF_ROUNDING = 1.0
-LEFT_OF_PRUNING = 0.72
+# The trials leave out how errors add up across tokens and layers. A run loses this much more than they foretell.
+ROUNDING_OVER_TRIAL = 1.2
 PRUNED_NOISE = 0.7  # what rounding costs a pruned matrix, beside a dense one: it has fewer weights, and larger ones
 
 
@@ -19,10 +18,10 @@ class Harm(Record):
     pruning: float = 0.0
 
     def of(self, form: Form) -> float:
-        rounding = LEFT_OF_ROUNDING * self.rounding[form.number_format.name] if form.number_format else 0.0
+        rounding = ROUNDING_OVER_TRIAL * self.rounding[form.number_format.name] if form.number_format else 0.0
         if form.pattern is None:
             return rounding
-        return LEFT_OF_PRUNING * self.pruning + PRUNED_NOISE * rounding
+        return self.pruning + PRUNED_NOISE * rounding
 
     @property
     def sensitivity(self) -> float:
