@@ -37,7 +37,8 @@ TEXT_KEYS = ("model", "revision", *TEXTS, "text_column", "prompt", "probes", "re
 SWEPT = ("sparsity", "strategy", "bits", "keep_dense", "max_size")
 MOST_TOKENS = 1 << 30  # to distill on, since their windows are held in memory
 # How many samples each use takes by default.
-WINDOWS = {"calibration": 80, "evaluation": 16}  # or images
+WINDOWS = {"calibration": 64, "evaluation": 16}  # or images
+STATISTICS_WINDOWS = 112  # for calibration, where the statistics are gathered: they take one pass, and pruning many
 DOCUMENTS = {"calibration": 512, "evaluation": 256}  # for an encoder
 WIDTHS = (SOURCE_BITS, *sorted(BY_BITS, reverse=True))
 PLAIN_TABLE_WIDTHS = (SOURCE_BITS, 8, 4)  # a table of these is rounded to nearest, unless there are statistics anyway
@@ -261,7 +262,9 @@ class Recipe:
         return f"{form}-{self.approach.name.lower()}"
 
     def samples(self, role: str, task: str) -> int:
-        defaults = DOCUMENTS if task in ENCODERS else WINDOWS
+        defaults = WINDOWS | {"calibration": STATISTICS_WINDOWS} if self.needs_statistics else WINDOWS
+        if task in ENCODERS:
+            defaults = DOCUMENTS
         return getattr(self, f"{role}_samples") or defaults[role]
 
     def compression(self) -> Compression:

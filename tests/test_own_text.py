@@ -154,7 +154,7 @@ def test_the_default_text_is_broad_and_evaluation_shares_none_of_it(llama):
         own_text.default_windows(network, 24, 64, 0, role) for role in ("calibration", "evaluation")
     )
     for samples in (calibration, evaluation):
-        assert samples.values.shape == (24, 64) and samples.kinds.count("chats") == 4
+        assert samples.values.shape == (24, 64) and samples.kinds.count("chats") == 3
         assert set(samples.kinds) == {"prose", "code", "manuals", "mathematics", "languages", "chats"}
     openings = [passage.opening for passage in broad_text.read_passages()]
     assert len(set(openings)) == len(openings)

@@ -18,8 +18,8 @@ from tensorbit.data.windows import whole_windows
 from tensorbit.models.vocabulary import Vocabulary
 
 PASSAGES_FILE = Path(__file__).with_name("broad_text.jsonl")
-OWN_SHARE = 1 / 6  # of the windows, which keeps what is particular to a model, such as its language or its chats
-SHARES = {"prose": 0.5, "code": 0.17, "manuals": 0.17, "mathematics": 0.06, "languages": 0.1}  # of the others
+OWN_SHARE = 1 / 8  # of the windows, which keeps what is particular to a model, such as its language or its chats
+SHARES = {"prose": 0.54, "code": 0.16, "manuals": 0.16, "mathematics": 0.05, "languages": 0.09}  # of the others
 CHATS = "chats"
 OWN_PROSE = "own prose"
 

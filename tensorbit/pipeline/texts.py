@@ -64,7 +64,7 @@ def choose_texts(recipes: list[Recipe], inputs: Inputs, model: SourceModel) -> d
     texts = {}
     shared_windows = 0
     if any(one.needs_calibration for one in recipes):
-        count = recipe.samples(CALIBRATION, model.task)
+        count = max(one.samples(CALIBRATION, model.task) for one in recipes)
         texts[CALIBRATION] = text(CALIBRATION, recipe.calibration, count)
         if texts[CALIBRATION].request.text.chats and any(one.prunes_with_data for one in recipes):
             texts[QUESTIONS] = text(QUESTIONS, SELF, math.ceil(QUESTION_SHARE * count))
