@@ -18,9 +18,11 @@ from tensorbit.compress.hessian import factored
 from tensorbit.compress.quantize import quantize
 from tensorbit.compress.scale_steps import ScaleLimits
 from tensorbit.encodings import Entry, Superblock
+from tensorbit.evaluate.llama_cpp import LlamaCppNetwork
 from tensorbit.export.conversion import Conversion
 from tensorbit.export.gguf import blocks
 from tensorbit.formats.container import Container
+from tensorbit.models.network import Network
 from tensorbit.number_formats import SUPERBLOCK_FORMATS
 from tensorbit.targets import GGUF
 
@@ -181,6 +183,14 @@ def test_a_goal_takes_superblocks_where_the_columns_allow(more, llama_cpp, cli, 
     file = run.model.with_name("model.gguf")
     assert 0.97 * 480_000 <= file.stat().st_size <= 480_000
     assert len(types_in(file) & {row.name for row in SUPERBLOCK_FORMATS}) > 1
+    assert run.record("evaluate", "quality.json")["judged_by"] == "simulated"
+    tokens, logits = logits_in(llama_cpp, file, "Once upon a time")  # a build with BLAS rounds no long batch
+    found = []
+    for network in (LlamaCppNetwork(Container(run.model)), Network(Container(run.model))):
+        network.load_on_demand()
+        found.append(network.model(tokens).logits[0].detach().numpy())
+    simulated, unrounded = found
+    assert 0.6 < np.std(simulated - unrounded) / np.std(logits - unrounded) < 1.6  # single inputs tip either way
     cli("export", run.model, "--output", tmp_path / "hf")
     assert relative_error(llama_cpp, file, tmp_path / "hf") < 0.04  # it rounds the inputs to 8 bits
 

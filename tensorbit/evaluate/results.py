@@ -41,7 +41,7 @@ class Quality(Record):
     kl_divergence: float
     top1_agreement: float
     kl_error: float | None = None  # the standard error of the KL divergence
-    judged_by: str | None = None  # "runtime", "streamed" or "equivalent", as `shipped.judge_name` explains
+    judged_by: str | None = None  # as `shipped.judge_name` explains
     # Of a language model:
     kl_by_kind: dict[str, float] = {}  # of the default text, whose windows are of several kinds
     dense_perplexity: float | None = None
