@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 # Each flag has the workflow's setting that it stands for, and its help.
 SETTINGS = {
-    "text": ("evaluation", "a held-out text file, or a folder of images (default: the source's own text)"),
+    "text": ("evaluation", "a held-out text file, or a folder of images (default: a broad text, as in a run)"),
     "text-column": ("text_column", "the column or key that holds the text"),
     "samples": ("evaluation_samples", "windows of text, documents or images (as evaluation_samples)"),
     "sequence-length": ("sequence_length", f"tokens in a window ({Recipe.sequence_length}, or the model's context)"),

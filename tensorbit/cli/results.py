@@ -98,7 +98,7 @@ def _print_table(rows: list[list[str]], indent: str = "") -> None:
 
 
 def clean(arguments: list[str]) -> None:
-    description = "Free hidden states, gradients and merged shards, or remove runs. Then say what else could be freed."
+    description = "Free hidden states, statistics and merged shards, or remove runs. Then say what else could be freed."
     parser = Parser(prog="tensorbit clean", description=description)
     parser.add_argument("runs", nargs="*", metavar="RUN", help="remove this run: an id or a path from `tensorbit list`")
     _add_results(parser)
