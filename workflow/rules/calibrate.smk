@@ -15,6 +15,7 @@ rule windows:
         stored("{model}/logs/windows-{key}.log"),
     benchmark:
         stored("{model}/logs/windows-{key}.tsv")
+    priority: job_priority
     threads: job_threads
     resources:
         **job_resources(),
@@ -40,6 +41,7 @@ rule calibrate:
         stored("{model}/logs/calibrate-{key}.log"),
     benchmark:
         stored("{model}/logs/calibrate-{key}.tsv")
+    priority: job_priority
     threads: job_threads
     resources:
         **job_resources(),
@@ -65,6 +67,7 @@ rule gradients:
         stored("{model}/logs/gradients-{key}.log"),
     benchmark:
         stored("{model}/logs/gradients-{key}.tsv")
+    priority: job_priority
     threads: job_threads
     resources:
         **job_resources(),
@@ -91,6 +94,7 @@ rule statistics:
         stored("{model}/logs/statistics-{shard}-{key}.log"),
     benchmark:
         stored("{model}/logs/statistics-{shard}-{key}.tsv")
+    priority: job_priority
     threads: job_threads
     resources:
         **job_resources(),
@@ -118,6 +122,7 @@ rule rank:
         stored("{model}/logs/rank-{key}.log"),
     benchmark:
         stored("{model}/logs/rank-{key}.tsv")
+    priority: job_priority
     threads: job_threads
     resources:
         **job_resources(),

@@ -123,6 +123,11 @@ def job_request(wildcards):
     return session.request(session.job(wildcards)).as_json()
 
 
+def job_priority(wildcards):
+    """The jobs that make the model go before those that judge it, which have no priority."""
+    return 0 if session.job(wildcards).settings.get("role") == "evaluation" else 1
+
+
 def job_threads(wildcards):
     cores = None if session.cluster else workflow._cores or 1
     return estimates.threads(session.job(wildcards), session.workload, cores)

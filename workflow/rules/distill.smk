@@ -19,6 +19,7 @@ rule distill:
         stored("{model}/{recipe}/logs/distill-{key}.log"),
     benchmark:
         stored("{model}/{recipe}/logs/distill-{key}.tsv")
+    priority: job_priority
     threads: job_threads
     resources:
         **job_resources(),
@@ -44,6 +45,7 @@ rule verify_distilled:
         stored("{model}/{recipe}/logs/verify_distilled-{key}.log"),
     benchmark:
         stored("{model}/{recipe}/logs/verify_distilled-{key}.tsv")
+    priority: job_priority
     threads: job_threads
     resources:
         **job_resources(),

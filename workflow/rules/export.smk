@@ -14,6 +14,7 @@ rule export:
         stored("{model_folder}/logs/export-job.log"),
     benchmark:
         stored("{model_folder}/logs/export-job.tsv")
+    priority: job_priority
     threads: job_threads
     resources:
         **job_resources(),

@@ -16,6 +16,7 @@ rule merge:
         stored("{model}/logs/merge-{label}-{key}.log"),
     benchmark:
         stored("{model}/logs/merge-{label}-{key}.tsv")
+    priority: job_priority
     threads: job_threads
     resources:
         **job_resources(),

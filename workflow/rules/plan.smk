@@ -15,6 +15,7 @@ rule measure:
         stored("{model}/logs/measure-{key}.log"),
     benchmark:
         stored("{model}/logs/measure-{key}.tsv")
+    priority: job_priority
     threads: job_threads
     resources:
         **job_resources(),
@@ -40,6 +41,7 @@ rule plan:
         stored("{model}/{recipe}/logs/plan-{key}.log"),
     benchmark:
         stored("{model}/{recipe}/logs/plan-{key}.tsv")
+    priority: job_priority
     threads: job_threads
     resources:
         **job_resources(),

@@ -20,6 +20,7 @@ rule prune:
         stored("{model}/{recipe}/logs/prune-{shard}-{key}.log"),
     benchmark:
         stored("{model}/{recipe}/logs/prune-{shard}-{key}.tsv")
+    priority: job_priority
     threads: job_threads
     resources:
         **job_resources(),

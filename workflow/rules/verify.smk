@@ -14,6 +14,7 @@ rule verify:
         stored("{model}/{recipe}/logs/verify-{shard}-{key}.log"),
     benchmark:
         stored("{model}/{recipe}/logs/verify-{shard}-{key}.tsv")
+    priority: job_priority
     threads: job_threads
     resources:
         **job_resources(),
