@@ -50,8 +50,10 @@ def load_gradient(job: JobContext, block: int, role: str = "gradients") -> Tenso
 
 def load_statistics(job: JobContext, network: Network, part: int) -> list[SharedInput]:
     """Of a block, or of OUTSIDE, from whichever shard gathered them. Empty for a job that has none."""
-    paths = [path for path in job.inputs("statistics", part_name(part)) if path.exists()]
-    return read_statistics(paths[0], network, part) if paths else []
+    paths = job.inputs("statistics", part_name(part))
+    if not paths:
+        return []
+    return read_statistics(next(filter(Path.exists, paths), paths[0]), network, part)
 
 
 def load_head_statistics(job: JobContext, network: Network) -> SharedInput | None:

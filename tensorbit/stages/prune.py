@@ -192,6 +192,8 @@ class _Shard:
         """The layers that are not pruned. The statistics do not hold for `outdated` ones."""
         formats = {layer: form.number_format for layer, form in forms.items() if form.number_format}
         dense = {layer for layer in formats if not forms[layer].pattern} - outdated
+        if not dense:
+            return {}
         return self.rounder.round_dense(load_statistics(self.job, self.network, part), formats, dense)
 
     def _round_without_data(self, forms: dict[Layer, Form]) -> dict[Layer, Solved]:
