@@ -102,7 +102,7 @@ def test_sampling_resumes_with_the_same_windows(tmp_path, monkeypatch):
 
     def sample(name):
         batches.clear()
-        run = tiny.run_jobs(source, tmp_path / name, "calibrate", calibration_samples=36)
+        run = tiny.run_jobs(source, tmp_path / name, "calibrate", calibration_samples=48)
         return run.record("windows", "windows.json")["record"]["windows_sha256"]
 
     monkeypatch.setattr(own_text, "generate_batch", counted)
