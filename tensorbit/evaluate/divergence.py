@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tensorbit.data.searches import Searches
 from tensorbit.evaluate.agreement import agreement
-from tensorbit.evaluate.llama_cpp import LlamaCppNetwork, has_superblocks
+from tensorbit.evaluate.llama_cpp import LlamaCppNetwork
 from tensorbit.evaluate.results import Quality, Retrieval
 from tensorbit.evaluate.retrieval import retrieval
 from tensorbit.evaluate.shipped import judge_name, predictions, window_logits
@@ -59,7 +59,7 @@ def divergence(
     """
     judged_by = judge_name(compressed, runner)
     if runner is None:
-        if has_superblocks(compressed.store):
+        if compressed.store.has_superblocks:
             compressed = LlamaCppNetwork(compressed.store, compressed.device, compressed.precision)
         streamer = Streamer(compressed, dense.inputs)
         final = streamer.through("evaluate")

@@ -4,17 +4,11 @@ import torch
 from torch import Tensor
 
 from tensorbit.encodings import QuantizedEncoding
-from tensorbit.formats.store import Store
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import Network, Product
 from tensorbit.scale_schemes import SUPERBLOCK
 
 LARGEST_INPUT = 127
-
-
-def has_superblocks(store: Store) -> bool:
-    """Our runtime only decodes such formats, so its rounding and its speed would tell nothing about them."""
-    return any(entry.number_format.has_superblocks for entry in store.entries.values() if entry.number_format)
 
 
 class LlamaCppNetwork(Network):

@@ -9,7 +9,6 @@ from torch import Tensor
 from tensorbit.encodings.integer import TWO_OF_FOUR
 from tensorbit.encodings.nm import runs_expanded
 from tensorbit.errors import TensorbitError
-from tensorbit.evaluate.llama_cpp import has_superblocks
 from tensorbit.machine import free_memory
 from tensorbit.models.network import Network
 from tensorbit.progress import track
@@ -21,7 +20,7 @@ HEADROOM = 1.3  # times the stored weights
 
 def open_runtime(network: Network, threads: int) -> Runner | None:
     """Return the runtime of a network's file, on its device, or None where torch's products must stand in for it."""
-    if not _fits(network) or _is_slow_for_nothing(network) or has_superblocks(network.store):
+    if not _fits(network) or _is_slow_for_nothing(network) or network.store.has_superblocks:
         return None
     return Runner(network.store, network.device.type, threads)
 
@@ -30,7 +29,7 @@ def judge_name(network: Network, runner: Runner | None) -> str:
     """Return "runtime", "streamed", "simulated", or "equivalent" for a file that is streamed to the same result."""
     if runner:
         return "runtime"
-    if has_superblocks(network.store):
+    if network.store.has_superblocks:
         return "simulated"
     return "equivalent" if _fits(network) and not _has_integers(network) else "streamed"
 

@@ -60,9 +60,15 @@ class Store:
     def check_bytes(self) -> None:
         """Check whatever checksums the format has."""
 
+    @property
+    def has_superblocks(self) -> bool:
+        """Whether it has formats for llama.cpp, which our runtime decodes and then has no more use for."""
+        return any(entry.number_format.has_superblocks for entry in self.entries.values() if entry.number_format)
+
     def keep_mapped(self) -> None:
         """Share one mapping between all reads, for a caller that holds every tensor at once."""
-        self.mapper.keep_whole_files()
+        if self.mapper.copies or not self.has_superblocks:
+            self.mapper.keep_whole_files()
 
     def json(self, name: str) -> dict[str, Any]:
         """Parse one of the model's JSON files. One that it lacks is taken as empty."""

@@ -11,7 +11,6 @@ from tensorbit.errors import TensorbitError, say
 from tensorbit.evaluate.answers import ask
 from tensorbit.evaluate.divergence import divergence, search_quality
 from tensorbit.evaluate.latency import latency
-from tensorbit.evaluate.llama_cpp import has_superblocks
 from tensorbit.evaluate.results import Quality
 from tensorbit.evaluate.shipped import open_runtime
 from tensorbit.evaluate.speed import decoding_speeds
@@ -53,7 +52,7 @@ def evaluate(job: JobContext[EvaluateSettings]) -> None:
     """Compare model.tbm with the dense model on those windows, and time both."""
     container = job.input("model", "model.tbm")
     result = _divergence(job, container)
-    if result.is_language_model and not has_superblocks(Container(container)):
+    if result.is_language_model and not Container(container).has_superblocks:  # their speed here would tell nothing
         openers: list[Callable[[], Store]] = [partial(open_source, job.source), partial(Container, container)]
         dense_speed, speed = decoding_speeds(openers, job.threads)
         result = result.replace(dense_tokens_per_second=dense_speed, tokens_per_second=speed, threads=job.threads)
