@@ -40,6 +40,9 @@ class _Gatherer:
     def __init__(self, streamer: Streamer, layers: list[Layer], token_weights: Tensor) -> None:
         self.streamer = streamer
         self.layers = layers
+        if not streamer.network.modality.causal:
+            # Its runtime may round a whole batch with one scale, so the factors must tame these inputs in any case.
+            token_weights = token_weights.clamp(min=1)
         self.loud_scales = token_weights.sqrt().to(streamer.network.device)
         self.moments = Moments(layers[0].shape[1], streamer.network.device)
         self.waiting: list[Tensor] = []
