@@ -30,7 +30,7 @@ def draw(points: list[Point], title: str, path: Path) -> None:
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
     axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.margins(x=0.2)
+    axes.margins(x=0.3)
     axes.grid(alpha=0.25)
     axes.legend()
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "tensorbit"}):
