@@ -69,7 +69,7 @@ def test_a_size_is_filled_and_the_bits_go_where_they_matter(sized, source):
     entries = Container(sized.model).entries
     assert 0.97 * 0.36 <= share(sized, source) <= 0.36
     assert entries[LOUD].bits > entries[MUTE].bits and not entries[LOUD].pattern
-    # From some hundred tokens of a random model. On real ones, it comes within a fifth.
+    # From some hundred tokens of a random model.
     assert 1 / 3 < Plan.read(sized.folder("plan") / "plan.json").prediction.kl / kl(sized) < 3
 
 
