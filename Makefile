@@ -75,7 +75,7 @@ bench-encoders: install
 	$(BIN)/python -m benchmarks.encoders $(ARGS)
 
 bench-goals: install .peers/llama-cpp/installed
-	$(PIP) --editable '.[bench,gguf]'
+	$(PIP) --editable '.[bench]'
 	$(BIN)/python -m benchmarks.goals $(ARGS)
 
 bench-gpu-estimate: .venv/installed-dev

@@ -26,13 +26,13 @@ dependencies:
       - tokenizers==0.23.3
       - torch==2.13.0
       - transformers==5.27.1
+      - gguf==0.19.0
       - ijson==3.6.0
       - protobuf==7.37.1
       - pyzstd==0.20.1
       - sentencepiece==0.2.3
       # For the export stage.
       - compressed-tensors==0.21.0
-      - gguf==0.19.0
       - onnx==1.24.0
       - onnxruntime==1.32.0
       - onnxscript==0.7.2

@@ -12,7 +12,7 @@ from tensorbit.number_formats import NumberFormat
 
 @dataclass(frozen=True)
 class Target:
-    name: str  # in the setting `target`, in `export --format`, and of the extra that it needs
+    name: str  # in the setting `target`, in `export --format`, and of any extra that it needs
     runtime: str  # for messages
     layer_formats: tuple[NumberFormat, ...]  # the first of each width is what `bits` chooses
     table_formats: tuple[NumberFormat, ...]  # likewise, for the embedding and the head

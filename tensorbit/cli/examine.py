@@ -4,14 +4,17 @@ import json
 from dataclasses import asdict
 from typing import NamedTuple, Self
 
-from tensorbit.cli.common import Parser, json_on_failure, path
+from tensorbit.cli.common import Parser, json_on_failure
 from tensorbit.errors import warn
 from tensorbit.formats.diff import Difference, compare
+from tensorbit.formats.gguf.file import GgufFile
+from tensorbit.formats.gguf.model import GgufModel
 from tensorbit.formats.opening import open_store
 from tensorbit.formats.store import Store
 from tensorbit.formats.verify import verify_store
 from tensorbit.progress import printable, size
 from tensorbit.report.weights import Weights
+from tensorbit.runtime.model import locate
 
 
 class Overview(NamedTuple):
@@ -48,7 +51,9 @@ class Overview(NamedTuple):
 
     def line(self) -> str:
         patterns = " or ".join(self.patterns) or "sparse"
-        parts = [f"{self.tensor_count} tensors", f"{self.pruned_count} of them {patterns}"]
+        parts = [f"{self.tensor_count} tensors"]
+        if self.format != "gguf":  # which does not say what is pruned
+            parts.append(f"{self.pruned_count} of them {patterns}")
         if self.bits:
             parts.append(f"{self.quantized_count} in {' or '.join(map(str, self.bits))} bits")
         parts.append(size(self.bytes))
@@ -76,7 +81,7 @@ class TensorRow(NamedTuple):
             sparsity=str(entry.pattern or "dense"),
             bits=entry.bits,
             bytes=store.stored_bytes(name),
-            number_format=entry.number_format.name if entry.number_format else None,
+            number_format=entry.number_format.name if entry.number_format else entry.ggml_type,
         )
 
     def line(self, name_width: int) -> str:
@@ -88,7 +93,7 @@ class TensorRow(NamedTuple):
 def _parser(name: str, description: str, *files: str) -> Parser:
     parser = Parser(prog=f"tensorbit {name}", description=description)
     for file in files:
-        parser.add_argument(file, type=path, help="a .tbm, .tb or .safetensors file, or a folder of them")
+        parser.add_argument(file, help="a .tbm, .tb, .gguf or .safetensors file, a folder, or hf://OWNER/NAME/FILE")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 
@@ -100,8 +105,10 @@ def _print_json(**fields: object) -> None:
 def verify(arguments: list[str]) -> None:
     options = _parser("verify", "Check hashes, the N:M pattern and that values are finite.", "file").parse(arguments)
     with json_on_failure(options.json):
-        store = open_store(options.file)
+        store = open_store(locate(options.file))
         verify_store(store)
+    if isinstance(store, GgufFile):
+        store.notes.append("GGUF has no checksums. Its layout is sound and its values are finite.")
     for note in store.notes:
         warn(note)
     overview = Overview.of(store)
@@ -114,7 +121,7 @@ def verify(arguments: list[str]) -> None:
 def inspect(arguments: list[str]) -> None:
     options = _parser("inspect", "Show tensors, sparsity, sizes and provenance.", "file").parse(arguments)
     with json_on_failure(options.json):
-        store = open_store(options.file)
+        store = open_store(locate(options.file))
     for note in store.notes:
         warn(note)
     overview = Overview.of(store)
@@ -129,7 +136,7 @@ def inspect(arguments: list[str]) -> None:
     print(f"\n{overview.line()}")
     print(f"weights: {Weights.of(store.entries.values())}")
     print(f"files: {', '.join(store.files) or 'none'}")
-    print(f"provenance: {json.dumps(store.provenance, indent=2)}")
+    print(f"{'metadata' if isinstance(store, GgufFile) else 'provenance'}: {json.dumps(store.provenance, indent=2)}")
 
 
 def diff(arguments: list[str]) -> int:
@@ -140,8 +147,7 @@ def diff(arguments: list[str]) -> int:
         parser.error("--atol must be 0 or more")
     differences = []
     with json_on_failure(options.json):
-        first = open_store(options.a)
-        second = open_store(options.b)
+        first, second = _named_alike(open_store(locate(options.a)), open_store(locate(options.b)))
         first.check_bytes()
         second.check_bytes()
         for difference in compare(first, second, options.atol):
@@ -155,6 +161,16 @@ def diff(arguments: list[str]) -> int:
     else:
         print(f"{differing} of {len(differences)} tensors differ by more than {options.atol:g}.")
     return 1 if differing else 0
+
+
+def _named_alike(first: Store, second: Store) -> tuple[Store, Store]:
+    """Beside any other model, a GGUF file's tensors take that one's names and order of rows."""
+    if isinstance(first, GgufFile) == isinstance(second, GgufFile):
+        return first, second
+    if isinstance(first, GgufFile):
+        return GgufModel(first, second), second
+    assert isinstance(second, GgufFile)
+    return first, GgufModel(second, first)
 
 
 def _describe(difference: Difference) -> str:

@@ -19,9 +19,12 @@ class Entry:
     pattern: Pattern | None = None
     transposed: bool = False  # the source ends in [inputs, outputs], so groups run down its columns
     number_format: NumberFormat | None = None  # if it is stored as integers
+    ggml_type: str | None = None  # in place of that, for a quantized tensor of a GGUF file
 
     @property
     def bits(self) -> int | None:
+        if self.ggml_type:
+            return int(next(filter(str.isdigit, self.ggml_type)))  # as in IQ3_XXS
         return self.number_format.bits if self.number_format else None
 
     @property

@@ -31,9 +31,21 @@ def open_store(path: Path) -> Store:
         return container.Container(path)
     if start.startswith(tb01.MAGIC):
         return tb01.Original(path)
+    if is_gguf(path):
+        from tensorbit.formats.gguf.file import GgufFile
+
+        return GgufFile(path)
     if path.suffix == ".safetensors" or start[8:] == b"{":  # its JSON header follows a length of 8 bytes
         return _open_checkpoint(path)
-    raise TensorbitError(f"{path} is empty or has the wrong magic. Give a .tbm, .tb or .safetensors file.")
+    raise TensorbitError(f"{path} is empty or has the wrong magic. Give a .tbm, .tb, .gguf or .safetensors file.")
+
+
+def is_gguf(path: Path) -> bool:
+    """By its name or its start, since Ollama keeps such files without a suffix."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
 
 
 def _open_checkpoint(path: Path) -> Store:
@@ -44,6 +56,11 @@ def _open_checkpoint(path: Path) -> Store:
 
 def open_runnable(path: Path, config: Path | None = None, tokenizer: Path | None = None) -> Store:
     """Open a store, check it, and make sure that it has a config."""
+    if is_gguf(path):
+        raise TensorbitError(
+            f"{path} is a GGUF file, which only `eval`, `inspect`, `verify` and `diff` take. Run it in llama.cpp, "
+            "or give a model.tbm or the model that it was made from."
+        )
     store = open_store(path)
     if isinstance(store, tb01.Original):
         verify_store(store)  # the original's files have no checksums, and packing a crowded group would drop weights

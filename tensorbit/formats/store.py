@@ -32,6 +32,7 @@ class Store:
     provenance: dict[str, Any] = field(default_factory=dict)
     flat: set[str] = field(default_factory=set)  # tensors whose shape the file does not give
     notes: list[str] = field(default_factory=list)  # what a user should know about this file
+    is_export: bool = False  # whether it is read back from another runtime's file, so that ours has no part in it
     mapper: "Mapper" = field(default_factory=lambda: Mapper())
 
     @property

@@ -1,31 +1,56 @@
-"""Containers on the Hub, each at hf://OWNER/NAME."""
+"""Compressed models on the Hub, each at hf://OWNER/NAME/FILE. The file may be left out if it is model.tbm."""
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import CommitOperationAdd, HfApi, errors, hf_hub_download
 
 from tensorbit.errors import TensorbitError
+from tensorbit.formats.gguf.header import part_names
 from tensorbit.hub.repository import Repository, stated_reason
 
+SCHEME = "hf://"
 FILE = "model.tbm"
+FILE_ADDRESS = re.compile(r"(?P<repository>hf://[^/]+/[^/@]+(?:@(?:refs/\w+/)?[^/]+)?)/(?P<file>.+\.(?i:gguf|tbm))")
+
+
+class Address(NamedTuple):
+    repository: Repository
+    file: str
 
 
 def repository(address: str) -> Repository:
     if not (match := re.fullmatch(r"(?:hf://)?([\w.-]+/[\w.-]+)(?:@(.+?))?/?", address, re.ASCII)):
-        raise TensorbitError(f"{address} names no repository. Write hf://OWNER/NAME, or hf://OWNER/NAME@REVISION.")
+        raise TensorbitError(
+            f"{address} names no repository. Write hf://OWNER/NAME or hf://OWNER/NAME@REVISION, "
+            "and after it any /FILE that ends in .gguf or .tbm."
+        )
     return Repository(match[1], match[2] or "main")
 
 
-def pull(address: str) -> Path:
-    place = repository(address)
+def parse_address(address: str) -> Address:
+    found = FILE_ADDRESS.fullmatch(address)
+    if found and ".." not in found["file"].split("/"):
+        return Address(repository(found["repository"]), found["file"])
+    return Address(repository(address), FILE)
 
+
+def pull(address: str) -> Path:
+    """Fetch a file into the user's Hugging Face cache, with its other parts if it is split."""
+    place, file = parse_address(address)
+    first, *_ = [_pull_file(place, part) for part in part_names(file)]
+    return first
+
+
+def _pull_file(place: Repository, file: str) -> Path:
     def download() -> str:
         try:
-            return str(hf_hub_download(place.name, FILE, revision=place.revision))
+            return str(hf_hub_download(place.name, file, revision=place.revision))
         except errors.RemoteEntryNotFoundError:
-            raise TensorbitError(f"{place.name} holds no {FILE}. Upload one with `tensorbit push`.") from None
+            advice = f"Name a file, as in hf://{place.name}/FILE.gguf, or upload one with `tensorbit push`."
+            raise TensorbitError(f"{place.name} holds no {file}. {advice}") from None
         except errors.LocalEntryNotFoundError as error:
             raise error.__cause__ or errors.OfflineModeIsEnabled() from None
 

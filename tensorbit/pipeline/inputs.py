@@ -11,6 +11,7 @@ from tensorbit.data.readers import suffix_of
 from tensorbit.data.spread import spread
 from tensorbit.errors import TensorbitError, say
 from tensorbit.formats.checkpoint import Checkpoint, model_files
+from tensorbit.formats.opening import is_gguf
 from tensorbit.formats.store import parse_object
 from tensorbit.models.tasks import task_of
 from tensorbit.models.vocabulary import has_template
@@ -76,7 +77,14 @@ class Inputs:
         folder = local_path(name)
         if folder.is_dir():
             return self._local_model(folder)
-        if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        if name.lower().endswith(".gguf") or is_gguf(folder):
+            raise TensorbitError(
+                f"model: {name} is a GGUF file. Give the Hub id or the folder of the model that it was made from. "
+                "To have this file judged beside the result, name it in `compare_with`."
+            )
+        if folder.is_file():
+            raise TensorbitError(f"model: {folder} is a file. Give the model's folder, or a Hub id.")
+        if name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise TensorbitError(f"model: there is no folder {folder}. Give a model's folder, or a Hub id.")
         return self._hub_model(name, revision)
 
