@@ -74,7 +74,7 @@ class Outcome:
 
 def _parser() -> Parser:
     parser = Parser(prog="tensorbit eval", description="Say whether a compressed model still works.")
-    parser.add_argument("file", type=path, help="a container, or a transformers folder")
+    parser.add_argument("file", help="a container, a GGUF file, a transformers folder, or hf://OWNER/NAME/FILE")
     parser.add_argument("--against", metavar="SOURCE", help="the original model: a folder, a container or a Hub id")
     for flag, (setting, help_text) in SETTINGS.items():
         parser.add_argument(f"--{flag}", dest=setting, help=help_text)
@@ -112,29 +112,51 @@ def _measure(options: argparse.Namespace) -> Outcome:
     if options.tasks and not find_spec("lm_eval"):
         raise TensorbitError("--tasks needs the `eval` extra. Install tensorbit[eval].")
     prepare_process(threads)
-    from tensorbit.formats.opening import open_runnable
-    from tensorbit.models.source import ensure_tokenizer
     from tensorbit.runtime.runner import Runner
     from tensorbit.stages.assess import assess
 
-    compressed = ensure_tokenizer(open_runnable(options.file, options.config, options.tokenizer))
+    stores = _open_models(options)
     if options.tasks:  # a wrong name is refused before the costly work
         from tensorbit.evaluate import harness
 
         manager = harness.find_tasks(options.tasks, options.include_path)
 
     outcome = Outcome()
-    stores = {"compressed": compressed}
     if options.against:
-        dense = ensure_tokenizer(open_runnable(_find_source(options.against, compressed)))
-        stores["dense"] = dense
-        outcome.assessment = assess(dense, compressed, recipe, probes, exact_length=bool(options.sequence_length))
+        exact_length = bool(options.sequence_length)
+        outcome.assessment = assess(stores["dense"], stores["compressed"], recipe, probes, exact_length)
     if options.tasks:
         for side, store in stores.items():
             outcome.tasks[side] = harness.run_tasks(
                 Runner(store, recipe.device, threads), options.tasks, manager, options.limit
             )
     return outcome
+
+
+def _open_models(options: argparse.Namespace) -> dict[str, "Store"]:
+    """The "compressed" one, and any "dense" one."""
+    from tensorbit.formats.gguf.file import GgufFile
+    from tensorbit.formats.gguf.likeness import require_same_model
+    from tensorbit.formats.gguf.model import GgufModel
+    from tensorbit.formats.opening import is_gguf, open_runnable
+    from tensorbit.models.source import ensure_tokenizer
+    from tensorbit.runtime.model import locate
+
+    file = locate(options.file)
+    compressed: Store
+    if not is_gguf(file):
+        compressed = ensure_tokenizer(open_runnable(file, options.config, options.tokenizer))
+    elif options.against:
+        compressed = GgufFile(file)
+    else:
+        raise TensorbitError("A GGUF file is run with its source's config and tokenizer. Name that with --against.")
+    if not options.against:
+        return {"compressed": compressed}
+    dense = ensure_tokenizer(open_runnable(_find_source(options.against, compressed)))
+    if isinstance(compressed, GgufFile):
+        compressed = GgufModel(compressed, dense, compact=True)
+        require_same_model(compressed)
+    return {"compressed": compressed, "dense": dense}
 
 
 def _finite(value: object) -> object:

@@ -9,6 +9,7 @@ import torch
 from tensorbit.data.probes import Probe
 from tensorbit.evaluate.results import Answer, Answers
 from tensorbit.evaluate.shipped import open_runtime
+from tensorbit.matmul import rough_dtype
 from tensorbit.models import residency
 from tensorbit.models.batch_generation import BatchRow, SampleToken, generate_batch
 from tensorbit.models.network import Network
@@ -65,7 +66,7 @@ def ask(network: Network, probes: list[Probe], label: str, runtime_threads: int 
         return Answers(skipped="`probes` is none")
     if not network.modality.causal:
         return Answers(skipped=f"the model {network.modality.purpose}")
-    _prefer_fp32(network)
+    _choose_precision(network)
     if not residency.fits(network):
         return Answers(skipped=f"the model's {size(residency.weight_bytes(network))} do not fit in memory")
 
@@ -90,14 +91,11 @@ def ask(network: Network, probes: list[Probe], label: str, runtime_threads: int 
     return Answers(answers=[_as_answer(reply, vocabulary) for reply in replies], chat=bool(vocabulary.turn))
 
 
-def _prefer_fp32(network: Network) -> None:
-    """On the CPU, fp32 gives the answers that tb-run would. It is used if the model then still fits."""
-    if network.device.type != "cpu":
-        return
-    previous = network.precision
+def _choose_precision(network: Network) -> None:
+    """On the CPU, fp32 gives the answers that tb-run would. A large model would take several times as long in it."""
     network.precision = torch.float32
-    if not residency.fits(network):
-        network.precision = previous
+    if network.device.type != "cpu" or residency.keeps_stored_type(network) or not residency.fits(network):
+        network.precision = rough_dtype(network.device)
 
 
 def _start_reply(probe: Probe, vocabulary: Vocabulary, context: int) -> _Reply:

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from tensorbit.data.searches import Searches
 from tensorbit.evaluate.agreement import agreement
-from tensorbit.evaluate.llama_cpp import LlamaCppNetwork
-from tensorbit.evaluate.results import Quality, Retrieval
+from tensorbit.evaluate.llama_cpp import is_for_llama_cpp
+from tensorbit.evaluate.results import Quality, Retrieval, Stretch
 from tensorbit.evaluate.retrieval import retrieval
-from tensorbit.evaluate.shipped import judge_name, predictions, window_logits
+from tensorbit.evaluate.shipped import Predictor, judge_name, predictions, window_logits
 from tensorbit.models.modality import Modality
 from tensorbit.models.network import OUTSIDE, Network
 from tensorbit.models.streaming import Streamer
 from tensorbit.runtime.runner import Runner
 
-CHUNK_ROWS = 256  # of logits at a time
+STRETCH_TOKENS = 64  # are scored at a time, and are the samples from which comparisons take their errors
 MAX_LOSS = 700  # its exponential still fits in a float
 JACKKNIFE_GROUPS = 32
 
@@ -34,22 +34,25 @@ class _Sums:
     dense_loss: float = 0.0
     compressed_loss: float = 0.0
 
-    def add(self, dense_logits: Tensor, compressed_logits: Tensor, targets: Tensor) -> None:
+    def add(self, dense_logits: Tensor, compressed_logits: Tensor, targets: Tensor) -> float:
+        """Returns these tokens' mean KL divergence."""
         dense = dense_logits.log_softmax(-1)
         compressed = compressed_logits.log_softmax(-1)
         targets = targets.to(dense.device)[:, None]
         self.tokens += len(targets)
-        self.kl_divergence += (dense.exp() * (dense - compressed)).sum().item()
+        kl_divergence = (dense.exp() * (dense - compressed)).sum().item()
+        self.kl_divergence += kl_divergence
         self.top1_matches += (dense.argmax(-1) == compressed.argmax(-1)).sum().item()
         self.dense_loss -= dense.gather(1, targets).sum().item()
         self.compressed_loss -= compressed.gather(1, targets).sum().item()
+        return kl_divergence / len(targets)
 
 
 def divergence(
     dense: Streamer,
     dense_final: Tensor,
     compressed: Network,
-    runner: Runner | None,
+    runner: Predictor | None,
     labels: Sequence[int] = (),
     kinds: Sequence[str] = (),
 ) -> Quality:
@@ -58,43 +61,47 @@ def divergence(
     `dense_final` is the output of the dense model's last block. `kinds` names the kind of text of each window.
     """
     judged_by = judge_name(compressed, runner)
-    if runner is None:
-        if compressed.store.has_superblocks:
-            compressed = LlamaCppNetwork(compressed.store, compressed.device, compressed.precision)
-        streamer = Streamer(compressed, dense.inputs)
-        final = streamer.through("evaluate")
-        with compressed.loaded(OUTSIDE):
-            return _compare(dense, dense_final, _outputs(streamer, final), labels, kinds).replace(judged_by=judged_by)
     outputs: Iterable[Tensor]
-    if compressed.modality.causal:
+    if runner is None:
+        streamer = Streamer(compressed, dense.inputs)
+        outputs = _exact_outputs(streamer, streamer.through("evaluate"))
+    elif compressed.modality.causal:
+        assert isinstance(runner, Runner)
         outputs = window_logits(runner, compressed, dense.inputs)
     else:
         outputs = [predictions(runner, compressed, dense.inputs, dense.batches)]
-    return _compare(dense, dense_final, outputs, labels, kinds).replace(judged_by=judged_by)
+    modality = dense.network.modality
+    with dense.network.loaded(OUTSIDE):
+        dense_outputs = _outputs(dense, dense_final)
+        if modality.causal:
+            # llama.cpp's rounding of the inputs spoils the prediction after a text's first token, whatever the file.
+            # No chat uses it, and llama-perplexity leaves it out too.
+            unscored = 1 if is_for_llama_cpp(compressed.store) and dense.inputs.shape[1] > 2 else 0
+            quality = _compare_next_tokens(dense.inputs, dense_outputs, outputs, kinds, unscored)
+        else:
+            quality = _compare_samples(modality, list(dense_outputs), _joined(outputs), labels)
+    return quality.replace(judged_by=judged_by)
 
 
-def search_quality(found: Searches, dense: Network, compressed: Network, runner: Runner | None) -> Retrieval:
+def _exact_outputs(streamer: Streamer, final: Tensor) -> Iterator[Tensor]:
+    """Logits in bf16 would add about 0.001 to the KL divergence."""
+    streamer.network.precision = torch.float32
+    with streamer.network.loaded(OUTSIDE):
+        yield from _outputs(streamer, final)
+
+
+def search_quality(found: Searches, dense: Network, compressed: Network, runner: Predictor | None) -> Retrieval:
     samples = torch.from_numpy(found.samples)
     return retrieval(found.searches, _all_outputs(dense, None, samples), _all_outputs(compressed, runner, samples))
 
 
-def _all_outputs(network: Network, runner: Runner | None, samples: Tensor) -> Tensor:
+def _all_outputs(network: Network, runner: Predictor | None, samples: Tensor) -> Tensor:
     streamer = Streamer(network, samples)
     if runner:
         return predictions(runner, network, samples, streamer.batches)
     final = streamer.through("search")
     with network.loaded(OUTSIDE):
         return _joined(streamer.head(samples[batch], final[batch]) for batch in streamer.batches)
-
-
-def _compare(
-    dense: Streamer, dense_final: Tensor, outputs: Iterable[Tensor], labels: Sequence[int], kinds: Sequence[str]
-) -> Quality:
-    modality = dense.network.modality
-    with dense.network.loaded(OUTSIDE):
-        if modality.causal:
-            return _compare_next_tokens(dense.inputs, _outputs(dense, dense_final), outputs, kinds)
-        return _compare_samples(modality, list(_outputs(dense, dense_final)), _joined(outputs), labels)
 
 
 def compare_finals(
@@ -121,23 +128,31 @@ def _joined(outputs: Iterable[Tensor]) -> Tensor:
 
 
 def _compare_next_tokens(
-    windows: Tensor, dense_logits: Iterable[Tensor], compressed_logits: Iterable[Tensor], kinds: Sequence[str] = ()
+    windows: Tensor,
+    dense_logits: Iterable[Tensor],
+    compressed_logits: Iterable[Tensor],
+    kinds: Sequence[str] = (),
+    unscored: int = 0,
 ) -> Quality:
+    """The first `unscored` predictions of each window are left out."""
     sums = _Sums()
     window_kls = []
-    for window, dense, compressed in zip(windows, dense_logits, compressed_logits, strict=True):
+    stretches = []
+    for index, (window, dense, compressed) in enumerate(zip(windows, dense_logits, compressed_logits, strict=True)):
         targets = window[1:]
         before = sums.kl_divergence
-        for start in range(0, len(targets), CHUNK_ROWS):
-            rows = slice(start, min(start + CHUNK_ROWS, len(targets)))
-            sums.add(dense[rows], compressed[rows], targets[rows])
-        window_kls.append((sums.kl_divergence - before) / len(targets))
+        for start in range(0, len(targets), STRETCH_TOKENS):
+            rows = slice(max(start, unscored), min(start + STRETCH_TOKENS, len(targets)))
+            kl = sums.add(dense[rows], compressed[rows], targets[rows])
+            stretches.append(Stretch(kinds[index] if kinds else "", rows.stop - rows.start, kl))
+        window_kls.append((sums.kl_divergence - before) / (len(targets) - unscored))
     quality = Quality(
         kl_divergence=sums.kl_divergence / sums.tokens,
         kl_error=_standard_error(window_kls),
         top1_agreement=sums.top1_matches / sums.tokens,
         dense_perplexity=math.exp(min(sums.dense_loss / sums.tokens, MAX_LOSS)),
         pruned_perplexity=math.exp(min(sums.compressed_loss / sums.tokens, MAX_LOSS)),
+        stretches=stretches,
     )
     if not kinds:
         return quality

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from tensorbit.evaluate.results import Latency, Paired
+from tensorbit.evaluate.shipped import Predictor
 from tensorbit.formats.store import Store
 from tensorbit.machine import free_memory
+from tensorbit.models.modality import modality_of
 from tensorbit.models.skeleton import plain_model
 from tensorbit.runtime.encoders import BATCH
-from tensorbit.runtime.runner import Runner
 
 ROUNDS = 9
 BUDGET_SECONDS = 4.0  # for each of the two measures; a slow model gets one round
@@ -20,14 +21,13 @@ BYTES_PER_WEIGHT = 8  # of the source, as stored and in fp32, and of the compres
 
 
 @torch.no_grad()
-def latency(source: Store, compressed: Store, samples: Tensor, threads: int) -> Latency | None:
+def latency(source: Store, compressed: Predictor, samples: Tensor, threads: int) -> Latency | None:
     """On the CPU. None if the two do not fit in memory together. The samples come longest first."""
     if BYTES_PER_WEIGHT * sum(entry.count for entry in source.entries.values()) > free_memory():
         return None
-    engine = Runner(compressed, threads=threads).generic_engine
-    modality = engine.network.modality
     reference = plain_model(source)
-    models = [lambda batch: modality.rows(reference(**modality.arguments(batch)), batch), engine.predict]
+    modality = modality_of(source, reference)
+    models = [lambda batch: modality.rows(reference(**modality.arguments(batch)), batch), compressed.predict]
     middle = len(samples) // 2
     first = max(0, middle - BATCH // 2)
     batch = modality.trimmed(samples[first : first + BATCH])

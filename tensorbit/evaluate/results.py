@@ -1,5 +1,7 @@
 """The records that the stages after `merge` write. They also read the files of earlier releases."""
 
+from typing import NamedTuple
+
 from tensorbit.number_formats import SOURCE_BITS
 from tensorbit.planning.forecast import Forecast
 from tensorbit.records import Record
@@ -35,6 +37,14 @@ class Latency(Record):
     threads: int
 
 
+class Stretch(NamedTuple):
+    """Some neighbouring tokens of the held-out text."""
+
+    kind: str  # empty for a text of the user's
+    tokens: int
+    kl_divergence: float
+
+
 class Quality(Record):
     """quality.json compares the compressed model with the dense one, on held-out samples."""
 
@@ -44,6 +54,7 @@ class Quality(Record):
     judged_by: str | None = None  # as `shipped.judge_name` explains
     # Of a language model:
     kl_by_kind: dict[str, float] = {}  # of the default text, whose windows are of several kinds
+    stretches: list[Stretch] = []  # of which the whole text consists
     dense_perplexity: float | None = None
     pruned_perplexity: float | None = None
     dense_tokens_per_second: float | None = None
@@ -99,6 +110,13 @@ class ExportResult(Record):
     notes: list[str]  # on what the format could not keep
 
 
+class PeerResult(Record):
+    """peer.json"""
+
+    name: str
+    file_bytes: int
+
+
 class SmokeResult(Record):
     """smoke.json holds what the runtime gave for one prompt, and how far it was from transformers."""
 
@@ -109,6 +127,34 @@ class SmokeResult(Record):
     reference: str = "transformers"  # or "streamed", for a model that is too large for it
 
 
+class Contender(Record):
+    """A file in a comparison: a run's own, or a peer."""
+
+    name: str
+    is_ours: bool
+    file_bytes: int
+    bits_per_weight: float  # of the whole file
+    kl_divergence: float
+    kl_error: float | None
+    stretches: list[Stretch]
+    kept: float | None
+    verdict: str
+    judged_on: str  # a digest of the held-out samples and the probes
+
+
+class SweepMember(Record):
+    """Its folders, from that of the source model's results."""
+
+    model: str
+    report: str
+
+
+class Sweep(Record):
+    """sweep.json"""
+
+    members: list[SweepMember]
+
+
 class Headline(Record):
     """headline.json sums up one recipe. It is a row of a sweep's table."""
 
@@ -117,8 +163,8 @@ class Headline(Record):
     bits: int = SOURCE_BITS  # for a goal, the width of most weights
     keep_dense: float = 0.0
     strategy: str
-    size_ratio: float  # of model.tbm to the source's weights
-    file_bytes: int = 0  # of model.tbm; 0 in the files of earlier releases
+    size_ratio: float  # of the file that ships, to the source's weights
+    file_bytes: int = 0  # of that file; 0 in the files of earlier releases
     perplexity: float | None = None
     dense_perplexity: float | None = None
     kl_divergence: float
@@ -132,3 +178,5 @@ class Headline(Record):
     passes: bool = False
     missed: list[str] = []  # a sentence for each gate that it misses
     forecasts: list[Forecast] = []  # goals that would do better
+    contenders: list[Contender] = []  # this model, and then its peers
+    model_folder: str = ""  # under the results

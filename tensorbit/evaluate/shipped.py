@@ -1,6 +1,7 @@
 """Open a compressed model in the runtime that serves it, so that its rounded inputs and its KV cache are judged too."""
 
 from collections.abc import Iterator
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -18,17 +19,26 @@ from tensorbit.runtime.runner import Runner
 HEADROOM = 1.3  # times the stored weights
 
 
+class Predictor(Protocol):
+    """Runs a model that writes no text: our own `Runner`, or another runtime."""
+
+    def predict(self, samples: Tensor) -> np.ndarray: ...
+
+
 def open_runtime(network: Network, threads: int) -> Runner | None:
     """Return the runtime of a network's file, on its device, or None where torch's products must stand in for it."""
-    if not _fits(network) or _is_slow_for_nothing(network) or network.store.has_superblocks:
+    store = network.store
+    if store.is_export or store.has_superblocks or not _fits(network) or _is_slow_for_nothing(network):
         return None
-    return Runner(network.store, network.device.type, threads)
+    return Runner(store, network.device.type, threads)
 
 
-def judge_name(network: Network, runner: Runner | None) -> str:
-    """Return "runtime", "streamed", "simulated", or "equivalent" for a file that is streamed to the same result."""
-    if runner:
+def judge_name(network: Network, runner: Predictor | None) -> str:
+    """Return "runtime", "exported", "streamed", "simulated", or "equivalent" if streaming gives the same result."""
+    if isinstance(runner, Runner):
         return "runtime"
+    if runner or network.store.is_export:
+        return "exported"
     if network.store.has_superblocks:
         return "simulated"
     return "equivalent" if _fits(network) and not _has_integers(network) else "streamed"
@@ -79,10 +89,10 @@ def _prefill(engine: Engine, tokens: list[int]) -> np.ndarray:
     return np.concatenate(pieces)
 
 
-def predictions(runner: Runner, network: Network, samples: Tensor, batches: list[slice]) -> Tensor:
+def predictions(runner: Predictor, network: Network, samples: Tensor, batches: list[slice]) -> Tensor:
     """Return the rows of output of a model that writes no text."""
     trimmed = network.modality.trimmed
-    rows = [runner.generic_engine.predict(trimmed(samples[batch])) for batch in track(batches, "evaluate")]
+    rows = [runner.predict(trimmed(samples[batch])) for batch in track(batches, "evaluate")]
     return _finite(np.concatenate(rows), network)
 
 

@@ -9,14 +9,16 @@ import numpy as np
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
+from torch import Tensor
 
 from tensorbit.compress.inventory import take_inventory
-from tensorbit.dtypes import narrow, to_torch
+from tensorbit.dtypes import DTYPES, narrow, to_numpy, to_torch
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError
 from tensorbit.export.conversion import Conversion
 from tensorbit.export.safetensors_writer import write_safetensors
 from tensorbit.export.staging import CONFIG, config_and_tokenizer_files, staged
+from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.formats.store import Store
 from tensorbit.models.network import Network
 from tensorbit.targets import COMPRESSED_TENSORS
@@ -61,6 +63,35 @@ def export(store: Store, folder: Path, documents: dict[str, bytes]) -> list[str]
     with staged(folder, files) as staging:
         write_safetensors(staging / "model.safetensors", entries, arrays)
     return conversion.notes() + _kernel_notes(conversion)
+
+
+def read_back(file: Path, store: Store, threads: int) -> Store:
+    return _Unpacked(file, store)
+
+
+class _Unpacked(Store):
+    """An export's weights, in the source's type, as vLLM expands them."""
+
+    def __init__(self, file: Path, store: Store) -> None:
+        super().__init__(file, COMPRESSED_TENSORS.name, files=store.files, is_export=True)
+        self.packed = Checkpoint(file)
+        self.entries = {name: Entry(entry.shape, entry.dtype) for name, entry in store.entries.items()}
+        groups = json.loads(file.with_name(CONFIG).read_bytes()).get("quantization_config", {}).get("config_groups", {})
+        self.bits = {layer: group["weights"]["num_bits"] for group in groups.values() for layer in group["targets"]}
+
+    def read(self, name: str) -> np.ndarray:
+        if name in self.packed.entries:
+            return self.packed.read(name)
+        entry = self.entries[name]
+        words = torch.from_numpy(self.packed.read(f"{name}_packed"))
+        scales = to_torch(self.packed.read(f"{name}_scale"), entry.dtype)
+        weights = _unpack(words, scales, self.bits[name.removesuffix(".weight")], entry.shape)
+        return to_numpy(narrow(weights, entry.dtype)).view(DTYPES[entry.dtype].numpy)
+
+
+def _unpack(words: Tensor, scales: Tensor, bits: int, shape: tuple[int, ...]) -> Tensor:
+    levels = unpack_from_int32(words, bits, torch.Size(shape))
+    return levels * scales.float().repeat_interleave(shape[1] // scales.shape[1], 1)
 
 
 def _quantization_config(conversion: Conversion, model: torch.nn.Module) -> dict[str, object]:
@@ -114,8 +145,7 @@ def _packed(conversion: Conversion, name: str) -> tuple[np.ndarray, np.ndarray]:
         levels = torch.from_numpy(rows.levels)
         words = pack_to_int32(levels, bits)
         scales = narrow(rows.scales, dtype)
-        by_column = to_torch(scales, dtype).float().repeat_interleave(storage.number_format.group_size, 1)
-        conversion.require_same(name, (unpack_from_int32(words, bits, levels.shape) * by_column).numpy(), expected)
+        conversion.require_same(name, _unpack(words, to_torch(scales, dtype), bits, levels.shape).numpy(), expected)
         all_words.append(words.numpy())
         all_scales.append(scales)
     return np.concatenate(all_words), np.concatenate(all_scales)

@@ -5,6 +5,11 @@ check(store) -> int
     Returns the most bytes that the weights' file takes besides its tensors.
 export(store, folder, documents) -> list[str]
     Writes the model, and those small files, into a new folder. Returns notes on what the format could not keep.
+
+That of a target offers a third, through which a run judges the bytes that it ships:
+
+read_back(file, store, threads) -> Store | Predictor
+    The weights in the file that was exported from `store`, or the target's own runtime with that file loaded.
 """
 
 from importlib import import_module
@@ -26,7 +31,7 @@ class Module(NamedTuple):
 _ONNX_LIBRARIES = ("onnx", "onnxruntime", "onnxscript")
 MODULES = {
     "hf": Module("hf"),
-    "gguf": Module("gguf.writer", "gguf", ("gguf",)),
+    "gguf": Module("gguf.writer"),
     "compressed-tensors": Module("compressed_tensors", "compressed-tensors", ("compressed_tensors",)),
     "onnx": Module("onnx.integers", "onnx", _ONNX_LIBRARIES),
     "onnx-fp32": Module("onnx.floats", "onnx", _ONNX_LIBRARIES),

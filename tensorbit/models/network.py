@@ -152,6 +152,10 @@ class Network:
     def product(self, layer: Layer) -> Product:
         return partial(linear, weight=self.matrix(layer).to(self.precision), bias=layer.bias)
 
+    def as_run(self, layer: Layer, product: Product) -> Product:
+        """A subclass adds here what another runtime does around each product."""
+        return product
+
     def load(self, part: int, product: Callable[[Layer], Product] | None = None) -> None:
         """Read a part's weights. `product` makes each layer's product, in place of the plain one."""
         for name in self._plain_weights[part]:
@@ -165,7 +169,7 @@ class Network:
                 self._assign(name, value)
         product = product or self.product
         for layer in self._layers[part]:
-            layer.product = product(layer)
+            layer.product = self.as_run(layer, product(layer))
         self.ready.add(part)
 
     def unload(self, part: int) -> None:

@@ -23,14 +23,14 @@ def _bytes_in_precision(network: Network) -> int:
     return sum(entry.count for entry in network.store.entries.values()) * network.precision.itemsize
 
 
-def _keeps_stored_type(network: Network) -> bool:
+def keeps_stored_type(network: Network) -> bool:
     in_fp32 = network.device.type == "cpu" and network.precision == torch.float32
     return in_fp32 and _bytes_in_precision(network) > MOST_WIDENED_BYTES
 
 
 def weight_bytes(network: Network) -> int:
     """Return the memory that `load_whole` takes."""
-    if _keeps_stored_type(network):
+    if keeps_stored_type(network):
         return sum(entry.dense_bytes for entry in network.store.entries.values())
     return _bytes_in_precision(network)
 
@@ -45,7 +45,7 @@ def _cache_bytes(network: Network) -> int:
         card = torch.cuda.mem_get_info(network.device)[1]
         return max(MOST_CACHE_BYTES, (card - weights) * 3 // 5)
     cache = min(MOST_CACHE_BYTES, max(LEAST_CACHE_BYTES, weights // 2))
-    if _keeps_stored_type(network):
+    if keeps_stored_type(network):
         # Rows are counted as if the cache were in fp32. Here it is, so it would take twice what one in bf16 does.
         # A smaller batch costs little speed, since these products wait for arithmetic and not for memory.
         return cache * 2 // 3
@@ -85,7 +85,7 @@ def fits(network: Network) -> bool:
 
 def load_whole(network: Network) -> None:
     """Load every part, with its matrices prepared for many products."""
-    product = _stored_product if _keeps_stored_type(network) else _prepared_product
+    product = _stored_product if keeps_stored_type(network) else _prepared_product
     for part in range(OUTSIDE, len(network.blocks)):
         network.load(part, partial(product, network))
 

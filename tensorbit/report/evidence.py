@@ -66,7 +66,7 @@ def assessment_json(assessment: Assessment) -> dict[str, object]:
         "border": assessment.border,
         "evidence": [{"verdict": sign.verdict, "text": sign.text} for sign in assessment.signs],
         "caveats": assessment.caveats,
-        **assessment.quality.as_json(),
+        **{key: value for key, value in assessment.quality.as_json().items() if key != "stretches"},
         "probes": {"skipped": assessment.skipped} if assessment.skipped else asdict(assessment.counts),
         "measures": list(quality_measures(assessment)),
         "advice": advice(assessment),

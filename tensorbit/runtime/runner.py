@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+import numpy as np
 import psutil
 
 from tensorbit.devices import choose_device
@@ -25,6 +26,8 @@ from tensorbit.runtime.prefix_cache import PrefixCache
 from tensorbit.runtime.sampler import require_count
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from tensorbit.data.encoder_inputs import Encoder
     from tensorbit.runtime.generic import GenericEngine
 
@@ -95,6 +98,9 @@ class Runner:
 
         assert isinstance(self.engine, GenericEngine)
         return self.engine
+
+    def predict(self, samples: "Tensor") -> np.ndarray:
+        return self.generic_engine.predict(samples)
 
     def ends(self, chat: bool) -> set[int]:
         """Return the tokens that end a chat's answer, or a plain text."""

@@ -22,7 +22,7 @@ from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.provenance import Compression
 from tensorbit.recipe import SELF, Recipe
 from tensorbit.stages.check import require_suited
-from tensorbit.stages.loading import open_network
+from tensorbit.stages.loading import open_judged, open_network
 from tensorbit.stages.windows import text_seed
 from tensorbit.storage import local_path
 
@@ -30,7 +30,7 @@ from tensorbit.storage import local_path
 def assess(source: Store, model: Store, recipe: Recipe, probes: list[Probe], exact_length: bool) -> Assessment:
     """Without `exact_length`, the windows shrink to fit a short context."""
     dense = open_network(source, recipe.device, exact=True)
-    compressed = open_network(model, recipe.device, exact=True)
+    compressed = open_judged(model, recipe.device)
     if _output_meaning(dense) != _output_meaning(compressed):
         raise TensorbitError(
             f"{compressed.label} and {dense.label} have different tokens or labels. Give the model's own source."
@@ -56,7 +56,7 @@ def assess(source: Store, model: Store, recipe: Recipe, probes: list[Probe], exa
     if dense_answers.skipped:
         compressed_answers = dense_answers
     else:
-        compressed_answers = ask(open_network(model, recipe.device), probes, "probes", threads)
+        compressed_answers = ask(open_judged(model, recipe.device), probes, "probes", threads)
     return Assessment(quality, dense_answers, compressed_answers, _compression(model), recipe.max_kl, recipe.min_kept)
 
 

@@ -8,7 +8,9 @@ from torch import Tensor
 from tensorbit.compress.statistics import SharedInput, read_statistics
 from tensorbit.devices import choose_device
 from tensorbit.dtypes import to_torch
+from tensorbit.evaluate.llama_cpp import LlamaCppNetwork, is_for_llama_cpp
 from tensorbit.formats.arrays import load_array
+from tensorbit.formats.gguf.model import GgufModel
 from tensorbit.formats.store import Store
 from tensorbit.matmul import rough_dtype
 from tensorbit.models.network import OUTSIDE, Network
@@ -18,11 +20,22 @@ from tensorbit.pipeline.texts import QUESTIONS
 from tensorbit.stages.context import JobContext
 from tensorbit.stages.parts import part_name
 
+COARSE_BITS = 7
+
 
 def open_network(store: Store, device: str, exact: bool = False) -> Network:
     """`exact` keeps every product in fp32."""
     place = choose_device(device).torch()
     return Network(store, place, torch.float32 if exact else rough_dtype(place))
+
+
+def open_judged(store: Store, device: str) -> Network:
+    """A compressed model, as its runtime computes it. Only far below a file's own rounding are products rough."""
+    place = choose_device(device).torch()
+    if not is_for_llama_cpp(store):
+        return Network(store, place)
+    is_coarse = isinstance(store, GgufModel) and store.file.bits_per_weight < COARSE_BITS
+    return LlamaCppNetwork(store, place, rough_dtype(place) if is_coarse else torch.float32)
 
 
 def source_network(job: JobContext, exact: bool = False) -> Network:

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -63,6 +64,23 @@ class _Graph(nn.Module):
             embedding = self.modality.pooling(output.last_hidden_state, arguments["attention_mask"])
             return embedding, output.last_hidden_state
         return (output.logits,)
+
+
+class OnnxRunner:
+    """An exported graph in ONNX Runtime, which takes and gives what our own runtime does."""
+
+    def __init__(self, file: Path, modality: Modality, threads: int) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        self.session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+        self.modality = modality
+
+    def predict(self, samples: Tensor) -> np.ndarray:
+        inputs = {name: value.numpy() for name, value in self.modality.arguments(samples).items()}
+        output = self.session.run(None, inputs)[0]
+        if isinstance(self.modality, Embeddings):  # the graph has pooled it
+            return output
+        return self.modality.rows(SimpleNamespace(logits=torch.from_numpy(output)), samples).numpy()
 
 
 def encoder_modality(store: Store) -> Modality:

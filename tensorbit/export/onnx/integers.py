@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tensorbit.compress.inventory import take_inventory
 from tensorbit.export.conversion import Conversion
 from tensorbit.export.onnx import floats
-from tensorbit.export.onnx.graph import FILE, OutputsDiffer, encoder_modality, write_graph
+from tensorbit.export.onnx.graph import FILE, OnnxRunner, OutputsDiffer, encoder_modality, write_graph
 from tensorbit.export.staging import config_and_tokenizer_files, staged
 from tensorbit.formats.store import Store
 from tensorbit.models.network import Network
@@ -59,6 +59,10 @@ def export(store: Store, folder: Path, documents: dict[str, bytes]) -> list[str]
             write_graph(store, staging / FILE, partial(exported_module, by_rows=False), TOLERANCE)
             notes.append("This model is too sensitive for ONNX Runtime's fastest product, so it takes a slower one.")
     return notes
+
+
+def read_back(file: Path, store: Store, threads: int) -> OnnxRunner:
+    return OnnxRunner(file, encoder_modality(store), threads)
 
 
 class _Integers(nn.Module):

@@ -1,4 +1,4 @@
-"""Parse a GGUF file's header, within limits. The `gguf` package's reader has none, and takes seconds on a vocabulary."""
+"""Parse a GGUF file's header, within limits. The `gguf` package's reader has none, and is slow on a vocabulary."""
 
 import itertools
 import math
