@@ -22,6 +22,7 @@ include: "workflow/rules/distill.smk"
 include: "workflow/rules/export.smk"
 include: "workflow/rules/smoke.smk"
 include: "workflow/rules/evaluate.smk"
+include: "workflow/rules/peers.smk"
 include: "workflow/rules/report.smk"
 
 

@@ -30,6 +30,7 @@ distill_rate: 0.0025
 distill_devices: 1
 
 probes: shipped
+compare_with: []
 max_kl:
 min_kept:
 

@@ -68,6 +68,16 @@ class TextIdentity(Record):
         return self.etag is not None and self.etag == other.etag
 
 
+class PeerIdentity(Record):
+    """Another tool's GGUF file, by its content, or a type that llama-quantize is to make."""
+
+    name: str
+    files: dict[str, ListedFile] = {}  # its parts
+    repository: str | None = None  # for a file on the Hub
+    revision: str | None = None
+    quantizer: str | None = None  # for a type: the sha256 of the program
+
+
 class WindowSettings(Record):
     """How windows of tokens are taken from a text."""
 
@@ -122,17 +132,20 @@ class Attempt(Record):
 
 
 class Goal(Record):
-    """What the plan must reach, and what it may choose for that. It has one of the first three."""
+    """What the plan must reach, and what it may choose for that. It has one of the first four."""
 
     max_bytes: int | None = None
     max_share: float | None = None  # of the source's size
+    max_bits_per_weight: float | None = None
     max_kl: float | None = None
     free_bits: bool
     free_table_bits: bool
     free_pattern: bool  # whether it chooses which layers are pruned
     attempts: list[Attempt] = []
 
-    def most_bytes(self, source_bytes: int) -> int | None:
+    def most_bytes(self, source_bytes: int, weight_count: int) -> int | None:
+        if self.max_bits_per_weight:
+            return int(self.max_bits_per_weight * weight_count / 8)
         return self.max_bytes if self.max_share is None else int(self.max_share * source_bytes)
 
     def correction(self) -> float:
@@ -147,6 +160,8 @@ class Goal(Record):
         """As a user writes it."""
         if self.max_bytes:
             return f"max_size={self.max_bytes / 1e6:g}MB"
+        if self.max_bits_per_weight:
+            return f"max_size={self.max_bits_per_weight:g}bpw"
         if self.max_share:
             return f"max_size={self.max_share:g}"
         return f"{'bits' if self.free_bits else 'keep_dense'}=auto max_kl={self.max_kl:g}"

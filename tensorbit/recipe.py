@@ -177,6 +177,7 @@ class Recipe:
     distill_rate: Annotated[float, Field(gt=0, allow_inf_nan=False, description="a number above 0")] = 0.0025
     distill_devices: _whole(1, 64) = 1
     probes: Name = SHIPPED
+    compare_with: Names = ()
     max_kl: Annotated[_number() | None, Field(description="a number of 0 or more")] = None
     min_kept: Annotated[Share | None, Field(description="a share from 0 to 1, such as 0.8 or 80%")] = None
     device: _choice(DEVICES) = "auto"
@@ -198,6 +199,8 @@ class Recipe:
             return goal.replace(max_kl=self.max_kl)
         if self.max_size.byte_count:
             return goal.replace(max_bytes=self.max_size.byte_count)
+        if self.max_size.bits_per_weight:
+            return goal.replace(max_bits_per_weight=self.max_size.bits_per_weight)
         return goal.replace(max_share=self.max_size.share)
 
     @property

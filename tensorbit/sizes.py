@@ -4,15 +4,18 @@ import re
 from typing import NamedTuple
 
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
-UNIT = r"(?:[kmgt]i?b?|b|%)"
-ADVICE = "Give a size such as 100MB or 1.5GB, or a share of the source such as 0.3 or 30%."
+UNIT = r"(?:bpw|[kmgt]i?b?|b|%)"
+ADVICE = (
+    "Give a size such as 100MB or 1.5GB, bits a weight such as 4.5bpw, or a share of the source such as 0.3 or 30%."
+)
 
 
 class Size(NamedTuple):
-    """One of the two is given."""
+    """One of the three is given."""
 
     byte_count: int | None = None
     share: float | None = None  # of the source's weights
+    bits_per_weight: float | None = None  # of the whole file
 
 
 def has_decimal_comma(text: str) -> bool:
@@ -31,6 +34,8 @@ def parse_size(value: object) -> Size:
     if not found or number == 0:
         raise ValueError(f"is not allowed. {ADVICE}")
     unit = found[2]
+    if unit == "bpw":
+        return Size(bits_per_weight=number)
     if unit not in ("", "%"):
         return Size(byte_count=max(1, round(number * UNITS[unit.removesuffix("b")])))
     share = number / 100 if unit == "%" else number

@@ -11,6 +11,7 @@ from tensorbit.pipeline import clean as cleaning
 from tensorbit.pipeline.runs import Run, choose_run, find_runs, finished_jobs
 from tensorbit.progress import printable, size
 from tensorbit.recipe import Recipe
+from tensorbit.report.summary import aligned
 from tensorbit.storage import Bucket, Folder, open_results
 
 
@@ -90,11 +91,8 @@ def _verdict(run: Run) -> str:
 
 
 def _print_table(rows: list[list[str]], indent: str = "") -> None:
-    cells = [[printable(cell).replace("\n", r"\n") for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        print(indent + line.rstrip())
+    for line in aligned(rows):
+        print(indent + line)
 
 
 def clean(arguments: list[str]) -> None:

@@ -11,6 +11,7 @@ from tensorbit.data.probes import Probe
 from tensorbit.pipeline.costs import Cost, Workload
 from tensorbit.pipeline.graph import PLAN_ROLE, Job
 from tensorbit.pipeline.inputs import SourceModel
+from tensorbit.pipeline.peers import Peer
 from tensorbit.pipeline.texts import Text
 from tensorbit.provenance import Attempt
 from tensorbit.recipe import Recipe
@@ -49,6 +50,7 @@ class Builder:
     model: SourceModel
     texts: dict[str, Text]
     probes: list[Probe]
+    peers: list[Peer]
     shards: int | list[int]  # a count, for an even split, or the first block of each
     jobs: dict[str, Job]
     attempts: tuple[Attempt, ...] = ()  # earlier plans for the recipe's KL floor

@@ -9,7 +9,7 @@ from tensorbit.number_formats import SOURCE_BITS
 from tensorbit.pattern import Pattern, parse_sparsity
 from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job
 from tensorbit.pipeline.texts import CALIBRATION, TextRequest
-from tensorbit.provenance import Compression
+from tensorbit.provenance import Compression, PeerIdentity
 from tensorbit.recipe import Recipe
 from tensorbit.rounding_sweep import CHUNK
 from tensorbit.targets import ONNX
@@ -77,6 +77,10 @@ class Workload:
         )
 
     @property
+    def weight_count(self) -> int:
+        return 8 * self.weights // self.source_bits
+
+    @property
     def in_blocks(self) -> float:
         return self.weights - self.tables
 
@@ -96,7 +100,7 @@ class Workload:
     def packed(self, job: Job) -> float:
         """About the size of that recipe's model.tbm. For a goal, the most that it can be."""
         recipe = self.compression(job)
-        if recipe.goal and (most_bytes := recipe.goal.most_bytes(self.weights)):
+        if recipe.goal and (most_bytes := recipe.goal.most_bytes(self.weights, self.weight_count)):
             return min(most_bytes, self.weights)
         bits = recipe.bits
         table_bits = recipe.table_bits
@@ -225,3 +229,17 @@ def distill(job: Job, work: Workload) -> Cost:
         threaded=True,
         devices=devices,
     )
+
+
+def peer(job: Job, work: Workload) -> Cost:
+    """It takes every core, so that no costly job starts before a wrong file is refused."""
+    identity = PeerIdentity.model_validate(job.settings)
+    return Cost(disk=sum(file.size for file in identity.files.values()) if identity.repository else 0, threaded=True)
+
+
+def peer_base(job: Job, work: Workload) -> Cost:
+    return Cost(disk=work.weights)
+
+
+def peer_quantize(job: Job, work: Workload) -> Cost:
+    return Cost(disk=work.weights / 3, token_passes=work.calibration_tokens, threaded=True)

@@ -9,13 +9,15 @@ from functools import cache
 
 from tensorbit.artifacts import digest
 from tensorbit.data.probes import load_probes
+from tensorbit.errors import TensorbitError
 from tensorbit.models.tasks import LANGUAGE
 from tensorbit.pipeline import costs
 from tensorbit.pipeline.builder import Builder, Freed, Stage, key_of
 from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job, Outcome
 from tensorbit.pipeline.inputs import Inputs
+from tensorbit.pipeline.peers import choose_peers
 from tensorbit.pipeline.texts import CALIBRATION, DISTILLATION, EVALUATION, QUESTIONS, TextRequest, choose_texts
-from tensorbit.provenance import Compression, DistillSettings, ModelIdentity, TextIdentity, WindowSettings
+from tensorbit.provenance import Compression, DistillSettings, ModelIdentity, PeerIdentity, TextIdentity, WindowSettings
 from tensorbit.recipe import SELF, Recipe
 from tensorbit.records import Record
 from tensorbit.targets import TARGETS, TENSORBIT
@@ -37,6 +39,7 @@ class CheckSettings(Record):
     size_goal: Compression | None = None
     target: str = TENSORBIT.name
     keep_whole: list[str] = []
+    peers: list[PeerIdentity] = []
 
 
 CHECK = Stage("check", "check", "check the model and the settings", CheckSettings, costs.light, version=7)
@@ -57,7 +60,10 @@ def check(build: Builder, recipe: Recipe) -> str:
         settings = settings.replace(size_goal=compression)
     if TARGETS[recipe.target].is_export:
         settings = settings.replace(target=recipe.target)
-    return build.add(CHECK, settings)
+    if build.peers:
+        settings = settings.replace(peers=[peer.identity for peer in build.peers])
+    given = [peer.user_files for peer in build.peers if not peer.identity.quantizer]
+    return build.add(CHECK, settings, user_files={path: sha256 for files in given for path, sha256 in files.items()})
 
 
 @cache
@@ -135,9 +141,8 @@ def calibrate(build: Builder, with_questions: bool) -> str:
 
 class GradientSettings(Record):
     seed: int
-    sampled_labels: bool = (
-        False  # on a few windows only, with labels that the model samples, for the Fisher information
-    )
+    # For the Fisher information: on a few windows only, with labels that the model samples.
+    sampled_labels: bool = False
 
 
 GRADIENTS = Stage("gradients", "calibrate", "find the gradients", GradientSettings, costs.gradients, freed=Freed.ALWAYS)
@@ -346,7 +351,7 @@ class ExportSettings(Record):
     target: str
 
 
-EXPORT = Stage("export", "export", "export as {target}", ExportSettings, costs.export)
+EXPORT = Stage("export", "export", "export as {target}", ExportSettings, costs.export, version=2)
 
 
 def export(build: Builder) -> str:
@@ -357,6 +362,13 @@ def export(build: Builder) -> str:
 
 def export_folder(model_folder: str) -> str:
     return f"{model_folder}/{EXPORT.name}"
+
+
+def shipped(build: Builder) -> dict[str, str]:
+    """The needs of a job that judges the file which the target runs."""
+    if TARGETS[build.recipe.target].is_export:
+        return final_model(build) | {"export": export(build)}
+    return final_model(build)
 
 
 class SmokeSettings(Record):
@@ -382,12 +394,17 @@ class EvaluateSettings(Record):
 
 
 BASELINE = Stage("baseline", "evaluate", "evaluate the original model", NoSettings, costs.stream)
-EVALUATE = Stage("evaluate", "evaluate", "evaluate the compressed model", EvaluateSettings, costs.run_model, version=2)
+EVALUATE = Stage("evaluate", "evaluate", "evaluate the compressed model", EvaluateSettings, costs.run_model, version=3)
+
+
+def held_out(build: Builder) -> dict[str, str]:
+    """The needs of a job that holds a model against the dense one."""
+    baseline = build.add(BASELINE, NoSettings(), source_and_text(build, EVALUATION), after=checks(build))
+    return source_and_text(build, EVALUATION) | {"baseline": baseline}
 
 
 def evaluate(build: Builder) -> str:
-    baseline = build.add(BASELINE, NoSettings(), source_and_text(build, EVALUATION), after=checks(build))
-    needs = final_model(build) | source_and_text(build, EVALUATION) | {"baseline": baseline}
+    needs = shipped(build) | held_out(build)
     settings = EvaluateSettings() if build.model.task == LANGUAGE else EvaluateSettings(latency=True)
     return build.add(EVALUATE, settings, needs, parent=recipe_folder(build))
 
@@ -396,11 +413,43 @@ class AnswerSettings(Record):
     probes: str  # their digest
 
 
-ANSWER = Stage("answer", "evaluate", "question the {model} model", AnswerSettings, costs.answer, version=2)
+ANSWER = Stage("answer", "evaluate", "question {model}", AnswerSettings, costs.answer, version=2)
 
 
-def answer(build: Builder, model: dict[str, str]) -> str:
-    return build.add(ANSWER, AnswerSettings(probes=digest(build.probes)), model, after=checks(build))
+def answer(build: Builder, model: dict[str, str], user_files: dict[str, str] | None = None) -> str:
+    settings = AnswerSettings(probes=digest(build.probes))
+    return build.add(ANSWER, settings, model, after=checks(build), user_files=user_files)
+
+
+PEER = Stage("peer", "peers", "{verb} {model}", PeerIdentity, costs.peer, freed=Freed.ON_REQUEST)
+PEER_BASE = Stage("peer_base", "peers", "prepare for llama-quantize", NoSettings, costs.peer_base, freed=Freed.ALWAYS)
+PEER_QUANTIZE = Stage(
+    "peer_quantize",
+    "peers",
+    "make {model} with llama-quantize",
+    PeerIdentity,
+    costs.peer_quantize,
+    freed=Freed.ON_REQUEST,
+)
+PEER_EVALUATE = Stage("peer_evaluate", "evaluate", "evaluate {model}", PeerIdentity, costs.run_model)
+
+
+def peer_findings(build: Builder) -> dict[str, str]:
+    """What judges each peer, as entries of the report's needs."""
+    source = {"source": download(build)}
+    needs = {}
+    for index, (identity, user_files) in enumerate(build.peers):
+        if identity.quantizer:
+            base = build.add(PEER_BASE, NoSettings(), source_and_text(build, CALIBRATION) | statistics(build))
+            peer = build.add(PEER_QUANTIZE, identity, {"base": base}, user_files=user_files)
+            user_files = {}  # which were the program
+        else:
+            peer = build.add(PEER, identity, source, user_files=user_files)
+        judged = source | {"peer": peer}
+        needs[f"peer {index}"] = build.add(PEER_EVALUATE, identity, judged | held_out(build), user_files=user_files)
+        if build.probes:
+            needs[f"peer's answers {index}"] = answer(build, judged, user_files)
+    return needs
 
 
 class ReportSettings(Record):
@@ -408,19 +457,18 @@ class ReportSettings(Record):
     min_kept: float | None
 
 
-REPORT = Stage("report", "report", "write the report", ReportSettings, costs.light, version=2)
-COMPARE = Stage("compare", "report", "compare the recipes", NoSettings, costs.light, version=2)
+REPORT = Stage("report", "report", "write the report", ReportSettings, costs.light, version=3)
+COMPARE = Stage("compare", "report", "compare the recipes", NoSettings, costs.light, version=3)
 
 
 def report(build: Builder) -> str:
-    needs = {**final_model(build), **findings(build), **plan(build), "smoke": smoke(build), "evaluate": evaluate(build)}
+    needs = {**shipped(build), **findings(build), **plan(build), "smoke": smoke(build), "evaluate": evaluate(build)}
     if build.recipe.distill_tokens:
         needs["start"] = merge(build)
-    if TARGETS[build.recipe.target].is_export:
-        needs["export"] = export(build)
     if build.probes and build.model.task == LANGUAGE:
         needs["dense answers"] = answer(build, {"source": download(build)})
-        needs["answers"] = answer(build, final_model(build))
+        needs["answers"] = answer(build, shipped(build))
+    needs |= peer_findings(build)
     needs |= {role: windows(build, role) for role in build.texts if role != QUESTIONS} | questions(build)
     settings = ReportSettings(max_kl=build.recipe.max_kl, min_kept=build.recipe.min_kept)
     after = {"check": check(build, build.recipe)}
@@ -430,6 +478,7 @@ def report(build: Builder) -> str:
 _ALL: tuple[Stage, ...] = (
     *(CHECK, DATASET, DOWNLOAD, WINDOWS),
     *(CALIBRATE, GRADIENTS, STATISTICS, RANK, MEASURE, PLAN, PRUNE, VERIFY, MERGE, DISTILL, VERIFY_DISTILLED),
+    *(PEER, PEER_BASE, PEER_QUANTIZE, PEER_EVALUATE),
     *(EXPORT, SMOKE, BASELINE, EVALUATE, ANSWER, REPORT, COMPARE),
 )
 STAGES = {stage.name: stage for stage in _ALL}
@@ -444,11 +493,14 @@ def build_graph(
     """`starts` gives the first block of each shard, in place of an even split. attempts.py has `current_attempt`."""
     probes = load_probes(recipes[0].probes)
     model = inputs.model(recipes[0].model, recipes[0].revision)
-    texts = choose_texts(recipes, inputs, model)
+    peers = choose_peers(recipes[0].compare_with, inputs)
+    if peers and model.task != LANGUAGE:
+        raise TensorbitError(f"compare_with is for language models, and {model.identity.name} writes no text.")
+    texts = choose_texts(recipes, inputs, model, makes_peers=any(peer.identity.quantizer for peer in peers))
     jobs: dict[str, Job] = {}
     outcomes = []
     for recipe in recipes:
-        build = Builder(recipe, recipes, model, texts, probes, starts or recipe.shards, jobs)
+        build = Builder(recipe, recipes, model, texts, probes, peers, starts or recipe.shards, jobs)
         if current_attempt:
             build = current_attempt(build)
         folder = report(build)

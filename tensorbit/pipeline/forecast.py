@@ -29,7 +29,7 @@ def forecast_size(session: Session, outcome: Outcome) -> SizeForecast:
     if plan and plan.prediction:
         return SizeForecast(plan.prediction.size, "")
     recipe = compression_of(session.graph, outcome)
-    if recipe.goal and (most_bytes := recipe.goal.most_bytes(source_bytes(session))):
+    if recipe.goal and (most_bytes := recipe.goal.most_bytes(source_bytes(session), session.workload.weight_count)):
         return SizeForecast(most_bytes, "at most")
     check = session.graph.jobs[outcome.report].after["check"]
     if check not in due:

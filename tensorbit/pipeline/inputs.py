@@ -1,7 +1,9 @@
 """Identify the model and the texts by content, so that a change at the same path is noticed."""
 
 import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,15 +53,15 @@ class Inputs:
         self._results = results
         self._path = results / WORK / "inputs.json"
         saved = read_sealed(self._path) or read_json_or_empty(results / "inputs.json")  # where results folder 1 has it
-        # A file's stamp and sha256 by its path, a pinned model by NAME@REVISION, and a data set by its address.
+        # A file's stamp and sha256 by its path, a pinned model by NAME@REVISION, and all else by its address.
         self._known = saved.get("known", {})
-        self._pinned_now: set[str] = set()  # the data sets that this run has looked up
+        self._pinned_now: set[str] = set()  # the addresses that this run has looked up
         self.stamps: dict[str, list[int]] = {}  # of the user's files, when they were hashed
 
     def save(self) -> None:
         write_sealed(self._path, {"known": self._known})
 
-    def _hashes(self, paths: list[Path]) -> dict[str, str]:
+    def hashes(self, paths: list[Path]) -> dict[str, str]:
         changed = []
         for path in paths:
             self.stamps[str(path)] = list(stamp(path))
@@ -91,7 +93,7 @@ class Inputs:
     def _local_model(self, folder: Path) -> SourceModel:
         store = Checkpoint(folder)
         paths = {name: folder / name for name in model_files(folder)}
-        hashes = self._hashes(list(paths.values()))
+        hashes = self.hashes(list(paths.values()))
         files = {name: ListedFile(size=path.stat().st_size, etag=hashes[str(path)]) for name, path in paths.items()}
         return SourceModel(
             identity=ModelIdentity(name=folder.name, revision=None, files=files),
@@ -141,28 +143,34 @@ class Inputs:
         path = local_path(name)
         if path.is_dir():
             kind, files = list_folder(path)
-            hashes = self._hashes(spread(files, count, avoid) if kind == "images" else files)
+            hashes = self.hashes(spread(files, count, avoid) if kind == "images" else files)
             return TextIdentity(kind=kind, name=path.name, etag=digest(list(hashes.values()))), hashes
         if not path.is_file():
             raise TensorbitError(
                 f"{setting}: there is no file {path}. Give a file, a folder, a data set's id or `self`."
             )
-        hashes = self._hashes([path])
+        hashes = self.hashes([path])
         return TextIdentity(kind="text", name=path.name, etag=hashes[str(path)]), hashes
 
     def _dataset(self, address: str) -> TextIdentity:
-        from tensorbit import hub
         from tensorbit.hub import datasets
+
+        pinned = self.remembered(address, partial(datasets.pin, address, _holds_text))
+        return TextIdentity(kind="text", name=address.rpartition("/")[2], address=address, **pinned)
+
+    def remembered(self, address: str, pin: Callable[[int], Record]) -> dict[str, Any]:
+        """What `pin` finds on the Hub in so many attempts, once in a run. Without the Hub, what it found before."""
+        from tensorbit import hub
 
         if address not in self._pinned_now:
             is_known = address in self._known
             try:
-                self._known[address] = datasets.pin(address, _holds_text, attempts=1 if is_known else 5).as_json()
+                self._known[address] = pin(1 if is_known else 5).as_json()
             except hub.Unreachable:
                 if not is_known:
                     raise
             self._pinned_now.add(address)
-        return TextIdentity(kind="text", name=address.rpartition("/")[2], address=address, **self._known[address])
+        return self._known[address]
 
 
 def _holds_text(name: str) -> bool:

@@ -15,7 +15,7 @@ from tensorbit.storage import WORK, Folder
 from tensorbit.targets import TARGETS
 
 RECEIPT = "receipt.json"
-LARGE_FILES = (".part", ".safetensors")  # the ones that `clean` frees
+LARGE_FILES = (".part", ".safetensors", ".gguf")  # the ones that `clean` frees
 CLUTTER = (".snakemake_timestamp", ".lock", ".log", ".done", ".partial", "/error.txt")  # most from results folder 1
 EXPORTED = tuple(f"/{output}/" for target in TARGETS.values() for output in target.outputs)
 EXPORTED_WEIGHTS = (".gguf", ".safetensors", ".onnx", ".onnx.data")

@@ -5,10 +5,11 @@ from collections.abc import Collection
 
 from tensorbit.errors import TensorbitError
 from tensorbit.number_formats import SOURCE_BITS
-from tensorbit.pipeline.definitions import DOWNLOAD, PRUNE, STAGES, WINDOWS
+from tensorbit.pipeline.definitions import DOWNLOAD, PEER, PRUNE, STAGES, WINDOWS
 from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job, Outcome
 from tensorbit.pipeline.texts import QUESTIONS
 from tensorbit.planning.plan import Plan
+from tensorbit.progress import printable
 from tensorbit.provenance import Compression
 from tensorbit.recipe import SWEPT, Recipe
 from tensorbit.storage import Folder
@@ -23,13 +24,22 @@ def describe(job: Job, graph: Graph, plan: Plan | None = None, part: str | None 
         verb = "sample" if "source" in job.needs else "read"
     elif job.stage == DOWNLOAD.name:
         verb = "find" if graph.model.folder else "download"
+    elif job.stage == PEER.name:
+        verb = "download" if job.settings.get("repository") else "check"
     return STAGES[job.stage].label.format(
         verb=verb,
         part=part or shard_name(job),
         samples=_samples(job),
-        model="original" if "source" in job.needs else "compressed",
+        model=_model(job, graph),
         target=job.settings.get("target"),
     )
+
+
+def _model(job: Job, graph: Graph) -> str:
+    about_peer = graph.jobs[job.needs["peer"]] if "peer" in job.needs else job
+    if name := about_peer.settings.get("name"):
+        return printable(str(name))
+    return "the compressed model" if "model" in job.needs else "the original model"
 
 
 def _samples(job: Job) -> str:

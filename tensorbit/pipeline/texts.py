@@ -38,8 +38,8 @@ class Text(NamedTuple):
     user_files: dict[str, str]  # the sha256 of each, by its path
 
 
-def choose_texts(recipes: list[Recipe], inputs: Inputs, model: SourceModel) -> dict[str, Text]:
-    """By role. The recipes of a sweep agree on their texts."""
+def choose_texts(recipes: list[Recipe], inputs: Inputs, model: SourceModel, makes_peers: bool) -> dict[str, Text]:
+    """By role. The recipes of a sweep agree on their texts. A peer that the run makes is calibrated too."""
     recipe = recipes[0]
 
     def text(role: str, name: str, count: int, avoid: int = 0) -> Text:
@@ -63,7 +63,7 @@ def choose_texts(recipes: list[Recipe], inputs: Inputs, model: SourceModel) -> d
 
     texts = {}
     shared_windows = 0
-    if any(one.needs_calibration for one in recipes):
+    if makes_peers or any(one.needs_calibration for one in recipes):
         count = max(one.samples(CALIBRATION, model.task) for one in recipes)
         texts[CALIBRATION] = text(CALIBRATION, recipe.calibration, count)
         if texts[CALIBRATION].request.text.chats and any(one.prunes_with_data for one in recipes):

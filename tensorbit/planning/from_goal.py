@@ -124,7 +124,7 @@ def plan_from_goal(inventory: Inventory, recipe: Compression, measurements: Meas
     options = open_options(inventory, recipe, pruning_harm, measurements.tied)
     correction = goal.correction()
     chooser = Chooser.of(options, measurements, correction)
-    if most_bytes := goal.most_bytes(inventory.source_bytes):
+    if most_bytes := goal.most_bytes(inventory.source_bytes, inventory.weight_count):
         choice = chooser.best_within_size(most_bytes)
         if choice is None:
             raise too_small(inventory, recipe, options)
@@ -169,7 +169,7 @@ def _under_floor(chooser: Chooser, goal: Goal) -> Choice:
 
 def require_reachable_size(inventory: Inventory, recipe: Compression) -> None:
     """Refuse a max_size from the tensors' shapes alone."""
-    most_bytes = recipe.goal.most_bytes(inventory.source_bytes) if recipe.goal else None
+    most_bytes = recipe.goal.most_bytes(inventory.source_bytes, inventory.weight_count) if recipe.goal else None
     if most_bytes:
         options = open_options(inventory, recipe, {}, inventory.ties)
         if options.smallest > most_bytes:
@@ -179,12 +179,14 @@ def require_reachable_size(inventory: Inventory, recipe: Compression) -> None:
 def too_small(inventory: Inventory, recipe: Compression, options: Options) -> TensorbitError:
     goal = recipe.goal
     assert goal is not None
-    most_bytes = goal.most_bytes(inventory.source_bytes) or 0
+    most_bytes = goal.most_bytes(inventory.source_bytes, inventory.weight_count) or 0
     megabytes = rounded_up(options.smallest / 1e6, 3)
     share = rounded_up(options.smallest / inventory.source_bytes, 3)
+    bits = rounded_up(8 * options.smallest / inventory.weight_count, 3)
     message = (
         f"max_size is {size(most_bytes)}, and {inventory.model} cannot get so small. "
-        f"The nearest goal that can be met is max_size={megabytes:g}MB, which is {share:g} of the source."
+        f"The nearest goal that can be met is max_size={megabytes:g}MB, which is {share:g} of the source, "
+        f"or {bits:g}bpw."
     )
     fixed = [] if goal.free_bits else ["bits"]
     if goal.free_bits and not goal.free_table_bits:

@@ -42,6 +42,11 @@ class Inventory(Record):
     source_bytes: int = 0  # of the safetensors files
     carried_bytes: int = 0  # of all that the target's file holds besides tensors and settings
 
+    @property
+    def weight_count(self) -> int:
+        """Tensors that are tied count once."""
+        return sum(tensor.entry.count for name, tensor in self.tensors.items() if name not in self.ties)
+
     def sharing_weights(self, name: str) -> list[str]:
         """The tensor, and all that are tied with it."""
         original = self.ties.get(name, name)

@@ -1,23 +1,24 @@
 """Everything that a run found about one recipe."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tensorbit.artifacts import digest
 from tensorbit.evaluate.advice import advice
-from tensorbit.evaluate.results import Headline, SmokeResult
+from tensorbit.evaluate.results import Contender, Headline, SmokeResult
 from tensorbit.evaluate.verdict import Assessment
 from tensorbit.planning.forecast import Forecast
 from tensorbit.planning.form import Form
 from tensorbit.planning.from_settings import ignore_warnings
 from tensorbit.planning.plan import Plan
 from tensorbit.provenance import LayerResult, Provenance, WindowsResult
+from tensorbit.report.comparison import MB
 from tensorbit.report.evidence import Measure, quality_measures
 from tensorbit.report.naming import recipe_name
 from tensorbit.report.weights import Weights
-
-MB = 1e6
 
 
 class JobCost(NamedTuple):
@@ -31,8 +32,15 @@ class Setting(NamedTuple):
     value: str
 
 
+class JudgedPeer(NamedTuple):
+    name: str
+    file_bytes: int
+    assessment: Assessment
+
+
 @dataclass(frozen=True)
 class Findings:
+    model_folder: str  # under the results
     provenance: Provenance
     plan: Plan
     file_bytes: int  # of the file that the target runs
@@ -44,6 +52,8 @@ class Findings:
     layers: list[LayerResult]
     texts: dict[str, WindowsResult]  # by their use: "calibration" or "evaluation"
     jobs: list[JobCost]
+    weight_count: int  # of the source
+    peers: list[JudgedPeer]
 
     @property
     def size_ratio(self) -> float:
@@ -96,6 +106,29 @@ class Findings:
             passes=self.assessment.passes,
             missed=self.assessment.missed_gates,
             forecasts=self.forecasts,
+            contenders=self.contenders(),
+            model_folder=self.model_folder,
+        )
+
+    def contenders(self) -> list[Contender]:
+        """This model, and then its peers."""
+        name = re.sub(r" target=\S+", "", recipe_name(self.provenance.recipe))
+        ours = self._contender(name, self.file_bytes, self.assessment, is_ours=True)
+        return [ours, *(self._contender(*peer, is_ours=False) for peer in self.peers)]
+
+    def _contender(self, name: str, file_bytes: int, assessment: Assessment, is_ours: bool) -> Contender:
+        prompts = [answer.prompt for answer in assessment.dense_answers.answers]
+        return Contender(
+            name=name,
+            is_ours=is_ours,
+            file_bytes=file_bytes,
+            bits_per_weight=8 * file_bytes / self.weight_count,
+            kl_divergence=assessment.quality.kl_divergence,
+            kl_error=assessment.quality.kl_error,
+            stretches=assessment.quality.stretches,
+            kept=assessment.counts.kept,
+            verdict=assessment.verdict,
+            judged_on=digest([self.texts["evaluation"].record.windows_sha256, prompts]),
         )
 
     def measures(self) -> list[Measure]:

@@ -6,11 +6,13 @@ from typing import NamedTuple
 from tensorbit.evaluate.verdict import MEANINGS
 from tensorbit.planning.form import Form
 from tensorbit.provenance import LayerResult
+from tensorbit.report.comparison import comparison_view
 from tensorbit.report.evidence import AnswerRow, Measure, answer_rows
 from tensorbit.report.findings import Findings, JobCost, recipe_settings
 from tensorbit.report.naming import recipe_name
 from tensorbit.report.rendering import Axes, Point, axis_top, render_template
 from tensorbit.report.weights import form_name
+from tensorbit.targets import TARGETS
 
 SAMPLE_ANSWERS = 6  # shown before the reader unfolds the rest
 CURVE_HEIGHT = 160
@@ -98,6 +100,8 @@ def render_page(findings: Findings) -> str:
         recipe=recipe_name(provenance.recipe),
         model_label="Pruned" if findings.pruned_share else "Compressed",
         findings=findings,
+        target=TARGETS[provenance.recipe.target],
+        comparison=comparison_view(findings.contenders()) if findings.peers else None,
         assessment=assessment,
         strategy=findings.headline().strategy,
         meaning=MEANINGS[assessment.verdict],

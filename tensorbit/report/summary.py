@@ -2,22 +2,44 @@
 
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from tensorbit.evaluate.results import Paired, Quality
+from tensorbit.evaluate.results import Contender, Paired, Quality
+from tensorbit.evaluate.standing import kinds_of
 from tensorbit.evaluate.verdict import Assessment, kl_noise, measured_agreements
 from tensorbit.progress import printable, size
+from tensorbit.report.comparison import comparison_view
 from tensorbit.report.findings import Findings
 from tensorbit.targets import TARGETS
 
 LABEL_WIDTH = 12
 LOST_EXAMPLES = 2
 EXAMPLE_WIDTH = 100
-ADVICE_LABEL = "try"  # these lines come last, so that a sweep can leave them out
+# The lines from either of these on come last, so that a sweep can leave them out.
+COMPARED_LABEL = "compared"
+ADVICE_LABEL = "try"
 
 
 def summary_line(label: str, text: str) -> str:
     return f"{label:{LABEL_WIDTH}}{text}"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table, in which the user's text stays on its line."""
+    cells = [[printable(cell).replace("\n", r"\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def comparison_lines(contenders: Sequence[Contender]) -> Iterator[str]:
+    """The table without its columns for the kinds of text, and then how our files stand."""
+    view = comparison_view(contenders)
+    shown = [index for index, title in enumerate(view.header) if title and title not in kinds_of(contenders[0])]
+    for index, line in enumerate(aligned([[row[column] for column in shown] for row in (view.header, *view.rows)])):
+        yield summary_line("" if index else COMPARED_LABEL, line)
+    for statement in view.statements:
+        names = printable(f"{statement.ours} against {statement.peer}").replace("\n", " ")
+        yield summary_line("", f"{names}: {statement.text}")
 
 
 def assessment_lines(assessment: Assessment) -> Iterator[str]:
@@ -110,8 +132,6 @@ def _run_lines(findings: Findings) -> Iterator[str]:
     quality = findings.assessment.quality
     if quality.tokens_per_second and quality.dense_tokens_per_second:
         speed = f"{quality.tokens_per_second:.0f} tokens a second on this CPU"
-        if target.is_export:
-            speed += ", in Tensorbit's own runtime"
         yield summary_line("speed", f"{speed} (original {quality.dense_tokens_per_second:.0f})")
     if latency := quality.latency:
         yield summary_line("speed", f"{_time_phrase(latency.alone)} for one sample on this CPU")
@@ -124,4 +144,6 @@ def _run_lines(findings: Findings) -> Iterator[str]:
         yield summary_line("text", smoke.text)
     else:
         yield summary_line("text", smoke.prompt + smoke.text)
+    if findings.peers:
+        yield from comparison_lines(findings.contenders())
     yield from advice_lines(findings.advice())

@@ -6,11 +6,10 @@ import pandas as pd
 
 from tensorbit.evaluate.results import Headline
 from tensorbit.evaluate.verdict import CLOSE, DEGRADED
-from tensorbit.report.findings import MB
-from tensorbit.report.rendering import Axes, Point, axis_top, render_template
-from tensorbit.report.summary import ADVICE_LABEL, summary_line
+from tensorbit.report.comparison import MB, all_contenders, comparison_view
+from tensorbit.report.rendering import render_template
+from tensorbit.report.summary import ADVICE_LABEL, aligned, comparison_lines, summary_line
 
-PLOT_HEIGHT = 240
 # Those of comparison.tsv, in their order.
 COLUMNS = (
     *("sparsity", "bits", "keep_dense", "strategy", "size_ratio", "perplexity", "dense_perplexity", "kl_divergence"),
@@ -20,16 +19,9 @@ COLUMNS = (
 
 
 class SweepRow(NamedTuple):
-    number: int  # from 1
     headline: Headline
     folder: str
     pick: str = ""  # why it is the one to take; one row at most has this
-
-
-class SweepPlot(NamedTuple):
-    title: str
-    axes: Axes
-    points: list[tuple[SweepRow, Point]]
 
 
 def with_pick(rows: list[SweepRow]) -> list[SweepRow]:
@@ -78,9 +70,10 @@ def sweep_table(rows: list[SweepRow]) -> pd.DataFrame:
 
 def sweep_summary(rows: list[SweepRow]) -> str:
     table = pd.DataFrame([_summary_row(row.headline) for row in rows]).dropna(axis="columns", how="all").fillna("")
-    cells = [list(table.columns), *table.to_numpy()]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+    lines = aligned([list(table.columns), *table.to_numpy()])
+    contenders = all_contenders([row.headline for row in rows])
+    if len(contenders) > len(rows):
+        lines += ["", *comparison_lines(contenders)]
     return "\n".join(lines + [summary_line(label, text) for label, text in _conclusions(rows)])
 
 
@@ -104,17 +97,7 @@ def _summary_row(headline: Headline) -> dict[str, str | None]:
 
 
 def render_sweep(rows: list[SweepRow]) -> str:
-    largest_size = max(1.0, *(row.headline.size_ratio for row in rows))
-    plots = []
-    kept = [(row, row.headline.kept) for row in rows if row.headline.kept is not None]
-    if kept:
-        axes = Axes(PLOT_HEIGHT, largest_size, y_max=1.0)
-        plots.append(_plot("Share of the original's right answers kept", axes, kept))
-    divergences = [(row, row.headline.kl_divergence) for row in rows]
-    axes = Axes(PLOT_HEIGHT, largest_size, y_max=axis_top([kl for _, kl in divergences]))
-    plots.append(_plot("KL divergence (lower is better)", axes, divergences))
-    return render_template("sweep.html", title="A sweep", rows=rows, plots=plots, conclusions=_conclusions(rows))
-
-
-def _plot(title: str, axes: Axes, values: list[tuple[SweepRow, float]]) -> SweepPlot:
-    return SweepPlot(title, axes, [(row, axes.point(row.headline.size_ratio, value)) for row, value in values])
+    comparison = comparison_view(all_contenders([row.headline for row in rows]))
+    return render_template(
+        "sweep.html", title="A sweep", rows=rows, comparison=comparison, conclusions=_conclusions(rows)
+    )

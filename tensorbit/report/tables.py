@@ -5,8 +5,9 @@ from pathlib import Path
 import pandas as pd
 
 from tensorbit.artifacts import write_bytes
+from tensorbit.report.comparison import MB
 from tensorbit.report.evidence import AnswerRow, answer_rows
-from tensorbit.report.findings import MB, Findings, recipe_settings
+from tensorbit.report.findings import Findings, recipe_settings
 
 FORMULA_STARTS = "=", "+", "-", "@"
 

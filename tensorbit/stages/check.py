@@ -15,7 +15,11 @@ from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError, say
 from tensorbit.export.exporters import exporter
 from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, read_header
+from tensorbit.formats.gguf.file import GgufFile
+from tensorbit.formats.gguf.likeness import require_same_design
+from tensorbit.formats.gguf.model import GgufModel
 from tensorbit.formats.llama import with_embedding_named
+from tensorbit.formats.store import Store
 from tensorbit.formats.writer import deflated, file_bytes
 from tensorbit.matmul import rough_dtype
 from tensorbit.models.network import CPU, Network
@@ -31,7 +35,7 @@ from tensorbit.planning.from_settings import unprunable
 from tensorbit.planning.inventory import Inventory
 from tensorbit.recipe import SELF
 from tensorbit.stages.context import JobContext
-from tensorbit.targets import TARGETS
+from tensorbit.targets import GGUF, TARGETS
 
 ZLIB_SPREAD = 1.02  # another machine's zlib may compress a little less
 ZLIB_HEADER = 16  # bytes
@@ -52,6 +56,7 @@ def check(job: JobContext[CheckSettings]) -> None:
     target = TARGETS[settings.target]
     if target.is_export:
         inventory = inventory.replace(carried_bytes=exporter(target.name).check(network.store))
+    _check_peers(job, network.store)
     unprunable(inventory, parse_sparsity(settings.sparsity), settings.ignore, settings.keep_whole)
     if settings.size_goal:
         require_reachable_size(inventory, settings.size_goal)
@@ -60,6 +65,18 @@ def check(job: JobContext[CheckSettings]) -> None:
     for text in settings.texts:
         _check_text(network, text, cluster)
     inventory.write(job.output / "inventory.json")
+
+
+def _check_peers(job: JobContext[CheckSettings], blank: Store) -> None:
+    """The user's own files by their headers. One that llama-quantize makes starts from our GGUF file of the source."""
+    if any(peer.quantizer for peer in job.settings.peers):
+        try:
+            exporter(GGUF.name).check(blank)
+        except TensorbitError as error:
+            cause = str(error).partition(". ")[0]
+            raise TensorbitError(f"compare_with takes only files for this model, and no types. {cause}.") from error
+    for path in job.request.job.user_files:
+        require_same_design(GgufModel(GgufFile(Path(path)), blank))
 
 
 def _with_sizes(inventory: Inventory, network: Network, job: JobContext[CheckSettings]) -> Inventory:

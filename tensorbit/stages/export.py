@@ -5,7 +5,7 @@ import shutil
 from tensorbit.errors import TensorbitError
 from tensorbit.evaluate.results import ExportResult
 from tensorbit.export.exporters import exporter
-from tensorbit.export.staging import card_and_licence_files
+from tensorbit.export.staging import licence_documents
 from tensorbit.formats.container import Container
 from tensorbit.pipeline.definitions import ExportSettings
 from tensorbit.progress import size
@@ -20,7 +20,7 @@ def export(job: JobContext[ExportSettings]) -> None:
     beside = job.output.parent
     folder = beside / target.name
     shutil.rmtree(folder, ignore_errors=True)  # of an attempt that was killed
-    notes = exporter(target.name).export(store, folder, card_and_licence_files(store, card=None))
+    notes = exporter(target.name).export(store, folder, licence_documents(store))
     if not target.is_folder:
         for name in target.outputs:
             (folder / name).replace(beside / name)

@@ -5,7 +5,16 @@ from pathlib import Path
 
 from tensorbit.artifacts import read_json, write_bytes
 from tensorbit.evaluate.advice import forecasts
-from tensorbit.evaluate.results import Answers, ExportResult, Headline, Quality, SmokeResult
+from tensorbit.evaluate.results import (
+    Answers,
+    ExportResult,
+    Headline,
+    PeerResult,
+    Quality,
+    SmokeResult,
+    Sweep,
+    SweepMember,
+)
 from tensorbit.evaluate.verdict import Assessment
 from tensorbit.formats.container import Container
 from tensorbit.pipeline.definitions import MERGE, ReportSettings
@@ -15,7 +24,7 @@ from tensorbit.planning.forecast import Forecaster
 from tensorbit.planning.inventory import Inventory
 from tensorbit.planning.measurements import Measurements
 from tensorbit.provenance import LayerResult, Provenance, WindowsResult
-from tensorbit.report.findings import Findings, JobCost
+from tensorbit.report.findings import Findings, JobCost, JudgedPeer
 from tensorbit.report.page import render_page
 from tensorbit.report.summary import run_summary
 from tensorbit.report.sweep import SweepRow, render_sweep, sweep_summary, sweep_table, with_pick
@@ -51,23 +60,34 @@ def _findings(job: JobContext[ReportSettings]) -> Findings:
     uses = [use for use in (CALIBRATION, QUESTIONS, EVALUATION) if job.has(use)]
     layers = [LayerResult.model_validate(row) for row in read_json(job.input(merged, "layers.json"))]
     exported = ExportResult.read(job.input("export", "export.json")) if job.has("export") else None
+    inventory = Inventory.read(job.input("check", "inventory.json"))
     return Findings(
+        model_folder=job.request.job.needs["model"],
         provenance=provenance,
         plan=job.plan(),
         file_bytes=exported.file_bytes if exported else model_file.stat().st_size,
         export_notes=exported.notes if exported else [],
         weights=Weights.of(container.entries.values(), block_weights=sum(layer.weights for layer in layers)),
         assessment=assessment,
-        forecasts=forecasts(assessment, _forecaster(job, provenance, quality)),
+        forecasts=forecasts(assessment, _forecaster(job, inventory, provenance, quality)),
         smoke=SmokeResult.read(job.input("smoke", "smoke.json")),
         layers=layers,
         texts={use: WindowsResult.read(job.input(use, "windows.json")) for use in uses},
         jobs=list(_job_costs(job)),
+        weight_count=inventory.weight_count,
+        peers=list(_peers(job, assessment.dense_answers)),
     )
 
 
-def _forecaster(job: JobContext, provenance: Provenance, quality: Quality) -> Forecaster | None:
-    inventory = Inventory.read(job.input("check", "inventory.json"))
+def _peers(job: JobContext, dense_answers: Answers) -> Iterator[JudgedPeer]:
+    for index, folder in enumerate(job.inputs("peer")):
+        peer = PeerResult.read(folder / "peer.json")
+        quality = Quality.read(folder / "quality.json")
+        answers = _read_answers(job, f"peer's answers {index}", quality)
+        yield JudgedPeer(peer.name, peer.file_bytes, Assessment(quality, dense_answers, answers, recipe=None))
+
+
+def _forecaster(job: JobContext, inventory: Inventory, provenance: Provenance, quality: Quality) -> Forecaster | None:
     measurements = None
     if job.has("measurements"):
         measurements = Measurements.read(job.input("measurements", "measurements.json"))
@@ -91,10 +111,15 @@ def _job_costs(job: JobContext) -> Iterator[JobCost]:
 def compare(job: JobContext) -> None:
     """One table and one page for all the recipes of a sweep."""
     rows = []
-    for number, path in enumerate(job.inputs("report", "headline.json"), 1):
-        recipe_folder = path.parent.parent
-        rows.append(SweepRow(number, Headline.read(path), recipe_folder.name))
+    members = []
+    for report_folder in job.inputs("report"):
+        headline = Headline.read(report_folder / "headline.json")
+        recipe_folder = report_folder.parent
+        rows.append(SweepRow(headline, recipe_folder.name))
+        model_folder = headline.model_folder.partition("/")[2]
+        members.append(SweepMember(model=model_folder, report=f"{recipe_folder.name}/{report_folder.name}"))
     rows = with_pick(rows)
+    Sweep(members=members).write(job.output / "sweep.json")
     write_bytes(job.output / "summary.txt", sweep_summary(rows).encode())
     write_table(job.output / "comparison.tsv", sweep_table(rows))
     write_bytes(job.output / "comparison.html", render_sweep(rows).encode())

@@ -83,6 +83,13 @@ def made_by(stages, name="", role="", many=False):
 planned = made_by("plan", "plan.json")
 final_model = made_by("merge distill", "model.tbm", role="model")
 final_check = made_by("verify_distilled", "verified.json")
+any_peer = made_by("peer peer_quantize")
+
+
+def exported(wildcards):
+    """The weights that were exported, for a job that judges them."""
+    target = TARGETS[session.recipe.target]
+    return made_by("export", f"../{target.outputs[0]}")(wildcards) if target.is_export else []
 
 
 def source_model(wildcards):
@@ -100,10 +107,14 @@ def user_file(path):
     return ancient(local(without_braces(path)))
 
 
+def user_files(wildcards):
+    return [user_file(path) for path in session.job(wildcards).user_files]
+
+
 def text_files(wildcards):
     """The user's own text or images, or the files of a data set."""
     fetched = made_by("dataset", role="text")(wildcards)
-    return [fetched] if fetched else [user_file(path) for path in session.job(wildcards).user_files]
+    return [fetched] if fetched else user_files(wildcards)
 
 
 def all_results(_):

@@ -24,12 +24,13 @@ rule baseline:
 
 
 rule evaluate:
-    """Compare model.tbm with the dense model on the held-out windows, and time both."""
+    """Compare the model that ships with the dense model on the held-out windows, and time both."""
     input:
         model=source_model,
         manifest=made_by("download", "source.json"),
         container=final_model,
         verified=final_check,
+        exported=exported,
         windows=made_by("windows", "windows.part", role="windows"),
         text=made_by("windows", "windows.json", role="windows"),
         final=made_by("baseline", "final.part"),
@@ -52,12 +53,15 @@ rule evaluate:
 
 
 rule answer:
-    """Put the probes to the dense model, or to one recipe's model.tbm."""
+    """Put the probes to the dense model, to the one that a recipe ships, or to a peer."""
     input:
         model=source_model,
         manifest=made_by("download", "source.json"),
         container=final_model,
         verified=final_check,
+        exported=exported,
+        peer=any_peer,
+        files=user_files,
         checked=made_by("check", many=True),
     output:
         answers=stored("{model}/answer-{key}/answers.json"),

@@ -16,6 +16,9 @@ rule report:
         quality=made_by("evaluate", "quality.json"),
         dense_answers=made_by("answer", "answers.json", role="dense"),
         answers=made_by("answer", "answers.json", role="answers"),
+        peers=made_by("peer_evaluate", "quality.json", many=True),
+        peer_sizes=made_by("peer_evaluate", "peer.json", many=True),
+        peer_answers=made_by("answer", "answers.json", role="peer", many=True),
         calibration=made_by("windows", "windows.json", role="calibration"),
         questions=made_by("windows", "windows.json", role="questions"),
         evaluation=made_by("windows", "windows.json", role="evaluation"),
@@ -48,6 +51,7 @@ rule compare:
     output:
         comparison=report(stored("{model}/compare-{key}/comparison.tsv"), category="Sweep"),
         page=report(stored("{model}/compare-{key}/comparison.html"), category="Sweep"),
+        members=stored("{model}/compare-{key}/sweep.json"),
         summary=stored("{model}/compare-{key}/summary.txt"),
         receipt=stored("{model}/compare-{key}/receipt.json"),
     params:

@@ -232,6 +232,13 @@ properties:
       - string
       - number
     - type: 'null'
+  compare_with:
+    default: []
+    anyOf:
+    - type:
+      - string
+      - array
+    - type: 'null'
   max_kl:
     anyOf:
     - description: a number of 0 or more, with a point for decimals
