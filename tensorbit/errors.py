@@ -3,6 +3,7 @@
 import difflib
 import errno
 import logging
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +11,7 @@ from contextlib import contextmanager, suppress
 # A job adds its log file here.
 LOG = logging.Logger("tensorbit")
 LOG.addHandler(logging.NullHandler())
+SHORT_WRITE = re.compile(r"^\d+ requested and \d+ written|^Not enough free space")  # numpy gives no errno
 
 
 class TensorbitError(Exception):
@@ -71,12 +73,14 @@ def explained() -> Iterator[None]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) or SHORT_WRITE.search(str(error)):
             raise DiskFull from error
         where = f"{error.filename}: " if error.filename else ""
         raise TensorbitError(f"{where}{error.strerror or first_line(error)}.") from error
     except Exception as error:
         text = str(error).lower().replace("_", " ")
+        if not isinstance(error, TensorbitError) and "no space left on device" in text:  # as compiled libraries say
+            raise DiskFull from error
         if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
             memory = "GPU memory" if "cuda" in text else "memory"
             raise TensorbitError(

@@ -1,17 +1,20 @@
 """`tensorbit merge` joins pruned parts, and `tensorbit export` writes a model in another tool's format."""
 
-from argparse import Namespace
+from pathlib import Path
 
 from tensorbit.cli.common import Parser, add_evaluation, add_force, add_side_files, path
-from tensorbit.errors import warn
-from tensorbit.export.exporters import MODULES, exporter
-from tensorbit.export.staging import card_and_licence_files
+from tensorbit.errors import TensorbitError, warn
+from tensorbit.export.card import Published, documents
+from tensorbit.export.exporters import MODULES, exporter, made_for
+from tensorbit.export.publishing import Judged, open_models, with_names, write_models
+from tensorbit.export.staging import staged
 from tensorbit.export.tb01 import export_tb01
+from tensorbit.formats.checkpoint import CARD
+from tensorbit.formats.container import Container
 from tensorbit.formats.merge import Joined
-from tensorbit.formats.opening import attach_side_files, open_runnable, open_store
+from tensorbit.formats.opening import attach_side_files, open_store
 from tensorbit.formats.overwriting import require_apart, require_replaceable
-from tensorbit.formats.store import Store
-from tensorbit.progress import size
+from tensorbit.progress import printable, size
 from tensorbit.targets import GGUF, TARGETS, TENSORBIT
 
 TB01 = "tb01"
@@ -42,9 +45,10 @@ def merge(arguments: list[str]) -> None:
 
 
 def export(arguments: list[str]) -> None:
-    parser = Parser(prog="tensorbit export", description="Write a compressed model in another tool's format.")
-    parser.add_argument("file", type=path)
-    parser.add_argument("--format", choices=sorted({*MODULES, *TARGETS, TB01}), type=str.lower, default="hf")
+    parser = Parser(prog="tensorbit export", description="Write compressed models in another tool's format.")
+    parser.add_argument("files", type=path, nargs="+", metavar="FILE", help="a model, several, or a sweep's folder")
+    formats = sorted({*MODULES, *TARGETS, TB01})
+    parser.add_argument("--format", choices=formats, type=str.lower, help="default: hf, or a sweep's own target")
     parser.add_argument(
         "--output", type=path, required=True, help="a new folder; a file for tb01 and tensorbit; either for gguf"
     )
@@ -52,31 +56,42 @@ def export(arguments: list[str]) -> None:
     add_side_files(parser)
     add_force(parser)
     options = parser.parse(arguments)
-    store = open_runnable(options.file, options.config, options.tokenizer)
-    require_apart(options.output, [store, options.config, options.tokenizer])
-    for note in _write_export(store, options):
+    models = open_models(options.files, options.evaluation, options.config, options.tokenizer)
+    require_apart(options.output, [*(model.store for model in models), options.config, options.tokenizer])
+    if len(models) == 1:
+        notes = _export_one(models[0], options.format or "hf", options.output, options.force)
+    else:
+        notes = _export_several(models, options.format or made_for(models[0].store), options.output)
+    for note in notes:
         warn(note)
-    print(options.output)
+    print(printable(str(options.output)))
 
 
-def _write_export(store: Store, options: Namespace) -> list[str]:
+def _export_one(model: Judged, export_format: str, output: Path, force: bool) -> list[str]:
     """Returns notes on what the format could not keep."""
-    output = options.output
-    if options.format == TB01:
-        export_tb01(store, output, options.force)
+    store = model.store
+    if export_format == TB01:
+        export_tb01(store, output, force)
         return []
-    if options.format == TENSORBIT.name:
+    if export_format == TENSORBIT.name:
         file = output / "model.tbm" if output.is_dir() else output
         require_apart(file, [store])
-        require_replaceable(file, store, options.force)
+        require_replaceable(file, store, force)
         Joined([store]).write(file)
         return []
-    module = exporter(options.format)
-    if options.format == GGUF.name and output.suffix.lower() == ".gguf":
-        return module.export_file(store, output, options.force)
-
-    from tensorbit.export.card import model_card
-
+    module = exporter(export_format)
+    if export_format == GGUF.name and output.suffix.lower() == ".gguf":
+        return module.export_file(store, output, force)
     module.check(store)
-    card = model_card(store, options.evaluation, options.format)
-    return module.export(store, output, card_and_licence_files(store, card))
+    name = GGUF.weights_file if export_format == GGUF.name else "."
+    return module.export(store, output, documents([Published(*model, name)], export_format))
+
+
+def _export_several(models: list[Judged], export_format: str, folder: Path) -> list[str]:
+    if export_format == TB01 or folder.suffix.lower() in (".gguf", ".tbm"):
+        raise TensorbitError(f"One file cannot hold {len(models)} models. Name a folder, or export each by itself.")
+    if export_format == TENSORBIT.name and not all(isinstance(model.store, Container) for model in models):
+        raise TensorbitError("Only packed containers are exported together. Make each with `tensorbit merge`.")
+    published = with_names(models, export_format)
+    with staged(folder, documents(published, export_format), last=CARD) as staging:
+        return write_models(published, export_format, staging)

@@ -4,25 +4,25 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from tensorbit.artifacts import try_lock, write_bytes
+from tensorbit.artifacts import holding, try_lock, wait_for_lock, write_bytes
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.checkpoint import CARD, SIDE_FILES, licence_files
 from tensorbit.formats.store import Store
 
 SOURCE_CARD = "SOURCE_CARD.md"
 STAGING = ".unfinished"
+RANDOM_LETTERS = 8  # that tempfile adds to a name
 CONFIG = "config.json"
 NOT_HIDDEN = "[!.]*"  # leaves the lock out
 
 
-def card_and_licence_files(store: Store, card: str | None) -> dict[str, bytes]:
-    """Return our card, the source's own under another name, and the source's licence and processor files."""
+def licence_documents(store: Store) -> dict[str, bytes]:
+    """Return the source's card under another name, and its licence and processor files."""
     files = {name: store.files[name]() for name in licence_files(store.files)}
     if CARD in files:
         files[SOURCE_CARD] = files.pop(CARD)
-    if card:
-        files[CARD] = card.encode()
     return files
 
 
@@ -36,6 +36,7 @@ def staged(folder: Path, small_files: Mapping[str, bytes], last: str = CONFIG) -
 
     A folder that has the small file `last` is whole.
     """
+    _remove_dead_scratch(folder)
     if _in_use(folder):
         raise TensorbitError(f"{folder} is in use. Choose a new or an empty folder.")
     staging = folder / STAGING
@@ -51,6 +52,22 @@ def staged(folder: Path, small_files: Mapping[str, bytes], last: str = CONFIG) -
     finally:
         lock.release()
         shutil.rmtree(staging)
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A hidden folder for one export. If that is killed, the next one in `parent` removes it."""
+    parent.mkdir(parents=True, exist_ok=True)
+    _remove_dead_scratch(parent)
+    with TemporaryDirectory(dir=parent, prefix=f"{STAGING}-") as name, holding(wait_for_lock(Path(name, ".lock"))):
+        yield Path(name)
+
+
+def _remove_dead_scratch(parent: Path) -> None:
+    for folder in parent.glob(f"{STAGING}-{'?' * RANDOM_LETTERS}/"):
+        if not folder.is_symlink() and (lock := try_lock(folder / ".lock")):
+            with holding(lock):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _in_use(folder: Path) -> bool:

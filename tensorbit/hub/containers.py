@@ -1,15 +1,17 @@
 """Compressed models on the Hub, each at hf://OWNER/NAME/FILE. The file may be left out if it is model.tbm."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from huggingface_hub import CommitOperationAdd, HfApi, errors, hf_hub_download
 
-from tensorbit.errors import TensorbitError
+from tensorbit.errors import TensorbitError, warn
+from tensorbit.formats.checkpoint import CARD
 from tensorbit.formats.gguf.header import part_names
 from tensorbit.hub.repository import Repository, stated_reason
+from tensorbit.progress import printable
 
 SCHEME = "hf://"
 FILE = "model.tbm"
@@ -57,7 +59,9 @@ def _pull_file(place: Repository, file: str) -> Path:
     return Path(place.with_retries(download, attempts=3))
 
 
-def push(address: str, files: Mapping[str, Path | bytes], public: bool, force: bool) -> bool:
+def push(
+    address: str, files: Mapping[str, Path | bytes], public: bool, force: bool, is_our_card: Callable[[bytes], bool]
+) -> bool:
     """One commit. Returns whether the repository is public."""
     place = repository(address)
     api = HfApi()
@@ -67,9 +71,12 @@ def push(address: str, files: Mapping[str, Path | bytes], public: bool, force: b
             api.create_repo(place.name, private=not public, exist_ok=True)
             info = api.model_info(place.name, revision=place.revision)
             present = [sibling.rfilename for sibling in info.siblings or ()]
-            _require_suitable(place.name, info.private, present, public, force)
+            is_ours = FILE in present or (CARD in present and is_our_card(place.read(CARD)))
+            _require_suitable(place.name, info.private, present, public, force or is_ours)
             operations = [CommitOperationAdd(name, data) for name, data in files.items()]
-            api.create_commit(place.name, operations, commit_message=f"Upload {FILE}", revision=place.revision)
+            api.create_commit(place.name, operations, commit_message="Upload with Tensorbit", revision=place.revision)
+            if stale := [name for name in present if name.endswith((".gguf", ".tbm")) and name not in files]:
+                warn(printable(f"{place.name} also holds {', '.join(stale)}, which the new card does not describe."))
         except errors.HfHubHTTPError as error:
             if error.response.status_code in (401, 403):
                 raise TensorbitError(
@@ -88,5 +95,5 @@ def push(address: str, files: Mapping[str, Path | bytes], public: bool, force: b
 def _require_suitable(name: str, private: bool | None, present: list[str], public: bool, force: bool) -> None:
     if private is False and not public:
         raise TensorbitError(f"{name} exists and is public. Give --public, or choose another name.")
-    if FILE not in present and set(present) - {".gitattributes"} and not force:
+    if set(present) - {".gitattributes"} and not force:
         raise TensorbitError(f"{name} holds other files, whose card this would replace. Give --force, or another name.")

@@ -4,20 +4,38 @@ import json
 
 from tensorbit.errors import TensorbitError
 from tensorbit.export.gguf.tokenizer import adds_start_token
+from tensorbit.export.inherited import recommended_sampling
 from tensorbit.models.vocabulary import PLACEHOLDER, Vocabulary, placeholder_messages
 
 CONVERSATION = ("user", "assistant", "user")
 
 
 def modelfile(vocabulary: Vocabulary, gguf_name: str) -> str:
+    if not gguf_name.isprintable() or '"' in gguf_name:
+        raise TensorbitError(f"A Modelfile cannot name {gguf_name!r}. Choose a name without quotes or line breaks.")
     lines = [f"FROM ./{gguf_name}"]
     if template := _go_template(vocabulary):
         lines.append(f'TEMPLATE """{template}"""')
-        for token in sorted(vocabulary.turn_ends):
-            text = vocabulary.piece(token)
-            if text.isprintable() and '"' not in text:  # which a Modelfile cannot escape
-                lines.append(f'PARAMETER stop "{text}"')
+        lines += [f'PARAMETER stop "{text}"' for text in _stops(vocabulary)]
+    lines += [f"PARAMETER {name} {value}" for name, value in recommended_sampling(vocabulary.store).items()]
     return "\n".join(lines) + "\n"
+
+
+def hub_files(vocabulary: Vocabulary) -> dict[str, bytes]:
+    """What stands for a Modelfile in a repository, for `ollama run hf.co/OWNER/NAME`."""
+    parameters: dict[str, object] = dict(recommended_sampling(vocabulary.store))
+    files = {}
+    if template := _go_template(vocabulary):
+        files["template"] = template.encode()
+        parameters["stop"] = _stops(vocabulary)
+    if parameters:
+        files["params"] = json.dumps(parameters, indent=2).encode()
+    return files
+
+
+def _stops(vocabulary: Vocabulary) -> list[str]:
+    texts = map(vocabulary.piece, sorted(vocabulary.turn_ends))
+    return [text for text in texts if text.isprintable() and '"' not in text]  # which a Modelfile cannot escape
 
 
 def _go_template(vocabulary: Vocabulary) -> str | None:

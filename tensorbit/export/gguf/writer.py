@@ -2,7 +2,6 @@
 
 import filecmp
 import math
-from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,10 +12,15 @@ from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType
 from tensorbit.artifacts import write_bytes
 from tensorbit.export.conversion import Conversion
 from tensorbit.export.gguf import blocks
+from tensorbit.export.gguf.about import describe_origin, describe_sampling
 from tensorbit.export.gguf.architecture import Architecture
 from tensorbit.export.gguf.modelfile import modelfile
+from tensorbit.export.gguf.tags import Matrices, size_tags
 from tensorbit.export.gguf.tokenizer import describe_tokenizer
-from tensorbit.export.staging import staged
+from tensorbit.export.staging import scratch_folder, staged
+from tensorbit.formats.gguf.file import GgufFile
+from tensorbit.formats.gguf.likeness import require_same_design
+from tensorbit.formats.gguf.model import GgufModel
 from tensorbit.formats.llama import EMBEDDING, HEAD
 from tensorbit.formats.overwriting import occupied
 from tensorbit.formats.store import Store
@@ -25,7 +29,7 @@ from tensorbit.targets import GGUF
 
 MODELFILE = "Modelfile"
 FLOAT_TYPES = {"bf16": GGMLQuantizationType.BF16, "fp16": GGMLQuantizationType.F16, "fp32": GGMLQuantizationType.F32}
-SPARE_BYTES = 1024  # for the name, the file's type, the rotary divisors and padding
+SPARE_BYTES = 1536  # for the model's origin, the file's type, the rotary divisors and padding
 
 
 def check(store: Store) -> int:
@@ -39,55 +43,78 @@ def check(store: Store) -> int:
 
 
 def export(store: Store, folder: Path, documents: dict[str, bytes]) -> list[str]:
-    architecture = Architecture(store)
+    Architecture(store)  # refuses a model before anything is made
     files = documents | {MODELFILE: modelfile(Vocabulary(store), GGUF.weights_file).encode()}
     with staged(folder, files, last=MODELFILE) as staging:
-        return _write(architecture, staging / GGUF.weights_file)
+        return write_file(store, staging / GGUF.weights_file)
 
 
 def export_file(store: Store, file: Path, force: bool) -> list[str]:
     """Write under a name of the user's. If another Modelfile lies beside it, ours is called NAME.Modelfile."""
-    architecture = Architecture(store)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=file.parent, prefix=".unfinished-") as staging:
-        written = Path(staging, file.name)
-        notes = _write(architecture, written)
+    Architecture(store)  # refuses a model before anything is made
+    text = modelfile(Vocabulary(store), file.name).encode()
+    with scratch_folder(file.parent) as staging:
+        written = staging / GGUF.weights_file
+        notes = write_file(store, written)
         if file.exists() and not force and not filecmp.cmp(file, written, shallow=False):
             raise occupied(file)
         written.replace(file)
-    text = modelfile(Vocabulary(store), file.name).encode()
     beside = file.with_name(MODELFILE)
     if beside.exists() and beside.read_bytes() != text:
         beside = file.with_suffix(f".{MODELFILE}")
         notes.append(f"Another Modelfile is there already, so this model's is {beside}.")
-    write_bytes(beside, text)
+    if beside.exists() and beside.read_bytes() != text and not force:
+        notes[-1] = f"{beside} is not what this export would write, and is left as it is. --force replaces it."
+    else:
+        write_bytes(beside, text)
     return notes
+
+
+def read_back(file: Path, store: Store, threads: int) -> Store:
+    model = GgufModel(GgufFile(file), store, compact=True)
+    require_same_design(model)
+    return model
 
 
 def _described(architecture: Architecture) -> GGUFWriter:
     writer = GGUFWriter(None, architecture.name)
     architecture.describe(writer)
     describe_tokenizer(writer, Vocabulary(architecture.store), architecture.shape.vocabulary)
+    describe_sampling(writer, architecture.store)
     return writer
 
 
-def _write(architecture: Architecture, file: Path) -> list[str]:
-    store = architecture.store
+def matrices(store: Store) -> Matrices:
+    """Those that the file would have."""
+    return _matrices(Architecture(store), Conversion(store, GGUF, tables=(EMBEDDING, HEAD)))
+
+
+def _matrices(architecture: Architecture, conversion: Conversion) -> Matrices:
+    entries = architecture.store.entries
+    return {
+        exported_name: (_type_of(conversion, name), entries[name].count)
+        for name, exported_name in architecture.tensor_names().items()
+        if len(entries[name].shape) > 1
+    }
+
+
+def write_file(store: Store, file: Path) -> list[str]:
+    """Returns notes on what it could not keep."""
+    architecture = Architecture(store)
     conversion = Conversion(store, GGUF, tables=(EMBEDDING, HEAD))
     names = architecture.tensor_names()
     writer = _described(architecture)
-    weights_by_type: Counter[GGMLQuantizationType] = Counter()
     for name, exported_name in names.items():
         entry = store.entries[name]
         kind = _type_of(conversion, name)
         byte_shape = gguf.quant_shape_to_byte_shape(entry.shape, kind)
         writer.add_tensor_info(exported_name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), raw_dtype=kind)
-        weights_by_type[kind] += entry.count
     divisors = architecture.rope_divisors()
     if divisors is not None:
         writer.add_tensor_info("rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes)
-    writer.add_name(Path(store.source_name).name or "model")
-    writer.add_file_type(_file_type(weights_by_type.most_common(1)[0][0]))
+    describe_origin(writer, store)
+    (tag,) = size_tags([_matrices(architecture, conversion)])
+    writer.add_file_type(LlamaFileType.ALL_F32 if tag == "F32" else LlamaFileType[f"MOSTLY_{tag}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
 
     try:
@@ -114,14 +141,6 @@ def _type_of(conversion: Conversion, name: str) -> GGMLQuantizationType:
     if name in conversion.storage:
         return blocks.ggml_type(conversion.storage[name].number_format)
     return FLOAT_TYPES["fp32" if len(entry.shape) == 1 else entry.dtype]
-
-
-def _file_type(commonest: GGMLQuantizationType) -> LlamaFileType:
-    """It is only a label, which llama.cpp and Ollama show."""
-    if commonest == GGMLQuantizationType.F32:
-        return LlamaFileType.ALL_F32
-    label = f"MOSTLY_{commonest.name}"
-    return LlamaFileType[label if label in LlamaFileType.__members__ else f"{label}_M"]  # a mixture around a K type
 
 
 def _values(conversion: Conversion, name: str) -> np.ndarray:
