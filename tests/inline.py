@@ -11,7 +11,8 @@ from unittest.mock import patch
 from snakemake.executors import local
 
 from tensorbit import TensorbitError
-from tensorbit.cli import hooks, main
+from tensorbit.cli import main
+from tensorbit.driver import hooks
 from tensorbit.stages import job
 
 

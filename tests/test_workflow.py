@@ -111,7 +111,7 @@ def test_a_config_file_from_notepad(llama, tmp_path):
 
 
 def test_parsing_the_workflow_is_light():
-    script = "import sys, tensorbit.cli.hooks; print(*sys.modules)"
+    script = "import sys, tensorbit.driver.hooks; print(*sys.modules)"
     assert not {"torch", "numba", "transformers"} & set(
         tiny.call([sys.executable, "-c", script], tiny.ROOT).stdout.split()
     )

@@ -11,10 +11,10 @@ import yaml
 
 import tensorbit
 from tensorbit.artifacts import digest, user_cache, write_bytes
-from tensorbit.cli.console import SNAKEMAKE, PlanAgain, only_errors
-from tensorbit.cli.hooks import OUR_COMMAND
 from tensorbit.cli.run_help import SNAKEMAKE_HELP, run_help
 from tensorbit.data.decoding import open_text
+from tensorbit.driver.console import SNAKEMAKE, PlanAgain, only_errors
+from tensorbit.driver.hooks import OUR_COMMAND
 from tensorbit.errors import TensorbitError
 from tensorbit.machine import available_cores
 from tensorbit.sizes import UNIT

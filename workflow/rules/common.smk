@@ -1,6 +1,6 @@
 from snakemake.io import flag
 
-from tensorbit.cli.hooks import download_key, open_session
+from tensorbit.driver.hooks import download_key, open_session
 from tensorbit.pipeline import resources as estimates
 from tensorbit.storage import Bucket, local_path, without_braces
 from tensorbit.targets import TARGETS

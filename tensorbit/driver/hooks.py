@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensorbit.cli.console import Console, PlanAgain
-from tensorbit.cli.dry_run import print_dry_run
+from tensorbit.driver.console import Console, PlanAgain
+from tensorbit.driver.dry_run import print_dry_run
 from tensorbit.errors import TensorbitError, explained, say
 from tensorbit.pipeline.builder import KEY_LENGTH
 from tensorbit.pipeline.graph import Job

@@ -1,0 +1,1 @@
+"""Drive Snakemake for one run."""
