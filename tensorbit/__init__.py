@@ -1,22 +1,50 @@
 """Prune and quantize Hugging Face models, and run the result.
 
-The public API is `load`, the model that it returns, `keep_zeros` and `TensorbitError`. Commands start in cli/main.py.
+The public API is `run` and `load`, what they return, `keep_zeros` and `TensorbitError`. Commands start in cli/main.py.
 """
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from tensorbit.errors import TensorbitError
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
     from torch import nn
 
+    from tensorbit.driver.results import Estimate, Result
     from tensorbit.runtime.model import Model
 
 __version__ = "0.1.0"
-__all__ = ["TensorbitError", "keep_zeros", "load"]
+__all__ = ["TensorbitError", "keep_zeros", "load", "run"]
+
+
+def run(
+    *,
+    configfile: str | os.PathLike[str] | None = None,
+    cores: int | None = None,
+    dry_run: bool = False,
+    flags: Sequence[str] = (),
+    **settings: Any,
+) -> Result | DataFrame | Estimate | None:
+    """Compress a model, as `tensorbit run` does. The settings are the config's keys, and `flags` are Snakemake's.
+
+    Returns a `Result`, or for a sweep a DataFrame with one in each row, or for a dry run an `Estimate`.
+    A missed gate raises nothing: `passed` says so. Bad input and any failure raise a TensorbitError.
+    """
+    from tensorbit.driver import running
+
+    words = list(flags)
+    if configfile is not None:
+        words += ["--configfile", os.fspath(configfile)]
+    if cores is not None:
+        words += ["--cores", str(cores)]
+    if dry_run:
+        words.append("--dry-run")
+    return running.run(words, settings)
 
 
 def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | None = None) -> Model:

@@ -8,6 +8,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
+# The exit statuses of the commands that have gates.
+MISSED_GATE = 1
+BAD_INPUT = 2  # or any other failure
+
 # A job adds its log file here.
 LOG = logging.Logger("tensorbit")
 LOG.addHandler(logging.NullHandler())

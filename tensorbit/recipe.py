@@ -326,11 +326,15 @@ def _fields() -> dict[str, FieldInfo]:
     return Recipe.__pydantic_fields__  # type: ignore[attr-defined]
 
 
-def parse_recipes(config: Mapping[Any, Any]) -> list[Recipe]:
-    """One recipe for each combination of the values that the config lists. An empty value means the default."""
+def require_known(config: Mapping[Any, Any]) -> None:
     for key in config:
         if key not in _fields():
             raise TensorbitError(f"Unknown setting {key!r}. {suggest(str(key), _fields())}")
+
+
+def parse_recipes(config: Mapping[Any, Any]) -> list[Recipe]:
+    """One recipe for each combination of the values that the config lists. An empty value means the default."""
+    require_known(config)
     given = {key: value for key, value in config.items() if value is not None}
     swept = {key: _swept_values(key, given[key]) for key in SWEPT if key in given}
     recipes = []

@@ -57,7 +57,6 @@ def snakemake(words):
         patch.object(local.Executor, "run_single_job", run_job),
         patch.object(job.RuleRun, "call_stage", note_stage),
         patch.object(hooks, "open_session", remember),
-        patch.object(sys, "argv", []),
         redirect_stderr(Tee()) as said,
     ):
         try:

@@ -1,11 +1,13 @@
 """What the commands share: flag parsing that suggests, and errors without tracebacks."""
 
 import argparse
+import dataclasses
 import json
+import math
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
@@ -60,6 +62,24 @@ def add_evaluation(parser: Parser) -> None:
 
 def add_force(parser: Parser) -> None:
     parser.add_argument("--force", action="store_true", help="replace an output that holds another model")
+
+
+def print_json(fields: Mapping[str, object]) -> None:
+    """A command's result, as one object."""
+    print(json.dumps(_as_json({"ok": True, **fields})), flush=True)
+
+
+def _as_json(value: object) -> object:
+    """NaN and infinity, which JSON lacks, become null."""
+    if dataclasses.is_dataclass(value):
+        return _as_json(vars(value))
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, Path) else value
 
 
 @contextmanager

@@ -1,10 +1,9 @@
 """`tensorbit verify`, `inspect` and `diff` look into a model's files, without running it."""
 
 import json
-from dataclasses import asdict
 from typing import NamedTuple, Self
 
-from tensorbit.cli.common import Parser, json_on_failure
+from tensorbit.cli.common import Parser, json_on_failure, print_json
 from tensorbit.errors import warn
 from tensorbit.formats.diff import Difference, compare
 from tensorbit.formats.gguf.file import GgufFile
@@ -98,10 +97,6 @@ def _parser(name: str, description: str, *files: str) -> Parser:
     return parser
 
 
-def _print_json(**fields: object) -> None:
-    print(json.dumps({"ok": True, **fields}))
-
-
 def verify(arguments: list[str]) -> None:
     options = _parser("verify", "Check hashes, the N:M pattern and that values are finite.", "file").parse(arguments)
     with json_on_failure(options.json):
@@ -113,7 +108,7 @@ def verify(arguments: list[str]) -> None:
         warn(note)
     overview = Overview.of(store)
     if options.json:
-        _print_json(**overview._asdict())
+        print_json(overview._asdict())
     else:
         print(f"OK {overview.line()}")
 
@@ -128,7 +123,9 @@ def inspect(arguments: list[str]) -> None:
     rows = [TensorRow.of(store, name) for name in store.entries]
     if options.json:
         tensors = [row._asdict() for row in rows]
-        _print_json(**overview._asdict(), tensors=tensors, files=list(store.files), provenance=store.provenance)
+        print_json(
+            overview._asdict() | {"tensors": tensors, "files": list(store.files), "provenance": store.provenance}
+        )
         return
     name_width = max(map(len, store.entries), default=0)
     for row in rows:
@@ -157,7 +154,7 @@ def diff(arguments: list[str]) -> int:
                 print(printable(f"{difference.name}: {description}"))
     differing = sum(not difference.same for difference in differences)
     if options.json:
-        _print_json(same=not differing, atol=options.atol, tensors=list(map(asdict, differences)))
+        print_json({"same": not differing, "atol": options.atol, "tensors": differences})
     else:
         print(f"{differing} of {len(differences)} tensors differ by more than {options.atol:g}.")
     return 1 if differing else 0

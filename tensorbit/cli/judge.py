@@ -4,8 +4,6 @@ The modules that load torch are imported inside functions, after `prepare_proces
 """
 
 import argparse
-import json
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -14,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from tensorbit import hub
 from tensorbit.artifacts import holding, user_cache, wait_for_lock
-from tensorbit.cli.common import Parser, add_side_files, json_on_failure, path
+from tensorbit.cli.common import Parser, add_side_files, json_on_failure, path, print_json
 from tensorbit.data.probes import load_probes
-from tensorbit.errors import TensorbitError
+from tensorbit.errors import MISSED_GATE, TensorbitError, say
 from tensorbit.evaluate.advice import advice
 from tensorbit.evaluate.verdict import Assessment
 from tensorbit.machine import available_cores, prepare_process
@@ -49,13 +47,13 @@ class Outcome:
     assessment: Assessment | None = None  # with --against
     tasks: dict[str, "TaskMetrics"] = field(default_factory=dict)  # with --tasks: of "compressed", and of any "dense"
 
-    def as_json(self) -> object:
-        fields: dict[str, object] = {"ok": True}
+    def as_json(self) -> dict[str, object]:
+        fields: dict[str, object] = {}
         if self.assessment:
             fields |= assessment_json(self.assessment)
         if self.tasks:
             fields["tasks"] = self.tasks
-        return _finite(fields)
+        return fields
 
     def lines(self) -> Iterator[str]:
         if self.assessment:
@@ -86,7 +84,7 @@ def _parser() -> Parser:
     return parser
 
 
-def eval(arguments: list[str]) -> None:
+def eval(arguments: list[str]) -> int:
     parser = _parser()
     options = parser.parse(arguments)
     options.tasks = [name for word in options.tasks for name in word.split(",") if name]
@@ -98,11 +96,13 @@ def eval(arguments: list[str]) -> None:
     with json_on_failure(options.json):
         outcome = _measure(options)
     if options.json:
-        print(json.dumps(outcome.as_json()), flush=True)
+        print_json(outcome.as_json())
     else:
         print(printable("\n".join(outcome.lines())), flush=True)
     if outcome.assessment and outcome.assessment.missed_gates:
-        raise TensorbitError(f"The model misses a gate: {'; '.join(outcome.assessment.missed_gates)}.")
+        say(f"error: The model misses a gate: {'; '.join(outcome.assessment.missed_gates)}.")
+        return MISSED_GATE
+    return 0
 
 
 def _measure(options: argparse.Namespace) -> Outcome:
@@ -157,17 +157,6 @@ def _open_models(options: argparse.Namespace) -> dict[str, "Store"]:
         compressed = GgufModel(compressed, dense, compact=True)
         require_same_model(compressed)
     return {"compressed": compressed, "dense": dense}
-
-
-def _finite(value: object) -> object:
-    """Replace NaN and infinity, which JSON lacks, by null."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value
 
 
 def _find_source(name: str, compressed: "Store") -> Path:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tensorbit
 from tensorbit.cli.common import guarded
-from tensorbit.errors import say, suggest
+from tensorbit.errors import BAD_INPUT, say, suggest
 
 
 class Command(NamedTuple):
@@ -50,5 +50,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     module = importlib.import_module(f"tensorbit.cli.{COMMANDS[name].module}")
     run = getattr(module, COMMANDS[name].function or name)
-    trouble = 2 if name == "diff" else 1  # as with diff(1), 1 means that the models differ
+    trouble = BAD_INPUT if name in ("run", "eval", "diff") else 1  # for these, 1 is a missed gate or a difference
     return guarded(lambda: run(rest), trouble)

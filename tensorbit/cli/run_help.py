@@ -19,7 +19,7 @@ examples:
 
 settings, after --config:
   model=        a Hub id or a folder (default: {Recipe.model})
-  max_size=     a goal: 100MB, 1.5GB, or a share of the source such as 0.3
+  max_size=     a goal: 100MB, 1.5GB, 4.5bpw (bits a weight), or a share of the source such as 0.3
   target=       where it will run: tensorbit, gguf (llama.cpp, Ollama), compressed-tensors (vLLM) or onnx
   max_kl=       the most that the model may lose, as KL divergence from the source; 0 is no change.
                 It is the goal with bits=auto or keep_dense=auto, and otherwise only a check
@@ -27,6 +27,7 @@ settings, after --config:
   bits=         for each weight: 16, 8, 6, 5, 4, 3 or auto (default: {Recipe.bits}, or left to max_size)
   keep_dense=   the share of weights to leave unpruned, or auto to prune as much as max_kl allows
   calibration=  a text like the one that the model will see (default: text that the model writes)
+  compare_with= GGUF files, or llama.cpp's types such as Q4_K_M, to judge beside the result
   shards=       parts that are compressed side by side, one for each GPU or node (default: {Recipe.shards})
   device=       cpu, cuda or auto (default: {Recipe.device})
   results=      a folder, or s3://BUCKET/PREFIX (default: {Recipe.results})
@@ -35,7 +36,8 @@ A list such as bits=8,4 runs each value, and compares them.
 {{others}}
 
 flags:
-  -n                 a dry run: the steps, the size and the disk needed
+  -n                 a dry run: the steps, the size, and the time, memory and disk needed
+  --json             print the result as one object. A missed gate exits 1, and bad input 2
   --configfile FILE  read settings from a YAML file
   --cores N          (default: all)
   --verbose          add Snakemake's own lines

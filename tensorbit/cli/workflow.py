@@ -1,129 +1,44 @@
-"""`tensorbit run`, which starts Snakemake with our Snakefile."""
+"""`tensorbit run` calls the function of that name, and turns its result into JSON and an exit status."""
 
-import io
-import os
-import re
 import sys
-from contextlib import redirect_stderr, suppress
-from pathlib import Path
-
-import yaml
+from contextlib import redirect_stdout
+from typing import Any
 
 import tensorbit
-from tensorbit.artifacts import digest, user_cache, write_bytes
+from tensorbit.cli.common import json_on_failure, print_json
 from tensorbit.cli.run_help import SNAKEMAKE_HELP, run_help
-from tensorbit.data.decoding import open_text
-from tensorbit.driver.console import SNAKEMAKE, PlanAgain, only_errors
-from tensorbit.driver.hooks import OUR_COMMAND
-from tensorbit.errors import TensorbitError
-from tensorbit.machine import available_cores
-from tensorbit.sizes import UNIT
+from tensorbit.driver.arguments import workflow_root
+from tensorbit.driver.results import Estimate, Result
+from tensorbit.driver.running import gate_failure
+from tensorbit.errors import MISSED_GATE, say
+from tensorbit.progress import printable
 
-PROFILE_FLAGS = ("--profile", "--workflow-profile")
-CONFIG_FILE_FLAGS = ("--configfile", "--configfiles")
-PLACEMENT_FLAGS = ("-c", "-j", "--cores", "--jobs", "--profile", "--executor")  # which say where jobs run
-
-
-def workflow_root() -> Path:
-    """The live files in a checkout, else the wheel's copies."""
-    package = Path(tensorbit.__file__).parent
-    return package / "packaged" if (package / "packaged").is_dir() else package.parent
-
-
-def _resolve(word: str, flag: str) -> str:
-    """Find the packaged `profiles/slurm` and `config/mistral-7b.yaml` from any folder."""
-    if flag not in (*PROFILE_FLAGS, *CONFIG_FILE_FLAGS):
-        return word
-    path = Path(word)
-    if not path.exists() and (workflow_root() / word).exists():
-        path = workflow_root() / word
-    return str(_readable_config(path) if flag in CONFIG_FILE_FLAGS else path)
-
-
-def _readable_config(path: Path) -> Path:
-    """Snakemake reads only UTF-8, and blames tabs for any mistake."""
-    if not path.is_file():
-        raise TensorbitError(f"There is no config file {path}. Check the path.")
-    with open_text(path) as file:
-        text = file.read()
-    try:
-        settings = yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        line = ""
-        if mark := getattr(error, "problem_mark", None):
-            lines = [*text.split("\n"), ""]
-            line = f", line {mark.line + 1} ({lines[mark.line].strip()[:80]})"
-        raise TensorbitError(
-            f"{path}{line}: not valid YAML. Indent with spaces, and if a value holds any of * : # {{ @, quote it."
-        ) from None
-    if not isinstance(settings, dict | None):
-        raise TensorbitError(f"{path} holds no settings. Write one to a line, as in `sparsity: 2:4`.")
-    text = text if settings else "{}"
-    if text.encode() == path.read_bytes():
-        return path
-    copy = Path(".snakemake", f"config-{digest(text)[:12]}.yaml")
-    write_bytes(copy, text.encode())
-    return copy
-
-
-def _snakemake_arguments(arguments: list[str]) -> list[str]:
-    """The user's, after our Snakefile, profile and cores."""
-    resolved: list[str] = []
-    flag = ""
-    for word in arguments:
-        if resolved and resolved[-1].startswith("max_size=") and re.fullmatch(UNIT, word, re.IGNORECASE):
-            resolved[-1] += word  # the shell has split max_size=1.5 GB
-            continue
-        if not word.startswith("-"):
-            resolved.append(_resolve(word, flag))
-            continue
-        flag, _, value = word.partition("=")
-        resolved.append(f"{flag}={_resolve(value, flag)}" if value else word)
-    # By its full path, or any folder here that is named `default` would be taken for it.
-    profile = Path(_resolve("profiles/default", "--workflow-profile")).absolute()
-    defaults = ["--workflow-profile", str(profile), "--snakefile", str(workflow_root() / "Snakefile")]
-    if not any(word.startswith(PLACEMENT_FLAGS) for word in arguments):
-        defaults = ["--cores", str(available_cores()), *defaults]
-    return [*defaults, *resolved]
+JSON = "--json"
 
 
 def run(arguments: list[str]) -> int:
     if "--help" in arguments or "-h" in arguments:
         print(run_help(workflow_root() / "config/README.md"))
         return 0
-    if SNAKEMAKE_HELP in arguments:
-        arguments = ["--help"]
-    while True:
-        with suppress(PlanAgain):
-            return _run_snakemake(arguments)
+    wants_json = JSON in arguments
+    flags = ["--help"] if SNAKEMAKE_HELP in arguments else [word for word in arguments if word != JSON]
+    with json_on_failure(wants_json), redirect_stdout(sys.stderr if wants_json else sys.stdout):
+        result = tensorbit.run(flags=flags)
+    fields, failure = _described(result)
+    if wants_json:
+        print_json(fields)
+    if failure:
+        say(printable(f"error: {failure}"))
+    return MISSED_GATE if failure else 0
 
 
-def _run_snakemake(arguments: list[str]) -> int:
-    from snakemake import cli
-    from snakemake.exceptions import CliException, WorkflowError
-    from snakemake_interface_common.exceptions import ApiError
-
-    sys.argv = [OUR_COMMAND, *_snakemake_arguments(arguments)]
-    SNAKEMAKE.addFilter(only_errors)
-    _lend_a_cache()
-    complaints = io.StringIO()
-    with redirect_stderr(complaints):  # the parser also announces the profile there
-        try:
-            parser, options = cli.parse_args(sys.argv[1:])
-        except SystemExit as stop:
-            if not stop.code:
-                raise
-            raise TensorbitError(complaints.getvalue().rpartition("error: ")[2].strip()) from None
-    try:
-        succeeded = cli.args_to_api(options, parser)
-    except (CliException, ApiError, WorkflowError) as error:
-        raise TensorbitError(str(error)) from None
-    return 0 if succeeded else 1
-
-
-def _lend_a_cache() -> None:
-    """Snakemake insists on a cache in the home folder, which a container may not let it write."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    if user_cache() != usual:
-        os.environ.setdefault("HF_HOME", str(usual / "huggingface"))  # a login there still counts
-        os.environ["XDG_CACHE_HOME"] = str(user_cache())
+def _described(result: Any) -> tuple[dict[str, object], str]:
+    """Its fields, and why it fails its gates, if it does."""
+    if result is None:
+        return {}, ""
+    if isinstance(result, Estimate):
+        return vars(result), ""
+    if isinstance(result, Result):
+        return vars(result), gate_failure([result.missed_gates])
+    failure = gate_failure(list(result["missed_gates"]))
+    return {"passed": not failure, **result.attrs, "recipes": result.to_dict("records")}, failure

@@ -1,1 +1,5 @@
-"""Drive Snakemake for one run."""
+"""Drive Snakemake for one run, from Python or from the command.
+
+Start at `running.py`, which is `tensorbit.run`. It starts Snakemake through `launch.py`, and the Snakefile attaches
+`hooks.py` to that.
+"""

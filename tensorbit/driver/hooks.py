@@ -5,35 +5,49 @@ to do, and ignores those of a module. So three of the workflow's methods are wra
 """
 
 import itertools
+import logging
 import os
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
-from tensorbit.driver.console import Console, PlanAgain
-from tensorbit.driver.dry_run import print_dry_run
-from tensorbit.errors import TensorbitError, explained, say
+from tensorbit.driver.console import Console
+from tensorbit.driver.failures import INTERRUPTED, cause_of_failure
+from tensorbit.driver.launch import CURRENT, Launch, Refusal
+from tensorbit.driver.running import follow_corrections, gate_failure, results_of
+from tensorbit.errors import BAD_INPUT, MISSED_GATE, TensorbitError, explained, say
 from tensorbit.pipeline.builder import KEY_LENGTH
 from tensorbit.pipeline.graph import Job
 from tensorbit.pipeline.session import Session
 from tensorbit.progress import printable
 from tensorbit.recipe import TEXT_KEYS, Recipe
 
-OUR_COMMAND = "tensorbit run"  # in sys.argv, where Snakemake runs under it
-
 
 @contextmanager
 def _refusing() -> Iterator[None]:
-    """Snakemake would wrap any exception from here in a traceback."""
+    """Snakemake would wrap any exception from here in a traceback. Under plain `snakemake`, nobody else takes it."""
     try:
         with explained():
             yield
     except TensorbitError as error:
+        if CURRENT.get():
+            raise Refusal(error) from None
         say(printable(f"error: {error}"))
-        sys.exit(1)
+        sys.exit(BAD_INPUT)
+    except KeyboardInterrupt:
+        if CURRENT.get():
+            raise
+        sys.exit(128 + signal.SIGINT)
+
+
+def _launch() -> Launch:
+    return CURRENT.get() or Launch(sys.argv[1:])
 
 
 def _as_typed(config: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
@@ -51,7 +65,8 @@ def _as_typed(config: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
 
 def open_session(config: dict[str, Any], workflow: Any) -> Session:
     imported = not workflow.modifier.is_main_snakefile()
-    config = dict(config) if imported else _as_typed(config, sys.argv)
+    launch = _launch()
+    config = dict(config) if imported else _as_typed(config, launch.arguments) | launch.settings
     storage = workflow.storage_settings
     results = config.get("results") or Recipe.results
     if storage.default_storage_provider and "://" not in str(results):
@@ -60,52 +75,104 @@ def open_session(config: dict[str, Any], workflow: Any) -> Session:
         session = Session(config, workflow)
         session.results.connect()
     quiet = not (imported or workflow.output_settings.verbose)
-    _Hooks(session, workflow, Console(session, quiet))
+    _Hooks(session, workflow, Console(session, quiet), launch)
     return session
 
 
 def download_key(session: Session) -> str:
     """Linting needs no model, and so no network."""
     with _refusing():
-        return "key" if "--lint" in sys.argv else session.download_key
+        return "key" if "--lint" in _launch().arguments else session.download_key
 
 
 class _Hooks:
-    def __init__(self, session: Session, workflow: Any, console: Console) -> None:
+    def __init__(self, session: Session, workflow: Any, console: Console, launch: Launch) -> None:
+        self.launch = launch
         self.session = session
         self.workflow = workflow
         self.console = console
         self.scope = workflow.globals  # of our Snakefile, even if another imports it
         self.running = False
+        self.interrupted = False
         self.rules: dict[str, Any] = {}  # ours, by stage
         workflow.execute = partial(self.execute, workflow.execute)
         workflow._prepare_dag = partial(self.prepare, workflow._prepare_dag)
 
     def execute(self, original: Callable[..., Any], **options: Any) -> Any:
         self.running = self.workflow.is_main_process and not options["executor_plugin"].common_settings.dryrun_exec
-        if not self.running:
-            is_brief = self.workflow.is_main_process and self.console.quiet
-            return self._dry_run(partial(original, **options)) if is_brief else original(**options)
+        if self.running:
+            self._run(partial(original, **options))
+        elif self.workflow.is_main_process:
+            self._dry_run(partial(original, **options))
+        else:
+            return original(**options)
+        self.launch.session = self.session
+        if not CURRENT.get():
+            self._conclude()
+
+    def _run(self, execute: Callable[[], object]) -> None:
+        """It ends well, or with one message."""
         self.workflow._onstart = partial(self.start, self.workflow._onstart)
-        try:
-            with _refusing(), self.console.reporting():
-                try:
-                    return original(**options)
-                finally:
-                    self._finish()
-        except PlanAgain:
-            if sys.argv[0] == OUR_COMMAND:
+        logging.raiseExceptions = False  # Snakemake's log may lie on a full disk
+        with _refusing():
+            try:
+                with self.console.hiding(), self._noting_ctrl_c():
+                    try:
+                        execute()
+                    finally:
+                        self._finish()
+            except (Exception, KeyboardInterrupt):
+                if self.interrupted:
+                    say(f"error: {INTERRUPTED}")
+                    raise KeyboardInterrupt from None
+                if cause := cause_of_failure(self.session, self.console.job_failed):
+                    raise TensorbitError(cause) from None
+                self.console.show_errors()
                 raise
-            os.execv(sys.executable, sys.orig_argv)  # plain Snakemake builds one graph in a process
+            finally:
+                if self.session.lock:
+                    self.session.lock.release()
+
+    @contextmanager
+    def _noting_ctrl_c(self) -> Iterator[None]:
+        """Snakemake catches the KeyboardInterrupt, and ends as if a job had failed."""
+
+        def interrupt(_number: int, _frame: FrameType | None) -> None:
+            self.interrupted = True
+            raise KeyboardInterrupt
+
+        previous = signal.getsignal(signal.SIGINT)
+        is_ignored = previous in (signal.SIG_IGN, None)  # as in a shell's background job
+        if is_ignored or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        signal.signal(signal.SIGINT, interrupt)
+        try:
+            yield
         finally:
-            if self.session.lock:
-                self.session.lock.release()
+            signal.signal(signal.SIGINT, previous)
 
     def _dry_run(self, execute: Callable[[], object]) -> None:
-        with self.console.hiding():
-            execute()
+        try:
+            with self.console.hiding():
+                execute()
+        finally:
+            self.console.show_errors()
+        self.launch.pending = self._folders(self.workflow.dag.needrun_jobs(exclude_finished=False))
+
+    def _conclude(self) -> None:
+        """Under plain `snakemake`, do what `tensorbit.run` does when Snakemake has ended."""
         with _refusing():
-            print_dry_run(self.session, self._folders(self.workflow.dag.needrun_jobs(exclude_finished=False)))
+            if self.launch.pending is not None:
+                from tensorbit.driver.dry_run import dry_run
+
+                dry_run(self.session, self.launch.pending)
+                return
+            with chdir(self.workflow.workdir_init):
+                results = results_of(follow_corrections(self.launch))
+        if failure := gate_failure([result.missed_gates for result in results]):
+            say(printable(f"error: {failure}"))
+            sys.exit(MISSED_GATE)
 
     def _finish(self) -> None:
         if self.session.lock and self.workflow.dag is not None:
@@ -161,7 +228,8 @@ class _Hooks:
         jobs = [job for job in self.workflow.dag.needrun_jobs() if job.rule in self.rules.values()]
         folders = self._folders(jobs)
         self.session.start(folders)
-        self.console.begin({job.jobid: folder for job, folder in zip(jobs, folders, strict=True)})
+        pending = {job.jobid: folder for job, folder in zip(jobs, folders, strict=True)}
+        self.console.begin(pending, self.launch.is_sequel)
         original(log)
 
     def _outputs(self, job: Job) -> list[str]:

@@ -1,5 +1,6 @@
 """The records that the stages after `merge` write. They also read the files of earlier releases."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorbit.number_formats import SOURCE_BITS
@@ -127,6 +128,14 @@ class SmokeResult(Record):
     reference: str = "transformers"  # or "streamed", for a model that is too large for it
 
 
+@dataclass(frozen=True)
+class Gate:
+    name: str  # of its setting
+    limit: float
+    measured: float | None
+    passed: bool
+
+
 class Contender(Record):
     """A file in a comparison: a run's own, or a peer."""
 
@@ -176,6 +185,7 @@ class Headline(Record):
     decided_by: str = ""  # the measure that weighed most, with its value
     gated: bool = False  # whether the user set a gate
     passes: bool = False
+    gates: list[Gate] = []
     missed: list[str] = []  # a sentence for each gate that it misses
     forecasts: list[Forecast] = []  # goals that would do better
     contenders: list[Contender] = []  # this model, and then its peers

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tensorbit.evaluate.results import Answers, Quality, Retrieval
+from tensorbit.evaluate.results import Answers, Gate, Quality, Retrieval
 from tensorbit.evaluate.tally import AnswerPair, Counts, pair_up
 from tensorbit.provenance import Compression
 
@@ -192,20 +192,26 @@ class Assessment:
         return kept is not None and kept < (self.min_kept or 0)
 
     @property
-    def missed_gates(self) -> list[str]:
-        """Describe each gate that the model misses. A gate that could not be measured is missed."""
-        missed = []
-        kl = self.quality.kl_divergence
-        if self.misses_max_kl:
-            missed.append(f"max_kl is {self.max_kl:g}, and the KL divergence is {kl:.3g}")
+    def gates(self) -> list[Gate]:
+        """A gate that could not be measured is missed."""
+        gates = []
+        if self.max_kl is not None:
+            gates.append(Gate("max_kl", self.max_kl, self.quality.kl_divergence, passed=not self.misses_max_kl))
         if self.min_kept:
             kept = self.counts.kept
-            if kept is None:
-                cause = self.skipped or "the original answers no question rightly"
-                missed.append(f"min_kept is {self.min_kept:g}, and could not be measured: {cause}")
-            elif self.misses_min_kept:
-                missed.append(f"min_kept is {self.min_kept:g}, and the share kept is {kept:.3f}")
-        return missed
+            gates.append(Gate("min_kept", self.min_kept, kept, passed=kept is not None and not self.misses_min_kept))
+        return gates
+
+    @property
+    def missed_gates(self) -> list[str]:
+        return [f"{gate.name} is {gate.limit:g}, and {self._miss(gate)}" for gate in self.gates if not gate.passed]
+
+    def _miss(self, gate: Gate) -> str:
+        if gate.measured is None:
+            return f"could not be measured: {self.skipped or 'the original answers no question rightly'}"
+        if gate.name == "max_kl":
+            return f"the KL divergence is {gate.measured:.3g}"
+        return f"the share kept is {gate.measured:.3f}"
 
     @property
     def gated(self) -> bool:

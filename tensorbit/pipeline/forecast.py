@@ -1,5 +1,6 @@
 """The size that a recipe's file will have, from the best evidence that the results hold."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tensorbit.pipeline.graph import Outcome
@@ -18,7 +19,8 @@ class SizeForecast(NamedTuple):
     qualifier: str  # such as "about" or "at most", or empty where the size is known
 
 
-def forecast_size(session: Session, outcome: Outcome) -> SizeForecast:
+def forecast_size(session: Session, outcome: Outcome, inventories: Mapping[str, Inventory]) -> SizeForecast:
+    """`inventories` has that of each check."""
     results = session.results
     due = session.audit.due
     merge = session.graph.jobs[outcome.one_shot]
@@ -29,12 +31,10 @@ def forecast_size(session: Session, outcome: Outcome) -> SizeForecast:
     if plan and plan.prediction:
         return SizeForecast(plan.prediction.size, "")
     recipe = compression_of(session.graph, outcome)
-    if recipe.goal and (most_bytes := recipe.goal.most_bytes(source_bytes(session), session.workload.weight_count)):
+    inventory = inventories[session.graph.jobs[outcome.report].after["check"]]
+    if recipe.goal and (most_bytes := recipe.goal.most_bytes(inventory.source_bytes, inventory.weight_count)):
         return SizeForecast(most_bytes, "at most")
-    check = session.graph.jobs[outcome.report].after["check"]
-    if check not in due:
-        return _from_inventory(Inventory.read(results.fetch(f"{check}/inventory.json")), recipe)
-    return SizeForecast(session.workload.packed(merge), "up to about" if recipe.goal else "about")
+    return _from_inventory(inventory, recipe)
 
 
 def source_bytes(session: Session) -> int:

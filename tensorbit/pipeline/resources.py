@@ -73,9 +73,14 @@ def _bytes_in(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.glob("*"))
 
 
+def free_space(results: Path) -> int:
+    """On the disk where the results are, or will be."""
+    return shutil.disk_usage(next(folder for folder in (results, *results.parents) if folder.exists())).free
+
+
 def require_space(results: Path, work: Workload, pending: Collection[str]) -> None:
     needed = disk_needed(results, work, pending)
-    free = shutil.disk_usage(results).free
+    free = free_space(results)
     if needed > free:
         raise TensorbitError(
             f"The disk is too full: the remaining work needs about {size(needed)} in {results}, and "

@@ -47,7 +47,7 @@ class Findings:
     export_notes: list[str]
     weights: Weights
     assessment: Assessment
-    forecasts: list[Forecast]  # of goals that would do better
+    forecasts: list[Forecast] | None  # of goals that would do better
     smoke: SmokeResult
     layers: list[LayerResult]
     texts: dict[str, WindowsResult]  # by their use: "calibration" or "evaluation"
@@ -104,8 +104,9 @@ class Findings:
             decided_by=self.assessment.deciding_sign.brief,
             gated=self.assessment.gated,
             passes=self.assessment.passes,
+            gates=self.assessment.gates,
             missed=self.assessment.missed_gates,
-            forecasts=self.forecasts,
+            forecasts=self.forecasts or [],
             contenders=self.contenders(),
             model_folder=self.model_folder,
         )
