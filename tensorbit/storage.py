@@ -87,8 +87,8 @@ class Bucket(Folder):
     def __init__(self, address: str, copies: Path = COPIES) -> None:
         self.bucket, _, prefix = address.removeprefix("s3://").partition("/")
         self.prefix = "".join(f"{word}/" for word in prefix.split("/") if word)
-        if not self.bucket or set(self.bucket) & set("@:") or set(prefix) & set("{}?#") or ".." in prefix:
-            raise TensorbitError("results: write s3://BUCKET/PREFIX, with no keys and none of { } ? # or `..`.")
+        if not self.bucket or set(self.bucket) & set("@:") or set(prefix) & set("{}<>?#") or ".." in prefix:
+            raise TensorbitError("results: write s3://BUCKET/PREFIX, with no keys and none of { } < > ? # or `..`.")
         super().__init__(copies.absolute() / self.bucket / self.prefix, copies)
         self.address = f"s3://{self.bucket}/{self.prefix}".removesuffix("/")
 
@@ -189,9 +189,9 @@ def open_results(address: str, copies: Path = COPIES) -> Folder:
     return Folder(local_path(address), copies)
 
 
-def without_braces(path: str) -> str:
-    """Snakemake takes braces for wildcards, so it sees a path that has them through a link."""
-    if not set(path) & set("{}"):
+def for_rules(path: str) -> str:
+    """Snakemake takes {x} for a wildcard and <x> for a variable, so it sees such a path through a link."""
+    if not set(path) & set("{}<>"):
         return path
     link = LINKS / digest(path)[:12]
     if not link.is_symlink():

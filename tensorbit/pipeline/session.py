@@ -21,7 +21,7 @@ from tensorbit.pipeline.request import JobRequest, RuleRequest
 from tensorbit.pipeline.steps import attempt_number
 from tensorbit.recipe import parse_recipes
 from tensorbit.records import Record
-from tensorbit.storage import WORK, Bucket, open_results, without_braces
+from tensorbit.storage import WORK, Bucket, for_rules, open_results
 
 SAVED_RUN = f"{WORK}/run.json"
 SAVED_RUN_VARIABLE = "TENSORBIT_RUN"
@@ -63,7 +63,7 @@ class Session:
         self.recipes = parse_recipes(self.config)
         self.recipe = self.recipes[0]  # for the settings that a sweep does not vary
         self.results = open_results(self.recipe.results, workflow.storage_settings.local_storage_prefix / "results")
-        self.rule_prefix = Path(without_braces(str(self.results.root)))
+        self.rule_prefix = Path(for_rules(str(self.results.root)))
         if self.rule_prefix.is_relative_to(Path.cwd()):
             self.rule_prefix = self.rule_prefix.relative_to(Path.cwd())
 

@@ -2,7 +2,7 @@ from snakemake.io import flag
 
 from tensorbit.driver.hooks import download_key, open_session
 from tensorbit.pipeline import resources as estimates
-from tensorbit.storage import Bucket, local_path, without_braces
+from tensorbit.storage import Bucket, for_rules, local_path
 from tensorbit.targets import TARGETS
 
 session = open_session(config, workflow)
@@ -104,7 +104,7 @@ def own_model(wildcards):
 
 
 def user_file(path):
-    return ancient(local(without_braces(path)))
+    return ancient(local(for_rules(path)))
 
 
 def user_files(wildcards):
