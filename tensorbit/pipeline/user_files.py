@@ -2,23 +2,34 @@
 
 import filecmp
 import itertools
+import re
 from collections.abc import Collection, Iterable
 
 from tensorbit.artifacts import link
 from tensorbit.errors import warn
-from tensorbit.pipeline.definitions import DOWNLOAD
-from tensorbit.pipeline.integrity import CLUTTER, RECEIPT, Receipt, find_faults, is_editable, read_receipt
+from tensorbit.pipeline.definitions import DOWNLOAD, STAGES
+from tensorbit.pipeline.integrity import RECEIPT, Receipt, find_faults, is_editable, read_receipt
 from tensorbit.storage import WORK, Folder
 
-# Nobody edits a container or a receipt, so one that has changed is damaged.
-OUR_ENDINGS = (*CLUTTER, ".part", "/model.tbm", f"/{RECEIPT}")
 KEPT_SUFFIX = ".yours"
+JOB = r"[\w-]+-[0-9a-f]{12}"  # the name of a job's folder, or of a recipe's
+# What is ours even if no receipt lists it. Nobody edits a container or a receipt, so one that has changed is damaged.
+OUR_NAMES = re.compile(
+    rf"""
+    {re.escape(WORK)}/.*
+    | .*/\.snakemake_timestamp
+    | .*/{JOB}/(export/)?{re.escape(RECEIPT)}
+    | .*/{JOB}/model\.tbm
+    | .*/{JOB}/(outside|snapshot|final|windows|fisher|(block|states|gradient)-\d+)\.part
+    | .*/logs/({JOB}|export-job)\.(log|tsv)
+    | .*/{JOB}/(\.lock|\..+\.\d+\.partial|({"|".join(STAGES)})\.(done|log)|error\.txt)  # of results folder 1
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 
 
 def has_our_name(name: str) -> bool:
-    """Whether a file is Tensorbit's, with or without a receipt that lists it."""
-    is_benchmark = "/logs/" in name and name.endswith(".tsv")
-    return name.startswith(f"{WORK}/") or name.endswith(OUR_ENDINGS) or is_benchmark
+    return OUR_NAMES.fullmatch(name) is not None
 
 
 def written_by_user(results: Folder, names: Collection[str], receipts: Iterable[Receipt]) -> list[str]:
