@@ -46,9 +46,6 @@ def push(arguments: list[str]) -> None:
 
 
 def _open_containers(files: list[Path], evaluation: Path | None) -> list[Judged]:
-    for file in files:
-        if file.suffix.lower() == ".gguf":
-            raise TensorbitError(f"Give the model.tbm that {file} was made from, with --gguf. Both are then uploaded.")
     models = open_models(files, evaluation)
     for model in models:
         if not isinstance(model.store, Container):

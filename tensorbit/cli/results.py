@@ -27,7 +27,9 @@ class ListedRun(NamedTuple):
     finished: bool  # whether it has its model.tbm and its report
     attempt: int | None
     superseded: bool
-    path: str
+    path: str  # of the file that the target runs
+    container: str | None  # the path of model.tbm
+    missed_gates: list[str]
 
 
 def _add_results(parser: Parser) -> None:
@@ -63,7 +65,9 @@ def _listed(results: Folder, run: Run) -> ListedRun:
         finished=run.headline is not None,
         attempt=run.attempt,
         superseded=run.superseded,
-        path=path if run.file_bytes is None else f"{path}/model.tbm",
+        path=path if run.file_bytes is None else f"{path}/{run.file}",
+        container=None if run.file_bytes is None else f"{path}/model.tbm",
+        missed_gates=run.headline.missed if run.headline else [],
     )
 
 
@@ -87,6 +91,8 @@ def _verdict(run: Run) -> str:
     if run.file_bytes is None:
         return "unfinished"
     verdict = run.headline.verdict if run.headline and run.headline.verdict else "not judged"
+    if run.headline and run.headline.missed:  # each sentence opens with its gate's name
+        verdict += f", misses {' and '.join(sentence.split()[0] for sentence in run.headline.missed)}"
     return f"{verdict}, superseded" if run.superseded else verdict
 
 
@@ -100,7 +106,9 @@ def clean(arguments: list[str]) -> None:
     parser = Parser(prog="tensorbit clean", description=description)
     parser.add_argument("runs", nargs="*", metavar="RUN", help="remove this run: an id or a path from `tensorbit list`")
     _add_results(parser)
-    parser.add_argument("--downloads", action="store_true", help="also free the downloaded weights")
+    parser.add_argument(
+        "--downloads", action="store_true", help="also free the downloaded weights, and the peers' files"
+    )
     parser.add_argument("--unfinished", action="store_true", help="also free the progress of interrupted jobs")
     options = parser.parse(arguments)
     results = open_results(options.results)

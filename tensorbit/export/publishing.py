@@ -20,7 +20,7 @@ from tensorbit.export.staging import licence_documents
 from tensorbit.formats.opening import open_runnable
 from tensorbit.formats.store import Store
 from tensorbit.models.vocabulary import Vocabulary
-from tensorbit.targets import GGUF, TENSORBIT
+from tensorbit.targets import GGUF, TARGETS, TENSORBIT
 
 SWEEP = "sweep.json"
 SWEEP_FILES = (SWEEP, "comparison.tsv", "comparison.html")
@@ -51,6 +51,10 @@ def open_models(
 
 def _members(path: Path) -> dict[Path, Path | None]:
     """Each model, with the report that belongs to the sweep."""
+    for target in TARGETS.values():  # a run's export stands for the model that it was made from
+        folder = Path(str(path).removesuffix(target.weights_file))
+        if target.is_export and folder != path and (folder / "export/receipt.json").is_file():
+            return {folder / TENSORBIT.weights_file: None}
     folder = path.parent if path.name in SWEEP_FILES else path
     if not (folder / "comparison.tsv").is_file():
         return {path: None}

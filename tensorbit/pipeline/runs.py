@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,12 +11,14 @@ from tensorbit.errors import TensorbitError
 from tensorbit.evaluate.results import Headline
 from tensorbit.formats.container import Container
 from tensorbit.number_formats import SOURCE_BITS
-from tensorbit.pipeline.definitions import DISTILL, PLAN, REPORT
+from tensorbit.pipeline.definitions import DISTILL, PLAN, REPORT, export_folder
 from tensorbit.pipeline.integrity import RECEIPT, Receipt, read_receipt
+from tensorbit.pipeline.texts import EVALUATION
 from tensorbit.pipeline.user_files import has_our_name
 from tensorbit.planning.plan import Plan
 from tensorbit.provenance import Compression
 from tensorbit.storage import WORK, Bucket, Folder, local_path
+from tensorbit.targets import TARGETS, TENSORBIT
 
 KEY = "[0-9a-f]{12}"
 RECIPE_FOLDER = re.compile(rf"[\w.-]+-{KEY}/\w+-[a-z]+-{KEY}(?=/)")
@@ -27,10 +30,15 @@ ID_LENGTH = 6
 class Run:
     folder: str  # under the results: its recipe's, or its distillation's within that
     recipe: str
+    file: str  # in that folder: the file that the target runs, once that is there, and otherwise model.tbm
     file_bytes: int | None  # None until its model.tbm is finished
-    headline: Headline | None  # of its latest report
+    headlines: dict[str | None, Headline]  # the latest for each held-out text, by its digest. The newest comes last.
     attempt: int | None = None  # at a KL floor, where there were several
     superseded: bool = False  # by another of those attempts
+
+    @property
+    def headline(self) -> Headline | None:
+        return next(reversed(self.headlines.values()), None)
 
     @property
     def key(self) -> str:
@@ -85,30 +93,41 @@ def jobs_that_read(receipts: dict[str, Receipt], folder: str) -> list[str]:
 
 
 def _read_run(results: Folder, receipts: dict[str, Receipt], folder: str) -> Run:
-    stamp = results.stamp(f"{folder}/model.tbm") if folder in receipts else None
-    headline = _latest_headline(results, receipts, folder) if stamp else None
-    label = folder.split("/")[1].rpartition("-")[0]
-    run = Run(folder, _recipe(headline) if headline else label, stamp.size if stamp else None, headline)
+    file = _shipped_file(results, receipts, folder)
+    stamp = results.stamp(f"{folder}/{file}") if folder in receipts else None
+    headlines = _headlines(results, receipts, folder) if stamp else {}
+    run = Run(folder, folder.split("/")[1].rpartition("-")[0], file, stamp.size if stamp else None, headlines)
+    if run.headline:
+        run = replace(run, recipe=_recipe(run.headline))
     if run.is_distilled and "distill" not in run.recipe:
         return replace(run, recipe=f"{run.recipe}, distilled")
     return run
 
 
-def _latest_headline(results: Folder, receipts: dict[str, Receipt], folder: str) -> Headline | None:
+def _shipped_file(results: Folder, receipts: dict[str, Receipt], folder: str) -> str:
+    export = receipts.get(export_folder(folder))
+    for target in TARGETS.values():
+        name = f"{folder}/{target.weights_file}"
+        if export and name in export.files and results.stamp(name):
+            return target.weights_file
+    return TENSORBIT.weights_file
+
+
+def _headlines(results: Folder, receipts: dict[str, Receipt], folder: str) -> dict[str | None, Headline]:
     """A model has a report for each evaluation text, gate and release that it was judged with."""
-    headlines = []
+    reports = []
     for reader in jobs_that_read(receipts, folder):
-        name = f"{reader}/headline.json"
-        if receipts[reader].stage == REPORT.name and (stamp := results.stamp(name)):
+        if receipts[reader].stage == REPORT.name and (stamp := results.stamp(f"{reader}/headline.json")):
             written = stamp[1]  # a time. A bucket has an ETag here, which only makes the choice stable.
-            headlines.append((receipts[reader].version, written, name))
-    if not headlines:
-        return None
-    *_, latest = max(headlines)
-    try:
-        return Headline.read(results.fetch(latest))
-    except (TensorbitError, ValueError):  # it is damaged, and the next run writes it again
-        return None
+            reports.append((receipts[reader].version, written, reader))
+    headlines: dict[str | None, Headline] = {}
+    for *_, reader in sorted(reports):
+        text = receipts[reader].inputs.get(EVALUATION)
+        with suppress(TensorbitError, ValueError):  # it is damaged, and the next run writes it again
+            headline = Headline.read(results.fetch(f"{reader}/headline.json"))
+            headlines.pop(text, None)
+            headlines[text] = headline
+    return headlines
 
 
 def _recipe(headline: Headline) -> str:
@@ -135,10 +154,13 @@ def _attempts(results: Folder, receipts: dict[str, Receipt], runs: list[Run]) ->
     for (_, max_kl, _), tried in floors.items():
         if len(tried) == 1 and tried[0].attempt == 1:
             continue
-        passing = [run for run in tried if run.headline and run.headline.kl_divergence <= max_kl]
-        last = max(tried, key=lambda run: run.attempt or 0)
-        kept = max(passing, key=lambda run: _estimated_kl(results, receipts, run), default=last)
-        yield from (replace(run, superseded=run is not kept) for run in tried)
+        kept = []
+        for text in {text for run in tried for text in run.headlines}:  # each has had attempts of its own
+            judged = [run for run in tried if text in run.headlines]
+            passing = [run for run in judged if run.headlines[text].kl_divergence <= max_kl]
+            last = max(judged, key=lambda run: run.attempt or 0)
+            kept.append(max(passing, key=lambda run: _estimated_kl(results, receipts, run), default=last))
+        yield from (replace(run, superseded=run not in kept) for run in tried)
 
 
 def _settings(results: Folder, run: Run) -> Compression | None:
@@ -162,7 +184,7 @@ def _estimated_kl(results: Folder, receipts: dict[str, Receipt], run: Run) -> fl
 
 
 def choose_run(results: Folder, runs: list[Run], name: str) -> Run:
-    """By its id, or by the path of its folder or its model.tbm."""
+    """By its id, or by the path of its folder or its file."""
     chosen = [run for run in runs if _is_named(results, run, name)]
     if not chosen:
         raise TensorbitError(
@@ -177,7 +199,7 @@ def choose_run(results: Folder, runs: list[Run], name: str) -> Run:
 def _is_named(results: Folder, run: Run, name: str) -> bool:
     if len(name) >= ID_LENGTH and run.key.startswith(name.lower()):
         return True
-    path = name.rstrip("/").removesuffix("/model.tbm")
+    path = name.rstrip("/").removesuffix(f"/{run.file}").removesuffix("/model.tbm")
     if path in (run.folder, f"{results.address}/{run.folder}"):
         return True
     return local_path(path) == Path(results.root, run.folder)
