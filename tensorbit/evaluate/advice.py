@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from tensorbit.evaluate.verdict import CLOSE, Assessment
 from tensorbit.planning.forecast import Forecast, Forecaster
 from tensorbit.planning.from_goal import rounded_up
+from tensorbit.provenance import Compression
+from tensorbit.targets import TARGETS
 
 CLOSE_KL = 0.05  # the language models that were measured at this are close, by their answers too
 LEAST_GAIN = 3  # a suggestion divides the KL divergence by this, unless only max_kl was missed
@@ -17,13 +19,13 @@ def _needs_advice(assessment: Assessment) -> bool:
     return assessment.verdict != CLOSE or assessment.misses_max_kl or assessment.misses_min_kept
 
 
-def forecasts(assessment: Assessment, forecaster: Forecaster | None) -> list[Forecast]:
+def forecasts(assessment: Assessment, forecaster: Forecaster | None) -> list[Forecast] | None:
     """Forecast a goal of size that would be good enough, and for a model that was pruned, a goal of sparsity too."""
     if forecaster is None or not _needs_advice(assessment):
-        return []
+        return None
     target = _target_kl(assessment)
     candidates = [forecaster.smallest_under(target)]
-    if forecaster.recipe.sparsity != "none" and target > 0:
+    if _wants_pruning(forecaster.recipe) and target > 0:
         floor = min(rounded_up(PRUNING_ALLOWANCE * target, 1), assessment.max_kl or math.inf)
         own_goal = forecaster.recipe.goal
         if own_goal is None or own_goal.max_kl != floor:
@@ -32,17 +34,23 @@ def forecasts(assessment: Assessment, forecaster: Forecaster | None) -> list[For
     return [one for one in candidates if one and one.kl < kl]
 
 
-def advice(assessment: Assessment, goals: Sequence[Forecast] = ()) -> list[str]:
-    """Return settings to try, each with what to expect. A model that is good enough gets none."""
+def _wants_pruning(recipe: Compression) -> bool:
+    """Not if the goal was free to do without it, or the target gains nothing from a share of pruned layers."""
+    only_wants_small = recipe.goal is not None and recipe.goal.free_bits and recipe.goal.free_pattern
+    return recipe.sparsity != "none" and not only_wants_small and not TARGETS[recipe.target].is_export
+
+
+def advice(assessment: Assessment, goals: Sequence[Forecast] | None = None) -> list[str]:
+    """Return settings to try, each with what to expect. `goals` is None if nothing could be forecast."""
     if not _needs_advice(assessment):
         return []
     recipe = assessment.recipe
     suggestions = []
     if recipe and recipe.method == "magnitude":
         suggestions.append("method=ehap: it repairs each layer from sample text, and loses far less")
-    suggestions += map(str, goals)
+    suggestions += map(str, goals or ())
     target = _target_kl(assessment)
-    if not suggestions and target > 0:
+    if goals is None and not suggestions and target > 0:
         suggestions.append(f"bits=auto max_kl={target:.2g}: the smallest file within that KL divergence")
     return suggestions + list(_hints(assessment))
 
