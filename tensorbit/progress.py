@@ -17,7 +17,9 @@ MIN_PAUSE_SECONDS = 30.0  # between lines
 MAX_PAUSE_SECONDS = 300.0
 NEARLY_DONE_SECONDS = 20.0  # a step of a run is announced already, so with less than this left it says nothing
 STEP_VARIABLE = "TENSORBIT_STEP"  # in the environment, so that a job's own processes have it too
-MANY_STEPS = 100  # with so many, the first is not timed
+# The time left is estimated once this share of the task has been timed, or this long.
+TRUSTED_SHARE = 0.1
+TRUSTED_SECONDS = 600.0
 
 
 def duration(seconds: float) -> str:
@@ -47,7 +49,7 @@ def as_step(number: str) -> Iterator[None]:
 
 
 class Progress:
-    """Reports on a task. The first line comes early, with an estimate, and then about one for each third."""
+    """Reports on a task: early, again when there is an estimate, and then about once for each third."""
 
     def __init__(self, label: str, total: int, done: int = 0, unit: str = "") -> None:
         """With a `unit`, each line gives the rate too."""
@@ -56,6 +58,7 @@ class Progress:
         self.done = done
         self.unit = unit
         self._is_first_step = True
+        self._has_spoken = False
         self._start_clock()
 
     def _start_clock(self) -> None:
@@ -65,7 +68,7 @@ class Progress:
 
     def advance(self, count: int = 1) -> None:
         self.done += count
-        if self._is_first_step and count * MANY_STEPS <= self.total:
+        if self._is_first_step:
             self._start_clock()  # the first step loads and compiles, so it says little of the rest
         self._is_first_step = False
         now = time.monotonic()
@@ -76,14 +79,21 @@ class Progress:
         elapsed = now - self._started
         timed = self.done - self._done_at_start
         left = elapsed * (self.total - self.done) / timed
-        rate = f"{timed / elapsed:,.0f} {self.unit}/s, " if self.unit else ""
-        state = f"{self.done / self.total:.0%}, {rate}{duration(left)} left"
+        is_trusted = timed >= TRUSTED_SHARE * self.total or elapsed >= TRUSTED_SECONDS
+        if not is_trusted and self._has_spoken:
+            return
+        self._has_spoken = True
+        state = f"{self.done / self.total:.0%}"
+        if self.unit:
+            state += f", {timed / elapsed:,.0f} {self.unit}/s"
+        if is_trusted:
+            state += f", {duration(left)} left"
         step = os.environ.get(STEP_VARIABLE)
         if not step:
             say(f"{self.label}: {state}")
         elif left >= NEARLY_DONE_SECONDS:
             say(f"  step {step}: {state} ({self.label})")
-        third = (elapsed + left) / 3
+        third = (elapsed + left) / 3 if is_trusted else 0
         self._next_line = now + min(max(third, MIN_PAUSE_SECONDS), MAX_PAUSE_SECONDS)
 
 
