@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from tensorbit.data.decoding import open_text
 from tensorbit.data.readers import HEADER_LINES, Header, header_candidates
@@ -23,16 +23,24 @@ MAX_CHARACTERS = 4_000_000
 MAX_PROBES = 10_000
 PROMPT_KEYS = "prompt", "question", "instruction"
 ANSWER_KEYS = "answers", "answer"
-KNOWN_KEYS = {*PROMPT_KEYS, *ANSWER_KEYS, "schema", "id", ""}  # pandas gives its index no name
+TURN_KEYS = "messages", "turns"
+ROLES = "system", "user", "assistant"
+KNOWN_KEYS = {*PROMPT_KEYS, *ANSWER_KEYS, *TURN_KEYS, "system", "schema", "id", ""}  # pandas gives its index no name
 QUOTED_TEXT = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 LIST_CELL = re.compile(rf"\[\s*(?:{QUOTED_TEXT}[\s,]*)*\]")  # as JSON, Python or NumPy writes a list of strings
 QUOTED_CELL = re.compile(r'(^|\t)"[^\t]*"(\t|$)', re.MULTILINE)
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
 
 
 class Probe(NamedTuple):
     prompt: str
     answers: list[str]  # any one is right; an instruction has none
     schema: Schema | None = None  # which the answer must keep, as JSON
+    before: tuple[Message, ...] = ()  # a system prompt, and earlier turns. The model answers any that has no answer.
 
 
 def words(text: str) -> str:
@@ -65,7 +73,10 @@ def load_probes(name: str) -> list[Probe]:
     if not 0 < len(probes) <= MAX_PROBES:
         raise TensorbitError(f"{path} holds {len(probes)} probes. Give from 1 to {MAX_PROBES:,}.")
     if unused := _unknown_keys(key for record in records if isinstance(record, dict) for key in record):
-        _warn_once(f"{path} has {unused}, which no probe uses. Only `prompt`, `answers` and `schema` are read.")
+        _warn_once(
+            f"{path} has {unused}, which no probe uses. "
+            "Only `prompt`, `system`, `messages`, `answers` and `schema` are read."
+        )
     return probes
 
 
@@ -111,7 +122,7 @@ def _find_header(lines: list[str]) -> Header:
 
     def rank(header: Header) -> tuple[bool, bool, int, int]:
         names = {cell.strip().lower() for cell in header.cells}
-        has_prompt = not names.isdisjoint(PROMPT_KEYS)
+        has_prompt = not names.isdisjoint(PROMPT_KEYS + TURN_KEYS)
         has_both = has_prompt and not names.isdisjoint(ANSWER_KEYS)
         return has_both, has_prompt, -header.line, len(header.cells)
 
@@ -128,26 +139,64 @@ def _probe(record: object, where: str) -> Probe:
     if any(record.get(None, ())):  # where csv.DictReader puts the cells beyond the header
         raise TensorbitError(f"{where} has more cells than the header. Put text that holds the delimiter in quotes.")
     cells = {key.strip().lower(): value for key, value in record.items() if key is not None}
-    prompt = next((cells[key] for key in PROMPT_KEYS if key in cells), None)
-    if not isinstance(prompt, str) or not prompt.strip() or re.search("[\ud800-\udfff]", prompt):
-        raise TensorbitError(f"{where} has no valid `prompt`. A table needs the header `prompt` and `answers`.")
+    *before, (_, prompt) = _conversation(cells, where)
     schema = _schema(cells.get("schema"), where)
     for key in ANSWER_KEYS:
         if key in cells:
-            return Probe(prompt.strip(), _answers(cells[key], where), schema)
+            return Probe(prompt, _answers(cells[key], where), schema, tuple(before))
     if schema is None and (names := _unknown_keys(cells)):
         raise TensorbitError(f"{where} has {names} but no `answers`. Rename or add that key.")
-    return Probe(prompt.strip(), [], schema)
+    return Probe(prompt, [], schema, tuple(before))
+
+
+def _conversation(cells: dict[str, object], where: str) -> list[Message]:
+    """Its `system` prompt, its `messages` and its `prompt`, of which the last that is there must be the user's."""
+    turns = next((cells[key] for key in TURN_KEYS if cells.get(key)), [])
+    prompt = next((cells[key] for key in PROMPT_KEYS if cells.get(key)), None)
+    if isinstance(turns, str):
+        turns = _from_json(turns, f"The list of messages of {where}") or []
+    if isinstance(prompt, list) and not turns:
+        turns, prompt = prompt, None
+    if not isinstance(turns, list):
+        raise TensorbitError(f"The messages of {where} are no list. Give one, of each turn's `role` and `content`.")
+    messages = [_message(turn, where) for turn in turns]
+    if str(cells.get("system") or "").strip():
+        messages.insert(0, _message({"role": "system", "content": cells["system"]}, where))
+    if prompt or not turns:
+        if not _is_text(prompt):
+            raise TensorbitError(f"{where} has no valid `prompt`. A table needs the header `prompt` and `answers`.")
+        messages.append(Message("user", prompt.strip()))
+    if messages[-1].role != "user":
+        raise TensorbitError(f"{where} does not end with the user's turn. Put what is expected in `answers`.")
+    if any(message.role == "system" for message in messages[1:]):
+        raise TensorbitError(f"{where} has a system prompt after its first message. Give one, at the start.")
+    return messages
+
+
+def _message(turn: object, where: str) -> Message:
+    """A plain text is the user's."""
+    match {"role": "user", "content": turn} if isinstance(turn, str) else turn:
+        case {"role": role, "content": content} if role in ROLES and _is_text(content):
+            return Message(role, content.strip())
+    raise TensorbitError(f"{where} has a message without text as `content`, or whose `role` is not one of {ROLES}.")
+
+
+def _is_text(cell: object) -> TypeGuard[str]:
+    return isinstance(cell, str) and bool(cell.strip()) and not re.search("[\ud800-\udfff]", cell)
+
+
+def _from_json(cell: str, name: str) -> object:
+    """As a table holds a list or an object."""
+    try:
+        return json.loads(cell.strip() or "null")
+    except (ValueError, RecursionError) as error:
+        raise TensorbitError(f"{name} is not valid JSON: {first_line(error)}.") from error
 
 
 def _schema(cell: object, where: str) -> Schema | None:
-    """A table holds it as JSON."""
     name = f"The schema of {where}"
     if isinstance(cell, str):
-        try:
-            cell = json.loads(cell.strip() or "null")
-        except (ValueError, RecursionError) as error:
-            raise TensorbitError(f"{name} is not valid JSON: {first_line(error)}.") from error
+        cell = _from_json(cell, name)
     return None if cell is None else checked_schema(cell, name)
 
 

@@ -2,18 +2,21 @@
 
 import re
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import pairwise
 
 import torch
 
-from tensorbit.data.probes import Probe
+from tensorbit.data.probes import Message, Probe
 from tensorbit.evaluate.results import Answer, Answers
 from tensorbit.evaluate.shipped import open_runtime
 from tensorbit.matmul import rough_dtype
 from tensorbit.models import residency
 from tensorbit.models.batch_generation import BatchRow, SampleToken, generate_batch
 from tensorbit.models.network import Network
-from tensorbit.models.vocabulary import Vocabulary, shared_prefix
+from tensorbit.models.vocabulary import NO_THINKING, Vocabulary, shared_prefix
 from tensorbit.progress import Progress, size
 from tensorbit.runtime.engine import Engine, SequenceInput
 from tensorbit.runtime.generation import Generation, advance
@@ -22,7 +25,8 @@ from tensorbit.runtime.llama import CompiledEngine
 QUESTION_TOKENS = 20
 INSTRUCTION_TOKENS = 150
 JSON_TOKENS = 256
-COMPLETION = "Question: ", "\nAnswer:"  # goes around a probe, for a model that cannot chat
+# How each turn is written for a model that cannot chat.
+COMPLETION = {"system": "{}\n\n", "user": "Question: {}\nAnswer:", "assistant": " {}\n\n"}
 # What such a model writes after a blank line is no answer, and turns on one near-tie that all the probes share.
 ANSWER_END = re.compile(r"\nQuestion|(?<=\S)[ \t]*\n[ \t]*\n")
 ANSWER_END_TOKENS = 12  # enough to spell it
@@ -33,6 +37,8 @@ class _Reply:
     """An answer while it is generated."""
 
     probe: Probe
+    history: list[Message]  # all that the model has seen, up to the user's turn
+    rest: list[Message]  # the turns that follow its answer
     prompt: list[int]
     max_tokens: int
     tokens: list[int] = field(default_factory=list)
@@ -71,24 +77,33 @@ def ask(network: Network, probes: list[Probe], label: str, runtime_threads: int 
         return Answers(skipped=f"the model's {size(residency.weight_bytes(network))} do not fit in memory")
 
     vocabulary = Vocabulary(network.store)
-    replies = [_start_reply(probe, vocabulary, network.context) for probe in probes]
-    largest_token = max(max(reply.prompt) for reply in replies)
-    if largest_token >= network.model.config.get_text_config().vocab_size:
-        return Answers(skipped="the tokenizer gives tokens that the model lacks")
-    too_long = [reply for reply in replies if reply.max_tokens < 1]
-    if too_long:
-        return Answers(skipped=f"{len(too_long)} of them are longer than the model's {network.context} positions")
+    conversations = [[*probe.before, Message("user", probe.prompt)] for probe in probes]
+    replies = [
+        _start_reply(*started, vocabulary, network.context) for started in zip(probes, conversations, strict=True)
+    ]
+    generate = cache(partial(_generator, network, vocabulary, label, runtime_threads))
+    while waiting := [reply for reply in replies if not reply.tokens and not reply.ended]:
+        if max(max(reply.prompt) for reply in waiting) >= network.model.config.get_text_config().vocab_size:
+            return Answers(skipped="the tokenizer gives tokens that the model lacks")
+        if too_long := [reply for reply in waiting if reply.max_tokens < 1]:
+            return Answers(skipped=f"{len(too_long)} of them are longer than the model's {network.context} positions")
+        generate()(waiting)
+        replies = [_next_turn(reply, vocabulary, network.context) if reply.rest else reply for reply in replies]
+    return Answers(answers=[_as_answer(reply, vocabulary) for reply in replies], chat=bool(vocabulary.turn))
 
+
+def _generator(
+    network: Network, vocabulary: Vocabulary, label: str, runtime_threads: int | None
+) -> Callable[[list[_Reply]], None]:
+    """Load the model, and return what completes some replies with it."""
     runner = open_runtime(network, runtime_threads) if runtime_threads else None
     if runner is None:
         residency.load_whole(network)
-        _generate(network, vocabulary, replies, label)
-    elif isinstance(runner.engine, CompiledEngine):
-        rows = residency.batch_rows(network, max(reply.positions for reply in replies))
-        _generate_compiled(runner.engine, vocabulary, replies, min(rows, runner.engine.batch), label)
-    else:  # its own step takes one sequence at a time, so its network, with the packed products, takes the batch
-        _generate(runner.generic_engine.network, vocabulary, replies, label)
-    return Answers(answers=[_as_answer(reply, vocabulary) for reply in replies], chat=bool(vocabulary.turn))
+        return partial(_generate, network, vocabulary, label)
+    if isinstance(runner.engine, CompiledEngine):
+        return partial(_generate_compiled, network, runner.engine, vocabulary, label)
+    # Its own step takes one sequence at a time, so its network, with the packed products, takes the batch.
+    return partial(_generate, runner.generic_engine.network, vocabulary, label)
 
 
 def _choose_precision(network: Network) -> None:
@@ -98,25 +113,50 @@ def _choose_precision(network: Network) -> None:
         network.precision = rough_dtype(network.device)
 
 
-def _start_reply(probe: Probe, vocabulary: Vocabulary, context: int) -> _Reply:
-    before, after = vocabulary.turn or COMPLETION
-    prompt = vocabulary.encode(before + probe.prompt + after, special=not vocabulary.turn)
+def _start_reply(probe: Probe, messages: list[Message], vocabulary: Vocabulary, context: int) -> _Reply:
+    """To the first of the user's turns that no answer follows."""
+    roles = [message.role for message in messages]
+    count = next(index + 1 for index, pair in enumerate(pairwise([*roles, "user"])) if pair == ("user", "user"))
+    history, rest = messages[:count], messages[count:]
+    prompt = vocabulary.encode(_prompt_text(history, vocabulary), special=not vocabulary.turn)
     max_tokens = QUESTION_TOKENS if probe.answers else INSTRUCTION_TOKENS
     if probe.schema is not None:
         max_tokens = JSON_TOKENS
-    return _Reply(probe, prompt, min(max_tokens, context - len(prompt)))
+    if rest:
+        max_tokens = INSTRUCTION_TOKENS
+    return _Reply(probe, history, rest, prompt, min(max_tokens, context - len(prompt)))
+
+
+def _prompt_text(messages: list[Message], vocabulary: Vocabulary) -> str:
+    if vocabulary.turn:
+        return vocabulary.chat([message._asdict() for message in messages], variables=NO_THINKING)
+    return "".join(COMPLETION[role].format(content) for role, content in messages)
+
+
+def _next_turn(reply: _Reply, vocabulary: Vocabulary, context: int) -> _Reply:
+    messages = [*reply.history, Message("assistant", _text_of(reply, vocabulary)), *reply.rest]
+    return _start_reply(reply.probe, messages, vocabulary, context)
+
+
+def _text_of(reply: _Reply, vocabulary: Vocabulary) -> str:
+    text = vocabulary.tokenizer.decode(reply.tokens)
+    return (text if vocabulary.turn else ANSWER_END.split(text)[0]).strip()
 
 
 def _as_answer(reply: _Reply, vocabulary: Vocabulary) -> Answer:
-    text = vocabulary.tokenizer.decode(reply.tokens)
-    if not vocabulary.turn:
-        text = ANSWER_END.split(text)[0]
-    prompt, answers, schema = reply.probe
-    return Answer(prompt=prompt, answers=answers, json_schema=schema, text=text.strip(), ended=reply.ended)
+    prompt, answers, schema, before = reply.probe
+    if before:
+        prompt = "\n".join(f"{role}: {content}" for role, content in (*before, ("user", prompt)))
+    return Answer(
+        prompt=prompt, answers=answers, json_schema=schema, text=_text_of(reply, vocabulary), ended=reply.ended
+    )
 
 
-def _generate_compiled(engine: Engine, vocabulary: Vocabulary, replies: list[_Reply], rows: int, label: str) -> None:
-    """Keep `rows` answers running, as the server does. The longest start first, so that none is left to run alone."""
+def _generate_compiled(
+    network: Network, engine: Engine, vocabulary: Vocabulary, label: str, replies: list[_Reply]
+) -> None:
+    """Keep many answers running, as the server does. The longest start first, so that none is left to run alone."""
+    rows = min(engine.batch, residency.batch_rows(network, max(reply.positions for reply in replies)))
     prefix = shared_prefix([reply.prompt[:-1] for reply in replies])
     donor = engine.cache(len(prefix) + 1)
     for start in range(0, len(prefix), engine.batch):
@@ -143,7 +183,7 @@ def _generate_compiled(engine: Engine, vocabulary: Vocabulary, replies: list[_Re
                 del running[generation]
 
 
-def _generate(network: Network, vocabulary: Vocabulary, replies: list[_Reply], label: str) -> None:
+def _generate(network: Network, vocabulary: Vocabulary, label: str, replies: list[_Reply]) -> None:
     batches = _batches(network, replies)
     progress = Progress(label, sum(batch[0].positions for batch in batches))
     for batch in batches:

@@ -413,7 +413,7 @@ class AnswerSettings(Record):
     probes: str  # their digest
 
 
-ANSWER = Stage("answer", "evaluate", "question {model}", AnswerSettings, costs.answer, version=2)
+ANSWER = Stage("answer", "evaluate", "question {model}", AnswerSettings, costs.answer, version=3)
 
 
 def answer(build: Builder, model: dict[str, str], user_files: dict[str, str] | None = None) -> str:
