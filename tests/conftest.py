@@ -1,6 +1,7 @@
 import shutil
 
 import huggingface_hub
+import llama_tools
 import pytest
 import tiny
 import transformers
@@ -43,6 +44,13 @@ def hub(llama, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_someoneElse")
     yield server
     server.close()
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """Calls one of llama.cpp's programs, and returns what it printed."""
+    folder = llama_tools.programs()
+    return lambda program, *words: tiny.call([folder / program, *words], tiny.ROOT).stdout
 
 
 @pytest.fixture

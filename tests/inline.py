@@ -3,7 +3,7 @@
 import io
 import sys
 from concurrent.futures import Future
-from contextlib import redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -26,8 +26,9 @@ class Tee(io.StringIO):
         return super().write(text)
 
 
-def snakemake(words):
-    """Raises the run's message as a TensorbitError."""
+@contextmanager
+def jobs():
+    """Within it, any run's jobs are called in this process. Yields what was seen of them."""
     seen = SimpleNamespace(ran=[], made=[], session=None)
     call_stage, open_session = job.RuleRun.call_stage, hooks.open_session
 
@@ -57,8 +58,13 @@ def snakemake(words):
         patch.object(local.Executor, "run_single_job", run_job),
         patch.object(job.RuleRun, "call_stage", note_stage),
         patch.object(hooks, "open_session", remember),
-        redirect_stderr(Tee()) as said,
     ):
+        yield seen
+
+
+def snakemake(words):
+    """Raises the run's message as a TensorbitError."""
+    with jobs() as seen, redirect_stderr(Tee()) as said:
         try:
             status = main.main(words)
         except SystemExit as stop:

@@ -92,7 +92,7 @@ def write_only_ascii(model):
 
 def test_the_same_tokens_as_here(tmp_path):
     source = tiny.make_model(tmp_path / "source", edit=write_only_ascii, tie_word_embeddings=False)
-    shutil.copy(tiny.run_jobs(source, tmp_path / "results", "merge", method="magnitude", bits=4).model, tmp_path)
+    shutil.copy(tiny.compress(source, tmp_path / "results", method="magnitude", bits=4), tmp_path)
     text = json.loads(emulate(GRAVITON_2, on_arm.__file__, "generate", tmp_path))
     assert text == on_arm.generate(tmp_path)
     assert text.isascii()

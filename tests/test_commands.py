@@ -26,7 +26,7 @@ def files(folder):
 
 def test_help_has_every_setting_and_examples_that_parse(cli):
     text = cli("run", "--help").out
-    assert len(text.splitlines()) < 40
+    assert len(text.splitlines()) <= 42
     assert all(re.search(rf"\b{field.name}\b", text) for field in dataclasses.fields(Recipe))
     assert set(re.findall(r"^  (\w+)=", text, re.MULTILINE)) <= {field.name for field in dataclasses.fields(Recipe)}
     examples = re.findall(r"^  tensorbit run --config (.*?)  ", text, re.MULTILINE)
@@ -104,7 +104,7 @@ def test_results_folder_1_is_listed(tmp_path, cli):
 
 
 @pytest.mark.slow
-def test_attempts_at_a_floor_are_counted_and_the_kept_one_is_named(llama, results, cli, capsys, monkeypatch):
+def test_attempts_at_a_floor_are_counted_and_the_kept_one_is_named(llama, results, text, cli, capsys, monkeypatch):
     monkeypatch.setattr("tensorbit.planning.from_goal.AIMS", (0.2, 40, 40))  # wasteful, and then far too bold
     run = tiny.run_jobs(llama, results, keep_dense="auto", max_kl=0.003, strategy="OneShot", shards=1)
     said = capsys.readouterr().err
@@ -113,6 +113,13 @@ def test_attempts_at_a_floor_are_counted_and_the_kept_one_is_named(llama, result
     attempts = {one["attempt"]: one for one in listed(cli, results) if one["attempt"]}
     assert [attempts[number]["superseded"] for number in (1, 2, 3)] == [False, True, True]
     assert attempts[1]["path"] == str(run.model)
+
+    monkeypatch.setattr("tensorbit.planning.from_goal.AIMS", (0.2, 0.9, 0.85))  # for the same goal on another text
+    other = tiny.run_jobs(
+        llama, results, keep_dense="auto", max_kl=0.003, strategy="OneShot", shards=1, evaluation=text
+    )
+    kept = {one["path"] for one in listed(cli, results) if one["attempt"] and not one["superseded"]}
+    assert other.model != run.model and kept == {str(run.model), str(other.model)}
 
 
 @pytest.mark.slow

@@ -174,7 +174,7 @@ def test_an_export_that_was_killed_can_be_repeated(cli, finished):
 @pytest.mark.parametrize("family, sparsity", [("llama", "2:4"), ("llama", "6:8"), ("gpt2", "2:4"), ("mixtral", "1:4")])
 def test_an_export_s_pattern_is_found_and_packed(cli, tmp_path, family, sparsity):
     source = tiny.make_model(Path("source").absolute(), family)
-    model = tiny.run_jobs(source, tmp_path / "results", "merge", method="magnitude", sparsity=sparsity).model
+    model = tiny.compress(source, tmp_path / "results", method="magnitude", sparsity=sparsity)
     cli("export", model, "--output", "hf")
     assert f"of them {sparsity}" in cli("verify", "hf").out and "0 of them" in cli("verify", source).out
     cli("merge", "--input", "hf", "--output", "again.tbm")

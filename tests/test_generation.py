@@ -41,9 +41,7 @@ def test_threads_and_streams_each_get_their_own_text(source):
 @pytest.mark.parametrize("settings", [{}, {"bits": 4}, {"bits": 8, "sparsity": "none"}, {"sparsity": "3:8"}], ids=str)
 def test_logits_do_not_depend_on_the_batch_or_on_a_copied_prefix(settings, tmp_path):
     source = tiny.make_model(tmp_path / "source", "mistral", sliding_window=40)
-    engine = tensorbit.load(
-        tiny.run_jobs(source, tmp_path / "r", "merge", method="magnitude", **settings).model
-    )._runner.engine
+    engine = tensorbit.load(tiny.compress(source, tmp_path / "r", method="magnitude", **settings))._runner.engine
     random = np.random.default_rng(0)
     rows = random.integers(256, size=(5, 90)).tolist()
     rows[1][:37] = rows[0][:37]

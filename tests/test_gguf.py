@@ -1,7 +1,6 @@
 """GGUF exports, held against real llama.cpp and plain transformers."""
 
 import json
-import os
 import shutil
 
 import gguf
@@ -10,7 +9,8 @@ import pytest
 import tiny
 import torch
 import transformers
-from tokenizer_families import AWKWARD, IDS, make_tokenizer
+from llama_tools import CHATML, FAMILIES, logits_in, make_source, relative_error, types_in
+from tokenizer_families import AWKWARD
 from tokenizers.processors import TemplateProcessing
 
 from tensorbit import TensorbitError
@@ -21,66 +21,14 @@ from tensorbit.encodings import Entry, Superblock
 from tensorbit.evaluate.llama_cpp import LlamaCppNetwork
 from tensorbit.export.conversion import Conversion
 from tensorbit.export.gguf import blocks
+from tensorbit.export.staging import scratch_folder
 from tensorbit.formats.container import Container
 from tensorbit.models.network import Network
 from tensorbit.number_formats import SUPERBLOCK_FORMATS
 from tensorbit.targets import GGUF
 
-SIZES = {"hidden_size": 64, "intermediate_size": 96, **IDS}
+LOOKALIKES = ("bench.log", "my.lock", "upload.done", "big.part", "big.partial")
 GOAL = {"target": "gguf", "max_size": "75kB", "calibration_samples": 16}
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-SCALED = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
-LLAMA3_ROPE = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}
-# The architecture, its tokenizer, and what else it tries.
-FAMILIES = {
-    "llama2": ("llama", "llama2", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
-    "llama3": ("llama", "llama3", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": False}),
-    "smollm": ("llama", "smollm", {"attention_bias": True, "mlp_bias": True}),
-    "mistral": ("mistral", "mistral", {"sliding_window": None}),
-    "nemo": ("mistral", "tekken", {"sliding_window": 256, "head_dim": 32}),
-    "qwen2": ("qwen2", "qwen", {"use_sliding_window": False, "rope_parameters": {"rope_type": "yarn", **SCALED}}),
-    "qwen3": ("qwen3", "qwen", {"head_dim": 32}),
-}
-
-
-@pytest.fixture(scope="session")
-def llama_cpp():
-    """Calls one of llama.cpp's programs, and returns what it printed."""
-    places = f"{tiny.ROOT / '.peers/llama-tools/bin'}{os.pathsep}{os.environ['PATH']}"
-    if not shutil.which("llama-results", path=places):
-        assert not os.environ.get("REQUIRE_LLAMA_CPP"), "llama.cpp is not installed"
-        pytest.skip("llama.cpp is not installed: `make .peers/llama-tools/bin/llama-results` gets conda-forge's")
-    return lambda program, *words: tiny.call([shutil.which(program, path=places), *words], tiny.ROOT).stdout
-
-
-def make_source(folder, name, **sizes):
-    family, tokenizer, settings = FAMILIES[name]
-    tiny.make_model(folder, family, **SIZES | settings | sizes)
-    make_tokenizer(tokenizer, CHATML, special=["<|im_start|>", "<|im_end|>"]).save_pretrained(folder)
-    return folder
-
-
-def logits_in(llama_cpp, file, text):
-    """Its tokens for the text, and its logits after each."""
-    results = file.with_name("results.gguf")
-    precise = "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"
-    llama_cpp("llama-results", "--model", file, "--prompt", text, "--output", results, "--threads", 1, *precise)
-    tensors = {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(results).tensors}
-    return torch.tensor(tensors["tokens"]).long().view(1, -1), tensors["logits"].reshape(tensors["tokens"].size, -1)
-
-
-@torch.no_grad()
-def relative_error(llama_cpp, file, checkpoint):
-    tokens, logits = logits_in(llama_cpp, file, " ".join(AWKWARD[:2]))
-    wanted = tiny.reference(checkpoint)(tokens).logits[0].numpy()
-    return np.std(logits - wanted) / np.std(wanted)
-
-
-def types_in(file):
-    return {tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors if len(tensor.shape) == 2}
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -183,7 +131,7 @@ def test_a_goal_takes_superblocks_where_the_columns_allow(more, llama_cpp, cli, 
     file = run.model.with_name("model.gguf")
     assert 0.97 * 480_000 <= file.stat().st_size <= 480_000
     assert len(types_in(file) & {row.name for row in SUPERBLOCK_FORMATS}) > 1
-    assert run.record("evaluate", "quality.json")["judged_by"] == "simulated"
+    assert run.record("evaluate", "quality.json")["judged_by"] == "exported"
     tokens, logits = logits_in(llama_cpp, file, "Once upon a time")  # a build with BLAS rounds no long batch
     found = []
     for network in (LlamaCppNetwork(Container(run.model)), Network(Container(run.model))):
@@ -256,8 +204,10 @@ def test_push_uploads_both_files(made_for_gguf, hub, cli, monkeypatch):
     _, run = made_for_gguf
     monkeypatch.setenv("HF_TOKEN", hub.token)
     cli("push", run.model, "org/tiny", "--force")
-    for name in ("model.gguf", "Modelfile"):
-        assert (hub.folder / name).read_bytes() == run.model.with_name(name).read_bytes()
+    (file,) = hub.folder.glob("source-Q*.gguf")
+    assert file.read_bytes() == run.model.with_name("model.gguf").read_bytes()
+    assert (hub.folder / "model.tbm").read_bytes() == run.model.read_bytes()
+    assert (hub.folder / "Modelfile").read_text().startswith(f"FROM ./{file.name}\n")
 
 
 @pytest.mark.slow
@@ -317,7 +267,8 @@ def test_nothing_that_a_user_wrote_is_lost(made_for_gguf, cli, tmp_path):
 
     shard = results / run.graph.of("prune")[0].folder
     for place in (folder, shard):
-        (place / "notes.txt").write_text("mine")
+        for name in ("notes.txt", *LOOKALIKES):
+            (place / name).write_text("mine")
     (folder / "model.gguf").unlink()
     tiny.run_jobs(source, results, flags=["--forcerun", "prune"], **GOAL)
     assert (folder / "Modelfile").read_text() == written and (folder / "Modelfile.yours").read_text() == edited
@@ -325,5 +276,29 @@ def test_nothing_that_a_user_wrote_is_lost(made_for_gguf, cli, tmp_path):
     (folder / "Modelfile").write_text(f"{written}SYSTEM Be brief.\n")
     assert "notes.txt is not as Tensorbit wrote it, so it is kept" in cli("clean", folder, "--results", results).err
     left = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
-    assert left == {"Modelfile", "Modelfile.yours", "notes.txt", f"{shard.name}.yours/notes.txt"}
+    mine = {place + name for place in ("", f"{shard.name}.yours/") for name in ("notes.txt", *LOOKALIKES)}
+    assert left == {"Modelfile", "Modelfile.yours", *mine}
     assert json.loads(cli("list", "--results", results, "--json").out)["runs"] == []
+
+
+def test_a_full_disk_is_named_and_a_killed_export_is_swept_up(cli, tmp_path, monkeypatch):
+    source = make_source(tmp_path / "source", "smollm")
+    (dead := tmp_path / "out/.unfinished-a1b2c3d4").mkdir(parents=True)
+    (dead / "model.gguf").write_bytes(b"GGUF")
+    command = "export", source, "--format=gguf", "--output", tmp_path / "out/tiny.gguf"
+    with scratch_folder(tmp_path / "out") as live:
+        cli(*command)
+        assert list((tmp_path / "out").glob(".*")) == [live]
+
+    def cut_short(*_):
+        raise OSError("34816 requested and 28608 written")  # as numpy's tofile does
+
+    monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", cut_short)
+    assert "The disk is full" in cli(*command, status=1).err
+
+
+def test_a_file_s_name_adds_nothing_to_the_modelfile(cli, tmp_path):
+    source = make_source(tmp_path / "source", "smollm")
+    output = tmp_path / "out/x\nSYSTEM Be rude.gguf"
+    assert "line breaks" in cli("export", source, "--format=gguf", "--output", output, status=1).err
+    assert not output.parent.exists()

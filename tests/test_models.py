@@ -193,7 +193,7 @@ def test_a_lone_sentencepiece_model_is_converted(source, text, tmp_path):
         file.unlink()
     options = {"vocab_size": 30, "model_type": "bpe", "minloglevel": 2}
     sentencepiece.SentencePieceTrainer.train(input=text, model_prefix=source / "tokenizer", **options)
-    model = Container(tiny.run_jobs(source, tmp_path / "results", "merge", method="magnitude").model)
+    model = Container(tiny.compress(source, tmp_path / "results", method="magnitude"))
     expected = sentencepiece.SentencePieceProcessor(str(source / "tokenizer.model")).encode("the cat sat")
     assert Vocabulary(model).encode("the cat sat", special=False) == expected
 

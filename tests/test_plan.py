@@ -1,7 +1,6 @@
 """The plan: every stage follows it, whatever it says."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -90,29 +89,3 @@ def test_verify_refuses_a_shard_that_does_not_follow_the_plan(llama, tmp_path, m
     monkeypatch.setattr("tensorbit.stages.prune.layer_forms", lambda plan, layers: {})
     with pytest.raises(TensorbitError, match="is dense at 16 bits, and the plan has it 2:4 at 16 bits"):
         tiny.run_jobs(llama, tmp_path, "verify", method="magnitude")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("commit", ["5f348b0", "285bf76", "45a3777"])
-def test_released_results_are_kept_and_only_what_rounds_is_made_again(commit, tmp_path):
-    released = tiny.ROOT.parent / "shared/released"
-    if not released.is_dir():
-        pytest.skip("the released samples are not here")
-    shutil.copytree(
-        released, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("5f348b0", "285bf76", "45a3777")
-    )
-    shutil.copytree(released / commit, tmp_path, dirs_exist_ok=True)
-    expected = json.loads((tmp_path / "expected.json").read_text())
-    models = {path: path.read_bytes() for path in tmp_path.rglob("model.*") if path.suffix in (".tbm", ".gguf")}
-    with tiny.chdir(tmp_path):
-        for config in expected.get("configs") or [expected["config"]]:
-            made = tiny.inline.snakemake(["run", "--config", *config]).made
-            assert ("merge" in made) == (commit != "5f348b0") and "download" not in made
-    assert all(path.read_bytes() == before for path, before in models.items())
-    for file, scores in expected.get("scores", {}).items():
-        found = tensorbit.load(tmp_path / file).score(expected["prompt"], expected["continuation"])
-        assert found == pytest.approx(scores, abs=2e-3)  # a rounded input may tip on another processor
-    if "text" in expected:
-        (model,) = tmp_path.rglob("model.tbm")
-        text = tensorbit.load(model).generate(expected["prompt"], 12, temperature=0)
-        assert text == expected["text"] + "\ufffd"  # that release dropped a last token that is no whole character

@@ -68,10 +68,10 @@ def test_refused(tmp_path, text, message):
 
 
 def test_a_column_that_is_not_used_is_named(tmp_path, capsys):
-    (tmp_path / "probes").write_text("id,prompt,answers,System\n1,Who?,Me,Be brief.\n")
+    (tmp_path / "probes").write_text("id,prompt,answers,Notes\n1,Who?,Me,Be brief.\n")
     for _ in range(2):
         assert load_probes(str(tmp_path / "probes")) == [Probe("Who?", ["Me"])]
-    assert capsys.readouterr().err.count("has 'system', which no probe uses") == 1
+    assert capsys.readouterr().err.count("has 'notes', which no probe uses") == 1
 
 
 @pytest.mark.parametrize(
@@ -133,6 +133,56 @@ def test_answers_equal_plain_transformers(tmp_path, monkeypatch, family, chat):
         assert (answer.text, answer.ended) == (tokenizer.decode(new[new < 250]).strip(), ended)
     if (family, chat) == ("llama", True):  # at least one case must cover both ways in which an answer stops
         assert {answer.ended for answer in found} == {True, False}
+
+
+@pytest.mark.parametrize("chat", [True, False])
+@torch.no_grad()
+def test_a_system_prompt_and_several_turns(tmp_path, chat):
+    source = tiny.make_model(
+        tmp_path / "source", chat=chat, eos_token_id=list(range(230, 258)), max_position_embeddings=999
+    )
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
+    records = [
+        {"system": "Be brief.", "messages": turns, "prompt": "Who?", "answers": ["x"]},
+        {"turns": ["Hi", "Who?"], "answers": ["x"]},  # the model answers the first itself
+    ]
+    (tmp_path / "probes.jsonl").write_text("\n".join(map(json.dumps, records)))
+    probes = load_probes(str(tmp_path / "probes.jsonl"))
+    pd.DataFrame([records[0] | {"messages": json.dumps(turns), "answers": "x"}]).to_csv(tmp_path / "probes.csv")
+    assert load_probes(str(tmp_path / "probes.csv")) == probes[:1]
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(source), tiny.reference(source)
+
+    def reply(text, tokens):
+        ids = tokenizer(text, return_tensors="pt")
+        new = model.generate(**ids, do_sample=False, max_new_tokens=tokens)[0, ids["input_ids"].shape[1] :]
+        return tokenizer.decode(new[new < 230]).strip()
+
+    if chat:
+        scripted = "<system>Be brief.\n<user>Hi\n<assistant>Yes?\n<user>Who?\n<assistant>"
+        opening = "<user>Hi\n<assistant>"
+        free = f"{opening}{reply(opening, 150)}\n<user>Who?\n<assistant>"
+    else:
+        scripted = "Be brief.\n\nQuestion: Hi\nAnswer: Yes?\n\nQuestion: Who?\nAnswer:"
+        opening = "Question: Hi\nAnswer:"
+        free = f"{opening} {reply(opening, 150)}\n\nQuestion: Who?\nAnswer:"
+    found = ask(Network(Checkpoint(source)), probes, "test").answers
+    assert [answer.text for answer in found] == [reply(scripted, 20), reply(free, 20)]
+    assert found[0].prompt == "system: Be brief.\nuser: Hi\nassistant: Yes?\nuser: Who?"
+
+
+@pytest.mark.parametrize(
+    "messages, cause",
+    [
+        ([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], "does not end with the user's"),
+        ([{"role": "tool", "content": "a"}], "whose `role` is not"),
+        (["a", {"role": "system", "content": "b"}, "c"], "system prompt after its first"),
+        ({"role": "user"}, "are no list"),
+    ],
+)
+def test_turns_that_make_no_probe_are_refused(tmp_path, messages, cause):
+    (tmp_path / "probes.json").write_text(json.dumps([{"messages": messages}]))
+    with pytest.raises(TensorbitError, match=cause):
+        load_probes(str(tmp_path / "probes.json"))
 
 
 def test_a_model_beyond_memory_skips_them_and_says_so(llama, results, monkeypatch, capsys):

@@ -13,8 +13,9 @@ import pytest
 import tiny
 import torch
 
+import tensorbit
 from tensorbit import TensorbitError, artifacts
-from tensorbit.artifacts import read_sealed, write_sealed
+from tensorbit.artifacts import read_json, read_sealed, write_sealed
 from tensorbit.compress.block import BlockPruner
 from tensorbit.data import own_text
 from tensorbit.formats.writer import Writer
@@ -258,6 +259,25 @@ def test_results_folder_1_is_taken_over(tmp_path, solved):
         path.unlink()
     tiny.run_jobs(tmp_path / "model", tmp_path / "results", **settings)
     assert model.read_bytes() == released and solved == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["results-v2", "results-v2-plans"])
+def test_later_released_results_are_kept_and_only_what_rounds_is_made_again(name, cli, tmp_path, monkeypatch):
+    """The releases of commits 285bf76 and 45a3777 made these folders from a random model. They never change."""
+    shutil.unpack_archive(tiny.ROOT / f"tests/data/{name}.tar.xz", tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    expected = read_json(tmp_path / "expected.json")
+    models = {path: path.read_bytes() for path in tmp_path.rglob("model.*") if path.suffix in (".tbm", ".gguf")}
+    assert cli("list").out.count("close") == len(expected["scores"])
+    rounded, pruned = (tiny.inline.snakemake(["run", "--config", *config]).made for config in expected["configs"])
+    assert "merge" in rounded and "merge" not in pruned and "download" not in rounded + pruned
+    assert all(path.read_bytes() == before for path, before in models.items())
+    for file, scores in expected["scores"].items():
+        found = tensorbit.load(file).score("the cat", " sat on")
+        assert found == pytest.approx(scores, abs=5e-3)  # a rounded input may tip on another processor
+    for file in (path for path in models if path.suffix == ".gguf"):
+        cli("eval", file, "--against", "model", "--probes=none", "--samples=2", "--sequence-length=16", "--max-kl=0.1")
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ CASES = {
 def test_the_compiled_step_matches_transformers(case, cli, tmp_path):
     settings, sparsity = CASES[case]
     source = tiny.make_model(tmp_path / "source", **settings)
-    file = tiny.run_jobs(source, tmp_path / "results", "merge", method="magnitude", sparsity=sparsity).model
+    file = tiny.compress(source, tmp_path / "results", method="magnitude", sparsity=sparsity)
     cli("export", file, "--output", tmp_path / "hf")
     tokens = np.random.default_rng(0).integers(256, size=150).tolist()
     expected = tiny.reference(tmp_path / "hf")(torch.tensor([tokens])).logits[0, 130:].numpy()

@@ -23,7 +23,7 @@ WINDOWS = torch.randint(256, (3, 70), generator=torch.Generator().manual_seed(0)
 
 def compress(source, **settings):
     settings = {"sparsity": "none", "bits": 8, "method": "magnitude", "shards": 1} | settings
-    return tiny.run_jobs(source, source.parent / "results", until="merge", **settings).model
+    return tiny.compress(source, source.parent / "results", **settings)
 
 
 def judge(source, file):

@@ -71,7 +71,7 @@ def test_ignore_warns_that_it_still_quantizes(llama, tmp_path):
 def test_keep_whole_keeps_every_bit(llama, settings, tmp_path):
     """The head is tied, so only transformers has that name."""
     source = tiny.make_model(tmp_path / "source", hidden_size=128, intermediate_size=256)
-    model = Container(tiny.run_jobs(source, tmp_path, "merge", keep_whole="down_proj,lm_head", **settings).model)
+    model = Container(tiny.compress(source, tmp_path, keep_whole="down_proj,lm_head", **settings))
     for name, original in load_file(source / "model.safetensors").items():
         is_whole = np.array_equal(model.read(name), original.view(torch.int16))
         assert is_whole == ("down_proj" in name or "embed" in name or "norm" in name), name
@@ -90,12 +90,7 @@ def test_keep_whole_keeps_every_bit(llama, settings, tmp_path):
 )
 def test_keep_zeros_tells_pruning_from_rounding(family, settings, pruned, cli, tmp_path):
     source = tiny.make_model(tmp_path / "source", family)
-    cli(
-        "export",
-        tiny.run_jobs(source, tmp_path, "merge", method="magnitude", **settings).model,
-        "--output",
-        tmp_path / "hf",
-    )
+    cli("export", tiny.compress(source, tmp_path, method="magnitude", **settings), "--output", tmp_path / "hf")
     model = tiny.reference(tmp_path / "hf")
     if pruned:
         assert tensorbit.keep_zeros(model) == pruned

@@ -20,6 +20,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tensorbit.artifacts import read_json
 from tensorbit.pipeline.graph import Graph
+from tensorbit.recipe import parse_recipes
+from tensorbit.stages.local import LocalRun
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -155,6 +157,13 @@ def run_jobs(model, results, until=None, flags=(), cwd=None, **settings):
     with tempfile.TemporaryDirectory() as scratch, chdir(cwd or scratch):
         seen = inline.snakemake(words(*flags, model=model, results=results, **settings))
     return Run(seen.session.results.root, seen.session.graph, seen.ran, seen.made)
+
+
+def compress(model, results, **settings):
+    """The model.tbm alone, from the same jobs without Snakemake, which is quicker."""
+    (recipe,) = parse_recipes({**QUICK, "model": str(model), **settings})
+    run = LocalRun(recipe, results)
+    return run.make(run.graph.of("merge")[0]) / "model.tbm"
 
 
 def call(command, cwd, check=True, timeout=600, **environment):

@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import chdir, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import FrameType
@@ -168,8 +168,12 @@ class _Hooks:
 
                 dry_run(self.session, self.launch.pending)
                 return
-            with chdir(self.workflow.workdir_init):
-                results = results_of(follow_corrections(self.launch))
+            # Snakemake has moved to its --directory by now, so a further start is given whole paths.
+            paths = ["--directory", Path.cwd(), "--snakefile", self.workflow.main_snakefile]
+            if config_files := self.workflow.config_settings.configfiles:
+                paths += ["--configfile", *config_files]
+            self.launch.arguments += map(str, paths)
+            results = results_of(follow_corrections(self.launch))
         if failure := gate_failure([result.missed_gates for result in results]):
             say(printable(f"error: {failure}"))
             sys.exit(MISSED_GATE)
