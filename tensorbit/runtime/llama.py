@@ -20,12 +20,12 @@ from tensorbit.cpu.transformer import Elementwise, Norm
 from tensorbit.dtypes import DTYPES, PACKABLE, decode
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape, has_bias, sliding_windows
+from tensorbit.formats.rope import SCALINGS, frequencies, rope_settings
 from tensorbit.formats.store import Store, require_blocks, require_tensors
 from tensorbit.pattern import STRIP, Operand
 from tensorbit.runtime.engine import SequenceInput
 from tensorbit.runtime.kv_cache import CompiledCache, block_slot, cache_bytes, round_up
 from tensorbit.runtime.outliers import LARGE_KEY_BIAS, banded_factors
-from tensorbit.runtime.rope import SCALINGS, frequencies, rope_settings
 
 BATCH = 64  # tokens per pass over the weights
 ATTENTION_TOKENS = 16  # in one task of attention

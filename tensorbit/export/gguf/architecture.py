@@ -7,9 +7,9 @@ from gguf import MODEL_ARCH, MODEL_ARCH_NAMES, GGUFWriter, RopeScalingType, get_
 
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.llama import DEFAULTS, HEAD, Shape, has_bias, sliding_windows
+from tensorbit.formats.rope import SCALINGS, frequencies, rope_settings
 from tensorbit.formats.store import Store, require_tensors
 from tensorbit.models import tasks
-from tensorbit.runtime.rope import SCALINGS, frequencies, rope_settings
 
 ARCHITECTURES = {
     "llama": MODEL_ARCH.LLAMA,
