@@ -131,6 +131,12 @@ class Operand(NamedTuple):
     def packing(self) -> Packing:
         return Packing(self.bits, self.codebook, self.group_size, sparse=self.pattern is not None)
 
+    def from_row(self, first: int) -> "Operand":
+        """The rows from `first` on, which is a multiple of TILE."""
+        start = first // TILE if self.bits or self.pattern else first
+        arrays = {name: getattr(self, name) for name in ("values", "positions", "scales")}
+        return self._replace(**{name: array[start:] for name, array in arrays.items() if array is not None})
+
 
 @dataclass(frozen=True)
 class Packed:

@@ -23,6 +23,7 @@ class Target:
     column_multiple: int = 1  # a matrix of integers must have a whole number of these
     superblock_formats: tuple[NumberFormat, ...] = ()  # which only a goal chooses, where the columns allow it
     has_factors: bool = True  # otherwise a matrix's column factors must fold into the tensor before it
+    text_only: bool = False  # whether it leaves out a multimodal wrapper's towers
     fused: tuple[tuple[str, ...], ...] = ()  # layers that the runtime joins into one matrix, of one format
     # In the file, where None is the size of the source's type.
     scale_bytes: int | None = None
@@ -96,6 +97,7 @@ GGUF = Target(
     column_multiple=32,
     superblock_formats=formats.SUPERBLOCK_FORMATS,
     has_factors=False,
+    text_only=True,
     scale_bytes=2,
     vector_bytes=4,
     entry_bytes=96,

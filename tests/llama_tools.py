@@ -27,6 +27,12 @@ FAMILIES = {
     "nemo": ("mistral", "tekken", {"sliding_window": 256, "head_dim": 32}),
     "qwen2": ("qwen2", "qwen", {"use_sliding_window": False, "rope_parameters": {"rope_type": "yarn", **SCALED}}),
     "qwen3": ("qwen3", "qwen", {"head_dim": 32}),
+    "smollm3": ("smollm3", "llama3", {}),
+    "gemma3": ("gemma3_text", "gemma", {}),
+    "phi3": ("phi3", "llama2", {}),
+    "phi4-mini": ("phi3", "gpt-4o", {key: x for key, x in tiny.long_phi(512).items() if key != "family"}),
+    "wrapped gemma3": ("gemma3_text", "gemma", {"wrapped": True}),
+    "wrapped mistral": ("mistral", "tekken", {"wrapped": True, "sliding_window": None, "head_dim": 16}),
 }
 
 
@@ -50,7 +56,7 @@ def make_source(folder, name, **sizes):
 def logits_in(llama_cpp, file, text):
     """Its tokens for the text, and its logits after each."""
     results = file.with_name("results.gguf")
-    precise = "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"
+    precise = "--ctx-size", 256, "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"
     llama_cpp("llama-results", "--model", file, "--prompt", text, "--output", results, "--threads", 1, *precise)
     tensors = {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(results).tensors}
     return torch.tensor(tensors["tokens"]).long().view(1, -1), tensors["logits"].reshape(tensors["tokens"].size, -1)

@@ -40,7 +40,7 @@ def test_llama_cpp_has_the_same_tokens_and_logits(name, llama_cpp, cli, tmp_path
     texts = list(AWKWARD)
     if name == "mistral":
         del texts[1]  # transformers puts no second space before a text that has one, and SentencePiece does
-    elif name != "llama2":
+    elif name not in ("llama2", "phi3"):
         texts.append("<|im_start|>user\nHi<|im_end|>\n")
     for text in texts:
         (tmp_path / "text").write_bytes(text.encode())

@@ -40,6 +40,11 @@ CASES = {
         "2:4",
     ),
     "some layers dense": ({"family": "qwen3"}, "8:16"),
+    "blocks without RoPE": ({"family": "smollm3"}, "2:4"),
+    "output norms": ({"family": "gemma3_text", "query_pre_attn_scalar": 5}, "2:4"),
+    "fused layers": ({"family": "phi3", "intermediate_size": 80, "sliding_window": 37}, "2:4"),
+    "a part of each head, past LongRoPE's context": (tiny.long_phi(128), "3:8"),
+    "in a wrapper": ({"wrapped": True}, "2:4"),
 }
 
 

@@ -46,6 +46,15 @@ FAMILIES = {
     "qwen3": {**LLAMA, "head_dim": 16},
     "gemma2": {**LLAMA, "head_dim": 8, "sliding_window": 5},
     "phi3": LLAMA,
+    "smollm3": {**LLAMA, "num_hidden_layers": 4},
+    "gemma3_text": {
+        **LLAMA,
+        "num_hidden_layers": 6,
+        "head_dim": 16,
+        "query_pre_attn_scalar": 16,
+        "sliding_window": 5,
+        "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+    },
     "opt": {**COMMON, "hidden_size": 32, "ffn_dim": 64, "num_hidden_layers": 2, "num_attention_heads": 4},
     "gpt2": {**COMMON, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256},
     "mixtral": {**LLAMA, "intermediate_size": 40, "num_local_experts": 3},
@@ -76,10 +85,39 @@ def save_tokenizer(folder, chat):
     wrapped.save_pretrained(folder)
 
 
-def make_model(folder, family="llama", dtype=torch.bfloat16, seed=0, edit=None, save=None, chat=False, **settings):
+def long_phi(original_context):
+    """The settings of a Phi-4-mini: LongRoPE, on three quarters of each head."""
+    factors = {"short_factor": [1, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1, 2, 3, 4, 5, 6]}
+    return {
+        "family": "phi3",
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "original_max_position_embeddings": original_context,
+        "max_position_embeddings": 4 * original_context,
+        "rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75, **factors},
+    }
+
+
+def _in_a_wrapper(config):
+    """With a vision tower, as Gemma 3 and Mistral Small 3.1 are published."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = {**sizes, "image_size": 28, "patch_size": 14}
+    settings = {"text_config": config.to_dict(), "image_token_index": 255}
+    settings["tie_word_embeddings"] = config.tie_word_embeddings
+    if config.model_type == "gemma3_text":
+        return transformers.Gemma3Config(vision_config=vision, mm_tokens_per_image=4, **settings)
+    return transformers.Mistral3Config(vision_config={"model_type": "pixtral", "head_dim": 16, **vision}, **settings)
+
+
+def make_model(
+    folder, family="llama", dtype=torch.bfloat16, seed=0, edit=None, save=None, chat=False, wrapped=False, **settings
+):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **{**FAMILIES.get(family, {}), **settings})
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    if wrapped:
+        model = transformers.AutoModelForImageTextToText.from_config(_in_a_wrapper(config))
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms and biases start as constants, which would hide mistakes
@@ -116,7 +154,9 @@ def make_text(path, seed=0, words=600):
 
 
 def reference(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    is_wrapped = "vision_config" in read_json(Path(folder, "config.json"))
+    kind = transformers.AutoModelForImageTextToText if is_wrapped else transformers.AutoModelForCausalLM
+    return kind.from_pretrained(folder, dtype=torch.float32).eval()
 
 
 @dataclass

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tensorbit.compress.hessian import Hessian
 from tensorbit.compress.quantize import quantize
@@ -78,6 +79,7 @@ class Rounder:
             (reader,) = fold.readers
             ones = torch.ones(entries[reader].shape[1], device=self.network.device)
             gains = fold.by_row(self._factors.setdefault(reader, ones))[:, 0].flatten()
+            gains = pad(gains, (fold.first_row, 0), value=1.0)
         return ScaleLimits(self.target.has_fp16_scales(entries[name].dtype), gains)
 
     def round(

@@ -38,7 +38,8 @@ class Heads(NamedTuple):
     q: int
     k: int
     v: int
-    angles: int
+    angles: int  # [tokens, width]
+    rotated: int  # how many of a head's channels RoPE turns
     q_norm: int
     k_norm: int
     heads: int
@@ -91,11 +92,11 @@ def _head_cache(op: Heads, sequence: SequenceState, head: int) -> tuple[int, int
 
 
 @routine
-def _rotate(at: int, norm_weight: int, angles: int, width: int, epsilon: int) -> None:
+def _rotate(at: int, norm_weight: int, angles: int, rotated: int, width: int, epsilon: int) -> None:
     """Apply RoPE to one head in place, after its norm if it has one. `angles` are cosines, and then sines."""
     if norm_weight:
         normalise(at, norm_weight, at, width, epsilon)
-    half = width // 2
+    half = rotated // 2
     for i in range(0, half - LANES + 1, LANES):
         low, high = load(at + 4 * i), load(at + 4 * (half + i))
         cos, sin = load(angles + 4 * i), load(angles + 4 * (half + i))
@@ -118,10 +119,10 @@ def remember(fields: int, tokens: int, _scratch: int) -> None:
         angles = op.angles + 4 * token * width
         position = sequence.position + token
         for head in range(op.first * group, op.last * group):
-            _rotate(op.q + 4 * (token * op.heads + head) * width, op.q_norm, angles, width, op.epsilon)
+            _rotate(op.q + 4 * (token * op.heads + head) * width, op.q_norm, angles, op.rotated, width, op.epsilon)
         for head in range(op.first, op.last):
             offset = 4 * (token * op.kv_heads + head) * width
-            _rotate(op.k + offset, op.k_norm, angles, width, op.epsilon)
+            _rotate(op.k + offset, op.k_norm, angles, op.rotated, width, op.epsilon)
             keys, values, padded = _head_cache(op, sequence, head)
             for i in range(width):
                 index = (position // LANES * width + i) * LANES + position % LANES

@@ -66,6 +66,17 @@ def norm(fields: int, tokens: int, _scratch: int) -> None:
 
 
 @OpKernel
+def add_norm(fields: int, tokens: int, _scratch: int) -> None:
+    """Add the normed source to the target. The source is overwritten."""
+    op = _read_norm(fields)
+    for token in range(op.first, min(op.last, tokens)):
+        source = op.source + 4 * token * op.width
+        normalise(source, op.weight, source, op.width, op.epsilon)
+        for i in range(op.width):
+            floats(op.target)[token * op.width + i] += floats(source)[i]
+
+
+@OpKernel
 def bias(fields: int, tokens: int, _scratch: int) -> None:
     op = _read_elementwise(fields)
     for token in range(tokens):
@@ -83,6 +94,22 @@ def gate(fields: int, tokens: int, _scratch: int) -> None:
         ups = floats(op.other + start)
         for i in range(op.last - op.first):
             gates[i] = gates[i] * ups[i] / (f32(1) + exp(-gates[i]))
+
+
+@OpKernel
+def gelu_gate(fields: int, tokens: int, _scratch: int) -> None:
+    """out = gelu(out) * other, in the form with tanh, which is a sigmoid of twice its argument."""
+    op = _read_elementwise(fields)
+    for token in range(tokens):
+        start = 4 * (token * op.stride + op.first)
+        gates = floats(op.out + start)
+        ups = floats(op.other + start)
+        for i in range(op.last - op.first):
+            argument = f32(1.5957691216) * gates[i] * (f32(1) + f32(0.044715) * gates[i] * gates[i])
+            gates[i] = gates[i] * ups[i] / (f32(1) + exp(-argument))
+
+
+GATES = {"silu": gate, "gelu_pytorch_tanh": gelu_gate}
 
 
 @routine

@@ -14,6 +14,7 @@ from tensorbit.dtypes import decode
 from tensorbit.encodings import Entry, QuantizedEncoding
 from tensorbit.errors import TensorbitError
 from tensorbit.export.flattened import with_superblocks
+from tensorbit.formats.blueprint import blueprint_of
 from tensorbit.formats.store import Store
 from tensorbit.number_formats import FLATTENED_SUPERBLOCKS, NumberFormat
 from tensorbit.pattern import ceil_div
@@ -45,6 +46,7 @@ class Conversion:
         self.store = store
         self.target = target
         self.tables = tables
+        self.blueprint = blueprint_of(store)
         integers = [name for name in store.entries if self._stays_integer(name)]
         self._row_gains: dict[str, np.ndarray] = {}  # the factors that a tensor takes over from the next layer
         self._blurred: set[str] = set()  # matrices with rows that are too small for the target's scales
@@ -77,7 +79,8 @@ class Conversion:
         by_row = fold.by_row(factors)
         if all(np.array_equal(factors, other) for other in others) and (by_row == by_row[:, :1]).all():
             self._folded.update(fold.readers)
-            self._row_gains |= dict.fromkeys(fold.producers, by_row[:, 0].flatten())
+            gains = np.pad(by_row[:, 0].flatten(), (fold.first_row, 0), constant_values=1)
+            self._row_gains |= dict.fromkeys(fold.producers, gains)
 
     def _storage(self, name: str) -> Storage:
         entry = self.store.entries[name]
@@ -139,9 +142,12 @@ class Conversion:
         self._blurred.add(name)
 
     def vector(self, name: str) -> np.ndarray:
-        """A norm's weight or a bias, in fp32."""
+        """A norm's weight or a bias in fp32, as transformers has it."""
         values = decode(self.store.read(name), self.store.entries[name].dtype).astype(np.float32)
-        return values * self._row_gains.get(name, np.float32(1))
+        if name not in self._row_gains:
+            return values
+        offset = self.blueprint.norm_offset(name) if self.blueprint else 0
+        return (values + offset) * self._row_gains[name] - offset
 
     def takes_factors(self, name: str) -> bool:
         return name in self._row_gains

@@ -10,7 +10,7 @@ import numpy as np
 from tensorbit.dtypes import DTYPES
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError
-from tensorbit.formats.llama import with_embedding_named
+from tensorbit.formats.blueprint import with_embedding_named
 from tensorbit.formats.store import MAX_INDEX, Store, is_count, is_file_name, is_name, is_shape, parse_object
 
 INDEX = "model.safetensors.index.json"

@@ -8,11 +8,14 @@ from pathlib import Path
 
 from tensorbit.errors import TensorbitError, warn
 from tensorbit.formats import container, tb01
+from tensorbit.formats.blueprint import blueprint_of
 from tensorbit.formats.checkpoint import CONFIG_FILES, TOKENIZER_FILES, Checkpoint, licence_files, side_files
-from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape
+from tensorbit.formats.llama import HEAD
 from tensorbit.formats.patterns import find_patterns
 from tensorbit.formats.store import Store
 from tensorbit.formats.verify import verify_store
+
+DESCRIBED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # of which the original's index says enough
 
 
 def open_store(path: Path) -> Store:
@@ -103,7 +106,7 @@ def _rebuild_config(store: Store) -> None:
     original = store.provenance.get("original")
     if not isinstance(original, dict) or "num_heads" not in original:
         return
-    if str(original.get("architecture")) not in DEFAULTS:
+    if str(original.get("architecture")) not in DESCRIBED_FAMILIES:
         return
     matches = (re.match(r"model\.layers\.(\d{1,4})\.", name) for name in store.entries)
     last_block = max((int(match[1]) for match in matches if match), default=0)
@@ -116,14 +119,8 @@ def _rebuild_config(store: Store) -> None:
 
 def _restore_shapes(store: Store) -> None:
     """Give each flat tensor the shape that the config implies, where its size fits."""
-    config = store.json("config.json")
-    if str(config.get("model_type")) not in DEFAULTS:
-        return
-    try:
-        shapes = Shape.of({**DEFAULTS[config["model_type"]], **config}).tensors()
-    except (LookupError, TypeError, ValueError, ArithmeticError) as error:
-        raise TensorbitError(f"The config of {store.path} is not valid ({error!r}). Name one with --config.") from error
-    shapes[HEAD] = shapes[EMBEDDING]
+    blueprint = blueprint_of(store)
+    shapes = blueprint.tensors() if blueprint else {}
     for name, shape in shapes.items():
         if name in store.flat and math.prod(shape) == store.entries[name].count:
             store.entries[name] = replace(store.entries[name], shape=shape)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorbit.errors import TensorbitError
 
-SCALINGS = ("default", "linear", "dynamic", "llama3", "yarn")
+SCALINGS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 
 
 def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -26,16 +26,29 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def frequencies(rope: dict[str, Any], width: int, context: int) -> tuple[np.ndarray, float]:
+def context_of(rope: dict[str, Any], positions: int) -> int:
+    """YaRN stretches the context, even where max_position_embeddings was left as it was, as Qwen's cards advise."""
+    if rope.get("rope_type") != "yarn":
+        return positions
+    return max(positions, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", positions)))
+
+
+def frequencies(rope: dict[str, Any], width: int, context: int, is_long: bool = False) -> tuple[np.ndarray, float]:
     """Return the radians per position of each pair of channels, and a gain for cos and sin.
 
     Each is a blend of the unscaled frequency and one that is `factor` times slower.
     Dynamic scaling begins only beyond `context`, where generation stops.
+    LongRoPE has a factor for each pair, and other factors once a text `is_long`: past its original context.
     """
     base = rope["rope_theta"]
     unscaled = 1 / np.float32(base) ** (np.arange(0, width, 2, dtype=np.float32) / width)
     original_context = rope.get("original_max_position_embeddings", context)
     factor = rope.get("factor") or context / original_context
+
+    if rope["rope_type"] == "longrope":
+        usual_gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original_context))
+        factors = np.array(rope["long_factor" if is_long else "short_factor"], np.float32)
+        return unscaled / factors, rope.get("attention_factor") or usual_gain
 
     def pair_that_makes(turns: float) -> float:
         return width * math.log(original_context / (2 * math.pi * turns)) / (2 * math.log(base))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tensorbit.dtypes import bits
+from tensorbit.formats.rope import context_of
 from tensorbit.formats.store import Store, require_blocks
 from tensorbit.formats.verify import require_finite
 from tensorbit.matmul import linear
@@ -106,6 +107,10 @@ class Network:
             if count:
                 counts[tower] = count
         return counts
+
+    def tower_tensors(self) -> list[str]:
+        in_tower = tuple(f"{tower}." for tower in self.towers)
+        return [name for target, names in self.sources.items() if target.startswith(in_tower) for name in names]
 
     def _require_every_block(self) -> None:
         """Refuse a checkpoint with more blocks than its config gives."""
@@ -216,8 +221,9 @@ class Network:
     @property
     def context(self) -> int:
         """The most positions that the model knows."""
-        known = int(getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 0)
-        return known if known > 0 else UNLIMITED_CONTEXT
+        config = self.model.config.get_text_config()
+        known = int(getattr(config, "max_position_embeddings", None) or 0)
+        return context_of(getattr(config, "rope_parameters", None) or {}, known) if known > 0 else UNLIMITED_CONTEXT
 
     def _owner(self, name: str) -> tuple[nn.Module, str]:
         """Return the module that holds a parameter or buffer, and its key there."""

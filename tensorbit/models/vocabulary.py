@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from tokenizers import AddedToken, Tokenizer
 
 from tensorbit.errors import TensorbitError, as_text, first_line
+from tensorbit.formats.blueprint import text_config
 from tensorbit.formats.store import Store
 
 if TYPE_CHECKING:
@@ -70,7 +71,8 @@ class Vocabulary:
         """Return every id that the model's files give for "bos" or "eos"."""
         ids: list[object] = []
         for file in ("generation_config.json", "config.json"):
-            value = self.store.json(file).get(f"{role}_token_id")
+            config = self.store.json(file)
+            value = config.get(f"{role}_token_id", text_config(config).get(f"{role}_token_id"))
             ids += value if isinstance(value, list) else [value]
         ids.append(self.tokenizer.token_to_id(self.special_tokens.get(f"{role}_token", "")))
         return [token for token in ids if type(token) is int and 0 <= token < self.tokenizer.get_vocab_size()]

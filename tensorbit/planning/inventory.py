@@ -39,13 +39,15 @@ class Inventory(Record):
     tables: list[str]  # the tensors of a text model's embedding and head
     ties: dict[str, str]  # tensors that the config ties to another, each with that one
     table_parameters: dict[str, str] = {}  # transformers' names for those, each with its tensor
+    left_out: list[str] = []  # the tensors of a wrapper's towers, for a target that takes only its language model
     source_bytes: int = 0  # of the safetensors files
     carried_bytes: int = 0  # of all that the target's file holds besides tensors and settings
 
     @property
     def weight_count(self) -> int:
-        """Tensors that are tied count once."""
-        return sum(tensor.entry.count for name, tensor in self.tensors.items() if name not in self.ties)
+        """Tensors that are tied count once, and a wrapper's towers do not count where the target leaves them out."""
+        uncounted = {*self.ties, *self.left_out}
+        return sum(tensor.entry.count for name, tensor in self.tensors.items() if name not in uncounted)
 
     def sharing_weights(self, name: str) -> list[str]:
         """The tensor, and all that are tied with it."""

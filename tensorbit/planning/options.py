@@ -62,7 +62,7 @@ def open_options(
     items = [opener.layers(matrices, reasons) for matrices in _fused_together(inventory.matrices, target)]
     items += [opener.table(table) for table in inventory.tables if table not in tied]
 
-    counted = {*tied, *(name for item in items for name in item.tensors)}
+    counted = {*tied, *inventory.left_out, *(name for item in items for name in item.tensors)}
     copied = [name for name in inventory.tensors if name not in counted]
     other_bytes = sum(bytes_in_file(target, name, inventory.tensors[name].entry) for name in copied)
     other_bytes += inventory.carried_bytes

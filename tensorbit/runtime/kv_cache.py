@@ -33,6 +33,7 @@ class CompiledCache:
 
     def __init__(self, shape: Shape, itemsizes: Sequence[int], capacity: int) -> None:
         self.tokens: list[int] = []
+        self.is_long = False  # whether its keys have LongRoPE's second set of frequencies
         self.capacity = round_up(capacity, PAIR)
         self.size = cache_bytes(shape, itemsizes, capacity)
         memory = np.frombuffer(mmap.mmap(-1, self.size, mmap.MAP_PRIVATE), np.uint8)
@@ -56,3 +57,4 @@ class CompiledCache:
             used_bytes = round_up(count, LANES) * target.shape[1] // self.capacity
             target[:, :used_bytes] = source[:, :used_bytes]
         self.tokens = donor.tokens[:count]
+        self.is_long = donor.is_long

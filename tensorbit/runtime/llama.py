@@ -1,9 +1,10 @@
-"""The compiled token step of the Llama family. It needs neither torch nor transformers.
+"""The compiled token step of the families in formats/families.py. It needs neither torch nor transformers.
 
 The forward pass is written out once, as a Program: phases that follow each other, each of tasks that run in parallel,
 each of ops that hold the addresses of the weights and of the activations.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -19,13 +20,13 @@ from tensorbit.cpu.simd import LANES, aligned_zeros
 from tensorbit.cpu.transformer import Elementwise, Norm
 from tensorbit.dtypes import DTYPES, PACKABLE, decode
 from tensorbit.errors import TensorbitError
-from tensorbit.formats.llama import DEFAULTS, EMBEDDING, HEAD, Shape, has_bias, sliding_windows
-from tensorbit.formats.rope import SCALINGS, frequencies, rope_settings
+from tensorbit.formats.blueprint import Part, blueprint_of
 from tensorbit.formats.store import Store, require_blocks, require_tensors
-from tensorbit.pattern import STRIP, Operand
+from tensorbit.pattern import STRIP, TILE, Operand
 from tensorbit.runtime.engine import SequenceInput
 from tensorbit.runtime.kv_cache import CompiledCache, block_slot, cache_bytes, round_up
 from tensorbit.runtime.outliers import LARGE_KEY_BIAS, banded_factors
+from tensorbit.runtime.rotary import rotary_tables
 
 BATCH = 64  # tokens per pass over the weights
 ATTENTION_TOKENS = 16  # in one task of attention
@@ -37,16 +38,14 @@ Range = tuple[int, int]
 
 def is_compiled(store: Store) -> bool:
     """Return whether CompiledEngine can run a model."""
-    config = store.json("config.json")
-    if str(config.get("model_type")) not in DEFAULTS or config.get("hidden_act", "silu") != "silu":
+    blueprint = blueprint_of(store)
+    if blueprint is None or blueprint.obstacle:
         return False
-    only_a_head = HEAD in store.entries and EMBEDDING not in store.entries and config.get("tie_word_embeddings")
-    if not config.get("is_causal", True) or only_a_head:
-        return False
-    rope = rope_settings(config)
+    only_a_head = blueprint.head in store.entries and blueprint.embedding not in store.entries and blueprint.is_tied
     known_types = all(entry.dtype in PACKABLE for entry in store.entries.values() if len(entry.shape) == 2)
-    known_names = any(name.startswith("model.") for name in store.entries)
-    return known_types and known_names and rope["rope_type"] in SCALINGS and rope["partial_rotary_factor"] == 1
+    known_names = any(name.startswith(blueprint.prefix) for name in store.entries)
+    whole_tiles = all(part.first_row % TILE == 0 for part in blueprint.parts(0).values())
+    return known_types and known_names and whole_tiles and not only_a_head
 
 
 class Activation:
@@ -59,7 +58,7 @@ class Activation:
         self._copies: list[np.ndarray] = []
         self._copy_of: dict[str, dict[bytes, int]] = defaultdict(dict)  # by module, then by factors
 
-    def rounded(self, layer: str, matrix: Operand) -> np.ndarray | None:
+    def rounded(self, layer: Part, matrix: Operand) -> np.ndarray | None:
         """Return the copy that a layer reads, or None if its matrix takes floats.
 
         Inputs are scaled by a matrix's factors before they are rounded. So the layers of one module, such as q, k
@@ -67,7 +66,7 @@ class Activation:
         """
         if not matrix.bits:
             return None
-        module = layer.rpartition(".")[0]
+        module = layer.module.rpartition(".")[0]
         by_factors = self._copy_of[module]
         index = by_factors.setdefault(np.asarray(matrix.factors).tobytes(), len(by_factors))
         if index == len(self._copies):
@@ -85,18 +84,16 @@ class CompiledEngine:
     def __init__(self, store: Store, threads: int) -> None:
         self.store = store
         self.threads = threads
-        config = store.json("config.json")
-        config = DEFAULTS[config["model_type"]] | config
-        self._config = config
-        self._head_norms = config["model_type"] == "qwen3"
+        blueprint = blueprint_of(store)
+        assert blueprint is not None
+        self.blueprint = blueprint
+        self.shape = shape = blueprint.shape
+        self.context = blueprint.context
+        self.vocabulary = shape.vocabulary
+        self._require_weights()
+        self._epsilon = np.array([blueprint.epsilon], np.float32)
         try:
-            self.shape = shape = Shape.of(config)
-            self.context = int(config["max_position_embeddings"])
-            self.vocabulary = shape.vocabulary
-            self._require_weights(tied=bool(config.get("tie_word_embeddings")))
-            self._windows = sliding_windows(config, shape.blocks)
-            self._frequencies, self._rope_gain = frequencies(rope_settings(config), shape.width, self.context)
-            self._epsilon = np.array([float(config.get("rms_norm_eps", 1e-6))], np.float32)
+            self._rotary = rotary_tables(blueprint, BATCH)
         except (LookupError, TypeError, ValueError, ArithmeticError) as error:
             raise TensorbitError(f"The config.json of {store.path} is not valid ({error!r}). Mend it.") from error
 
@@ -104,17 +101,16 @@ class CompiledEngine:
         store.keep_mapped()
         self._vectors: dict[str, np.ndarray] = {}
         self._matrices: dict[str, Operand] = {}
-        self._bands: dict[str, list[Operand]] = {}  # of the layers of integers that follow a norm
-        self._embedding = store.encoded(EMBEDDING)
+        self._bands: dict[Part, list[Operand]] = {}  # of the layers of integers that follow a norm
+        self._embedding = store.encoded(blueprint.embedding)
         self._residual = Activation(shape.hidden)
         self._normed = Activation(shape.hidden)
         self._q = Activation(shape.heads * shape.width)  # attention writes its output over the queries
         self._k = Activation(shape.kv_heads * shape.width)
         self._v = Activation(shape.kv_heads * shape.width)
-        self._gate = Activation(shape.inner)  # and then silu(gate) * up
+        self._gate = Activation(shape.inner)  # and then its activation, times up
         self._up = Activation(shape.inner)
         self._logits = Activation(shape.vocabulary)
-        self._cos_sin = np.zeros((BATCH, shape.width), np.float32)
         self._slots = np.zeros((BATCH, 3), np.int64)  # each token's position, and its cache's address and capacity
         quantized = any(entry.bits for entry in store.entries.values())
         self._kv_itemsizes = [2 if quantized and self._keys_fit_bf16(block) else 4 for block in range(shape.blocks)]
@@ -123,20 +119,15 @@ class CompiledEngine:
         self._batch_blocks = Program(self._blocks(BATCH), threads)
         self._batch_head = Program(self._head(BATCH), threads)
 
-    def _require_weights(self, tied: bool) -> None:
+    def _require_weights(self) -> None:
         """Check every shape, since the kernels take addresses on trust."""
         entries = self.store.entries
-        shapes = self.shape.tensors(self._head_norms)
-        if HEAD in entries or not tied:
-            shapes[HEAD] = shapes[EMBEDDING]
-        require_tensors([name for name in shapes if name not in entries], self.store.path)
-        require_blocks(entries, "model.layers", self.shape.blocks, self.store.path)
-        for name, shape in list(shapes.items()):
-            bias = name.removesuffix("weight") + "bias"
-            if bias in entries:
-                shapes[bias] = (shape[0],)
+        shapes = self.blueprint.tensors()
+        required = [name for name in shapes if not name.endswith(".bias")]
+        require_tensors([name for name in required if name not in entries], self.store.path)
+        require_blocks(entries, f"{self.blueprint.prefix}layers", self.shape.blocks, self.store.path)
         for name, shape in shapes.items():
-            if entries[name].shape != shape or entries[name].transposed:
+            if name in entries and (entries[name].shape != shape or entries[name].transposed):
                 raise TensorbitError(
                     f"{name} in {self.store.path} has shape {list(entries[name].shape)}, but the config "
                     f"gives {list(shape)}. Name the right one with --config."
@@ -144,36 +135,38 @@ class CompiledEngine:
 
     def _keys_fit_bf16(self, block: int) -> bool:
         """Beside a large bias, as in the first blocks of Qwen2.5, bf16 would keep little of the key itself."""
-        name = f"model.layers.{block}.self_attn.k_proj.bias"
-        return not self._vector(name) or np.abs(self._vectors[name]).max() < LARGE_KEY_BIAS
+        keys = self.blueprint.parts(block)["k"]
+        return not self._bias(keys) or np.abs(self._vectors[keys.bias]).max() < LARGE_KEY_BIAS
 
-    def _vector(self, name: str) -> int:
-        """Return the address of a norm's weight or of a bias in fp32, or 0 if the model has none."""
-        layer, _, kind = name.rpartition(".")
-        is_ignored = kind == "bias" and not has_bias(self._config, layer.rpartition(".")[2])
-        if name not in self.store.entries or is_ignored:
-            return 0
+    def _vector(self, name: str, gain: float = 1.0) -> int:
+        """Return the address of a norm's weight or of a bias, in fp32 and as the model applies it."""
         if name not in self._vectors:
-            values = decode(self.store.read(name), self.store.entries[name].dtype)
-            self._vectors[name] = np.array(values, np.float32)
+            values = np.array(decode(self.store.read(name), self.store.entries[name].dtype), np.float32)
+            self._vectors[name] = (values + self.blueprint.norm_offset(name)) * np.float32(gain)
         return address(self._vectors[name])
 
-    def _matrix(self, name: str) -> Operand:
-        if name not in self._matrices:
-            self._matrices[name] = self.store.encoded(name).operand()
-        return self._matrices[name]
+    def _bias(self, layer: Part) -> int:
+        """Its address, or 0 if it has none."""
+        if not layer.has_bias or layer.bias not in self.store.entries:
+            return 0
+        return self._vector(layer.bias) + 4 * layer.first_row
 
-    def _split_into_bands(self, layer: str, norm_weight: np.ndarray) -> None:
-        matrix = self._matrix(f"{layer}.weight")
+    def _matrix(self, layer: Part) -> Operand:
+        if layer.weight not in self._matrices:
+            self._matrices[layer.weight] = self.store.encoded(layer.weight).operand()
+        return self._matrices[layer.weight].from_row(layer.first_row)
+
+    def _split_into_bands(self, layer: Part, norm_weight: np.ndarray) -> None:
+        matrix = self._matrix(layer)
         if matrix.bits and layer not in self._bands:
             bands = banded_factors(np.asarray(matrix.factors), norm_weight)
             self._bands[layer] = [matrix._replace(factors=factors) for factors in bands]
 
-    def _terms(self, layer: str) -> list[Operand]:
+    def _terms(self, layer: Part) -> list[Operand]:
         """Return the matrices whose products add up to a layer's. It is one, unless the layer has loud inputs."""
-        return self._bands.get(layer) or [self._matrix(f"{layer}.weight")]
+        return self._bands.get(layer) or [self._matrix(layer)]
 
-    def _round(self, layers: list[str], inputs: Activation, tokens: Range, columns: Range | None = None) -> Task:
+    def _round(self, layers: list[Part], inputs: Activation, tokens: Range, columns: Range | None = None) -> Task:
         """Round a part of `inputs` for those of these layers that hold integers, once for each copy."""
         columns = columns or (0, inputs.width)
         ops = {}
@@ -184,17 +177,17 @@ class CompiledEngine:
                     ops[address(rounded)] = round_op(matrix, tokens, columns, inputs.values, rounded)
         return list(ops.values())
 
-    def _linear(self, layer: str, rows: Range, inputs: Activation, output: Activation) -> Task:
+    def _linear(self, layer: Part, rows: Range, inputs: Activation, output: Activation) -> Task:
         """Compute some of a layer's outputs. The residual stream is added to, and any other output is replaced."""
         task = []
         for index, matrix in enumerate(self._terms(layer)):
             add = output is self._residual or index > 0
             task.append(product_op(matrix, rows, inputs.values, output.values, add, inputs.rounded(layer, matrix)))
-        if bias := self._vector(f"{layer}.bias"):
+        if bias := self._bias(layer):
             task.append(transformer.bias.op(Elementwise(*rows, bias, output.address, output.width)))
         return task
 
-    def _linears(self, inputs: Activation, outputs: dict[str, Activation]) -> Phase:
+    def _linears(self, inputs: Activation, outputs: dict[Part, Activation]) -> Phase:
         """Cut layers that share an input into tasks, as if their matrices were stacked."""
         heights = {layer: round_up(output.width, LANES) for layer, output in outputs.items()}
         phase = []
@@ -209,34 +202,42 @@ class CompiledEngine:
             phase.append(task)
         return phase
 
-    def _norm(self, name: str, tokens: int, readers: list[str]) -> Phase:
+    def _norm(self, norm: Part, tokens: int, readers: list[Part]) -> Phase:
         """Apply RMSNorm to the residual stream, and round the result for the layers that read it."""
-        weight = self._vector(f"{name}.weight")
+        self._vector(norm.weight)
         for layer in readers:
-            self._split_into_bands(layer, self._vectors[f"{name}.weight"])
+            self._split_into_bands(layer, self._vectors[norm.weight])
         phase = []
         for token_range in task_ranges(tokens, self.threads, NORM_TOKENS):
-            norm = Norm(
-                *token_range,
-                source=self._residual.address,
-                weight=weight,
-                target=self._normed.address,
-                width=self.shape.hidden,
-                epsilon=address(self._epsilon),
-            )
-            phase.append([transformer.norm.op(norm), *self._round(readers, self._normed, token_range)])
+            fields = self._norm_fields(norm, token_range, self._residual, self._normed)
+            phase.append([transformer.norm.op(fields), *self._round(readers, self._normed, token_range)])
         return phase
+
+    def _norm_fields(self, norm: Part, tokens: Range, source: Activation, target: Activation) -> Norm:
+        weight = self._vector(norm.weight)
+        return Norm(*tokens, source.address, weight, target.address, self.shape.hidden, address(self._epsilon))
+
+    def _add_to_residual(self, layer: Part, inputs: Activation, norm: Part | None, tokens: int) -> Iterator[Phase]:
+        """Add a layer's output, after a `norm` of its own if it has one."""
+        if norm is None:
+            yield self._linears(inputs, {layer: self._residual})
+            return
+        yield self._linears(inputs, {layer: self._normed})
+        yield [
+            [transformer.add_norm.op(self._norm_fields(norm, token_range, self._normed, self._residual))]
+            for token_range in task_ranges(tokens, self.threads, NORM_TOKENS)
+        ]
 
     def _blocks(self, tokens: int) -> Iterator[Phase]:
         for block in range(self.shape.blocks):
-            yield from self._attention(block, tokens)
-            yield from self._mlp(block, tokens)
+            parts = self.blueprint.parts(block)
+            yield from self._attention(block, parts, tokens)
+            yield from self._mlp(parts, tokens)
 
-    def _attention(self, block: int, tokens: int) -> Iterator[Phase]:
-        name = f"model.layers.{block}.self_attn"
-        projections = {f"{name}.q_proj": self._q, f"{name}.k_proj": self._k, f"{name}.v_proj": self._v}
-        o_proj = f"{name}.o_proj"
-        yield self._norm(f"model.layers.{block}.input_layernorm", tokens, list(projections))
+    def _attention(self, block: int, parts: dict[str, Part], tokens: int) -> Iterator[Phase]:
+        projections = {parts["q"]: self._q, parts["k"]: self._k, parts["v"]: self._v}
+        o_proj = parts["o"]
+        yield self._norm(parts["attention_norm"], tokens, list(projections))
         yield self._linears(self._normed, projections)
 
         # A task can round its own output only if the queries of one key head fill whole strips.
@@ -247,7 +248,7 @@ class CompiledEngine:
         for first in reversed(range(0, tokens, ATTENTION_TOKENS)):  # later tokens take longer
             token_range = first, min(first + ATTENTION_TOKENS, tokens)
             for head in range(self.shape.kv_heads):
-                operands = self._attention_operands(block, head, token_range)
+                operands = self._attention_operands(block, parts, head, token_range)
                 task: Task = [attention_kernel(operands.size).op(operands)]
                 if whole_strips:
                     task += self._round([o_proj], self._q, token_range, (head * group_width, (head + 1) * group_width))
@@ -264,10 +265,12 @@ class CompiledEngine:
                 for token_range in task_ranges(tokens, self.threads, NORM_TOKENS)
             ]
             yield [task for task in rounding if task]
-        yield self._linears(self._q, {o_proj: self._residual})
+        yield from self._add_to_residual(o_proj, self._q, parts.get("attention_output_norm"), tokens)
 
-    def _attention_operands(self, block: int, head: int, tokens: Range) -> Heads:
-        name = f"model.layers.{block}.self_attn"
+    def _attention_operands(self, block: int, parts: dict[str, Part], head: int, tokens: Range) -> Heads:
+        # The kernel divides the scores by the root of a head's width. Any other scale goes into the queries' norm.
+        scale_key = self.blueprint.family.query_scale_key
+        query_gain = math.sqrt(self.shape.width / self.blueprint.config[scale_key]) if scale_key else 1.0
         return Heads(
             first=head,
             last=head + 1,
@@ -276,38 +279,40 @@ class CompiledEngine:
             q=self._q.address,
             k=self._k.address,
             v=self._v.address,
-            angles=address(self._cos_sin),
-            q_norm=self._vector(f"{name}.q_norm.weight") if self._head_norms else 0,
-            k_norm=self._vector(f"{name}.k_norm.weight") if self._head_norms else 0,
+            angles=address(self._rotary[block].values),
+            rotated=self._rotary[block].width,
+            q_norm=self._vector(parts["q_norm"].weight, query_gain) if "q_norm" in parts else 0,
+            k_norm=self._vector(parts["k_norm"].weight) if "k_norm" in parts else 0,
             heads=self.shape.heads,
             kv_heads=self.shape.kv_heads,
             width=self.shape.width,
             slot=block_slot(self._kv_itemsizes, block) * self.shape.kv_heads,
             size=self._kv_itemsizes[block],
-            window=self._windows[block],
+            window=self.blueprint.windows[block],
             places=address(self._slots),
             epsilon=address(self._epsilon),
         )
 
-    def _mlp(self, block: int, tokens: int) -> Iterator[Phase]:
-        name = f"model.layers.{block}"
-        gate, up, down = (f"{name}.mlp.{key}_proj" for key in ("gate", "up", "down"))
-        yield self._norm(f"{name}.post_attention_layernorm", tokens, [gate, up])
+    def _mlp(self, parts: dict[str, Part], tokens: int) -> Iterator[Phase]:
+        gate, up, down = parts["gate"], parts["up"], parts["down"]
+        activate = transformer.GATES[self.blueprint.activation]
+        yield self._norm(parts["mlp_norm"], tokens, [gate, up])
         yield [
             [
                 *self._linear(gate, rows, self._normed, self._gate),
                 *self._linear(up, rows, self._normed, self._up),
-                transformer.gate.op(Elementwise(*rows, self._up.address, self._gate.address, self.shape.inner)),
+                activate.op(Elementwise(*rows, self._up.address, self._gate.address, self.shape.inner)),
                 *self._round([down], self._gate, (0, tokens), rows),
             ]
             for rows in task_ranges(self.shape.inner, self.threads, STRIP)
         ]
-        yield self._linears(self._gate, {down: self._residual})
+        yield from self._add_to_residual(down, self._gate, parts.get("mlp_output_norm"), tokens)
 
     def _head(self, tokens: int) -> Iterator[Phase]:
-        weight = HEAD if HEAD in self.store.entries else EMBEDDING
-        layer = weight.removesuffix(".weight")
-        yield self._norm("model.norm", tokens, [layer])
+        blueprint = self.blueprint
+        weight = blueprint.head if blueprint.has_own_head else blueprint.embedding
+        layer = Part(weight.removesuffix(".weight"), self.shape.vocabulary)
+        yield self._norm(blueprint.final_norm, tokens, [layer])
         yield self._linears(self._normed, {layer: self._logits})
 
     def cache_size(self, capacity: int) -> int:
@@ -320,6 +325,21 @@ class CompiledEngine:
         return cache
 
     def step(self, feeds: Sequence[SequenceInput]) -> list[np.ndarray]:
+        for cache, new_tokens, _ in feeds:
+            is_long = len(cache.tokens) + len(new_tokens) > self._rotary[0].short_context
+            if is_long != cache.is_long:
+                self._refill(cache, is_long)
+        return self._feed(feeds)
+
+    def _refill(self, cache: CompiledCache, is_long: bool) -> None:
+        """Under LongRoPE, every key changes when a text passes the original context."""
+        known = cache.tokens
+        cache.tokens = []
+        cache.is_long = is_long
+        for start in range(0, len(known), BATCH):
+            self._feed([SequenceInput(cache, known[start : start + BATCH], 0)])
+
+    def _feed(self, feeds: Sequence[SequenceInput]) -> list[np.ndarray]:
         tokens: list[int] = []
         slots: list[tuple[int, int, int]] = []
         logit_rows: list[int] = []
@@ -332,6 +352,9 @@ class CompiledEngine:
             logit_rows += range(len(tokens) - logits_to_keep, len(tokens))
         self._slots[: len(tokens)] = slots
         self._embed(tokens)
+        is_long = np.array([feed.cache.is_long for feed in feeds for _ in feed.tokens])
+        for table in set(self._rotary):
+            table.fill(self._slots[: len(tokens), 0], is_long)
 
         scratch = scratch_floats(self.shape.width, max(feed.cache.capacity for feed in feeds))
         if len(tokens) == 1:
@@ -348,13 +371,9 @@ class CompiledEngine:
         return [self._logits.values[end - feed.logits_to_keep : end] for feed, end in zip(feeds, ends, strict=True)]
 
     def _embed(self, tokens: Sequence[int]) -> None:
-        """Fill in each token's embedding, and the rotary table of its position."""
-        dtype = self.store.entries[EMBEDDING].dtype
+        dtype = self.store.entries[self.blueprint.embedding].dtype
         for row, token in enumerate(tokens):
             stored = self._embedding.rows(token, token + 1)[0]
             self._residual.values[row] = decode(stored.view(DTYPES[dtype].numpy), dtype)
-        positions = self._slots[: len(tokens), 0, None].astype(np.float32)
-        angles = positions * self._frequencies
-        half = self.shape.width // 2
-        self._cos_sin[: len(tokens), :half] = np.cos(angles) * self._rope_gain
-        self._cos_sin[: len(tokens), half:] = np.sin(angles) * self._rope_gain
+        if self.blueprint.family.scales_embedding:
+            self._residual.values[: len(tokens)] *= np.float32(math.sqrt(self.shape.hidden))

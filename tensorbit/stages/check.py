@@ -14,11 +14,11 @@ from tensorbit.devices import choose_device
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError, say
 from tensorbit.export.exporters import exporter
+from tensorbit.formats.blueprint import with_embedding_named
 from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, read_header
 from tensorbit.formats.gguf.file import GgufFile
 from tensorbit.formats.gguf.likeness import require_same_design
 from tensorbit.formats.gguf.model import GgufModel
-from tensorbit.formats.llama import with_embedding_named
 from tensorbit.formats.store import Store
 from tensorbit.formats.writer import deflated, file_bytes
 from tensorbit.matmul import rough_dtype
@@ -56,6 +56,8 @@ def check(job: JobContext[CheckSettings]) -> None:
     target = TARGETS[settings.target]
     if target.is_export:
         inventory = inventory.replace(carried_bytes=exporter(target.name).check(network.store))
+    if target.text_only and network.towers:
+        inventory = inventory.replace(left_out=network.tower_tensors())
     _check_peers(job, network.store)
     unprunable(inventory, parse_sparsity(settings.sparsity), settings.ignore, settings.keep_whole)
     if settings.size_goal:

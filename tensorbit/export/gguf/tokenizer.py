@@ -6,7 +6,7 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
-from tensorbit.export.gguf.architecture import refusal
+from tensorbit.export.gguf.architecture import CONVERT_FIRST, refusal
 from tensorbit.models.token_bytes import BYTE_TOKEN
 from tensorbit.models.vocabulary import Vocabulary, has_template
 
@@ -23,6 +23,8 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 LLAMA3 = "|".join([_CONTRACTIONS, _LEAD + r"\p{L}+", r"\p{N}{1,3}", _SIGNS + r"[\r\n]*", _SPACES])
 QWEN2 = "|".join([_CONTRACTIONS, _LEAD + r"\p{L}+", r"\p{N}", _SIGNS + r"[\r\n]*", _SPACES])
 TEKKEN = "|".join([f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", _SIGNS + r"[\r\n/]*", _SPACES])
+_CASED = [f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTIONS}?", f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTIONS}?"]
+GPT_4O = "|".join([*_CASED, r"\p{N}{1,3}", _SIGNS + r"[\r\n/]*", _SPACES])
 GPT2 = "ByteLevel's own pattern"
 DIGITS = "each digit apart"
 
@@ -34,6 +36,7 @@ SPLITTERS = {
     ((LLAMA3,), False): "smaug-bpe",
     ((QWEN2,), False): "qwen2",
     ((TEKKEN,), True): "tekken",
+    ((GPT_4O,), False): "gpt-4o",
 }
 
 
@@ -43,7 +46,9 @@ def describe_tokenizer(writer: GGUFWriter, vocabulary: Vocabulary, rows: int) ->
     description = json.loads(vocabulary.tokenizer.to_str())
     model = description["model"]
     if model["type"] != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
-        raise refusal(store, f"its tokenizer is a kind of {model['type']} that llama.cpp's BPE cannot follow")
+        raise refusal(
+            store, f"its tokenizer is a kind of {model['type']} that llama.cpp's BPE cannot follow", CONVERT_FIRST
+        )
     if max(vocabulary.tokenizer.get_vocab().values()) >= rows:
         raise refusal(store, f"its tokenizer has more tokens than the {rows} of its embedding")
     steps = [*_steps(description["normalizer"]), *_steps(description["pre_tokenizer"])]
@@ -82,6 +87,8 @@ def _splitter(vocabulary: Vocabulary, steps: list[Step], ignore_merges: bool) ->
                 pass  # llama.cpp takes a text to be in NFC already
             case {"type": "ByteLevel", "add_prefix_space": False}:
                 cuts.append(GPT2)
+            case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}:
+                cuts.append(pattern)  # it keeps only the matches, and these patterns match all
             case {"type": "Digits", "individual_digits": True}:
                 cuts.append(DIGITS)
             case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
@@ -92,7 +99,9 @@ def _splitter(vocabulary: Vocabulary, steps: list[Step], ignore_merges: bool) ->
     if splitter is None or not any(step["type"] == "ByteLevel" for step in steps):
         kinds = ", ".join(step["type"] for step in steps) or "no pre-tokenizer"
         known = ", ".join(SPLITTERS.values())
-        raise refusal(vocabulary.store, f"its tokenizer ({kinds}) splits text unlike any of llama.cpp's {known}")
+        raise refusal(
+            vocabulary.store, f"its tokenizer ({kinds}) splits text unlike any of llama.cpp's {known}", CONVERT_FIRST
+        )
     return splitter
 
 
@@ -106,8 +115,12 @@ def _prepends_space(vocabulary: Vocabulary, steps: list[Step]) -> bool:
                 prepends |= step["prepend_scheme"] != "never"
             case {"type": "Replace", "pattern": {"String": " "}, "content": text} if text == SPACE:
                 pass
+            case {"type": "Split", "pattern": {"String": " "}}:
+                pass  # Gemma's, which comes when no space is left
             case _:
-                raise refusal(vocabulary.store, f"its tokenizer has a {step['type']} step, unlike llama.cpp's")
+                raise refusal(
+                    vocabulary.store, f"its tokenizer has a {step['type']} step, unlike llama.cpp's", CONVERT_FIRST
+                )
     return prepends
 
 

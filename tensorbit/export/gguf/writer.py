@@ -21,7 +21,6 @@ from tensorbit.export.staging import scratch_folder, staged
 from tensorbit.formats.gguf.file import GgufFile
 from tensorbit.formats.gguf.likeness import require_same_design
 from tensorbit.formats.gguf.model import GgufModel
-from tensorbit.formats.llama import EMBEDDING, HEAD
 from tensorbit.formats.overwriting import occupied
 from tensorbit.formats.store import Store
 from tensorbit.models.vocabulary import Vocabulary
@@ -86,7 +85,13 @@ def _described(architecture: Architecture) -> GGUFWriter:
 
 def matrices(store: Store) -> Matrices:
     """Those that the file would have."""
-    return _matrices(Architecture(store), Conversion(store, GGUF, tables=(EMBEDDING, HEAD)))
+    architecture = Architecture(store)
+    return _matrices(architecture, _conversion(architecture))
+
+
+def _conversion(architecture: Architecture) -> Conversion:
+    blueprint = architecture.blueprint
+    return Conversion(architecture.store, GGUF, tables=(blueprint.embedding, blueprint.head))
 
 
 def _matrices(architecture: Architecture, conversion: Conversion) -> Matrices:
@@ -101,7 +106,7 @@ def _matrices(architecture: Architecture, conversion: Conversion) -> Matrices:
 def write_file(store: Store, file: Path) -> list[str]:
     """Returns notes on what it could not keep."""
     architecture = Architecture(store)
-    conversion = Conversion(store, GGUF, tables=(EMBEDDING, HEAD))
+    conversion = _conversion(architecture)
     names = architecture.tensor_names()
     writer = _described(architecture)
     for name, exported_name in names.items():
@@ -109,9 +114,9 @@ def write_file(store: Store, file: Path) -> list[str]:
         kind = _type_of(conversion, name)
         byte_shape = gguf.quant_shape_to_byte_shape(entry.shape, kind)
         writer.add_tensor_info(exported_name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), raw_dtype=kind)
-    divisors = architecture.rope_divisors()
-    if divisors is not None:
-        writer.add_tensor_info("rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes)
+    rope_tensors = architecture.rope_tensors()
+    for name, divisors in rope_tensors.items():
+        writer.add_tensor_info(name, divisors.shape, divisors.dtype, divisors.nbytes)
     describe_origin(writer, store)
     (tag,) = size_tags([_matrices(architecture, conversion)])
     writer.add_file_type(LlamaFileType.ALL_F32 if tag == "F32" else LlamaFileType[f"MOSTLY_{tag}"])
@@ -123,17 +128,11 @@ def write_file(store: Store, file: Path) -> list[str]:
         writer.write_ti_data_to_file()
         for name in names:
             writer.write_tensor_data(architecture.in_row_order(name, _values(conversion, name)))
-        if divisors is not None:
+        for divisors in rope_tensors.values():
             writer.write_tensor_data(divisors)
     finally:
         writer.close()
-
-    notes = conversion.notes()
-    if architecture.context < architecture.positions:
-        notes.append(
-            f"llama.cpp has no sliding window for this model, so its context is {architecture.context} tokens."
-        )
-    return notes
+    return conversion.notes() + architecture.notes()
 
 
 def _type_of(conversion: Conversion, name: str) -> GGMLQuantizationType:
@@ -145,7 +144,8 @@ def _type_of(conversion: Conversion, name: str) -> GGMLQuantizationType:
 
 def _values(conversion: Conversion, name: str) -> np.ndarray:
     if len(conversion.store.entries[name].shape) == 1:
-        return conversion.vector(name)
+        offset = conversion.blueprint.norm_offset(name) if conversion.blueprint else 0
+        return conversion.vector(name) + np.float32(offset)  # llama.cpp's norms add nothing
     if name not in conversion.storage:
         return conversion.store.read(name)
     number_format = conversion.storage[name].number_format

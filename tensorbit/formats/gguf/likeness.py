@@ -6,13 +6,14 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from tensorbit.errors import TensorbitError
+from tensorbit.formats.blueprint import text_config
+from tensorbit.formats.families import FULL
 from tensorbit.formats.gguf.model import SAME, GgufModel, distance
 
 MAKER = "Tensorbit"  # in general.quantized_by
 EMBEDDING = "token_embd.weight"
 FIRST_NORM = "blk.0.attn_norm.weight"
 FIRST_READERS = ("blk.0.attn_q.weight", "blk.0.attn_qkv.weight")
-PLAIN_ARCHITECTURES = ("llama", "qwen2", "qwen3")  # whose every arrangement GgufModel follows
 LEAST_SHARED_TOKENS = 0.95  # the converter spells some added tokens in another way
 # Rounding to b bits a weight, with its scales, leaves a distance of about 3 / 4^b. This allows ten times that.
 ROUNDING = 30
@@ -43,7 +44,7 @@ def require_same_model(model: GgufModel) -> None:
         _require_embedding(model, names[EMBEDDING])
     if model.file.setting("general.quantized_by", str) != MAKER:  # distillation trains the norms
         _require_norms(model, names)
-    if model.file.architecture in PLAIN_ARCHITECTURES:
+    if model.blueprint:  # whose every arrangement GgufModel follows, even if pruning has reordered its neurons
         return
     for name_in_file, name in names.items():
         if model.distance(name) > UNRELATED:
@@ -63,9 +64,9 @@ def _require_blocks(model: GgufModel) -> None:
 
 def _text_config(model: GgufModel) -> dict:
     """With the settings of RoPE at the top level."""
-    config = model.source.json("config.json")
-    config |= config.get("text_config") or {}
-    return config | (config.get("rope_scaling") or {}) | (config.get("rope_parameters") or {})
+    config = text_config(model.source.json("config.json"))
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return config | (rope.get(FULL) or rope)
 
 
 def _require_settings(model: GgufModel) -> None:

@@ -14,6 +14,7 @@ from gguf import MODEL_ARCH_NAMES, get_tensor_name_map
 from tensorbit.dtypes import decode, to_torch
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError
+from tensorbit.formats.blueprint import blueprint_of
 from tensorbit.formats.gguf.file import GgufFile
 from tensorbit.formats.llama import HEAD as SOURCE_HEAD
 from tensorbit.formats.llama import MAX_BLOCKS
@@ -43,6 +44,7 @@ class GgufModel(Store):
         super().__init__(file.path, file.format, files=source.files, is_export=True)
         self.file = file
         self.source = source
+        self.blueprint = blueprint_of(source)
         self.places = self._named_places()
         self._find_transposed()
         self._require_shapes()
@@ -52,7 +54,9 @@ class GgufModel(Store):
         others = [name for name in file.entries if name not in matched and not name.startswith(ROPE_TABLES)]
         # These are none of the source's, and keep their names. A head is one that the source ties to its embedding.
         self.unmatched = [name for name in others if name != HEAD]
-        self.places |= {SOURCE_HEAD if name == HEAD else name: Place(name) for name in others}
+        source_head = self.blueprint.head if self.blueprint else SOURCE_HEAD
+        self.places |= {source_head if name == HEAD else name: Place(name) for name in others}
+        self.entries = {name: source.entries[name] for name in self._towers()}
         for name, place in self.places.items():
             stored = file.entries[place.name]
             self.entries[name] = Entry(self._shape(place), "fp16" if compact and stored.ggml_type else stored.dtype)
@@ -60,12 +64,19 @@ class GgufModel(Store):
     def another_model(self, cause: str) -> TensorbitError:
         return TensorbitError(f"{self.path} is a file of another model: {cause}.")
 
+    def _towers(self) -> set[str]:
+        """A wrapper's tensors that text does not pass through. The file lacks them, so they stay the source's."""
+        if self.blueprint is None or not self.blueprint.is_wrapped:
+            return set()
+        return self.source.entries.keys() - self.blueprint.tensors().keys()
+
     def _named_places(self) -> dict[str, Place]:
         name_in_file = _name_map(self.file)
         places = {}
-        for name in self.source.entries:
+        for name in sorted(self.source.entries.keys() - self._towers()):
+            plain_name = self.blueprint.plain_name(name) if self.blueprint and self.blueprint.is_wrapped else name
             expert = EXPERT.search(name)
-            places[name] = Place(name_in_file(EXPERT.sub("", name)), int(expert[1]) if expert else None)
+            places[name] = Place(name_in_file(EXPERT.sub("", plain_name)), int(expert[1]) if expert else None)
         return {name: place for name, place in places.items() if place.name in self.file.entries}
 
     def _shape(self, place: Place) -> tuple[int, ...]:
@@ -146,6 +157,8 @@ class GgufModel(Store):
         return pairs.swapaxes(1, 2).reshape(heads.shape)[start - first : stop - first]
 
     def rows(self, name: str, start: int, stop: int) -> np.ndarray:
+        if name not in self.places:
+            return self.source.rows(name, start, stop)
         place = self.places[name]
         values = self._rows(place, start, stop)
         if self.entries[name].dtype == self.file.entries[place.name].dtype:
@@ -153,7 +166,7 @@ class GgufModel(Store):
         return to_torch(values, "fp32").half().numpy()  # which is far quicker than numpy's own
 
     def read(self, name: str) -> np.ndarray:
-        return self.rows(name, 0, self.entries[name].shape[0])
+        return self.rows(name, 0, self.entries[name].shape[0]) if name in self.places else self.source.read(name)
 
     def block_size(self, name: str) -> int:
         return self.file.tensors[self.places[name].name].block_size
