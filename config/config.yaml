@@ -1,6 +1,7 @@
 # The default recipe. config/README.md explains each key.
 model: HuggingFaceTB/SmolLM2-135M
 revision: main
+base_model:
 target: tensorbit
 
 # An empty value takes its default, or is left to the goal. Without a goal, these are 2:4 and 16 bits.

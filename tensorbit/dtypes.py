@@ -20,6 +20,8 @@ DTYPES = {
     "bf16": DType("BF16", "<i2", "bfloat16", 0x7F80),
     "fp16": DType("F16", "<f2", "float16", 0x7C00),
     "fp32": DType("F32", "<f4", "float32", 0x7F800000),
+    "fp8": DType("F8_E4M3", "u1", "float8_e4m3fn"),  # only in a source, which formats/widened.py reads
+    "fp8_e5m2": DType("F8_E5M2", "u1", "float8_e5m2"),
     "fp64": DType("F64", "<f8", "float64"),
     "int8": DType("I8", "i1", "int8"),
     "int16": DType("I16", "<i2", "int16"),

@@ -9,6 +9,7 @@ from tensorbit.number_formats import SOURCE_BITS
 from tensorbit.records import Record
 from tensorbit.targets import TENSORBIT
 
+ADAPTER_FOLDER = "adapter"
 MOST_ATTEMPTS = 3  # at a KL floor: one plan, and two corrections
 
 
@@ -29,7 +30,8 @@ class ModelIdentity(Record):
 
     name: str
     revision: str | None  # the commit on the Hub; None for a user's own folder
-    files: dict[str, ListedFile]
+    files: dict[str, ListedFile]  # of an adapter: its base's, and its own under ADAPTER_FOLDER
+    base: str | None = None  # of an adapter: the name of its base, with @ and its commit if it is on the Hub
 
 
 class HashedFile(Record):
@@ -43,6 +45,8 @@ class Source(Record):
     name: str
     revision: str | None
     files: dict[str, HashedFile]
+    base: str | None = None
+    notes: list[str] = []  # on how it was read
 
     @property
     def weight_bytes(self) -> int:

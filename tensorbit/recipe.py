@@ -33,7 +33,7 @@ METHODS = ("ehap", "magnitude")
 AUTO: Final = "auto"  # for the goal to choose
 SELF = "self"  # the default text, a part of which the model samples
 TEXTS = "calibration", "evaluation", "distill_text"
-TEXT_KEYS = ("model", "revision", *TEXTS, "text_column", "prompt", "probes", "results")
+TEXT_KEYS = ("model", "revision", "base_model", *TEXTS, "text_column", "prompt", "probes", "results")
 SWEPT = ("sparsity", "strategy", "bits", "keep_dense", "max_size")
 MOST_TOKENS = 1 << 30  # to distill on, since their windows are held in memory
 # How many samples each use takes by default.
@@ -153,6 +153,7 @@ class Recipe:
 
     model: Name = "HuggingFaceTB/SmolLM2-135M"
     revision: Name = "main"
+    base_model: Name | None = None
     max_size: FileSize | None = None
     target: _choice(TARGETS) = TENSORBIT.name
     sparsity: Sparsity = Pattern(2, 4)

@@ -163,8 +163,6 @@ def missing_file(folder):
 
 REFUSED = {
     "Pickled weights": only_pickles,
-    "adapter. Merge it": lambda folder: (folder / "adapter_config.json").write_text("{}"),
-    "already quantized": lambda folder: configure(folder, quantization_config={"quant_method": "gptq"}),
     "repository's own code": remote_code,
     "cannot be streamed": lambda folder: configure(folder, model_type="t5", architectures=["T5Model"]),
     "model.safetensors is cut short": lambda folder: os.truncate(folder / "model.safetensors", 9000),

@@ -17,6 +17,8 @@ from tensorbit.data.probes import load_probes
 from tensorbit.errors import MISSED_GATE, TensorbitError, say
 from tensorbit.evaluate.advice import advice
 from tensorbit.evaluate.verdict import Assessment
+from tensorbit.formats.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from tensorbit.formats.store import parse_object
 from tensorbit.machine import available_cores, prepare_process
 from tensorbit.progress import printable
 from tensorbit.recipe import Recipe, parse_recipes
@@ -152,21 +154,34 @@ def _open_models(options: argparse.Namespace) -> dict[str, "Store"]:
         raise TensorbitError("A GGUF file is run with its source's config and tokenizer. Name that with --against.")
     if not options.against:
         return {"compressed": compressed}
-    dense = ensure_tokenizer(open_runnable(_find_source(options.against, compressed)))
+    dense = _open_source(options.against, compressed)
     if isinstance(compressed, GgufFile):
         compressed = GgufModel(compressed, dense, compact=True)
         require_same_model(compressed)
     return {"compressed": compressed, "dense": dense}
 
 
-def _find_source(name: str, compressed: "Store") -> Path:
-    """A Hub id is fetched into the user's cache, at the commit that the compressed model was made from."""
+def _open_source(name: str, compressed: "Store") -> "Store":
+    """An adapter is merged into the base that the compressed model was made from, or else the one that it names."""
+    from tensorbit.formats.opening import open_runnable
+    from tensorbit.models.source import ensure_tokenizer, open_source
+
+    recorded = compressed.provenance.get("source", {}) if compressed.source_name else {}
+    found = _find_source(name, (compressed.source_name == name and recorded.get("revision")) or Recipe.revision)
+    if not (found / ADAPTER_WEIGHTS).is_file():
+        return ensure_tokenizer(open_runnable(found))
+    base, on_hub, revision = str(recorded.get("base")).partition("@")
+    if not on_hub:
+        settings = parse_object((found / ADAPTER_CONFIG).read_bytes(), f"{ADAPTER_CONFIG} of {name}")
+        base, revision = str(settings.get("base_model_name_or_path")), settings.get("revision") or Recipe.revision
+    return open_source(_find_source(base, revision), found)
+
+
+def _find_source(name: str, revision: str) -> Path:
+    """A Hub id is fetched into the user's cache."""
     looks_like_path = name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(".tbm")
     if looks_like_path or path(name).exists():
         return path(name)
-    revision = Recipe.revision
-    if compressed.source_name == name:
-        revision = compressed.provenance["source"].get("revision") or revision
     pinned = hub.pin_model(name, revision)
     folder = user_cache() / "tensorbit/models" / pinned.revision
     with holding(wait_for_lock(folder / ".lock")):

@@ -85,6 +85,12 @@ def download_key(session: Session) -> str:
         return "key" if "--lint" in _launch().arguments else session.download_key
 
 
+def is_from_hub(session: Session) -> bool:
+    """Whether any of the source is downloaded."""
+    with _refusing():
+        return "--lint" in _launch().arguments or bool(session.graph.model.downloads)
+
+
 class _Hooks:
     def __init__(self, session: Session, workflow: Any, console: Console, launch: Launch) -> None:
         self.launch = launch

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from tensorbit.artifacts import holding, try_lock, wait_for_lock, write_bytes
 from tensorbit.errors import TensorbitError
-from tensorbit.formats.checkpoint import CARD, SIDE_FILES, licence_files
+from tensorbit.formats.checkpoint import CARD, is_side_file, licence_files
 from tensorbit.formats.store import Store
 
 SOURCE_CARD = "SOURCE_CARD.md"
@@ -27,7 +27,7 @@ def licence_documents(store: Store) -> dict[str, bytes]:
 
 
 def config_and_tokenizer_files(store: Store) -> dict[str, bytes]:
-    return {name: store.files[name]() for name in SIDE_FILES if name in store.files}
+    return {name: store.files[name]() for name in filter(is_side_file, store.files)}
 
 
 @contextmanager

@@ -38,7 +38,11 @@ NESTED_FILES = (
 )
 EMBEDDING_FILES = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", *NESTED_FILES
 CONFIG_FILES = "config.json", "generation_config.json", "preprocessor_config.json"
-SIDE_FILES = *CONFIG_FILES, *TOKENIZER_FILES, *EMBEDDING_FILES
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+TEKKEN = "tekken.json"  # Mistral's own tokenizer, which is large, and so taken only where there is no other
+SIDE_FILES = *CONFIG_FILES, *TOKENIZER_FILES, *EMBEDDING_FILES, TEKKEN
+NAMED_TEMPLATE = re.compile(r"additional_chat_templates/(\w[\w-]{0,63})\.jinja", re.ASCII)
 # These shape no weight, so they are no part of a model's identity. They travel with it all the same.
 CARD = "README.md"
 LICENCES = r"(?i:(LICEN[SC]E|COPYING|NOTICE|USE_POLICY)([-_.][\w.-]{1,40})?)"
@@ -48,16 +52,31 @@ _DTYPE_BY_SAFETENSORS_NAME = {dtype.safetensors: name for name, dtype in DTYPES.
 
 def is_carried_name(value: object) -> bool:
     """Whether a container may hold a file of this name."""
-    return is_file_name(value) or value in NESTED_FILES
+    return is_file_name(value) or (isinstance(value, str) and is_side_file(value))
+
+
+def is_side_file(name: str) -> bool:
+    """Whether it is a model's config, a part of its tokenizer, or the like."""
+    return name in SIDE_FILES or NAMED_TEMPLATE.fullmatch(name) is not None
+
+
+def is_adapter(present: Collection[str]) -> bool:
+    """A merged model may have kept an adapter's config."""
+    has_model = "config.json" in present and ("model.safetensors" in present or INDEX in present)
+    return ADAPTER_CONFIG in present and (not has_model or ADAPTER_WEIGHTS in present)
+
+
+def small_files(present: Collection[str]) -> list[str]:
+    """Those of a model's files that affect a result, apart from the weights."""
+    names = [name for name in SIDE_FILES if name in present and (name != TEKKEN or "tokenizer.json" not in present)]
+    names += sorted(filter(NAMED_TEMPLATE.fullmatch, present))
+    return [*names, ADAPTER_CONFIG] if is_adapter(present) else names
 
 
 def weight_files(model: str, present: Collection[str], read: Callable[[str], bytes]) -> list[str]:
     """The files that hold the weights: those that the index lists, never a stray copy beside them."""
-    if "adapter_config.json" in present:
-        raise TensorbitError(
-            f"{model} holds a LoRA or other adapter. Merge it into its base model first, with peft's "
-            "merge_and_unload(), and save that to a new folder."
-        )
+    if is_adapter(present):
+        return [_adapter_weights(model, present)]
     if "config.json" not in present:
         raise TensorbitError(f"{model} has no config.json. Give a Hugging Face model's id or folder.")
     if "model.safetensors" in present:
@@ -76,12 +95,37 @@ def weight_files(model: str, present: Collection[str], read: Callable[[str], byt
     return names
 
 
+def _adapter_weights(model: str, present: Collection[str]) -> str:
+    if "model.safetensors" in present or INDEX in present:
+        raise TensorbitError(
+            f"{model} holds both a whole model and an adapter, which may be merged into it already. "
+            "Give a folder with only one of them."
+        )
+    if ADAPTER_WEIGHTS not in present:
+        raise TensorbitError(
+            f"{model} is an adapter without {ADAPTER_WEIGHTS}. Pickled weights (.bin, .pt) are never loaded: "
+            "save it again with peft."
+        )
+    return ADAPTER_WEIGHTS
+
+
+def _present(folder: Path) -> set[str]:
+    paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*"), *map(folder.joinpath, NESTED_FILES)]
+    return {str(path.relative_to(folder)) for path in paths if path.is_file()}
+
+
+def needed_files(model: str, present: Collection[str], read: Callable[[str], bytes]) -> list[str]:
+    """Every file of a model that affects a result."""
+    return [*small_files(present), *[INDEX] * (INDEX in present), *weight_files(model, present, read)]
+
+
 def model_files(folder: Path) -> list[str]:
-    """Every file of a local model that affects a result."""
-    present = {path.name for path in folder.iterdir() if path.is_file()}
-    present |= {name for name in NESTED_FILES if (folder / name).is_file()}
-    weights = weight_files(str(folder), present, lambda name: (folder / name).read_bytes())
-    return [name for name in (*SIDE_FILES, INDEX) if name in present] + weights
+    return needed_files(str(folder), _present(folder), lambda name: (folder / name).read_bytes())
+
+
+def holds_weights(name: str) -> bool:
+    """Whether one of `needed_files` is read as tensors."""
+    return not is_side_file(name) and name not in (INDEX, ADAPTER_CONFIG)
 
 
 def licence_files(present: Iterable[str]) -> list[str]:
@@ -91,8 +135,8 @@ def licence_files(present: Iterable[str]) -> list[str]:
 
 def side_files(folder: Path) -> dict[str, Callable[[], bytes]]:
     """Give a reader for each file that a container takes from a model's folder, apart from the weights."""
-    names = *SIDE_FILES, *licence_files(path.name for path in folder.iterdir())
-    return {name: (folder / name).read_bytes for name in names if (folder / name).is_file()}
+    present = _present(folder)
+    return {name: (folder / name).read_bytes for name in (*small_files(present), *licence_files(present))}
 
 
 def read_header(file: IO[bytes], name: str, size: int) -> dict[str, tuple[Entry, int]]:
@@ -134,9 +178,8 @@ class Checkpoint(Store):
         if not path.is_dir():
             self._add(path)
             return
-        for name in model_files(path):
-            if name not in (*SIDE_FILES, INDEX):
-                self._add(path / name)
+        for name in filter(holds_weights, model_files(path)):
+            self._add(path / name)
         self.files = side_files(path)
         config = self.json("config.json")
         self.entries = with_embedding_named(config, self.entries)

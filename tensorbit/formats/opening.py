@@ -14,6 +14,7 @@ from tensorbit.formats.llama import HEAD
 from tensorbit.formats.patterns import find_patterns
 from tensorbit.formats.store import Store
 from tensorbit.formats.verify import verify_store
+from tensorbit.formats.widened import unquantized
 
 DESCRIBED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # of which the original's index says enough
 
@@ -52,7 +53,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def _open_checkpoint(path: Path) -> Store:
-    store = Checkpoint(path)
+    store = unquantized(Checkpoint(path))
     find_patterns(store)
     return store
 

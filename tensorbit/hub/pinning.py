@@ -9,7 +9,7 @@ import huggingface_hub
 from pydantic import Field
 
 from tensorbit.errors import TensorbitError, say
-from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, licence_files, weight_files
+from tensorbit.formats.checkpoint import ADAPTER_CONFIG, licence_files, needed_files
 from tensorbit.formats.store import parse_object
 from tensorbit.hub.repository import TIMEOUT, Repository, Unreachable, describe_copy
 from tensorbit.provenance import ListedFile
@@ -20,7 +20,7 @@ class PinnedModel(Record):
     name: str
     revision: str  # a commit
     files: dict[str, ListedFile]  # all that shape a result
-    config: str  # the text of config.json
+    config: str  # the text of config.json, or of an adapter's own
     licence_files: dict[str, ListedFile] = Field(default={}, alias="papers")  # with the card and processor files
     chat: bool | None = None  # whether it has a chat template; None until that is looked up
 
@@ -36,7 +36,7 @@ def pin_model(name: str, revision: str, earlier: PinnedModel | None = None) -> P
     if earlier and earlier.revision == revision:
         return earlier
     unpinned = Repository(name, revision)
-    cached_config = unpinned.cached("config.json")
+    cached_config = unpinned.cached("config.json") or unpinned.cached(ADAPTER_CONFIG)
     try:
         info = unpinned.with_retries(
             lambda: huggingface_hub.HfApi().model_info(name, revision=revision, timeout=5 if earlier else TIMEOUT),
@@ -79,9 +79,10 @@ def _from_cache(name: str, config: Path | None) -> PinnedModel | None:
 
 def _pinned(repository: Repository, present: set[str], describe: Callable[[str], ListedFile]) -> PinnedModel:
     name = repository.name
-    weights = weight_files(name, present, lambda file: repository.read_small(file, describe(file)))
-    files = {file: describe(file) for file in (*SIDE_FILES, INDEX, *weights) if file in present}
-    config = parse_object(repository.read_small("config.json", files["config.json"]), f"config.json of {name}")
+    needed = needed_files(name, present, lambda file: repository.read_small(file, describe(file)))
+    files = {file: describe(file) for file in needed}
+    config_name = ADAPTER_CONFIG if ADAPTER_CONFIG in files else "config.json"
+    config = parse_object(repository.read_small(config_name, files[config_name]), f"{config_name} of {name}")
     return PinnedModel(
         name=name,
         revision=repository.revision,

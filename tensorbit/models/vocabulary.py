@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from tensorbit.errors import TensorbitError, as_text, first_line
 from tensorbit.formats.blueprint import text_config
+from tensorbit.formats.checkpoint import NAMED_TEMPLATE
 from tensorbit.formats.store import Store
 
 if TYPE_CHECKING:
@@ -166,16 +167,26 @@ class Vocabulary:
     def _tool_template(self) -> "Template":
         return _compile(self.template_source("tool_use"))
 
-    def template_source(self, name: str = "default") -> str:
-        """Some models have several templates, each with a name. The default serves for one that is missing."""
+    @cached_property
+    def templates(self) -> dict[str, str]:
+        """By name, as the model's files have them. Most models have only a "default"."""
         jinja_file, processor_file = TEMPLATE_FILES
-        template = self.settings.get("chat_template") or self.store.json(processor_file).get("chat_template")
+        files = {found[1]: name for name in self.store.files if (found := NAMED_TEMPLATE.fullmatch(name))}
         if jinja_file in self.store.files:
-            template = as_text(self.store.files[jinja_file](), f"The chat template of {self.store.path}")
-        elif isinstance(template, list):
-            by_name = {item.get("name"): item.get("template") for item in template}
-            template = by_name.get(name) or by_name.get("default")
-        if not isinstance(template, str):
+            files["default"] = jinja_file
+        if files:
+            label = f"The chat template of {self.store.path}"
+            return {name: as_text(self.store.files[file](), label) for name, file in files.items()}
+        listed = self.settings.get("chat_template") or self.store.json(processor_file).get("chat_template")
+        if isinstance(listed, list):
+            listed = {item.get("name"): item.get("template") for item in listed}
+        named = listed if isinstance(listed, dict) else {"default": listed}
+        return {name: text for name, text in named.items() if isinstance(name, str) and isinstance(text, str)}
+
+    def template_source(self, name: str = "default") -> str:
+        """The default serves for a template that is missing."""
+        template = self.templates.get(name) or self.templates.get("default")
+        if template is None:
             raise TensorbitError(f"{self.store.path} has no chat template. Give plain text, or use an instruct model.")
         return re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", _generation_tag_as_if, template)
 

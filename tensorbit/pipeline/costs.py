@@ -132,7 +132,7 @@ def verify(job: Job, work: Workload) -> Cost:
 
 
 def download(job: Job, work: Workload) -> Cost:
-    return Cost() if work.graph.model.folder else Cost(disk=work.weights)
+    return Cost(disk=sum(file.size for folder in work.graph.model.downloads for file in folder.identity.files.values()))
 
 
 def merge(job: Job, work: Workload) -> Cost:

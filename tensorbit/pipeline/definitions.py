@@ -492,7 +492,7 @@ def build_graph(
 ) -> Graph:
     """`starts` gives the first block of each shard, in place of an even split. attempts.py has `current_attempt`."""
     probes = load_probes(recipes[0].probes)
-    model = inputs.model(recipes[0].model, recipes[0].revision)
+    model = inputs.model(recipes[0].model, recipes[0].revision, recipes[0].base_model)
     peers = choose_peers(recipes[0].compare_with, inputs)
     if peers and model.task != LANGUAGE:
         raise TensorbitError(f"compare_with is for language models, and {model.identity.name} writes no text.")

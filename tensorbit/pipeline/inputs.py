@@ -12,13 +12,14 @@ from tensorbit.data.folders import TEXT_SUFFIXES, list_folder
 from tensorbit.data.readers import suffix_of
 from tensorbit.data.spread import spread
 from tensorbit.errors import TensorbitError, say
-from tensorbit.formats.checkpoint import Checkpoint, model_files
+from tensorbit.formats.adapter import has_own_vocabulary, require_mergeable
+from tensorbit.formats.checkpoint import ADAPTER_CONFIG, Checkpoint, model_files
 from tensorbit.formats.opening import is_gguf
 from tensorbit.formats.store import parse_object
 from tensorbit.models.tasks import task_of
 from tensorbit.models.vocabulary import has_template
-from tensorbit.provenance import ListedFile, ModelIdentity, TextIdentity
-from tensorbit.recipe import SELF
+from tensorbit.provenance import ADAPTER_FOLDER, ListedFile, ModelIdentity, TextIdentity
+from tensorbit.recipe import SELF, Recipe
 from tensorbit.records import Record
 from tensorbit.storage import WORK, local_path
 
@@ -26,15 +27,28 @@ if TYPE_CHECKING:
     from tensorbit.hub import PinnedModel
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
+PACKED_METHODS = ("bitsandbytes", "gptq", "awq")
+
+
+class SourceFolder(Record):
+    """A whole model, or an adapter: the user's own, or on the Hub."""
+
+    identity: ModelIdentity
+    licence_files: dict[str, ListedFile] = {}  # on the Hub: its card, licence and processor files
+    path: str | None = None  # of the user's own
+    place: str = ""  # of its files among the source's
 
 
 class SourceModel(Record):
     identity: ModelIdentity
     config: dict[str, Any]
     chat: bool  # whether it has a chat template
-    licence_files: dict[str, ListedFile] = {}  # of a Hub model: its card, licence and processor files
-    folder: str | None = None  # of a user's own model
-    user_files: dict[str, str] = {}  # in that folder: the sha256 of each, by its path
+    folders: list[SourceFolder]  # the model's, and then any adapter's
+    user_files: dict[str, str] = {}  # in the user's own: the sha256 of each, by its path
+
+    @property
+    def downloads(self) -> list[SourceFolder]:
+        return [folder for folder in self.folders if folder.path is None]
 
     @property
     def task(self) -> str:
@@ -75,7 +89,42 @@ class Inputs:
                 self._known[str(path)] = [self.stamps[str(path)], sha256]
         return {str(path): self._known[str(path)][1] for path in paths}
 
-    def model(self, name: str, revision: str) -> SourceModel:
+    def model(self, name: str, revision: str, base_name: str | None = None) -> SourceModel:
+        """`base_name` is the base of an adapter, in place of the one that it names."""
+        found = self._one_folder(name, revision)
+        if ADAPTER_CONFIG in found.identity.files:
+            return self._with_base(found, base_name)
+        if base_name:
+            raise TensorbitError(f"base_model is for an adapter, and {name} is a whole model. Leave it out.")
+        return found
+
+    def _with_base(self, adapter: SourceModel, base_name: str | None) -> SourceModel:
+        """The adapter's `config` is its own adapter_config.json."""
+        name = adapter.identity.name
+        require_mergeable(adapter.config, name)
+        named = base_name or adapter.config.get("base_model_name_or_path")
+        if not isinstance(named, str) or not named:
+            raise TensorbitError(f"The adapter {name} does not name its base model. Give that as `base_model`.")
+        try:
+            base = self._one_folder(named, (not base_name and adapter.config.get("revision")) or Recipe.revision)
+        except TensorbitError as error:
+            raise TensorbitError(f"The base of {name} cannot be used, so name it as `base_model`. {error}") from error
+        if ADAPTER_CONFIG in base.identity.files:
+            raise TensorbitError(f"The base of {name} is an adapter too. Merge that with peft first.")
+        quantized = base.config.get("quantization_config")
+        if not base_name and isinstance(quantized, dict) and quantized.get("quant_method") in PACKED_METHODS:
+            raise TensorbitError(f"{name} names a quantized base, {named}. Give its 16-bit source as `base_model`.")
+        own_files = {f"{ADAPTER_FOLDER}/{file}": listed for file, listed in adapter.identity.files.items()}
+        described = "@".join(filter(None, (base.identity.name, base.identity.revision)))
+        return SourceModel(
+            identity=adapter.identity.replace(files=base.identity.files | own_files, base=described),
+            config=base.config,
+            chat=adapter.chat or (base.chat and not has_own_vocabulary(adapter.identity.files)),
+            folders=[*base.folders, adapter.folders[0].replace(place=ADAPTER_FOLDER)],
+            user_files=base.user_files | adapter.user_files,
+        )
+
+    def _one_folder(self, name: str, revision: str) -> SourceModel:
         folder = local_path(name)
         if folder.is_dir():
             return self._local_model(folder)
@@ -95,11 +144,12 @@ class Inputs:
         paths = {name: folder / name for name in model_files(folder)}
         hashes = self.hashes(list(paths.values()))
         files = {name: ListedFile(size=path.stat().st_size, etag=hashes[str(path)]) for name, path in paths.items()}
+        identity = ModelIdentity(name=folder.name, revision=None, files=files)
         return SourceModel(
-            identity=ModelIdentity(name=folder.name, revision=None, files=files),
-            config=store.json("config.json"),
+            identity=identity,
+            config=store.json(ADAPTER_CONFIG) or store.json("config.json"),
             chat=has_template(store.files, store.json(TOKENIZER_CONFIG)),
-            folder=str(folder),
+            folders=[SourceFolder(identity=identity, path=str(folder))],
             user_files=hashes,
         )
 
@@ -114,11 +164,12 @@ class Inputs:
                 chat=has_template(pinned.files | pinned.licence_files, self._tokenizer_config(pinned))
             )
         self._known[key] = pinned.as_json()
+        identity = ModelIdentity(name=pinned.name, revision=pinned.revision, files=pinned.files)
         return SourceModel(
-            identity=ModelIdentity(name=pinned.name, revision=pinned.revision, files=pinned.files),
+            identity=identity,
             config=parse_object(pinned.config.encode(), f"config.json of {name}"),
             chat=bool(pinned.chat),
-            licence_files=pinned.licence_files,
+            folders=[SourceFolder(identity=identity, licence_files=pinned.licence_files)],
         )
 
     def _tokenizer_config(self, pinned: "PinnedModel") -> dict[str, Any]:

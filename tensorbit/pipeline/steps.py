@@ -23,7 +23,7 @@ def describe(job: Job, graph: Graph, plan: Plan | None = None, part: str | None 
     elif job.stage == WINDOWS.name:
         verb = "sample" if "source" in job.needs else "read"
     elif job.stage == DOWNLOAD.name:
-        verb = "find" if graph.model.folder else "download"
+        verb = "download" if graph.model.downloads else "find"
     elif job.stage == PEER.name:
         verb = "download" if job.settings.get("repository") else "check"
     return STAGES[job.stage].label.format(

@@ -147,7 +147,8 @@ class Findings:
         return measures
 
     def warnings(self) -> list[str]:
-        warnings = [warning for text in self.texts.values() for warning in text.warnings]
+        warnings = list(self.provenance.source.notes)
+        warnings += [warning for text in self.texts.values() for warning in text.warnings]
         if self.provenance.distillation:
             warnings += self.provenance.distillation.warnings
         return warnings + ignore_warnings(self.provenance.recipe) + self.export_notes
@@ -162,6 +163,8 @@ def recipe_settings(provenance: Provenance) -> list[Setting]:
     source = provenance.source
     recipe = provenance.recipe
     settings: dict[str, object] = {"model": source.name, "revision": source.revision or "a local folder"}
+    if source.base:
+        settings["base_model"] = source.base
     if recipe.goal:
         settings["goal"] = str(recipe.goal)
     if windows := recipe.calibration:

@@ -15,7 +15,7 @@ from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError, say
 from tensorbit.export.exporters import exporter
 from tensorbit.formats.blueprint import with_embedding_named
-from tensorbit.formats.checkpoint import INDEX, SIDE_FILES, read_header
+from tensorbit.formats.checkpoint import INDEX, Checkpoint, holds_weights, is_side_file, read_header
 from tensorbit.formats.gguf.file import GgufFile
 from tensorbit.formats.gguf.likeness import require_same_design
 from tensorbit.formats.gguf.model import GgufModel
@@ -24,11 +24,12 @@ from tensorbit.formats.writer import deflated, file_bytes
 from tensorbit.matmul import rough_dtype
 from tensorbit.models.network import CPU, Network
 from tensorbit.models.rehearsal import PlaceholderStore, rehearse
-from tensorbit.models.source import open_side_files
+from tensorbit.models.source import assembled
 from tensorbit.models.tasks import IMAGES
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.pattern import parse_sparsity
 from tensorbit.pipeline.definitions import CheckSettings
+from tensorbit.pipeline.inputs import SourceFolder
 from tensorbit.pipeline.texts import CALIBRATION, EVALUATION, SETTING_OF_ROLE, TextRequest
 from tensorbit.planning.from_goal import require_reachable_size
 from tensorbit.planning.from_settings import unprunable
@@ -83,7 +84,9 @@ def _check_peers(job: JobContext[CheckSettings], blank: Store) -> None:
 
 def _with_sizes(inventory: Inventory, network: Network, job: JobContext[CheckSettings]) -> Inventory:
     identity = job.settings.source
-    lengths = {name: listed.size for name, listed in job.request.model.licence_files.items()}
+    lengths = {
+        name: listed.size for folder in job.request.model.folders for name, listed in folder.licence_files.items()
+    }
     lengths |= {name: len(deflated(read())) for name, read in network.store.files.items()}
     carried = {name: int(ZLIB_SPREAD * length) + ZLIB_HEADER for name, length in lengths.items()}
     described = len(json.dumps([identity.as_json(), list(inventory.ties), network.tower_weights()]))
@@ -93,32 +96,37 @@ def _with_sizes(inventory: Inventory, network: Network, job: JobContext[CheckSet
     )
 
 
-def _blank_model(job: JobContext[CheckSettings]) -> PlaceholderStore:
-    """The model without its weights. Files that have not been downloaded yet are read from the Hub."""
-    identity = job.settings.source
-    repository = hub.Repository(identity.name, identity.revision) if identity.revision else None
-    entries: dict[str, Entry] = {}
+def _blank_model(job: JobContext[CheckSettings]) -> Store:
+    """The model without its weights. Its small files are left for the jobs that read texts."""
+    store = assembled(*(_blank_folder(folder, job.source_path(folder)) for folder in job.request.model.folders))
+    for name in filter(is_side_file, store.files):
+        write_bytes(job.output / name, store.files[name]())
+    return PlaceholderStore(store.path, store.format, store.entries, store.files)
+
+
+def _blank_folder(folder: SourceFolder, path: Path) -> PlaceholderStore:
+    """Files that have not been downloaded yet are read from the Hub."""
+    identity = folder.identity
+    if folder.path:
+        stored = Checkpoint(path)
+        return PlaceholderStore(path, "blank", stored.entries, stored.files)
+    repository = hub.Repository(identity.name, str(identity.revision))
+    store = PlaceholderStore(Path(identity.name), "blank")
     for name, listed in identity.files.items():
-        path = job.source / name
-        if name not in (*SIDE_FILES, INDEX):
-            entries |= _tensors(path, listed.size, repository)
-        elif repository and not hub.is_whole(path, listed):
-            repository.fetch(name, listed, job.output / name)
-        else:
-            write_bytes(job.output / name, path.read_bytes())
-    entries = with_embedding_named(job.request.model.config, entries)
-    if repository:
-        return PlaceholderStore(Path(identity.name), "blank", entries, open_side_files(job.output).files)
-    return PlaceholderStore(job.source, "blank", entries, open_side_files(job.source).files)
+        if holds_weights(name):
+            store.entries |= _tensors(path / name, listed.size, repository)
+        elif name != INDEX:
+            is_here = hub.is_whole(path / name, listed)
+            store.add_file(name, (path / name).read_bytes() if is_here else repository.read_small(name, listed))
+    store.entries = with_embedding_named(store.json("config.json"), store.entries)
+    return store
 
 
-def _tensors(path: Path, size: int, repository: hub.Repository | None) -> dict[str, Entry]:
+def _tensors(path: Path, size: int, repository: hub.Repository) -> dict[str, Entry]:
     try:
         with path.open("rb") as file:
             header = read_header(file, path.name, size)
     except (FileNotFoundError, TensorbitError):
-        if repository is None:
-            raise
         header = read_header(repository.header(path.name, size), path.name, size)
     return {name: entry for name, (entry, _) in header.items()}
 

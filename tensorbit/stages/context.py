@@ -8,9 +8,12 @@ from typing import Generic
 
 from tensorbit.artifacts import file_digest, stamp
 from tensorbit.errors import TensorbitError
+from tensorbit.formats.store import Store
+from tensorbit.models.source import open_source
 from tensorbit.pipeline.builder import Settings
 from tensorbit.pipeline.definitions import STAGES
 from tensorbit.pipeline.graph import PLAN_ROLE
+from tensorbit.pipeline.inputs import SourceFolder
 from tensorbit.pipeline.request import JobRequest, Watched
 from tensorbit.planning.plan import Plan
 from tensorbit.storage import Folder
@@ -39,12 +42,15 @@ class JobContext(Generic[Settings]):
     def device(self) -> str:
         return self.request.device
 
-    @property
-    def source(self) -> Path:
-        """The dense model's folder: the user's own, or the download."""
-        if self.request.model.folder:
-            return Path(self.request.model.folder)
-        return self.results.root / Path(self.request.job.folder).parts[0] / "files"
+    def source_path(self, folder: SourceFolder) -> Path:
+        """Where one of the source's folders lies: the user's own, or the download."""
+        if folder.path:
+            return Path(folder.path)
+        return self.results.root / Path(self.request.job.folder).parts[0] / "files" / folder.place
+
+    def open_source(self) -> Store:
+        """The dense model."""
+        return open_source(*map(self.source_path, self.request.model.folders))
 
     def has(self, role: str) -> bool:
         return role in self.request.job.reads

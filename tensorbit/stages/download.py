@@ -6,7 +6,7 @@ from pathlib import Path
 from tensorbit.artifacts import file_digest
 from tensorbit.models.source import open_source
 from tensorbit.pipeline.definitions import DatasetSettings, DownloadSettings
-from tensorbit.pipeline.inputs import dataset_files
+from tensorbit.pipeline.inputs import SourceFolder, dataset_files
 from tensorbit.planning.inventory import TensorShape
 from tensorbit.provenance import HashedFile, ListedFile, Source
 from tensorbit.records import Record
@@ -23,20 +23,30 @@ class Manifest(Record):
 def download(job: JobContext[DownloadSettings]) -> None:
     """Fetch the weights, unless they are the user's own, and record what they are."""
     identity = job.settings.source
-    folder = job.source
-    if identity.revision:
-        from tensorbit import hub
-
-        folder = job.output.with_name("files")
-        wanted = identity.files | job.request.model.licence_files
-        hub.Repository(identity.name, identity.revision).fetch_all(wanted, folder)
-    files = {name: _hashed(folder / name, listed) for name, listed in identity.files.items()}
-    entries = open_source(folder).entries
-    manifest = Manifest(
-        source=Source(name=identity.name, revision=identity.revision, files=files),
-        tensors={name: TensorShape(dtype=entry.dtype, shape=entry.shape) for name, entry in entries.items()},
-    )
+    paths = []
+    files = {}
+    for folder in job.request.model.folders:
+        path = Path(folder.path) if folder.path else _fetch(folder, job.output.with_name("files") / folder.place)
+        paths.append(path)
+        for name, listed in folder.identity.files.items():
+            files[str(Path(folder.place, name))] = _hashed(path / name, listed)
+    store = open_source(*paths)
+    source = Source(name=identity.name, revision=identity.revision, files=files)
+    if identity.base:
+        source = source.replace(base=identity.base)
+    if store.notes:
+        source = source.replace(notes=store.notes)
+    shapes = {name: TensorShape(dtype=entry.dtype, shape=entry.shape) for name, entry in store.entries.items()}
+    manifest = Manifest(source=source, tensors=shapes)
     manifest.write(job.output / "source.json")
+
+
+def _fetch(folder: SourceFolder, path: Path) -> Path:
+    from tensorbit import hub
+
+    repository = hub.Repository(folder.identity.name, str(folder.identity.revision))
+    repository.fetch_all(folder.identity.files | folder.licence_files, path)
+    return path
 
 
 def _hashed(path: Path, listed: ListedFile) -> HashedFile:

@@ -18,7 +18,6 @@ from tensorbit.formats.arrays import save_array
 from tensorbit.formats.container import Container
 from tensorbit.formats.store import Store
 from tensorbit.matmul import tf32
-from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
 from tensorbit.pipeline.definitions import AnswerSettings, EvaluateSettings
 from tensorbit.provenance import PeerIdentity, WindowsResult
@@ -69,11 +68,11 @@ def evaluate(job: JobContext[EvaluateSettings]) -> None:
     result = _divergence(job, store, runner)
     if job.settings.latency and not store.is_export:
         runner = runner or Runner(store, threads=job.threads)
-        result = result.replace(latency=latency(open_source(job.source), runner, load_windows(job), job.threads))
+        result = result.replace(latency=latency(job.open_source(), runner, load_windows(job), job.threads))
     if result.is_language_model and not store.is_export:
         container = store.path
         del store  # which keeps its file mapped
-        openers: list[Callable[[], Store]] = [partial(open_source, job.source), partial(Container, container)]
+        openers: list[Callable[[], Store]] = [job.open_source, partial(Container, container)]
         dense_speed, speed = decoding_speeds(openers, job.threads)
         result = result.replace(dense_tokens_per_second=dense_speed, tokens_per_second=speed, threads=job.threads)
     result.write(job.output / "quality.json")

@@ -14,7 +14,6 @@ from tensorbit.formats.gguf.model import GgufModel
 from tensorbit.formats.store import Store
 from tensorbit.matmul import rough_dtype
 from tensorbit.models.network import OUTSIDE, Network
-from tensorbit.models.source import open_source
 from tensorbit.pattern import ceil_div
 from tensorbit.pipeline.texts import QUESTIONS
 from tensorbit.stages.context import JobContext
@@ -39,7 +38,7 @@ def open_judged(store: Store, device: str) -> Network:
 
 
 def source_network(job: JobContext, exact: bool = False) -> Network:
-    return open_network(open_source(job.source), job.device, exact)
+    return open_network(job.open_source(), job.device, exact)
 
 
 def load_tensor(path: Path) -> Tensor:

@@ -11,7 +11,6 @@ from tensorbit.formats.gguf.file import GgufFile
 from tensorbit.formats.gguf.likeness import require_same_model
 from tensorbit.formats.gguf.model import GgufModel
 from tensorbit.models.network import Network
-from tensorbit.models.source import open_source
 from tensorbit.provenance import PeerIdentity, WindowsResult
 from tensorbit.stages.context import JobContext
 from tensorbit.stages.loading import load_statistics
@@ -23,7 +22,7 @@ IMPORTANCE = "importance.gguf"
 def open_peer(job: JobContext, folder: Path) -> GgufModel:
     """The user's own file stays where it is. Any other lies in `folder`."""
     first_part = min(map(Path, job.request.job.user_files), default=None) or min(folder.glob("*.[gG][gG][uU][fF]"))
-    return GgufModel(GgufFile(first_part), open_source(job.source), compact=True)
+    return GgufModel(GgufFile(first_part), job.open_source(), compact=True)
 
 
 def peer(job: JobContext[PeerIdentity]) -> None:
@@ -41,7 +40,7 @@ def peer(job: JobContext[PeerIdentity]) -> None:
 
 def peer_base(job: JobContext) -> None:
     """What llama-quantize starts from: the source as GGUF, and an importance matrix from the run's statistics."""
-    source = open_source(job.source)
+    source = job.open_source()
     job.output.mkdir(parents=True, exist_ok=True)
     writer.write_file(source, job.output / BASE)
     places = GgufModel(GgufFile(job.output / BASE), source).places

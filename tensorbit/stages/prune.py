@@ -35,7 +35,6 @@ from tensorbit.machine import release_freed_pages
 from tensorbit.matmul import linear
 from tensorbit.models.layers import Layer, read_matrix
 from tensorbit.models.network import OUTSIDE, Product
-from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
 from tensorbit.pipeline.definitions import ShardSettings
 from tensorbit.pipeline.steps import planned_verb, shard_name
@@ -101,7 +100,7 @@ class _Shard:
         self.recipe = settings.recipe
         self.plan = job.plan()
         self.strategy = strategy_of(self.recipe.method, self.recipe.strategy)
-        self.store = Overlay(open_source(job.source))  # which holds one rearranged block at a time
+        self.store = Overlay(job.open_source())  # which holds one rearranged block at a time
         self.network = open_network(self.store, job.device)
         self.blocks = shard_blocks(settings.shards, len(self.network.blocks))[settings.shard]
         self.provenance = self._provenance()

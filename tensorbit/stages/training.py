@@ -21,7 +21,6 @@ from tensorbit.machine import every_page_kept
 from tensorbit.matmul import rough_dtype
 from tensorbit.models.modality import Modality
 from tensorbit.models.network import Network
-from tensorbit.models.source import open_source
 from tensorbit.models.streaming import Streamer
 from tensorbit.pipeline.definitions import DistillJobSettings
 from tensorbit.progress import Progress
@@ -55,7 +54,7 @@ def train(
     one_shot = Container(job.input("start", "model.tbm"))
     precision = rough_dtype(group.device)
     student = Network(one_shot, group.device, precision)
-    teacher = Network(open_source(job.source), group.device, precision)
+    teacher = Network(job.open_source(), group.device, precision)
 
     evaluation = load_tensor(job.input("held out", "windows.part")) if job.has("held out") else None
     validation, samples = split_windows(load_windows(job), evaluation, student.modality, settings.seed, text.name)

@@ -9,7 +9,6 @@ from tensorbit.errors import TensorbitError
 from tensorbit.formats.container import Container
 from tensorbit.formats.store import Store
 from tensorbit.formats.verify import verify_store
-from tensorbit.models.source import open_source
 from tensorbit.pipeline.definitions import ShardSettings
 from tensorbit.pipeline.steps import shard_name
 from tensorbit.planning.form import Form
@@ -21,7 +20,7 @@ from tensorbit.stages.parts import layer_results, open_parts
 
 def verify(job: JobContext[ShardSettings]) -> None:
     """Leaves the hashes of every tensor that it has checked."""
-    source = open_source(job.source)
+    source = job.open_source()
     plan = job.plan()
     hashes = {}
     for part in track(open_parts(job.input("shard")), f"verify {shard_name(job.request.job)}"):

@@ -1,14 +1,14 @@
 from snakemake.io import flag
 
-from tensorbit.driver.hooks import download_key, open_session
+from tensorbit.driver.hooks import download_key, is_from_hub, open_session
 from tensorbit.pipeline import resources as estimates
-from tensorbit.storage import Bucket, for_rules, local_path
+from tensorbit.storage import Bucket, for_rules
 from tensorbit.targets import TARGETS
 
 session = open_session(config, workflow)
 
 DOWNLOAD = f"download-{download_key(session)}"  # no wildcard, since the files' own path has none for it
-FROM_HUB = not local_path(session.recipe.model).is_dir()
+FROM_HUB = is_from_hub(session)
 
 
 # {key} is a digest of a job's settings and inputs (tensorbit/pipeline/builder.py), so a change makes new files.
@@ -93,14 +93,15 @@ def exported(wildcards):
 
 
 def source_model(wildcards):
-    """The dense model's folder, for a job that reads it: the user's own, or the download."""
+    """The dense model's folders, for a job that reads it: the user's own, or the download."""
     if "source" not in session.job(wildcards).needs:
         return []
-    return made_by("download", "../files")(wildcards) if FROM_HUB else own_model(wildcards)
+    downloaded = made_by("download", "../files", many=True)(wildcards) if FROM_HUB else []
+    return [*downloaded, *own_model(wildcards)]
 
 
 def own_model(wildcards):
-    return [] if FROM_HUB else user_file(session.graph.model.folder)
+    return [user_file(folder.path) for folder in session.graph.model.folders if folder.path]
 
 
 def user_file(path):

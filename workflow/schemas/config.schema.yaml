@@ -18,6 +18,14 @@ properties:
       - string
       - number
     - type: 'null'
+  base_model:
+    anyOf:
+    - minLength: 1
+      type:
+      - string
+      - number
+    - type: 'null'
+    default: null
   max_size:
     anyOf:
     - type:
