@@ -20,6 +20,7 @@ MMAP_THRESHOLD = -3
 MMAP_MAX = -4
 DEFAULT_MMAP_MAX = 65536
 GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+MOST_WIDENED_BYTES = 2 << 30  # a CPU does not keep a larger model in fp32, but widens each weight as it reads it
 SPINS = 2000  # before an idle OpenMP thread sleeps. Its default of 300,000 starves a thread that shares its core.
 
 

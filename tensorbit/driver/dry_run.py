@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tensorbit.driver.results import Estimate
+from tensorbit.driver.timing import measured_speed
 from tensorbit.machine import free_memory
 from tensorbit.pipeline import resources, steps
 from tensorbit.pipeline.definitions import CHECK, DOWNLOAD, WINDOWS
@@ -31,12 +32,11 @@ def dry_run(session: Session, pending: Collection[str]) -> Estimate:
     resources.require_space(root, session.workload, pending)
     sizes = [forecast_size(session, outcome, inventories) for outcome in session.graph.outcomes]
     jobs = [job for folder, job in session.graph.jobs.items() if folder in pending]
-    cores = session.workflow._cores or 1
     estimate = Estimate(
         steps=[_label(session, job) for job in jobs],
         file_bytes=[int(forecast.file_bytes) for forecast in sizes],
-        seconds=0,
-        memory_bytes=0,
+        seconds=sum(_seconds(session, job) for job in jobs),
+        memory_bytes=int(max((resources.expected_memory(job, session.workload) for job in jobs), default=0)),
         disk_bytes=int(resources.disk_needed(root, session.workload, pending)),
     )
     lines = [f"Dry run of {session.graph.model.identity.name}. Nothing is changed.", *_step_lines(session, estimate)]
@@ -45,7 +45,7 @@ def dry_run(session: Session, pending: Collection[str]) -> Estimate:
         recipe = f" ({name})" if name else ""
         lines.append(f"size        {expected}, {file_bytes / source_bytes(session):.2f} of the source{recipe}")
     if pending:
-        lines += _cost_lines(session, estimate, cores)
+        lines += _cost_lines(session, estimate)
     print(printable("\n".join(lines)))
     return estimate
 
@@ -76,9 +76,17 @@ def _rehearse(session: Session, pending: Collection[str]) -> dict[str, Inventory
         }
 
 
-def _cost_lines(session: Session, estimate: Estimate, cores: int) -> Iterator[str]:
+def _seconds(session: Session, job: Job) -> float:
+    """As if no two jobs ran at once, since the costly ones take every core."""
+    work = session.workload
+    device = session.recipe.device if resources.cost(job, work).devices else "cpu"
+    threads = resources.threads(job, work, session.workflow._cores or 1)
+    return resources.expected_seconds(job, work, measured_speed(device, threads))
+
+
+def _cost_lines(session: Session, estimate: Estimate) -> Iterator[str]:
     root = session.results.root
-    yield f"time        about {duration(estimate.seconds)}"
+    yield f"time        about {duration(estimate.seconds)} on this machine, besides any download"
     yield f"memory      about {size(estimate.memory_bytes)}, and this machine has {size(free_memory())} free"
     yield f"disk        about {size(estimate.disk_bytes)} in {root}, which has {size(resources.free_space(root))} free"
     if any(recipe.goal and recipe.goal.max_kl for recipe in session.recipes):

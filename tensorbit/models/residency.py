@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tensorbit.encodings import Dense, Entry
-from tensorbit.machine import free_memory
+from tensorbit.machine import MOST_WIDENED_BYTES, free_memory
 from tensorbit.matmul import prepared
 from tensorbit.models.attention import FOLDED, NARROW
 from tensorbit.models.layers import Layer
@@ -15,7 +15,6 @@ from tensorbit.models.network import OUTSIDE, Network, Product
 # The KV cache of one batch takes half of what the weights do, within these, unless a GPU has room for more.
 LEAST_CACHE_BYTES = 3 << 29
 MOST_CACHE_BYTES = 4 << 30
-MOST_WIDENED_BYTES = 2 << 30  # a CPU multiplies a larger model in fp32 straight from its stored weights
 MOST_ROWS = 128  # on a CPU, where more outgrow its caches; a GPU takes four times as many
 
 

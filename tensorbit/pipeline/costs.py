@@ -5,21 +5,31 @@ from dataclasses import dataclass, replace
 from tensorbit.compress.distill import schedule
 from tensorbit.compress.strategies import FISHER_TOKENS, GRADIENT_TOKENS, strategy_of
 from tensorbit.data.broad_text import OWN_SHARE
+from tensorbit.machine import MOST_WIDENED_BYTES
 from tensorbit.number_formats import SOURCE_BITS
 from tensorbit.pattern import Pattern, parse_sparsity
 from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job
-from tensorbit.pipeline.texts import CALIBRATION, TextRequest
+from tensorbit.pipeline.texts import CALIBRATION, EVALUATION, QUESTION_SHARE, QUESTIONS, TextRequest
 from tensorbit.provenance import Compression, PeerIdentity
 from tensorbit.recipe import Recipe
 from tensorbit.rounding_sweep import CHUNK
 from tensorbit.targets import ONNX
 
-# Generating reads all weights and the KV cache at each step. On a small card, a step serves few windows.
-SAMPLED_ROWS = 12
-PROBE_STEPS = 1000
+# Work is counted in passes: one token through the whole model. docs/benchmarks.md has the runs behind these numbers.
+SAMPLED_ROWS = 12  # windows that one decoding step serves, where memory is short
+PROBE_STEPS = 440
+PROBE_PASSES = 12000
+# For each token of the windows.
 REARRANGE_PASSES = 2
-STATISTICS_PASSES = 3
-ROUNDING_PASSES = 0.5
+STATISTICS_PASSES = 2.3
+GRADIENT_PASSES = 4.5
+# Work on every weight takes as long as this many passes in fp32.
+READING_PASSES = 100
+LOADING_PASSES = 500
+MEASURING_PASSES = 1100
+ROUNDING_PASSES = 2200
+LLAMA_QUANTIZE_PASSES = 4000
+SOLVER_OPERATIONS = 22  # for each block, times the cube of its widest input
 WIDEST_BITS = 8  # that a goal chooses
 # For each weight of a matrix, besides the values.
 POSITION_BITS = 1
@@ -28,10 +38,11 @@ SCALE_BITS = 0.25
 
 @dataclass(frozen=True)
 class Cost:
-    memory: float = 0.0  # bytes, beyond one block and the tables
+    memory: float = 0.0  # bytes, beyond Python's own
     disk: float = 0.0  # bytes that it writes
-    token_passes: float = 0.0  # its work, as tokens that pass through the model
-    decoding_steps: float = 0.0
+    rough_passes: float = 0.0  # in bf16, where the processor has it
+    exact_passes: float = 0.0  # in fp32
+    decoding_steps: float = 0.0  # each reads all the weights
     threaded: bool = False
     devices: int = 0  # the GPUs that it takes where there are some
 
@@ -50,6 +61,7 @@ class Workload:
     hidden_width: int
     inner_width: int
     calibration_tokens: int
+    evaluation_tokens: int
 
     @classmethod
     def of(cls, graph: Graph, recipe: Recipe) -> "Workload":
@@ -74,6 +86,7 @@ class Workload:
             hidden_width=hidden_width,
             inner_width=size("intermediate_size", "ffn_dim", "n_inner", default=4 * hidden_width),
             calibration_tokens=recipe.samples(CALIBRATION, graph.model.task) * recipe.sequence_length,
+            evaluation_tokens=recipe.samples(EVALUATION, graph.model.task) * recipe.sequence_length,
         )
 
     @property
@@ -89,9 +102,18 @@ class Workload:
         return 2 * self.in_blocks / self.blocks
 
     @property
+    def streamed(self) -> float:
+        """One block and the tables, which a job holds while it takes the model a part at a time."""
+        return self.fp32_block + 2 * self.tables
+
+    @property
     def stream(self) -> int:
         """The hidden states of all calibration windows."""
         return 4 * self.calibration_tokens * self.hidden_width
+
+    def tokens(self, job: Job) -> float:
+        """Of the calibration windows, and of any questions that follow them."""
+        return self.calibration_tokens * (1 + QUESTION_SHARE if QUESTIONS in job.needs else 1)
 
     def compression(self, job: Job) -> Compression:
         """Of the recipe that a job belongs to."""
@@ -128,7 +150,7 @@ def light(job: Job, work: Workload) -> Cost:
 
 
 def verify(job: Job, work: Workload) -> Cost:
-    return Cost(threaded=True)
+    return Cost(work.streamed, exact_passes=READING_PASSES / work.recipe.shards, threaded=True)
 
 
 def download(job: Job, work: Workload) -> Cost:
@@ -136,30 +158,37 @@ def download(job: Job, work: Workload) -> Cost:
 
 
 def merge(job: Job, work: Workload) -> Cost:
-    return Cost(disk=work.packed(job))
+    return Cost(disk=work.packed(job), exact_passes=READING_PASSES)
 
 
 def export(job: Job, work: Workload) -> Cost:
     """The export holds pruned weights as zeros, and ONNX is traced from the whole model."""
-    memory = 6 * work.weights if work.recipe.target == ONNX.name else 0
-    return Cost(memory, disk=2 * work.packed(job))
+    memory = 6 * work.weights if work.recipe.target == ONNX.name else work.streamed
+    growth = 2 if work.recipe.sparsity else 1
+    return Cost(memory, disk=growth * work.packed(job), exact_passes=LOADING_PASSES)
 
 
-def stream(job: Job, work: Workload, passes: float = 1.0) -> Cost:
-    """Take windows through the model, a block at a time, and solve on their statistics."""
-    statistics = 7 * 4 * work.inner_width**2
-    memory = 8 * work.fp32_block + statistics + 4 * work.stream + min(2 << 30, 8 * work.stream)
-    return Cost(memory, token_passes=passes * work.calibration_tokens, threaded=True, devices=1)
+def _stream(work: Workload, rough_passes: float = 0.0, exact_passes: float = 0.0) -> Cost:
+    """Take windows through the model, a block at a time."""
+    memory = work.streamed + 2 * work.fp32_block + 4 * work.stream
+    return Cost(memory, rough_passes=rough_passes, exact_passes=exact_passes, threaded=True, devices=1)
+
+
+def _solve(work: Workload, rough_passes: float = 0.0, exact_passes: float = 0.0, squares: int = 2) -> Cost:
+    """Likewise, with statistics that take `squares` times the square of the widest input."""
+    cost = _stream(work, rough_passes, exact_passes)
+    return replace(cost, memory=cost.memory + squares * (work.fp32_block + 4 * work.inner_width**2))
 
 
 def calibrate(job: Job, work: Workload) -> Cost:
-    return replace(stream(job, work), disk=work.stream * min(work.recipe.shards, work.blocks))
+    shards = min(work.recipe.shards, work.blocks)
+    cost = _stream(work, work.tokens(job) * (shards - 1) / shards)
+    return replace(cost, disk=4 * work.tokens(job) * work.hidden_width * shards)
 
 
 def gradients(job: Job, work: Workload) -> Cost:
-    tokens = min(work.calibration_tokens, FISHER_TOKENS if job.settings.get("sampled_labels") else GRADIENT_TOKENS)
-    cost = stream(job, work, passes=4 * tokens / work.calibration_tokens)
-    return replace(cost, disk=4 * tokens * work.hidden_width * work.blocks)
+    tokens = min(work.tokens(job), FISHER_TOKENS if job.settings.get("sampled_labels") else GRADIENT_TOKENS)
+    return replace(_stream(work, GRADIENT_PASSES * tokens), disk=2 * tokens * work.hidden_width * work.blocks)
 
 
 def statistics(job: Job, work: Workload) -> Cost:
@@ -167,53 +196,72 @@ def statistics(job: Job, work: Workload) -> Cost:
     shards = work.recipe.shards
     widths = [work.hidden_width] * 3 + [work.inner_width]
     block = sum(width * (width + 4 * CHUNK) for width in widths)
-    return replace(stream(job, work, STATISTICS_PASSES / shards), disk=block * work.blocks / shards + work.stream)
+    cost = _solve(work, STATISTICS_PASSES * work.calibration_tokens / shards)
+    return replace(cost, disk=block * work.blocks / shards + work.stream)
 
 
 def rank(job: Job, work: Workload) -> Cost:
-    return stream(job, work, passes=3)
+    return _solve(work, 3 * work.tokens(job), squares=7)
 
 
 def measure(job: Job, work: Workload) -> Cost:
-    return stream(job, work, ROUNDING_PASSES)
+    return _solve(work, exact_passes=MEASURING_PASSES)
 
 
 def prune(job: Job, work: Workload) -> Cost:
     recipe = work.compression(job)
     strategy = strategy_of(recipe.method, recipe.strategy)
     shards = work.recipe.shards
+    packed = work.packed(job) / shards
     if not strategy.calibrated:
-        return Cost(disk=work.packed(job) / shards, threaded=True, devices=1)
+        return replace(_stream(work, exact_passes=LOADING_PASSES / shards), disk=packed)
+    rounding = ROUNDING_PASSES if recipe.goal or recipe.bits < SOURCE_BITS else 0
     if "states" not in job.needs:  # it only rounds
-        return replace(stream(job, work, ROUNDING_PASSES / shards), disk=work.packed(job) / shards)
+        return replace(_solve(work, exact_passes=rounding / shards), disk=packed)
+    streaming = (strategy.passes + (REARRANGE_PASSES if recipe.rearrange else 0)) * work.tokens(job)
+    solving = SOLVER_OPERATIONS * work.blocks * work.inner_width**3 / (2 * work.weight_count)
     snapshot = 2 * work.stream
-    passes = strategy.passes + (REARRANGE_PASSES if recipe.rearrange else 0)
-    return replace(stream(job, work, passes / shards), disk=(work.packed(job) + snapshot) / shards)
+    cost = _solve(work, streaming / shards, (solving + rounding) / shards, squares=7)
+    return replace(cost, disk=packed + snapshot / shards)
 
 
-def _generate(work: Workload, token_passes: float, decoding_steps: float) -> Cost:
+def _generate(work: Workload, passes: float, decoding_steps: float) -> Cost:
     """With the whole model in memory, and a KV cache."""
-    memory = 2.2 * work.weights + min(4 << 30, 4 * work.weights)
-    return Cost(memory, token_passes=token_passes, decoding_steps=decoding_steps, threaded=True, devices=1)
+    cache = min(max(1.5 * 2**30, work.weights / 3), 4 * 2**30, 7 * work.weights)
+    cost = replace(_stream(work, passes, LOADING_PASSES), decoding_steps=decoding_steps)
+    return replace(cost, memory=work.weights + work.tables + cache)
 
 
 def windows(job: Job, work: Workload) -> Cost:
     request = TextRequest.model_validate(job.settings)
-    tokens = request.count * request.length
     if "source" not in job.needs:  # the text is only tokenized
-        return Cost(token_passes=4 * tokens)
-    sampled = tokens * OWN_SHARE if request.text.broad else tokens
-    return _generate(work, 4 * sampled, sampled / SAMPLED_ROWS)
+        return Cost(4 * request.count * request.length)
+    rows = request.count * OWN_SHARE if request.text.broad else request.count
+    return _generate(work, 2 * rows * request.length, max(1, rows / SAMPLED_ROWS) * request.length)
 
 
 def answer(job: Job, work: Workload) -> Cost:
-    return _generate(work, work.calibration_tokens, PROBE_STEPS)
+    cost = _generate(work, PROBE_PASSES, PROBE_STEPS)
+    if 4 * work.weight_count > MOST_WIDENED_BYTES:
+        return cost
+    # A small model answers in fp32.
+    return replace(cost, memory=cost.memory + work.weights, rough_passes=0, exact_passes=PROBE_PASSES)
 
 
-def run_model(job: Job, work: Workload) -> Cost:
-    in_transformers = min(8e9, 4 * work.weights)
-    memory = work.weights + 4 * work.tables + in_transformers
-    return Cost(memory, token_passes=work.calibration_tokens, threaded=True, devices=1)
+def baseline(job: Job, work: Workload) -> Cost:
+    return _stream(work, exact_passes=work.evaluation_tokens)
+
+
+def smoke(job: Job, work: Workload) -> Cost:
+    """It holds the model as the runtime does, and a small one in transformers too."""
+    memory = work.weights + 2 * work.tables + min(3 * work.weights, 1e9)
+    return Cost(memory, exact_passes=2 * LOADING_PASSES, threaded=True, devices=1)
+
+
+def evaluate(job: Job, work: Workload) -> Cost:
+    """Both models' heads are multiplied in fp32."""
+    heads = 2 * work.evaluation_tokens * work.tables / (4 * work.weight_count)
+    return replace(smoke(job, work), rough_passes=work.evaluation_tokens, exact_passes=2 * LOADING_PASSES + heads)
 
 
 def distill(job: Job, work: Workload) -> Cost:
@@ -223,9 +271,9 @@ def distill(job: Job, work: Workload) -> Cost:
     checkpoints = 3 * 6 * work.in_blocks  # each has 12 bytes for a weight's 2
     working_at_once = devices if recipe.device == "cuda" else 1
     return Cost(
-        memory=devices * on_each_device,
+        memory=work.streamed + devices * on_each_device,
         disk=2 * work.packed(job) + checkpoints,
-        token_passes=schedule.PASSES * recipe.distill_tokens / working_at_once,
+        rough_passes=schedule.PASSES * recipe.distill_tokens / working_at_once,
         threaded=True,
         devices=devices,
     )
@@ -238,8 +286,8 @@ def peer(job: Job, work: Workload) -> Cost:
 
 
 def peer_base(job: Job, work: Workload) -> Cost:
-    return Cost(disk=work.weights)
+    return Cost(work.streamed, disk=work.weights, exact_passes=LOADING_PASSES)
 
 
 def peer_quantize(job: Job, work: Workload) -> Cost:
-    return Cost(disk=work.weights / 3, token_passes=work.calibration_tokens, threaded=True)
+    return Cost(work.weights, disk=work.weights / 3, exact_passes=LLAMA_QUANTIZE_PASSES, threaded=True)

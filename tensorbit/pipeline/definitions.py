@@ -377,7 +377,7 @@ class SmokeSettings(Record):
     device: str
 
 
-SMOKE = Stage("smoke", "smoke", "check that the model runs", SmokeSettings, costs.run_model, version=3)
+SMOKE = Stage("smoke", "smoke", "check that the model runs", SmokeSettings, costs.smoke, version=3)
 
 
 def smoke(build: Builder) -> str:
@@ -393,8 +393,8 @@ class EvaluateSettings(Record):
     latency: bool = False  # whether it is timed on the samples, as a model that writes no text is
 
 
-BASELINE = Stage("baseline", "evaluate", "evaluate the original model", NoSettings, costs.stream)
-EVALUATE = Stage("evaluate", "evaluate", "evaluate the compressed model", EvaluateSettings, costs.run_model, version=3)
+BASELINE = Stage("baseline", "evaluate", "evaluate the original model", NoSettings, costs.baseline)
+EVALUATE = Stage("evaluate", "evaluate", "evaluate the compressed model", EvaluateSettings, costs.evaluate, version=3)
 
 
 def held_out(build: Builder) -> dict[str, str]:
@@ -431,7 +431,7 @@ PEER_QUANTIZE = Stage(
     costs.peer_quantize,
     freed=Freed.ON_REQUEST,
 )
-PEER_EVALUATE = Stage("peer_evaluate", "evaluate", "evaluate {model}", PeerIdentity, costs.run_model)
+PEER_EVALUATE = Stage("peer_evaluate", "evaluate", "evaluate {model}", PeerIdentity, costs.evaluate)
 
 
 def peer_findings(build: Builder) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from tensorbit.devices import visible_gpus
 from tensorbit.errors import TensorbitError
@@ -14,15 +15,24 @@ from tensorbit.progress import size
 from tensorbit.storage import WORK
 
 CLUSTER_THREADS = 8
-# Of a slow core, and of a modest card.
-CORE_FLOPS = 3e10
-GPU_FLOPS = 3e13
-# In bytes a second.
-CPU_BANDWIDTH = 2e10
-GPU_BANDWIDTH = 2e11
-DISK_BANDWIDTH = 2e8
-PYTHON_MB = 1500  # with torch and transformers
+PYTHON_BYTES = 5e8  # with torch and transformers
+START_SECONDS = 3  # to import those
+DISK_BANDWIDTH = 2e8  # in bytes a second, of a cluster's shared disk
+# What a job asks for beyond its estimate.
+MEMORY_MARGIN = 1.4
+SPARE_MB = 800
 SPARE_MINUTES = 10
+
+
+class Speed(NamedTuple):
+    rough_flops: float
+    exact_flops: float
+    bandwidth: float  # in bytes a second
+
+
+# A cluster's node is unknown, so its time limit is that of a slow core, or of a modest card, with room to spare.
+SLOW_CORE = Speed(1.5e10, 1.5e10, 2e9)
+SLOW_GPU = Speed(1.5e13, 1e12, 1e11)
 
 
 def cost(job: Job, work: Workload) -> Cost:
@@ -43,20 +53,27 @@ def threads(job: Job, work: Workload, cores: int | None) -> int:
     return max(1, min(cores, available_cores()) // side_by_side)
 
 
+def expected_memory(job: Job, work: Workload) -> float:
+    return PYTHON_BYTES + cost(job, work).memory
+
+
 def memory_mb(job: Job, work: Workload) -> int:
-    needed = work.fp32_block + 2 * work.tables + cost(job, work).memory
-    return int(PYTHON_MB + needed / 1e6)
+    return int(SPARE_MB + MEMORY_MARGIN * expected_memory(job, work) / 1e6)
+
+
+def expected_seconds(job: Job, work: Workload, speed: Speed) -> float:
+    own = cost(job, work)
+    pass_flops = 2 * work.weight_count
+    computing = pass_flops * (own.rough_passes / speed.rough_flops + own.exact_passes / speed.exact_flops)
+    decoding = own.decoding_steps * work.weights / speed.bandwidth
+    return (START_SECONDS if own.memory else 1) + computing + decoding
 
 
 def minutes(job: Job, work: Workload, threads: int) -> int:
-    own = cost(job, work)
-    on_gpu = work.recipe.device == "cuda"
-    flops = GPU_FLOPS if on_gpu else CORE_FLOPS * threads
-    bandwidth = GPU_BANDWIDTH if on_gpu else CPU_BANDWIDTH
-    computing = 2 * own.token_passes * work.weights / flops
-    decoding = 1.3 * own.decoding_steps * work.weights / bandwidth
+    on_gpu = work.recipe.device == "cuda" and cost(job, work).devices
+    speed = SLOW_GPU if on_gpu else Speed(*(threads * rate for rate in SLOW_CORE))
     reading = 3 * work.weights / DISK_BANDWIDTH
-    return int(SPARE_MINUTES + (computing + decoding + reading) / 60)
+    return int(SPARE_MINUTES + (expected_seconds(job, work, speed) + reading) / 60)
 
 
 def disk_needed(results: Path, work: Workload, pending: Collection[str]) -> float:
