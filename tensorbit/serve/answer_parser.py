@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from tensorbit.models.thinking import ThinkingTags
 from tensorbit.runtime.detokenizer import certain_length
-from tensorbit.serve.tool_calls import OPENING, OPENINGS, Call, split_calls
+from tensorbit.runtime.tool_calls import OPENING, OPENINGS, Call, split_calls
 
 
 class Place(Enum):

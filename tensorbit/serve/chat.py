@@ -8,11 +8,11 @@ from typing import Any
 
 from tensorbit.errors import TensorbitError, warn
 from tensorbit.models.thinking import THINK
+from tensorbit.runtime import tool_calls
 from tensorbit.runtime.constraint import GAP, Constraint, json_rule
 from tensorbit.runtime.messages import plain_messages
 from tensorbit.runtime.runner import Runner
 from tensorbit.schemas import Schema, checked_schema
-from tensorbit.serve import tool_calls
 from tensorbit.serve.answer_parser import AnswerParser, Place
 from tensorbit.serve.limits import APIError
 from tensorbit.serve.requests import ChatRequest, Function, Message, NamedTool
