@@ -108,6 +108,10 @@ bench-serve: .venv/installed-dev .peers/llama-cpp/installed .peers/llama-server/
 	micromamba create --yes --quiet --prefix $(CURDIR)/.peers/llama-tools --override-channels --channel conda-forge \
 		'llama.cpp=9222=cpu*'
 
+.peers/ollama/bin/ollama:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.peers/ollama --override-channels --channel conda-forge \
+		'ollama=0.24=cpu*'
+
 .peers/%/installed: envs/%.txt
 	$(PYTHON) -m venv $(@D)
 	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' $(@D)/bin/python -m pip install --quiet --requirement $<

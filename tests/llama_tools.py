@@ -2,9 +2,12 @@
 
 import os
 import shutil
+import socket
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import gguf
+import httpx
 import numpy as np
 import pytest
 import tiny
@@ -49,7 +52,8 @@ def programs():
 def make_source(folder, name, **sizes):
     family, tokenizer, settings = FAMILIES[name]
     tiny.make_model(folder, family, **SIZES | settings | sizes)
-    make_tokenizer(tokenizer, CHATML, special=["<|im_start|>", "<|im_end|>"]).save_pretrained(folder)
+    template = CHATML if tokenizer in ("qwen", "smollm") else "{{ bos_token }}" + CHATML
+    make_tokenizer(tokenizer, template, special=["<|im_start|>", "<|im_end|>"]).save_pretrained(folder)
     return folder
 
 
@@ -71,3 +75,26 @@ def relative_error(llama_cpp, file, checkpoint):
 
 def types_in(file):
     return {tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors if len(tensor.shape) == 2}
+
+
+@contextmanager
+def serving(command, folder, ready, **environment):
+    """A client of a server on this machine. "{port}" in its words and its environment stands for a free port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [str(word).replace("{port}", str(port)) for word in command]
+    environment = {key: str(value).replace("{port}", str(port)) for key, value in environment.items()}
+    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
+
+    def is_ready():
+        with suppress(httpx.TransportError):
+            return client.get(ready).is_success
+
+    with client, tiny.started(command, folder, **environment) as process:
+        tiny.wait_for(process, is_ready)
+        yield client
+
+
+def llama_server(file):
+    words = ["--model", file, "--host", "127.0.0.1", "--port", "{port}", "--threads", 1, "--no-warmup", "--offline"]
+    return serving([programs() / "llama-server", *words], file.parent, "/health")

@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from llama_tools import CHATML, FAMILIES, logits_in, make_source, relative_error, types_in
+from llama_tools import FAMILIES, logits_in, make_source, relative_error, types_in
 from tokenizer_families import AWKWARD
 from tokenizers.processors import TemplateProcessing
 
@@ -37,19 +37,15 @@ def test_llama_cpp_has_the_same_tokens_and_logits(name, llama_cpp, cli, tmp_path
     file = tmp_path / "out/model.gguf"
     cli("export", source, "--format", "gguf", "--output", file)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
-    texts = list(AWKWARD)
-    if name == "mistral":
-        del texts[1]  # transformers puts no second space before a text that has one, and SentencePiece does
-    elif name not in ("llama2", "phi3"):
-        texts.append("<|im_start|>user\nHi<|im_end|>\n")
-    for text in texts:
+    chat = ["<|im_start|>user\nHi<|im_end|>\n"]
+    for text in chat if name == "mistral" else AWKWARD + chat:  # its plain texts get a space that its chats lack
         (tmp_path / "text").write_bytes(text.encode())
         printed = llama_cpp("llama-tokenize", "--model", file, "--file", tmp_path / "text", "--ids", "--no-escape")
         assert json.loads(printed) == tokenizer.encode(text), text
     assert relative_error(llama_cpp, file, source) < 0.02  # llama.cpp rounds the inputs of bf16 weights to bf16
 
     fields = gguf.GGUFReader(file).fields
-    assert fields["tokenizer.chat_template"].contents() == CHATML
+    assert fields["tokenizer.chat_template"].contents() == tokenizer.chat_template
     ends = [fields[f"tokenizer.ggml.{kind}_token_id"].contents() for kind in ("eos", "eot")]
     assert tokenizer.convert_ids_to_tokens(ends) == ["</s>", "<|im_end|>"]
     assert 'PARAMETER stop "<|im_end|>"' in file.with_name("Modelfile").read_text()

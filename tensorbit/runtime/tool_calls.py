@@ -3,9 +3,10 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
+from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.runtime.constraint import GAP
 
 OPENINGS = "<tool_call>", "[TOOL_CALLS]", "<|python_tag|>"
@@ -30,6 +31,13 @@ class CallFormat(NamedTuple):
     marker: str = ""  # once, before all the calls
     brackets: tuple[str, str] = ("", "")  # around them all
     separator: str = ""
+
+    def text(self, calls: Sequence[Call]) -> str:
+        written = [
+            self.before_arguments.replace("NAME", call.name) + call.arguments + self.after_arguments for call in calls
+        ]
+        opening, closing = self.brackets
+        return self.marker + opening + self.separator.join(written) + closing
 
     def rules(self, argument_rules: dict[str, str], several: bool, literal: Callable[[str], str]) -> list[str]:
         """Return the grammar of `calls`, given each tool's name and the rule for its arguments."""
@@ -68,6 +76,19 @@ LLAMA3 = CallFormat(
 def call_format(template: str) -> CallFormat:
     """Return the format that a chat template writes. Hermes' serves for one that writes none that we know."""
     return next((row for row in (HERMES, MISTRAL_NAMED, MISTRAL_LIST, LLAMA3) if row.sign in template), HERMES)
+
+
+def with_visible_calls(vocabulary: Vocabulary, messages: list[dict[str, Any]], tools: Any) -> list[dict[str, Any]]:
+    """Some templates, such as SmolLM3's, drop `tool_calls`, and want an earlier call in the message's content."""
+    if not tools or "tool_calls" in (template := vocabulary.template_source("tool_use")):
+        return messages
+
+    def visible(message: dict[str, Any]) -> dict[str, Any]:
+        functions = [call["function"] for call in message.get("tool_calls") or ()]
+        calls = [Call(one["name"], json.dumps(one["arguments"], ensure_ascii=False)) for one in functions]
+        return message | {"content": message["content"] + call_format(template).text(calls)} if calls else message
+
+    return list(map(visible, messages))
 
 
 def split_calls(text: str, tools: Collection[str]) -> tuple[list[Call], str]:

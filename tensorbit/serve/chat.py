@@ -43,12 +43,14 @@ class Chat:
                 raise APIError(400, f"`chat_template_kwargs` may not set {name}.", "chat_template_kwargs")
         if request.reasoning_effort:
             variables.setdefault("reasoning_effort", request.reasoning_effort)
+            variables.setdefault("enable_thinking", request.reasoning_effort != "none")
+        tools = [tool.model_dump(exclude_unset=True) for tool in request.tools] if self.functions else None
         messages = plain_messages([_for_template(message) for message in request.messages])
+        messages = tool_calls.with_visible_calls(self.runner.vocabulary, messages, request.tools)
         without_tools = None
         if self.functions:
             with suppress(TensorbitError):  # a template may need them to write earlier calls
                 without_tools = self.runner.vocabulary.chat(messages, variables=variables)
-        tools = [tool.model_dump(exclude_unset=True) for tool in request.tools] if self.functions else None
         text = self.runner.vocabulary.chat(messages, tools=tools, variables=variables)
         if text == without_tools:
             _warn_of_unseen_tools()
@@ -94,7 +96,7 @@ class Chat:
     def _thought_term(self) -> str:
         if self.starts_in_thought:
             return "thought"
-        if self.request.chat_template_kwargs.get("enable_thinking") is False:
+        if self.request.chat_template_kwargs.get("enable_thinking", self.request.reasoning_effort != "none") is False:
             return ""
         return f"({self.runner.grammars.literal(self.tags.opening)} thought)?"
 

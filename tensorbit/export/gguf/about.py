@@ -5,16 +5,18 @@ from pathlib import Path
 
 from gguf import GGUFWriter
 
+from tensorbit.export.gguf.prompts import Prompts
 from tensorbit.export.inherited import base_model, inherited_metadata, recommended_sampling
 from tensorbit.formats.gguf.likeness import MAKER
 from tensorbit.formats.store import Store
+from tensorbit.models.vocabulary import Vocabulary
 
 LONGEST_TEXT = 200  # bytes. A size is planned before the card is read, so a longer link is left to the card.
 
 
 def describe_origin(writer: GGUFWriter, store: Store) -> None:
     writer.add_type("model")
-    writer.add_name(model_name(store))
+    writer.add_name(Prompts(Vocabulary(store)).file_name(model_name(store)))
     writer.add_quantized_by(MAKER)
     metadata = inherited_metadata(store)
     licence = {

@@ -7,8 +7,9 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 
 from tensorbit.export.gguf.architecture import CONVERT_FIRST, refusal
+from tensorbit.export.gguf.prompts import Prompts
 from tensorbit.models.token_bytes import BYTE_TOKEN
-from tensorbit.models.vocabulary import Vocabulary, has_template
+from tensorbit.models.vocabulary import Vocabulary
 
 Step = dict[str, Any]  # of a normalizer or a pre-tokenizer, as tokenizer.json has it
 SPACE = "\u2581"  # as SentencePiece writes one
@@ -43,6 +44,7 @@ SPLITTERS = {
 def describe_tokenizer(writer: GGUFWriter, vocabulary: Vocabulary, rows: int) -> None:
     """`rows` is the size of the model's table, which may have some to spare."""
     store = vocabulary.store
+    prompts = Prompts(vocabulary)
     description = json.loads(vocabulary.tokenizer.to_str())
     model = description["model"]
     if model["type"] != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
@@ -56,7 +58,7 @@ def describe_tokenizer(writer: GGUFWriter, vocabulary: Vocabulary, rows: int) ->
     if model.get("byte_fallback"):
         writer.add_tokenizer_model("llama")
         writer.add_tokenizer_pre("default")
-        writer.add_add_space_prefix(_prepends_space(vocabulary, steps))
+        writer.add_add_space_prefix(_prepends_space(vocabulary, steps) and not prompts.spaces_only_first)
         writer.add_token_scores(_scores(tokens, model["merges"]))
     else:
         if not model["merges"]:
@@ -66,9 +68,10 @@ def describe_tokenizer(writer: GGUFWriter, vocabulary: Vocabulary, rows: int) ->
         writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
     writer.add_token_list(tokens)
     writer.add_token_types(_token_types(vocabulary, model, rows))
-    _describe_special_tokens(writer, vocabulary, model.get("unk_token"))
-    if has_template(store.files, vocabulary.settings):
-        writer.add_chat_template(vocabulary.template_source())
+    unknown = vocabulary.tokenizer.token_to_id(model.get("unk_token") or "")
+    if unknown is not None:
+        writer.add_unk_token_id(unknown)
+    prompts.describe(writer)
 
 
 def _steps(step: Step | None) -> Iterator[Step]:
@@ -146,26 +149,3 @@ def _token_types(vocabulary: Vocabulary, model: Step, rows: int) -> list[TokenTy
         return TokenType.UNKNOWN if text == model.get("unk_token") else TokenType.NORMAL
 
     return [token_type(token) for token in range(rows)]
-
-
-def adds_start_token(vocabulary: Vocabulary) -> bool:
-    start = [vocabulary.start]
-    return vocabulary.encode("a")[:1] == start and vocabulary.encode("a", special=False)[:1] != start
-
-
-def _describe_special_tokens(writer: GGUFWriter, vocabulary: Vocabulary, unknown: str | None) -> None:
-    token_id = vocabulary.tokenizer.token_to_id
-    writer.add_bos_token_id(vocabulary.start)
-    writer.add_add_bos_token(adds_start_token(vocabulary))
-    unknown_id = token_id(unknown or "")
-    if unknown_id is not None:
-        writer.add_unk_token_id(unknown_id)
-    # A chat template writes the tokenizer's own end token, so that comes first. llama.cpp has keys for two more.
-    own_end = token_id(vocabulary.special_tokens.get("eos_token", ""))
-    ends = sorted(vocabulary.turn_ends, key=lambda token: (token != own_end, -token))
-    for add, token in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), ends, strict=False
-    ):
-        add(token)
-    # A tokenizer that was saved for training appends its end token. llama.cpp would do that to every prompt.
-    writer.add_add_eos_token(False)

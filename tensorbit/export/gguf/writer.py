@@ -14,7 +14,8 @@ from tensorbit.export.conversion import Conversion
 from tensorbit.export.gguf import blocks
 from tensorbit.export.gguf.about import describe_origin, describe_sampling
 from tensorbit.export.gguf.architecture import Architecture
-from tensorbit.export.gguf.modelfile import modelfile
+from tensorbit.export.gguf.modelfile import modelfile, ollama_notes
+from tensorbit.export.gguf.prompts import Prompts
 from tensorbit.export.gguf.tags import Matrices, size_tags
 from tensorbit.export.gguf.tokenizer import describe_tokenizer
 from tensorbit.export.staging import scratch_folder, staged
@@ -132,7 +133,8 @@ def write_file(store: Store, file: Path) -> list[str]:
             writer.write_tensor_data(divisors)
     finally:
         writer.close()
-    return conversion.notes() + architecture.notes()
+    vocabulary = Vocabulary(store)
+    return [*conversion.notes(), *architecture.notes(), *Prompts(vocabulary).notes(), *ollama_notes(vocabulary)]
 
 
 def _type_of(conversion: Conversion, name: str) -> GGMLQuantizationType:
