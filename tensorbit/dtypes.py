@@ -28,6 +28,7 @@ DTYPES = {
     "int32": DType("I32", "<i4", "int32"),
     "int64": DType("I64", "<i8", "int64"),
     "uint8": DType("U8", "u1", "uint8"),
+    "uint32": DType("U32", "<u4", "uint32"),
     "bool": DType("BOOL", "u1", "bool"),
 }
 PACKABLE = ("bf16", "fp16", "fp32")  # the types that can be pruned and quantized

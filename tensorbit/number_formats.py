@@ -9,7 +9,7 @@ A file names its rows, so a released row never changes its bits, levels, group s
 from dataclasses import dataclass, field, replace
 
 from tensorbit.pattern import ceil_div
-from tensorbit.scale_schemes import FloatScales, RowScale, ScaleScheme, SuperblockScales
+from tensorbit.scale_schemes import AffineScales, FloatScales, RowScale, ScaleScheme, SuperblockScales
 
 SOURCE_BITS = 16  # what the settings and the tables call a tensor that keeps its source's type
 WIDTHS = (2, 3, 4, 5, 6, 8)  # those that one or two bit planes make
@@ -47,7 +47,7 @@ class NumberFormat:
             raise ValueError(f"the levels of {self.name} must rise, and fit in int8")
         if not 2 <= len(self.levels) <= 2**self.bits:
             raise ValueError(f"{self.name} must have from 2 to {2**self.bits} levels")
-        if not self.even and self.bits > MOST_CODEBOOK_BITS:
+        if not (self.even or self.is_decoded) and self.bits > MOST_CODEBOOK_BITS:
             raise ValueError(f"{self.name} has over {MOST_CODEBOOK_BITS} bits, so its levels must be even")
 
     @property
@@ -65,6 +65,11 @@ class NumberFormat:
     @property
     def has_superblocks(self) -> bool:
         return isinstance(self.scales, SuperblockScales)
+
+    @property
+    def is_decoded(self) -> bool:
+        """Whether our runtime has no kernel for it, and turns it into floats as it loads."""
+        return self.has_superblocks or self.scales.has_offsets
 
     @property
     def usable_levels(self) -> tuple[int, ...]:
@@ -199,6 +204,23 @@ Q6_K = replace(
 )
 SUPERBLOCK_FORMATS = (Q2_K, Q3_K, IQ4_XS, Q4_K, Q5_K, Q6_K)
 
+
+def _affine(bits: int, scale_trials: tuple[float, ...], noise: float, level_pace: float) -> NumberFormat:
+    levels = tuple(range(2**bits))
+    return NumberFormat(
+        f"affine{bits}", bits, levels, scale_trials, noise=noise, level_pace=level_pace, scales=AffineScales()
+    )
+
+
+# For MLX. At 8 bits, an offset would gain nothing that counts.
+AFFINE_FORMATS = (
+    _affine(2, _between(0.2, 1.5, 9), noise=1.1e-1, level_pace=6.0),
+    _affine(3, _between(-0.3, 1.2, 9), noise=2.9e-2, level_pace=6.0),
+    _affine(4, _between(-0.8, 1.0, 10), noise=7.1e-3, level_pace=4.0),
+    _affine(5, _between(-1.2, 0.7, 10), noise=1.7e-3, level_pace=3.0),
+    _affine(6, _between(-1.6, 0.6, 10), noise=4.1e-4, level_pace=2.0),
+)
+
 # For vLLM, one of whose kernels takes no negative scale.
 INT4_POSITIVE = replace(INT4, name="int4-positive", scales=FloatScales(positive=True), noise=1.0e-2)
 INT8_POSITIVE = replace(INT8, name="int8-positive", scales=FloatScales(positive=True))
@@ -213,7 +235,17 @@ FLATTENED_SUPERBLOCKS = {
     replace(INT6, name="q6_k", group_size=32, noise=4.3e-4): Q6_K,
 }
 
-EXPORT_FORMATS = (Q4_0, IQ4_NL, Q5_0, Q8_0, *SUPERBLOCK_FORMATS, INT4_POSITIVE, INT8_POSITIVE, INT8_ROWS)
+EXPORT_FORMATS = (
+    Q4_0,
+    IQ4_NL,
+    Q5_0,
+    Q8_0,
+    *SUPERBLOCK_FORMATS,
+    *AFFINE_FORMATS,
+    INT4_POSITIVE,
+    INT8_POSITIVE,
+    INT8_ROWS,
+)
 FORMATS = {row.name: row for row in (*OWN_FORMATS, *EXPORT_FORMATS, *FLATTENED_SUPERBLOCKS)}
 # What the settings `bits` and `table_bits` choose for our own runtime: the first row of each width.
 BY_BITS = {row.bits: row for row in reversed(OWN_FORMATS)}

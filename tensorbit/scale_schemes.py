@@ -32,6 +32,19 @@ class RowScale(FloatScales):
 
 
 @dataclass(frozen=True)
+class AffineScales(FloatScales):
+    """As in MLX: each group has a float for its offset too. A weight is its level times the scale, less the offset."""
+
+    positive: bool = True
+
+    has_offsets = True
+    column_multiple = 64
+
+    def row_bytes(self, columns: int, group_size: int, float_bytes: int) -> int:
+        return 2 * super().row_bytes(columns, group_size, float_bytes)
+
+
+@dataclass(frozen=True)
 class SuperblockScales:
     """As in llama.cpp's K types: each scale is a whole multiple of its superblock's step, and takes a few bits.
 

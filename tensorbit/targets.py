@@ -12,7 +12,7 @@ from tensorbit.number_formats import NumberFormat
 
 @dataclass(frozen=True)
 class Target:
-    name: str  # in the setting `target`, in `export --format`, and of any extra that it needs
+    name: str  # in the setting `target`, and in `export --format`
     runtime: str  # for messages
     layer_formats: tuple[NumberFormat, ...]  # the first of each width is what `bits` chooses
     table_formats: tuple[NumberFormat, ...]  # likewise, for the embedding and the head
@@ -23,6 +23,7 @@ class Target:
     column_multiple: int = 1  # a matrix of integers must have a whole number of these
     superblock_formats: tuple[NumberFormat, ...] = ()  # which only a goal chooses, where the columns allow it
     has_factors: bool = True  # otherwise a matrix's column factors must fold into the tensor before it
+    always_has_offsets: bool = False  # whether its file gives each group an offset, even in a format without
     text_only: bool = False  # whether it leaves out a multimodal wrapper's towers
     fused: tuple[tuple[str, ...], ...] = ()  # layers that the runtime joins into one matrix, of one format
     # In the file, where None is the size of the source's type.
@@ -128,4 +129,20 @@ ONNX = Target(
     float_bytes=4,
     entry_bytes=1024,
 )
-TARGETS = {target.name: target for target in (TENSORBIT, GGUF, COMPRESSED_TENSORS, ONNX)}
+_MLX_FORMATS = (*formats.AFFINE_FORMATS, formats.INT4, formats.INT6, formats.INT8)
+MLX = Target(
+    name="mlx",
+    runtime="MLX",
+    layer_formats=_MLX_FORMATS,
+    table_formats=_MLX_FORMATS,
+    outputs=("mlx",),
+    weights_file="mlx/model.safetensors",
+    command="mlx_lm.generate --prompt 'The capital of France is' --model {folder}",
+    chat_command="mlx_lm.chat --model {folder}",
+    column_multiple=64,
+    has_factors=False,
+    always_has_offsets=True,
+    text_only=True,
+    entry_bytes=384,
+)
+TARGETS = {target.name: target for target in (TENSORBIT, GGUF, COMPRESSED_TENSORS, ONNX, MLX)}

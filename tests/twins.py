@@ -18,7 +18,7 @@ def _row(name, bits, levels=None, group_size=64):
 
 
 # The released rows, and one of each kind that a release could add.
-NUMBER_FORMATS = {name: row for name, row in FORMATS.items() if not row.has_superblocks} | {
+NUMBER_FORMATS = {name: row for name, row in FORMATS.items() if not row.is_decoded} | {
     row.name: row
     for row in (
         *(_row(f"test-even{bits}", bits) for bits in (2, 3, 5)),

@@ -20,7 +20,7 @@ examples:
 settings, after --config:
   model=        a Hub id or a folder (default: {Recipe.model})
   max_size=     a goal: 100MB, 1.5GB, 4.5bpw (bits a weight), or a share of the source such as 0.3
-  target=       where it will run: tensorbit, gguf (llama.cpp, Ollama), compressed-tensors (vLLM) or onnx
+  target=       where it will run: tensorbit, gguf (llama.cpp, Ollama), compressed-tensors (vLLM), mlx or onnx
   max_kl=       the most that the model may lose, as KL divergence from the source; 0 is no change.
                 It is the goal with bits=auto or keep_dense=auto, and otherwise only a check
   sparsity=     keep N of every M weights, or none (default: {Recipe.sparsity}, or left to a goal)

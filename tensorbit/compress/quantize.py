@@ -20,7 +20,7 @@ from tensorbit.number_formats import NumberFormat
 from tensorbit.pattern import STRIP, ceil_div
 from tensorbit.quantized import Quantized
 from tensorbit.rounding_sweep import CHUNK, ROWS_AT_ONCE, Chunk
-from tensorbit.scale_schemes import RowScale
+from tensorbit.scale_schemes import AffineScales, RowScale
 
 CPU_ROWS = 544  # for each thread at once, so a chunk stays in its cache. A power of two would crowd a few cache sets.
 GPU_WEIGHTS = 1 << 27  # at once: every row is a thread, and a GPU wants many
@@ -43,8 +43,12 @@ def quantize(
     rows, columns = weights.shape
     if factors is None:
         factors = torch.ones(columns, device=weights.device)
-    sweep = _Sweep.of(number_format, hessian, factors)
     limits = limits or ScaleLimits()
+    if isinstance(number_format.scales, AffineScales) and (gains := limits.gains) is not None:
+        # Its file holds each scale and offset times the row's gain, and it is that which must be a value of bf16.
+        gained = quantize(weights * gains[:, None], number_format, hessian, factors, mask, replace(limits, gains=None))
+        return Rounded(gained.quantized.times_rows(1 / gains.cpu().numpy()), gained.losses / gains.square())
+    sweep = _Sweep.of(number_format, hessian, factors)
     at_once = CPU_ROWS * torch.get_num_threads() if weights.is_cpu else max(1, GPU_WEIGHTS // columns)
     parts = []
     for start in range(0, rows, at_once):
@@ -138,6 +142,9 @@ class _Sweep:
         group_size = number_format.group_size
         factors = self.source_factors.cpu().numpy()
         quantized = Quantized(number_format, by_rows(levels, 1), by_rows(scales, group_size), factors)
-        if number_format.scales.has_offsets:
-            return replace(quantized, offsets=by_rows(offsets, group_size), steps=by_rows(steps, CHUNK))
-        return replace(quantized, steps=by_rows(steps[:, :1], CHUNK)) if number_format.has_superblocks else quantized
+        has_offsets = number_format.scales.has_offsets
+        if has_offsets:
+            quantized = replace(quantized, offsets=by_rows(offsets, group_size))
+        if number_format.has_superblocks:
+            quantized = replace(quantized, steps=by_rows(steps[:, : 1 + has_offsets], CHUNK))
+        return quantized

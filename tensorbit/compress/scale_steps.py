@@ -53,7 +53,7 @@ def scale_steps(values: Tensor, number_format: NumberFormat, limits: ScaleLimits
         assert limits.row_peaks is not None
         steps[0] = (limits.row_peaks / scheme.limit).bfloat16()
     elif limits.in_fp16:
-        steps[0] = FINEST_FP16 / gains
+        steps[:] = FINEST_FP16 / gains
     return steps
 
 

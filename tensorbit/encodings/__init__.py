@@ -5,6 +5,7 @@ Start with `Entry` in entry.py and `Encoded` in base.py. docs/format.md gives th
 
 from dataclasses import replace
 
+from tensorbit.encodings.affine import Affine
 from tensorbit.encodings.base import Encoded
 from tensorbit.encodings.dense import Dense
 from tensorbit.encodings.entry import Entry
@@ -29,7 +30,7 @@ __all__ = [
 ]
 
 ENCODINGS: dict[str, type[Encoded]] = {
-    encoding.name: encoding for encoding in (Dense, Sparse, Integer, NamedInteger, Superblock)
+    encoding.name: encoding for encoding in (Dense, Sparse, Integer, NamedInteger, Superblock, Affine)
 }
 
 
@@ -42,6 +43,8 @@ def encoding_of(entry: Entry) -> type[Encoded]:
 def quantized_encoding(number_format: NumberFormat) -> type[QuantizedEncoding]:
     if number_format.has_superblocks:
         return Superblock
+    if number_format.scales.has_offsets:
+        return Affine
     plain_names = [row.name for row in KNOWN_BY_BITS.values()]
     return Integer if number_format.name in plain_names else NamedInteger
 

@@ -211,7 +211,7 @@ class NamedInteger(Integer):
 
     @staticmethod
     def parse(plain: Entry, fields: Mapping[str, object]) -> Entry | None:
-        return parse_named(plain, fields, has_superblocks=False)
+        return parse_named(plain, fields, lambda row: not row.is_decoded)
 
     @staticmethod
     def fields(entry: Entry) -> dict[str, int | str]:

@@ -1,7 +1,7 @@
 """What the encodings of integers share: each stores a `Quantized` matrix, and gives it back."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Self
 
@@ -99,10 +99,10 @@ def parse_matrix(plain: Entry, fields: Mapping[str, object], row: NumberFormat) 
     return replace(entry, number_format=row)
 
 
-def parse_named(plain: Entry, fields: Mapping[str, object], has_superblocks: bool) -> Entry | None:
+def parse_named(plain: Entry, fields: Mapping[str, object], holds: Callable[[NumberFormat], bool]) -> Entry | None:
     name = fields.get("format")
     if not isinstance(name, str):
         return None
     if name not in FORMATS:
         raise TensorbitError(f"This model has weights in the number format {name!r}. Upgrade Tensorbit.")
-    return parse_matrix(plain, fields, FORMATS[name]) if FORMATS[name].has_superblocks == has_superblocks else None
+    return parse_matrix(plain, fields, FORMATS[name]) if holds(FORMATS[name]) else None

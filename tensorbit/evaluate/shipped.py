@@ -28,7 +28,7 @@ class Predictor(Protocol):
 def open_runtime(network: Network, threads: int) -> Runner | None:
     """Return the runtime of a network's file, on its device, or None where torch's products must stand in for it."""
     store = network.store
-    if store.is_export or store.has_superblocks or not _fits(network) or _is_slow_for_nothing(network):
+    if store.is_export or store.is_decoded or not _fits(network) or _is_slow_for_nothing(network):
         return None
     return Runner(store, network.device.type, threads)
 

@@ -90,7 +90,7 @@ class Conversion:
         chosen = None
         if name in self._folded or (self.factors(name) == 1).all():
             same = FLATTENED_SUPERBLOCKS.get(own, own)
-            if same in self.target.superblock_formats:
+            if same.is_decoded and same in (*by_width, *self.target.superblock_formats):
                 return Storage(same, keeps_levels=True)
             chosen = next((row for row in by_width if self._holds_levels(row, name)), None)
         number_format = chosen or by_width[-1]
@@ -101,7 +101,7 @@ class Conversion:
     def _holds_levels(self, row: NumberFormat, name: str) -> bool:
         integer = self._integer(name)
         assert integer.entry.number_format is not None
-        if integer.entry.number_format.has_superblocks:
+        if integer.entry.number_format.is_decoded or row.is_decoded:
             return False
         levels = set(integer.entry.number_format.levels)
         if integer.entry.pattern:
@@ -195,7 +195,7 @@ class Conversion:
 
 def _moved(own: Quantized, number_format: NumberFormat) -> Quantized:
     """The same levels, with each scale repeated for the smaller groups."""
-    if own.number_format.has_superblocks:
+    if own.number_format.is_decoded:
         return own
     columns = own.levels.shape[1]
     size = number_format.group_size

@@ -33,6 +33,7 @@ MODULES = {
     "hf": Module("hf"),
     "gguf": Module("gguf.writer"),
     "compressed-tensors": Module("compressed_tensors", "compressed-tensors", ("compressed_tensors",)),
+    "mlx": Module("mlx"),
     "onnx": Module("onnx.integers", "onnx", _ONNX_LIBRARIES),
     "onnx-fp32": Module("onnx.floats", "onnx", _ONNX_LIBRARIES),
 }

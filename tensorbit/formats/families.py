@@ -44,9 +44,18 @@ class InLlamaCpp:
 
 
 @dataclass(frozen=True)
+class InMlx:
+    """How mlx-lm runs a family."""
+
+    slides: bool = False  # whether it follows `layer_types`, or the pattern that stands for them
+    obstacle: Callable[[Config], str | None] = lambda config: None
+
+
+@dataclass(frozen=True)
 class Family:
     defaults: Config  # what transformers assumes where a config.json is silent
     llama_cpp: InLlamaCpp
+    mlx: InMlx = field(default_factory=InMlx)
     modules: Mapping[str, str] = field(default_factory=lambda: LLAMA_MODULES)
     biased: Callable[[Config], Collection[str]] = lambda config: ()  # roles. transformers ignores any other's bias.
     slides: Callable[[Config, int], bool] = lambda config, block: False  # unless the config has `layer_types`
@@ -66,6 +75,10 @@ def _biased_by_flags(config: Config) -> list[str]:
 
 def _attention_biased(config: Config) -> Collection[str]:
     return ATTENTION if config.get("attention_bias") else ()
+
+
+def _bias_obstacle(config: Config) -> str | None:
+    return "its attention has biases" if config.get("attention_bias") else None
 
 
 _SIZES_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
@@ -88,13 +101,14 @@ MISTRAL = Family(
 
 def _qwen2_obstacle(config: Config) -> str | None:
     usual = config["hidden_size"] // config["num_attention_heads"]
-    return "llama.cpp's Qwen2 has no head_dim of its own" if (config.get("head_dim") or usual) != usual else None
+    return "it has a head_dim of its own" if (config.get("head_dim") or usual) != usual else None
 
 
 QWEN2 = Family(
     defaults=_USUAL
     | {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28},
     llama_cpp=InLlamaCpp("qwen2", obstacle=_qwen2_obstacle),
+    mlx=InMlx(obstacle=_qwen2_obstacle),
     biased=lambda config: ("q", "k", "v"),
     slides=lambda config, block: block >= config["max_window_layers"],
     has_window=lambda config: bool(config.get("use_sliding_window")),
@@ -103,7 +117,8 @@ QWEN2 = Family(
 QWEN3 = replace(
     QWEN2,
     defaults=QWEN2.defaults | {"head_dim": 128},
-    llama_cpp=InLlamaCpp("qwen3"),
+    llama_cpp=InLlamaCpp("qwen3", obstacle=_bias_obstacle),
+    mlx=InMlx(obstacle=_bias_obstacle),
     modules=LLAMA_MODULES | HEAD_NORMS,
     biased=_attention_biased,
 )
@@ -120,6 +135,7 @@ SMOLLM3 = Family(
     | {"max_position_embeddings": 32768, "num_key_value_heads": 4, "rope_theta": 2e6, "no_rope_layer_interval": 4}
     | {"tie_word_embeddings": True},
     llama_cpp=InLlamaCpp("smollm3", interleaves=True, plain_period=4),
+    mlx=InMlx(slides=True),
     biased=_biased_by_flags,
     slides=lambda config, block: bool(config.get("use_sliding_window")) and not _smollm3_rotates(config, block),
     has_window=lambda config: True,
@@ -141,7 +157,7 @@ def _gemma3_obstacle(config: Config) -> str | None:
     assumed = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
     if config["query_pre_attn_scalar"] != assumed:
         return f"its query_pre_attn_scalar is {config['query_pre_attn_scalar']}, and llama.cpp's is {assumed}"
-    return None
+    return _bias_obstacle(config)
 
 
 GEMMA3 = Family(
@@ -151,6 +167,7 @@ GEMMA3 = Family(
     | {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "rms_norm_eps": 1e-6}
     | {"hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": True},
     llama_cpp=InLlamaCpp("gemma3", scalings=("default", "linear"), sliding_period=6, obstacle=_gemma3_obstacle),
+    mlx=InMlx(slides=True, obstacle=_bias_obstacle),
     modules=LLAMA_MODULES
     | HEAD_NORMS
     | {"attention_output_norm": "post_attention_layernorm", "mlp_norm": "pre_feedforward_layernorm"}

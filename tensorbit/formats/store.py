@@ -63,12 +63,16 @@ class Store:
 
     @property
     def has_superblocks(self) -> bool:
-        """Whether it has formats for llama.cpp, which our runtime decodes and then has no more use for."""
         return any(entry.number_format.has_superblocks for entry in self.entries.values() if entry.number_format)
+
+    @property
+    def is_decoded(self) -> bool:
+        """Whether it has formats for another runtime, which ours decodes and then has no more use for."""
+        return any(entry.number_format.is_decoded for entry in self.entries.values() if entry.number_format)
 
     def keep_mapped(self) -> None:
         """Share one mapping between all reads, for a caller that holds every tensor at once."""
-        if self.mapper.copies or not self.has_superblocks:
+        if self.mapper.copies or not self.is_decoded:
             self.mapper.keep_whole_files()
 
     def json(self, name: str) -> dict[str, Any]:

@@ -40,12 +40,13 @@ properties:
     - gguf
     - compressed-tensors
     - onnx
+    - mlx
     anyOf:
     - pattern: '[tT][ _-]?[eE][ _-]?[nN][ _-]?[sS][ _-]?[oO][ _-]?[rR][ _-]?[bB][
         _-]?[iI][ _-]?[tT]|[gG][ _-]?[gG][ _-]?[uU][ _-]?[fF]|[cC][ _-]?[oO][ _-]?[mM][
         _-]?[pP][ _-]?[rR][ _-]?[eE][ _-]?[sS][ _-]?[sS][ _-]?[eE][ _-]?[dD][ _-]?[tT][
         _-]?[eE][ _-]?[nN][ _-]?[sS][ _-]?[oO][ _-]?[rR][ _-]?[sS]|[oO][ _-]?[nN][
-        _-]?[nN][ _-]?[xX]'
+        _-]?[nN][ _-]?[xX]|[mM][ _-]?[lL][ _-]?[xX]'
       type: string
     - type: 'null'
   sparsity:

@@ -135,7 +135,7 @@ class IntegerWeights:
         return _nearest_levels_(self.master_levels.values * self.row_rms, self.number_format.usable_levels)
 
     def _scales(self) -> Tensor:
-        if self.number_format.has_superblocks:  # they must stay multiples of their steps
+        if self.number_format.is_decoded:  # they must stay those that the target's file can hold
             return self.start_scales
         return (self.start_scales * self.scale_ratios.values).bfloat16().float()
 

@@ -48,8 +48,6 @@ class Architecture:
         family = blueprint.family
         if blueprint.activation != (usual := family.defaults[family.activation_key]):
             return f"its activation is {blueprint.activation}, and llama.cpp's is {usual}"
-        if "q_norm" in family.modules and family.biased(blueprint.config):
-            return f"llama.cpp's {self.name} has no biases"
         if [rope is not None for rope in blueprint.ropes] != self._all_but_each(self.llama_cpp.plain_period):
             return "it leaves RoPE out of other blocks than llama.cpp does"
         if period := self.llama_cpp.sliding_period:
