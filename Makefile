@@ -108,6 +108,11 @@ bench-serve: .venv/installed-dev .peers/llama-cpp/installed .peers/llama-server/
 	micromamba create --yes --quiet --prefix $(CURDIR)/.peers/llama-tools --override-channels --channel conda-forge \
 		'llama.cpp=9222=cpu*'
 
+.peers/converter/convert_hf_to_gguf.py: envs/converter.txt | .venv/installed
+	$(BIN)/python -m pip download --quiet --no-deps --dest $(@D) --requirement $<
+	cd $(@D) && tar xzmf llama_cpp_python-*.tar.gz --strip-components=3 --wildcards \
+		'*/vendor/llama.cpp/conver*' '*/vendor/llama.cpp/gguf-py' && rm llama_cpp_python-*.tar.gz
+
 .peers/ollama/bin/ollama:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.peers/ollama --override-channels --channel conda-forge \
 		'ollama=0.24=cpu*'

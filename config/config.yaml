@@ -3,6 +3,7 @@ model: HuggingFaceTB/SmolLM2-135M
 revision: main
 base_model:
 target: tensorbit
+gguf_base:
 
 # An empty value takes its default, or is left to the goal. Without a goal, these are 2:4 and 16 bits.
 max_size:

@@ -190,6 +190,7 @@ class Compression(Record):
     distill: DistillSettings | None = None
     goal: Goal | None = None  # which chooses the bits, or the layers to prune, in place of the settings above
     target: str = TENSORBIT.name
+    gguf_base: str | None = None  # the name of the file whose other tensors the export copies
 
 
 class Distillation(Record):

@@ -27,13 +27,13 @@ from tensorbit.number_formats import BY_BITS, SOURCE_BITS
 from tensorbit.pattern import Pattern, parse_sparsity
 from tensorbit.provenance import Compression, Goal
 from tensorbit.sizes import Size, has_decimal_comma, parse_size
-from tensorbit.targets import TARGETS, TENSORBIT, Target
+from tensorbit.targets import GGUF, TARGETS, TENSORBIT, Target
 
 METHODS = ("ehap", "magnitude")
 AUTO: Final = "auto"  # for the goal to choose
 SELF = "self"  # the default text, a part of which the model samples
 TEXTS = "calibration", "evaluation", "distill_text"
-TEXT_KEYS = ("model", "revision", "base_model", *TEXTS, "text_column", "prompt", "probes", "results")
+TEXT_KEYS = ("model", "revision", "base_model", "gguf_base", *TEXTS, "text_column", "prompt", "probes", "results")
 SWEPT = ("sparsity", "strategy", "bits", "keep_dense", "max_size")
 MOST_TOKENS = 1 << 30  # to distill on, since their windows are held in memory
 # How many samples each use takes by default.
@@ -156,6 +156,7 @@ class Recipe:
     base_model: Name | None = None
     max_size: FileSize | None = None
     target: _choice(TARGETS) = TENSORBIT.name
+    gguf_base: Name | None = None
     sparsity: Sparsity = Pattern(2, 4)
     bits: BitsOrAuto = SOURCE_BITS
     table_bits: Bits | None = None
@@ -212,7 +213,7 @@ class Recipe:
     @property
     def rearranges(self) -> bool:
         """`rearrange`, where it has an effect. A goal does unless it is told not to."""
-        wanted = self.goal is not None if self.rearrange is None else self.rearrange
+        wanted = self.goal is not None and not self.gguf_base if self.rearrange is None else self.rearrange
         return wanted and self.prunes_with_data
 
     @property
@@ -383,6 +384,10 @@ def _require_sense(recipes: list[Recipe]) -> None:
     recipe = recipes[0]
     if recipe.rearrange and recipe.method == MAGNITUDE.name:
         raise TensorbitError("rearrange needs the calibration text, which method=magnitude ignores. Leave one out.")
+    if recipe.gguf_base and recipe.target != GGUF.name:
+        raise TensorbitError("gguf_base is for target=gguf. Set that, or leave it out.")
+    if recipe.gguf_base and (recipe.rearrange or recipe.distill_tokens):
+        raise TensorbitError("With gguf_base, only matrices can change. Leave out rearrange and distill_tokens.")
     if recipe.min_kept and recipe.probes.lower() == NONE:
         raise TensorbitError("min_kept is measured on the probes, and `probes` is none. Leave one of them out.")
     if recipe.probes in (recipe.calibration, recipe.distill_text):

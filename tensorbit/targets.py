@@ -24,6 +24,7 @@ class Target:
     superblock_formats: tuple[NumberFormat, ...] = ()  # which only a goal chooses, where the columns allow it
     has_factors: bool = True  # otherwise a matrix's column factors must fold into the tensor before it
     always_has_offsets: bool = False  # whether its file gives each group an offset, even in a format without
+    takes_stacks: bool = False  # whether a tensor of integers may hold several experts
     text_only: bool = False  # whether it leaves out a multimodal wrapper's towers
     fused: tuple[tuple[str, ...], ...] = ()  # layers that the runtime joins into one matrix, of one format
     # In the file, where None is the size of the source's type.
@@ -98,6 +99,7 @@ GGUF = Target(
     column_multiple=32,
     superblock_formats=formats.SUPERBLOCK_FORMATS,
     has_factors=False,
+    takes_stacks=True,
     text_only=True,
     scale_bytes=2,
     vector_bytes=4,

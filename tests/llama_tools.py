@@ -3,9 +3,11 @@
 import os
 import shutil
 import socket
+import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import converter
 import gguf
 import httpx
 import numpy as np
@@ -98,3 +100,11 @@ def serving(command, folder, ready, **environment):
 def llama_server(file):
     words = ["--model", file, "--host", "127.0.0.1", "--port", "{port}", "--threads", 1, "--no-warmup", "--offline"]
     return serving([programs() / "llama-server", *words], file.parent, "/health")
+
+
+def convert(jobs):
+    """Each job is a folder, the file that llama.cpp's converter is to write, and llama.cpp's name for its splitter."""
+    if not converter.HOME.is_dir():
+        assert not os.environ.get("REQUIRE_LLAMA_CPP"), "llama.cpp's converter is not installed"
+        pytest.skip("llama.cpp's converter is not installed: `make .peers/converter/convert_hf_to_gguf.py` gets it")
+    tiny.call([sys.executable, converter.__file__, *("=".join(map(str, job)) for job in jobs)], tiny.ROOT)

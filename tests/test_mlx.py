@@ -39,10 +39,10 @@ def test_codes_are_packed_as_mlx_packs_them(bits):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_mlx_lm_has_the_logits_of_each_family(name, cli, tmp_path):
-    window = {"sliding_window": 16} if name == "gemma3" else {}
+    window = {"gemma3": {"sliding_window": 16}, "nemo": {"sliding_window": 64}}.get(name, {})
     source = make_source(tmp_path / "source", name, **WIDE, **window)
     notes = cli("export", source, "--format", "mlx", "--output", tmp_path / "out").err
-    assert ("keep a chat within 256 tokens" in notes) == (name == "nemo")
+    assert ("keep a chat within 64 tokens" in notes) == (name == "nemo")
     if name == "phi4-mini":
         assert "long factors" in notes
         config = json.loads((source / "config.json").read_text())

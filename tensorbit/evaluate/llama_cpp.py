@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tensorbit.encodings import QuantizedEncoding
-from tensorbit.formats.gguf.model import GgufModel
+from tensorbit.formats.gguf.file import GgufWeights
 from tensorbit.formats.store import Store
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import Network, Product
@@ -15,7 +15,7 @@ PLAIN_BLOCK = 32  # inputs that share a scale, for a type without superblocks
 
 
 def is_for_llama_cpp(store: Store) -> bool:
-    return isinstance(store, GgufModel) or store.has_superblocks
+    return isinstance(store, GgufWeights) or store.has_superblocks
 
 
 class LlamaCppNetwork(Network):
@@ -23,7 +23,7 @@ class LlamaCppNetwork(Network):
 
     def as_run(self, layer: Layer, product: Product) -> Product:
         name = layer.sources[0]
-        if isinstance(self.store, GgufModel):
+        if isinstance(self.store, GgufWeights):
             block_size = self.store.block_size(name)
             return product if block_size == 1 else lambda inputs: product(_rounded(inputs, block_size == SUPERBLOCK))
         encoded = self.store.encoded(name)

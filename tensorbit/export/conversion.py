@@ -63,7 +63,8 @@ class Conversion:
         entry = self.store.entries[name]
         if not entry.number_format or not self.target.formats(is_table=name in self.tables):
             return False
-        return len(entry.shape) == 2 and entry.matrix[1] % self.target.column_multiple == 0
+        is_held = len(entry.shape) == 2 or self.target.takes_stacks
+        return is_held and entry.matrix[1] % self.target.column_multiple == 0
 
     def _integer(self, name: str) -> QuantizedEncoding:
         encoded = self.store.encoded(name)

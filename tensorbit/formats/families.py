@@ -39,6 +39,7 @@ class InLlamaCpp:
     interleaves: bool = False  # whether it rotates neighbouring rows of a head, where transformers rotates its halves
     scalings: tuple[str, ...] = ("default", "linear", "dynamic", "yarn")  # of RoPE
     sliding_period: int = 0  # if it slides a window: in all blocks but each so manyth
+    needs_window_key: bool = False  # whether older releases refuse a file without one, even if nothing slides
     plain_period: int = 0  # if each so manyth block has no RoPE
     obstacle: Callable[[Config], str | None] = lambda config: None  # a further reason why it cannot run a model
 
@@ -191,7 +192,7 @@ def _phi3_rope(config: Config, block: int, slides: bool) -> Rope:
 
 PHI3 = Family(
     defaults=_USUAL | {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096},
-    llama_cpp=InLlamaCpp("phi3", scalings=("default", "longrope")),
+    llama_cpp=InLlamaCpp("phi3", scalings=("default", "longrope"), needs_window_key=True),
     modules=LLAMA_MODULES | dict.fromkeys("qkv", "self_attn.qkv_proj") | dict.fromkeys(MLP[:2], "mlp.gate_up_proj"),
     slides=lambda config, block: True,
     has_window=lambda config: True,

@@ -51,6 +51,7 @@ class Builder:
     texts: dict[str, Text]
     probes: list[Probe]
     peers: list[Peer]
+    base: Peer | None  # of gguf_base
     shards: int | list[int]  # a count, for an even split, or the first block of each
     jobs: dict[str, Job]
     attempts: tuple[Attempt, ...] = ()  # earlier plans for the recipe's KL floor

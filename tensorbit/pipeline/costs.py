@@ -285,6 +285,11 @@ def peer(job: Job, work: Workload) -> Cost:
     return Cost(disk=sum(file.size for file in identity.files.values()) if identity.repository else 0, threaded=True)
 
 
+def locate(job: Job, work: Workload) -> Cost:
+    """It takes every core too, for the same reason."""
+    return Cost(work.streamed, exact_passes=LOADING_PASSES, threaded=True)
+
+
 def peer_base(job: Job, work: Workload) -> Cost:
     return Cost(work.streamed, disk=work.weights, exact_passes=LOADING_PASSES)
 

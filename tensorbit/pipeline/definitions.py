@@ -15,7 +15,7 @@ from tensorbit.pipeline import costs
 from tensorbit.pipeline.builder import Builder, Freed, Stage, key_of
 from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job, Outcome
 from tensorbit.pipeline.inputs import Inputs
-from tensorbit.pipeline.peers import choose_peers
+from tensorbit.pipeline.peers import choose_base, choose_peers
 from tensorbit.pipeline.texts import CALIBRATION, DISTILLATION, EVALUATION, QUESTIONS, TextRequest, choose_texts
 from tensorbit.provenance import Compression, DistillSettings, ModelIdentity, PeerIdentity, TextIdentity, WindowSettings
 from tensorbit.recipe import SELF, Recipe
@@ -40,6 +40,7 @@ class CheckSettings(Record):
     target: str = TENSORBIT.name
     keep_whole: list[str] = []
     peers: list[PeerIdentity] = []
+    has_base: bool = False
 
 
 CHECK = Stage("check", "check", "check the model and the settings", CheckSettings, costs.light, version=7)
@@ -60,6 +61,8 @@ def check(build: Builder, recipe: Recipe) -> str:
         settings = settings.replace(size_goal=compression)
     if TARGETS[recipe.target].is_export:
         settings = settings.replace(target=recipe.target)
+    if build.base:
+        settings = settings.replace(has_base=True)
     if build.peers:
         settings = settings.replace(peers=[peer.identity for peer in build.peers])
     given = [peer.user_files for peer in build.peers if not peer.identity.quantizer]
@@ -217,10 +220,22 @@ def measure(build: Builder) -> str:
     return build.add(MEASURE, settings, needs, after=checks(build))
 
 
+LOCATE = Stage("locate", "export", "find the weights in {model}", PeerIdentity, costs.locate)
+
+
+@cache
+def layout(build: Builder) -> dict[str, str]:
+    """Of `gguf_base`, if there is one, as an entry of other jobs' needs."""
+    if build.base is None:
+        return {}
+    identity, user_files = build.base
+    return {"layout": build.add(LOCATE, identity, {"source": download(build)}, user_files=user_files)}
+
+
 @cache
 def findings(build: Builder) -> dict[str, str]:
     """The jobs that the recipe's plan is made from."""
-    needs = {}
+    needs = dict(layout(build))
     if build.recipe.goal:
         needs["measurements"] = measure(build)
     if build.recipe.dense_share and not build.recipe.goal:
@@ -235,6 +250,8 @@ def compression(build: Builder) -> Compression:
     if CALIBRATION in build.texts:
         request = build.texts[CALIBRATION].request
         settings = settings.replace(calibration=WindowSettings.model_validate(request.as_json()))
+    if build.base:
+        settings = settings.replace(gguf_base=build.base.identity.name)
     if build.recipe.approach.calibrated:
         settings = settings.replace(shards=build.shards)
     if settings.goal and build.attempts:
@@ -351,13 +368,15 @@ class ExportSettings(Record):
     target: str
 
 
-EXPORT = Stage("export", "export", "export as {target}", ExportSettings, costs.export, version=2)
+EXPORT = Stage("export", "export", "export as {target}", ExportSettings, costs.export, version=3)
 
 
 def export(build: Builder) -> str:
     """Its files lie beside model.tbm. The name of that folder covers the target, so its own needs no digest."""
-    needs = final_model(build) | plan(build)
-    return build.add(EXPORT, ExportSettings(target=build.recipe.target), needs, folder=export_folder(needs["model"]))
+    needs = final_model(build) | plan(build) | layout(build)
+    settings = ExportSettings(target=build.recipe.target)
+    user_files = build.base.user_files if build.base else None
+    return build.add(EXPORT, settings, needs, folder=export_folder(needs["model"]), user_files=user_files)
 
 
 def export_folder(model_folder: str) -> str:
@@ -367,7 +386,7 @@ def export_folder(model_folder: str) -> str:
 def shipped(build: Builder) -> dict[str, str]:
     """The needs of a job that judges the file which the target runs."""
     if TARGETS[build.recipe.target].is_export:
-        return final_model(build) | {"export": export(build)}
+        return final_model(build) | {"export": export(build)} | layout(build)
     return final_model(build)
 
 
@@ -477,7 +496,7 @@ def report(build: Builder) -> str:
 
 _ALL: tuple[Stage, ...] = (
     *(CHECK, DATASET, DOWNLOAD, WINDOWS),
-    *(CALIBRATE, GRADIENTS, STATISTICS, RANK, MEASURE, PLAN, PRUNE, VERIFY, MERGE, DISTILL, VERIFY_DISTILLED),
+    *(CALIBRATE, GRADIENTS, STATISTICS, RANK, MEASURE, LOCATE, PLAN, PRUNE, VERIFY, MERGE, DISTILL, VERIFY_DISTILLED),
     *(PEER, PEER_BASE, PEER_QUANTIZE, PEER_EVALUATE),
     *(EXPORT, SMOKE, BASELINE, EVALUATE, ANSWER, REPORT, COMPARE),
 )
@@ -496,11 +515,14 @@ def build_graph(
     peers = choose_peers(recipes[0].compare_with, inputs)
     if peers and model.task != LANGUAGE:
         raise TensorbitError(f"compare_with is for language models, and {model.identity.name} writes no text.")
+    base = choose_base(recipes[0].gguf_base, inputs)
+    if base and model.task != LANGUAGE:
+        raise TensorbitError(f"gguf_base is for language models, and {model.identity.name} writes no text.")
     texts = choose_texts(recipes, inputs, model, makes_peers=any(peer.identity.quantizer for peer in peers))
     jobs: dict[str, Job] = {}
     outcomes = []
     for recipe in recipes:
-        build = Builder(recipe, recipes, model, texts, probes, peers, starts or recipe.shards, jobs)
+        build = Builder(recipe, recipes, model, texts, probes, peers, base, starts or recipe.shards, jobs)
         if current_attempt:
             build = current_attempt(build)
         folder = report(build)

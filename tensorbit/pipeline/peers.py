@@ -1,4 +1,4 @@
-"""Identify what `compare_with` names. A peer is another tool's GGUF file, which a run judges beside its own."""
+"""Identify the GGUF files of `compare_with` and `gguf_base`. A peer is one that a run judges beside its own."""
 
 import re
 import shutil
@@ -34,6 +34,19 @@ def choose_peers(names: Sequence[str], inputs: Inputs) -> list[Peer]:
             peers.append(peer)
     counts = Counter(peer.identity.name for peer in peers)
     return [_with_folder(peer) if counts[peer.identity.name] > 1 and peer.user_files else peer for peer in peers]
+
+
+def choose_base(name: str | None, inputs: Inputs) -> Peer | None:
+    """The file of `gguf_base`."""
+    if name is None:
+        return None
+    if not local_path(name).is_file():
+        raise TensorbitError(f"gguf_base: there is no file {local_path(name)}.")
+    path = Path(name).expanduser().absolute()
+    entries = GgufFile(path).entries.values()
+    if any(entry.ggml_type for entry in entries) or not any(entry.dtype in ("bf16", "fp16") for entry in entries):
+        raise TensorbitError(f"gguf_base: {path} is not in 16 bits. Convert the model with --outtype bf16 or f16.")
+    return _own_file(path, inputs)
 
 
 def _with_folder(peer: Peer) -> Peer:

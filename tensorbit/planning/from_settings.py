@@ -44,13 +44,13 @@ def dense_reasons(inventory: Inventory, recipe: Compression, harm: Mapping[str, 
 
 
 def kept_whole(inventory: Inventory, globs: Sequence[str]) -> set[str]:
-    """The tensors that `keep_whole` names, which are neither pruned nor quantized."""
+    """The tensors that `keep_whole` names, or that a base lacks. They are neither pruned nor quantized."""
     require_matches(globs, [*inventory.tensors, *inventory.parameters], "keep_whole")
 
     def is_named(*names: str) -> bool:
         return any(matches(glob, name) for glob in globs for name in names)
 
-    whole = set()
+    whole = inventory.not_in_base
     for matrix in inventory.matrices:
         if is_named(matrix.parameter, *matrix.tensors):
             whole.update(matrix.tensors)
@@ -84,10 +84,13 @@ def unprunable(
     whole = kept_whole(inventory, keep_whole)
     if pattern is None:
         return {}
+    unplaced = inventory.not_in_base
     reasons: dict[str, str] = {}
     for matrix in inventory.matrices:
         if matrix.key in whole:
-            reasons |= dict.fromkeys(matrix.tensors, "matches keep_whole")
+            reasons |= dict.fromkeys(
+                matrix.tensors, "is not in gguf_base" if matrix.key in unplaced else "matches keep_whole"
+            )
         elif reason := _why_dense(inventory, matrix, pattern, ignore):
             reasons |= dict.fromkeys(matrix.tensors, reason)
     if all(matrix.key in reasons for matrix in inventory.matrices):

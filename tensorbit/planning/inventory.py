@@ -29,6 +29,14 @@ class Matrix(Record):
         return self.tensors[0]
 
 
+class BaseFacts(Record):
+    """How the file of `gguf_base` holds the source. A tensor that is not listed was not found there."""
+
+    copies: dict[str, float]  # how many times each tensor's rows are in it
+    groups: dict[str, str]  # the same name for tensors that it joins, and that must therefore share a format
+    other_bytes: int  # of all that is copied from it
+
+
 class Inventory(Record):
     """inventory.json"""
 
@@ -42,6 +50,14 @@ class Inventory(Record):
     left_out: list[str] = []  # the tensors of a wrapper's towers, for a target that takes only its language model
     source_bytes: int = 0  # of the safetensors files
     carried_bytes: int = 0  # of all that the target's file holds besides tensors and settings
+    base: BaseFacts | None = None
+
+    @property
+    def not_in_base(self) -> set[str]:
+        """These must stay as they are, since the file will have the base's own."""
+        if self.base is None:
+            return set()
+        return {name for name in self.tensors if self.base.copies.keys().isdisjoint(self.sharing_weights(name))}
 
     @property
     def weight_count(self) -> int:

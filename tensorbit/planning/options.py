@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tensorbit.encodings import Entry
 from tensorbit.number_formats import NumberFormat
 from tensorbit.pattern import Pattern, parse_sparsity
 from tensorbit.planning.file_size import bytes_in_file
@@ -59,8 +60,10 @@ def open_options(
     target = TARGETS[recipe.target]
     reasons = dense_reasons(inventory, recipe, pruning_harm)
     opener = _Opener(inventory, recipe, recipe.goal, target, kept_whole(inventory, recipe.keep_whole), unrounded)
-    items = [opener.layers(matrices, reasons) for matrices in _fused_together(inventory.matrices, target)]
+    items = [opener.layers(matrices, reasons) for matrices in _fused_together(inventory, target)]
     items += [opener.table(table) for table in inventory.tables if table not in tied]
+    if inventory.base:
+        return Options(items, inventory.base.other_bytes + SPARE_BYTES, reasons)
 
     counted = {*tied, *inventory.left_out, *(name for item in items for name in item.tensors)}
     copied = [name for name in inventory.tensors if name not in counted]
@@ -71,10 +74,11 @@ def open_options(
     return Options(items, other_bytes, reasons)
 
 
-def _fused_together(matrices: list[Matrix], target: Target) -> list[list[Matrix]]:
+def _fused_together(inventory: Inventory, target: Target) -> list[list[Matrix]]:
     groups: dict[str, list[Matrix]] = {}
-    for matrix in matrices:
-        groups.setdefault(target.fused_with(matrix.key)[0], []).append(matrix)
+    joined = inventory.base.groups if inventory.base else {}
+    for matrix in inventory.matrices:
+        groups.setdefault(joined.get(matrix.key) or target.fused_with(matrix.key)[0], []).append(matrix)
     return list(groups.values())
 
 
@@ -119,5 +123,9 @@ class _Opener:
         options = []
         for form in forms:
             stored = {name: form.applied_to(entry, transposed) for name, entry in entries.items()}
-            options.append(Option(form, sum(bytes_in_file(self.target, *named) for named in stored.items())))
+            options.append(Option(form, sum(self._bytes(*named) for named in stored.items())))
         return Item(keys, tensors, sum(entry.count for entry in entries.values()), is_table, options)
+
+    def _bytes(self, name: str, entry: Entry) -> int:
+        copies = self.inventory.base.copies.get(name, 0) if self.inventory.base else 1
+        return math.ceil(copies * bytes_in_file(self.target, name, entry))

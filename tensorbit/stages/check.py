@@ -55,7 +55,7 @@ def check(job: JobContext[CheckSettings]) -> None:
     rehearse(network, _blank_samples(network))
     inventory = _with_sizes(take_inventory(network), network, job)
     target = TARGETS[settings.target]
-    if target.is_export:
+    if target.is_export and not settings.has_base:
         inventory = inventory.replace(carried_bytes=exporter(target.name).check(network.store))
     if target.text_only and network.towers:
         inventory = inventory.replace(left_out=network.tower_tensors())

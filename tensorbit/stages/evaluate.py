@@ -16,6 +16,8 @@ from tensorbit.evaluate.speed import decoding_speeds
 from tensorbit.export.exporters import exporter, made_for
 from tensorbit.formats.arrays import save_array
 from tensorbit.formats.container import Container
+from tensorbit.formats.gguf.file import GgufFile
+from tensorbit.formats.gguf.layout import LAYOUT, Layout, PlacedModel
 from tensorbit.formats.store import Store
 from tensorbit.matmul import tf32
 from tensorbit.models.streaming import Streamer
@@ -43,7 +45,10 @@ def _open_shipped(job: JobContext) -> tuple[Store, Predictor | None]:
     if not job.has("export"):
         return container, None
     target = TARGETS[made_for(container)]
-    exported = exporter(target.name).read_back(job.input("model", target.weights_file), container, job.threads)
+    file = job.input("model", target.weights_file)
+    if job.has("layout"):
+        return PlacedModel(GgufFile(file), container, Layout.read(job.input("layout", LAYOUT))), None
+    exported = exporter(target.name).read_back(file, container, job.threads)
     return (exported, None) if isinstance(exported, Store) else (container, exported)
 
 

@@ -10,7 +10,7 @@ from tensorbit.devices import choose_device
 from tensorbit.dtypes import to_torch
 from tensorbit.evaluate.llama_cpp import LlamaCppNetwork, is_for_llama_cpp
 from tensorbit.formats.arrays import load_array
-from tensorbit.formats.gguf.model import GgufModel
+from tensorbit.formats.gguf.file import GgufWeights
 from tensorbit.formats.store import Store
 from tensorbit.matmul import rough_dtype
 from tensorbit.models.network import OUTSIDE, Network
@@ -33,7 +33,7 @@ def open_judged(store: Store, device: str) -> Network:
     place = choose_device(device).torch()
     if not is_for_llama_cpp(store):
         return Network(store, place)
-    is_coarse = isinstance(store, GgufModel) and store.file.bits_per_weight < COARSE_BITS
+    is_coarse = isinstance(store, GgufWeights) and store.file.bits_per_weight < COARSE_BITS
     return LlamaCppNetwork(store, place, rough_dtype(place) if is_coarse else torch.float32)
 
 

@@ -4,7 +4,7 @@ from tensorbit.artifacts import read_json
 from tensorbit.errors import warn
 from tensorbit.planning.from_goal import plan_from_goal
 from tensorbit.planning.from_settings import ignore_warnings, plan_from_settings
-from tensorbit.planning.inventory import Inventory
+from tensorbit.planning.inventory import BaseFacts, Inventory
 from tensorbit.planning.measurements import Measurements
 from tensorbit.provenance import Compression
 from tensorbit.stages.context import JobContext
@@ -14,6 +14,8 @@ def plan(job: JobContext[Compression]) -> None:
     for warning in ignore_warnings(job.settings):
         warn(warning)
     inventory = Inventory.read(job.input("check", "inventory.json"))
+    if job.has("layout"):
+        inventory = inventory.replace(base=BaseFacts.read(job.input("layout", "base.json")))
     if job.settings.goal:
         measurements = Measurements.read(job.input("measurements", "measurements.json"))
         result = plan_from_goal(inventory, job.settings, measurements)

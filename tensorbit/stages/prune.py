@@ -127,7 +127,7 @@ class _Shard:
     @cached_property
     def rounder(self) -> Rounder:
         integers = {name for name, form in self.plan.tensors.items() if form.number_format}
-        folds = find_folds(self.network.store, integers - set(self.provenance.tied))
+        folds = {} if self.recipe.gguf_base else find_folds(self.network.store, integers - set(self.provenance.tied))
         return Rounder(self.network, TARGETS[self.recipe.target], folds)
 
     def path(self, part: int) -> Path:

@@ -32,6 +32,7 @@ rule plan:
         checked=made_by("check"),
         harm=made_by("rank", "harm.json"),
         measured=made_by("measure"),
+        layout=made_by("locate"),
     output:
         plan=stored("{model}/{recipe}/plan-{key}/plan.json"),
         receipt=stored("{model}/{recipe}/plan-{key}/receipt.json"),

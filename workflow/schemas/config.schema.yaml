@@ -49,6 +49,14 @@ properties:
         _-]?[nN][ _-]?[xX]|[mM][ _-]?[lL][ _-]?[xX]'
       type: string
     - type: 'null'
+  gguf_base:
+    anyOf:
+    - minLength: 1
+      type:
+      - string
+      - number
+    - type: 'null'
+    default: null
   sparsity:
     default: '2:4'
     anyOf:

@@ -38,7 +38,7 @@ def describe_origin(writer: GGUFWriter, store: Store) -> None:
 
 
 def model_name(store: Store) -> str:
-    return Path(store.source_name).name or "model"
+    return Path(store.source_name).name or store.path.absolute().name.removesuffix(".tbm")
 
 
 def describe_sampling(writer: GGUFWriter, store: Store) -> None:

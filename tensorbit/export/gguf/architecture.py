@@ -115,6 +115,10 @@ class Architecture:
         if self.llama_cpp.sliding_period and any(self.blueprint.windows):
             writer.add_sliding_window(max(self.blueprint.windows))
             writer.add_rope_freq_base_swa(float(self.sliding_rope["rope_theta"]))
+        elif self.llama_cpp.needs_window_key:
+            writer.add_sliding_window(0)
+        if self.llama_cpp.plain_period:
+            writer.add_array(f"{self.name}.attention.rope_pattern", [rope is not None for rope in self.blueprint.ropes])
         self._describe_scaling(writer)
 
     def _describe_scaling(self, writer: GGUFWriter) -> None:

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 import numpy as np
-from gguf import GGMLQuantizationType
+from gguf import GGMLQuantizationType, dequantize
 
+from tensorbit.export.conversion import Conversion
 from tensorbit.number_formats import NumberFormat
 from tensorbit.quantized import Quantized
 from tensorbit.scale_schemes import SUPERBLOCK
@@ -15,6 +16,18 @@ Fields = list[np.ndarray]  # each is uint8 [blocks, bytes], in the order of ggml
 
 def ggml_type(number_format: NumberFormat) -> GGMLQuantizationType:
     return GGMLQuantizationType[number_format.name.upper()]
+
+
+def packed_matrix(conversion: Conversion, name: str) -> np.ndarray:
+    """The bytes of each row, which the gguf package has read back."""
+    kind = ggml_type(conversion.storage[name].number_format)
+    pieces = []
+    for rows, expected in conversion.rows(name):
+        packed = pack(rows)
+        with np.errstate(invalid="ignore"):
+            conversion.require_same(name, dequantize(packed, kind), expected)
+        pieces.append(packed)
+    return np.concatenate(pieces)
 
 
 def pack(rows: Quantized) -> np.ndarray:

@@ -7,6 +7,8 @@ from tensorbit.export.gguf.go_template import GoTemplate
 from tensorbit.export.inherited import recommended_sampling
 from tensorbit.models.vocabulary import Vocabulary
 
+MODELFILE = "Modelfile"
+
 
 def modelfile(vocabulary: Vocabulary, gguf_name: str) -> str:
     if not gguf_name.isprintable() or '"' in gguf_name:

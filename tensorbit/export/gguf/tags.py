@@ -6,10 +6,11 @@ Our files mix types in a way of their own, so a tag says only which of llama.cpp
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType
 from scipy.optimize import linear_sum_assignment
 
 from tensorbit.errors import TensorbitError
+from tensorbit.formats.gguf.file import GgufFile
 
 # The bits a weight of llama.cpp's own files of an 8B model.
 MIXTURES = {
@@ -28,6 +29,20 @@ MIXTURES = {
 PLAIN_TYPES = ("IQ4_NL", "Q4_0", "Q5_0", "Q8_0", "F16", "BF16", "F32")  # which name a file whose blocks have no other
 FAR = 1e6
 Matrices = Mapping[str, tuple[GGMLQuantizationType, int]]  # by llama.cpp's name: the type, and the count of weights
+
+
+def matrices_of(file: GgufFile) -> Matrices:
+    return {
+        name: (file.tensors[name].ggml_type, entry.count)
+        for name, entry in file.entries.items()
+        if len(entry.shape) > 1
+    }
+
+
+def describe_types(writer: GGUFWriter, matrices: Matrices) -> None:
+    (tag,) = size_tags([matrices])
+    writer.add_file_type(LlamaFileType.ALL_F32 if tag == "F32" else LlamaFileType[f"MOSTLY_{tag}"])
+    writer.add_quantization_version(GGML_QUANT_VERSION)
 
 
 def size_tags(files: Sequence[Matrices]) -> list[str]:

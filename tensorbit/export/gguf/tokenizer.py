@@ -66,6 +66,8 @@ def describe_tokenizer(writer: GGUFWriter, vocabulary: Vocabulary, rows: int) ->
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_splitter(vocabulary, steps, bool(model.get("ignore_merges"))))
         writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+    if any(step["type"] == "NFC" for step in steps):
+        writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
     writer.add_token_list(tokens)
     writer.add_token_types(_token_types(vocabulary, model, rows))
     unknown = vocabulary.tokenizer.token_to_id(model.get("unk_token") or "")
@@ -87,7 +89,7 @@ def _splitter(vocabulary: Vocabulary, steps: list[Step], ignore_merges: bool) ->
     for step in steps:
         match step:
             case {"type": "NFC"} | {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}:
-                pass  # llama.cpp takes a text to be in NFC already
+                pass
             case {"type": "ByteLevel", "add_prefix_space": False}:
                 cuts.append(GPT2)
             case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}:

@@ -2,21 +2,22 @@
 
 import filecmp
 import math
+import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType
+from gguf import GGMLQuantizationType, GGUFWriter
 
 from tensorbit.artifacts import write_bytes
 from tensorbit.export.conversion import Conversion
-from tensorbit.export.gguf import blocks
+from tensorbit.export.gguf import based, blocks
 from tensorbit.export.gguf.about import describe_origin, describe_sampling
 from tensorbit.export.gguf.architecture import Architecture
-from tensorbit.export.gguf.modelfile import modelfile, ollama_notes
+from tensorbit.export.gguf.modelfile import MODELFILE, modelfile, ollama_notes
 from tensorbit.export.gguf.prompts import Prompts
-from tensorbit.export.gguf.tags import Matrices, size_tags
+from tensorbit.export.gguf.tags import Matrices, describe_types, matrices_of
 from tensorbit.export.gguf.tokenizer import describe_tokenizer
 from tensorbit.export.staging import scratch_folder, staged
 from tensorbit.formats.gguf.file import GgufFile
@@ -27,12 +28,18 @@ from tensorbit.formats.store import Store
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.targets import GGUF
 
-MODELFILE = "Modelfile"
 FLOAT_TYPES = {"bf16": GGMLQuantizationType.BF16, "fp16": GGMLQuantizationType.F16, "fp32": GGMLQuantizationType.F32}
 SPARE_BYTES = 1536  # for the model's origin, the file's type, the rotary divisors and padding
 
 
+def _require_exportable(store: Store) -> None:
+    if not based.run_file(store):
+        Architecture(store)
+
+
 def check(store: Store) -> int:
+    if based.run_file(store):
+        return 0
     writer = _described(Architecture(store))
     with TemporaryDirectory() as folder:
         file = Path(folder, GGUF.weights_file)
@@ -43,7 +50,7 @@ def check(store: Store) -> int:
 
 
 def export(store: Store, folder: Path, documents: dict[str, bytes]) -> list[str]:
-    Architecture(store)  # refuses a model before anything is made
+    _require_exportable(store)
     files = documents | {MODELFILE: modelfile(Vocabulary(store), GGUF.weights_file).encode()}
     with staged(folder, files, last=MODELFILE) as staging:
         return write_file(store, staging / GGUF.weights_file)
@@ -51,7 +58,7 @@ def export(store: Store, folder: Path, documents: dict[str, bytes]) -> list[str]
 
 def export_file(store: Store, file: Path, force: bool) -> list[str]:
     """Write under a name of the user's. If another Modelfile lies beside it, ours is called NAME.Modelfile."""
-    Architecture(store)  # refuses a model before anything is made
+    _require_exportable(store)
     text = modelfile(Vocabulary(store), file.name).encode()
     with scratch_folder(file.parent) as staging:
         written = staging / GGUF.weights_file
@@ -86,6 +93,8 @@ def _described(architecture: Architecture) -> GGUFWriter:
 
 def matrices(store: Store) -> Matrices:
     """Those that the file would have."""
+    if made := based.run_file(store):
+        return matrices_of(GgufFile(made))
     architecture = Architecture(store)
     return _matrices(architecture, _conversion(architecture))
 
@@ -106,6 +115,9 @@ def _matrices(architecture: Architecture, conversion: Conversion) -> Matrices:
 
 def write_file(store: Store, file: Path) -> list[str]:
     """Returns notes on what it could not keep."""
+    if made := based.run_file(store):
+        shutil.copyfile(made, file)
+        return []
     architecture = Architecture(store)
     conversion = _conversion(architecture)
     names = architecture.tensor_names()
@@ -119,9 +131,7 @@ def write_file(store: Store, file: Path) -> list[str]:
     for name, divisors in rope_tensors.items():
         writer.add_tensor_info(name, divisors.shape, divisors.dtype, divisors.nbytes)
     describe_origin(writer, store)
-    (tag,) = size_tags([_matrices(architecture, conversion)])
-    writer.add_file_type(LlamaFileType.ALL_F32 if tag == "F32" else LlamaFileType[f"MOSTLY_{tag}"])
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    describe_types(writer, _matrices(architecture, conversion))
 
     try:
         writer.write_header_to_file(file)
@@ -150,11 +160,4 @@ def _values(conversion: Conversion, name: str) -> np.ndarray:
         return conversion.vector(name) + np.float32(offset)  # llama.cpp's norms add nothing
     if name not in conversion.storage:
         return conversion.store.read(name)
-    number_format = conversion.storage[name].number_format
-    pieces = []
-    for rows, expected in conversion.rows(name):
-        packed = blocks.pack(rows)
-        with np.errstate(invalid="ignore"):
-            conversion.require_same(name, gguf.dequantize(packed, blocks.ggml_type(number_format)), expected)
-        pieces.append(packed)
-    return np.concatenate(pieces)
+    return blocks.packed_matrix(conversion, name)

@@ -73,6 +73,11 @@ class GgufFile(Store):
             return self._values(name, 0, (count,))[start:stop]
         return self._values(name, start * math.prod(row_shape), (min(stop, count) - start, *row_shape))
 
+    def matrix_rows(self, name: str, start: int, stop: int) -> np.ndarray:
+        """As `Entry.matrix` counts them: through all the experts of a stack."""
+        columns = self.entries[name].shape[-1]
+        return self._values(name, start * columns, (stop - start, columns))
+
     def _values(self, name: str, first: int, shape: tuple[int, ...]) -> np.ndarray:
         """Those from the flat position `first` on."""
         tensor = self.tensors[name]
@@ -87,6 +92,19 @@ class GgufFile(Store):
             raise TensorbitError(
                 f"{name} in {self.path} is {tensor.ggml_type.name}, which the gguf package cannot decode. Upgrade that."
             ) from None
+
+
+class GgufWeights(Store):
+    """A file's weights under the names of the model that it was made from, with that one's config and tokenizer."""
+
+    def __init__(self, file: GgufFile, source: Store) -> None:
+        super().__init__(file.path, file.format, files=source.files, is_export=True)
+        self.file = file
+        self.source = source
+
+    def block_size(self, name: str) -> int:
+        """How many weights of a row the file stores together."""
+        raise NotImplementedError
 
 
 def _read_parts(path: Path) -> dict[Path, Header]:

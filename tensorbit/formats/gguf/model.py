@@ -15,7 +15,7 @@ from tensorbit.dtypes import decode, to_torch
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.blueprint import blueprint_of
-from tensorbit.formats.gguf.file import GgufFile
+from tensorbit.formats.gguf.file import GgufFile, GgufWeights
 from tensorbit.formats.llama import HEAD as SOURCE_HEAD
 from tensorbit.formats.llama import MAX_BLOCKS
 from tensorbit.formats.store import Store
@@ -37,13 +37,11 @@ class Place(NamedTuple):
     plus_one: bool = False  # of a norm that adds 1 to its weight in transformers
 
 
-class GgufModel(Store):
-    """It has the source's config and tokenizer. A quantized tensor reads as fp32, or in fp16 if it is `compact`."""
+class GgufModel(GgufWeights):
+    """A quantized tensor reads as fp32, or in fp16 if it is `compact`."""
 
     def __init__(self, file: GgufFile, source: Store, compact: bool = False) -> None:
-        super().__init__(file.path, file.format, files=source.files, is_export=True)
-        self.file = file
-        self.source = source
+        super().__init__(file, source)
         self.blueprint = blueprint_of(source)
         self.places = self._named_places()
         self._find_transposed()
