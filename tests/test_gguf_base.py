@@ -148,6 +148,10 @@ def test_an_unknown_family_is_told_the_two_commands(converted, tmp_path):
         tiny.compress(converted / "olmo2", tmp_path / "results", target="gguf", bits=8)
 
 
+def values(file):
+    return {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in gguf.GGUFReader(file).tensors}
+
+
 def metadata(file):
     return {key: field.contents() for key, field in gguf.GGUFReader(file).fields.items() if not key.startswith("GGUF.")}
 
@@ -161,11 +165,7 @@ def test_our_metadata_is_the_converter_s(name, converted, cli, tmp_path):
     differing = {key for key, value in theirs.items() if ours.get(key) != value}
     excused = {"general.name", "general.basename", "general.size_label"}
     assert differing - excused == ({"general.architecture"} if name == "wrapped mistral" else set())
-    tensors = [gguf.GGUFReader(file).tensors for file in (converted / f"{name}.gguf", tmp_path / "model.gguf")]
-    # It drops the spare rows of Gemma's table.
-    theirs, ours = (
-        {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in own} for own in tensors
-    )
-    assert theirs.keys() == ours.keys() and all(
-        np.allclose(theirs[key], ours[key][: len(theirs[key])], rtol=1e-6) for key in theirs
-    )
+    theirs, ours = values(converted / f"{name}.gguf"), values(tmp_path / "model.gguf")
+    assert theirs.keys() == ours.keys()
+    for key, expected in theirs.items():  # it drops the spare rows of Gemma's table
+        np.testing.assert_allclose(ours[key][: len(expected)], expected, rtol=1e-6)

@@ -1,6 +1,7 @@
 """Export for vLLM and SGLang, as compressed-tensors' `pack-quantized`. Importing this needs that extra."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,8 +26,15 @@ from tensorbit.targets import COMPRESSED_TENSORS
 
 PACKING = "pack-quantized"
 HEADER_BYTES = 64
-MARLIN_ROWS = 64  # vLLM's usual kernel wants a matrix to be a multiple of these
-MARLIN_COLUMNS = 128
+# What vLLM and SGLang call the layers that they join, and the language model in a wrapper.
+RENAMED_BY_SERVERS = (
+    (r"\b[qkv]_proj$", "qkv_proj"),
+    (r"\b(gate|up)_proj$", "gate_up_proj"),
+    (r"\bself\.(query|key|value)$", "output.qkv_proj"),
+    (r"\bself\.(query|key|value)$", "self_attn.qkv_proj"),
+    (r"^model\.language_model\.", "language_model.model."),
+)
+ENCODER = re.compile(r"^(\w+\.)*?(?=encoder\.layer\.)")  # what comes before it differs from server to server
 
 
 def check(store: Store) -> int:
@@ -40,7 +48,7 @@ def _require_plain_layers(network: Network) -> None:
             cause = "it has experts"
         elif layer.transposed:
             cause = "its layers are Conv1D, and not Linear"
-        elif layer.sources != (layer.parameter,):
+        elif len(layer.sources) > 1 or _in_block(layer.sources[0]) != _in_block(layer.parameter):
             cause = f"transformers renames its {layer.sources[0]} as it loads"
         else:
             continue
@@ -50,13 +58,18 @@ def _require_plain_layers(network: Network) -> None:
         )
 
 
+def _in_block(name: str) -> str:
+    """From the block's number on. transformers and the servers all follow a change in what comes before."""
+    return re.sub(r"^.*?\.(?=\d+\.)", "", name)
+
+
 def export(store: Store, folder: Path, documents: dict[str, bytes]) -> list[str]:
     network = Network(store)
     _require_plain_layers(network)
     conversion = Conversion(store, COMPRESSED_TENSORS, take_inventory(network).tables)
     files = config_and_tokenizer_files(store) | documents
     if conversion.storage:
-        config = store.json(CONFIG) | {"quantization_config": _quantization_config(conversion, network.model)}
+        config = store.json(CONFIG) | {"quantization_config": _quantization_config(conversion, network)}
         files[CONFIG] = json.dumps(config, indent=2).encode()
     entries = {stored: entry for name in store.entries for stored, entry in _entries(conversion, name).items()}
     arrays = (array for name in store.entries for array in _arrays(conversion, name))
@@ -76,8 +89,6 @@ class _Unpacked(Store):
         super().__init__(file, COMPRESSED_TENSORS.name, files=store.files, is_export=True)
         self.packed = Checkpoint(file)
         self.entries = {name: Entry(entry.shape, entry.dtype) for name, entry in store.entries.items()}
-        groups = json.loads(file.with_name(CONFIG).read_bytes()).get("quantization_config", {}).get("config_groups", {})
-        self.bits = {layer: group["weights"]["num_bits"] for group in groups.values() for layer in group["targets"]}
 
     def read(self, name: str) -> np.ndarray:
         if name in self.packed.entries:
@@ -85,7 +96,7 @@ class _Unpacked(Store):
         entry = self.entries[name]
         words = torch.from_numpy(self.packed.read(f"{name}_packed"))
         scales = to_torch(self.packed.read(f"{name}_scale"), entry.dtype)
-        weights = _unpack(words, scales, self.bits[name.removesuffix(".weight")], entry.shape)
+        weights = _unpack(words, scales, 32 * words.shape[1] // entry.shape[1], entry.shape)
         return to_numpy(narrow(weights, entry.dtype)).view(DTYPES[entry.dtype].numpy)
 
 
@@ -94,17 +105,30 @@ def _unpack(words: Tensor, scales: Tensor, bits: int, shape: tuple[int, ...]) ->
     return levels * scales.float().repeat_interleave(shape[1] // scales.shape[1], 1)
 
 
-def _quantization_config(conversion: Conversion, model: torch.nn.Module) -> dict[str, object]:
+def _targets(module: str) -> list[str]:
+    """A module's name, and a pattern for the servers' names. That matches its own too, or transformers would warn."""
+    names = {module}
+    for pattern, replacement in RENAMED_BY_SERVERS:
+        names |= {re.sub(pattern, replacement, name) for name in names}
+    if ENCODER.match(module):
+        return [module, "re:(.*\\.)?(" + "|".join(re.escape(ENCODER.sub("", name)) for name in sorted(names)) + ")$"]
+    return [module, "re:(" + "|".join(map(re.escape, sorted(names))) + ")$"] if len(names) > 1 else [module]
+
+
+def _quantization_config(conversion: Conversion, network: Network) -> dict[str, object]:
     """Each layer is named, since vLLM would match a class such as `Linear` before the parts of a fused layer."""
     layers: dict[tuple[int, int], list[str]] = defaultdict(list)
-    for name, storage in conversion.storage.items():
-        layers[storage.number_format.bits, storage.number_format.group_size].append(name.removesuffix(".weight"))
+    ignored = []
+    for name, module in network.model.named_modules():
+        stored_name = network.sources.get(f"{name}.weight", ("",))[0]
+        if storage := conversion.storage.get(stored_name):
+            layers[storage.number_format.bits, storage.number_format.group_size] += _targets(name)
+        elif isinstance(module, torch.nn.Linear):
+            ignored += _targets(name)
     groups = {}
     for index, ((bits, group_size), names) in enumerate(sorted(layers.items())):
         weights = QuantizationArgs(num_bits=bits, type="int", symmetric=True, strategy="group", group_size=group_size)
         groups[f"group_{index}"] = QuantizationScheme(targets=names, weights=weights, format=PACKING)
-    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    ignored = [name for name in linear if f"{name}.weight" not in conversion.storage]
     config = QuantizationConfig(config_groups=groups, ignore=ignored, format=PACKING, quantization_status="compressed")
     return config.model_dump(mode="json")
 
@@ -154,9 +178,9 @@ def _packed(conversion: Conversion, name: str) -> tuple[np.ndarray, np.ndarray]:
 def _kernel_notes(conversion: Conversion) -> list[str]:
     for name in conversion.storage:
         rows, columns = conversion.store.entries[name].shape
-        if rows % MARLIN_ROWS or columns % MARLIN_COLUMNS:
+        if columns % 64 or (rows % 128 and columns % 128):
             return [
-                f"vLLM's Marlin kernel wants multiples of {MARLIN_ROWS} x {MARLIN_COLUMNS}, and {name} is "
-                f"{rows} x {columns}. vLLM may take a slower kernel, or refuse it. transformers loads it."
+                f"SGLang refuses a matrix unless its inputs are a multiple of 64, and its inputs or outputs of 128. "
+                f"{name} has {columns} and {rows}. vLLM pads it, and transformers loads it."
             ]
     return []

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tensorbit.artifacts import write_bytes
 from tensorbit.machine import available_cores
 from tensorbit.pipeline.definitions import READ_EARLY, build_graph
 from tensorbit.pipeline.graph import Job
@@ -36,5 +37,5 @@ class LocalRun:
         request = JobRequest.of(job, self.graph, self.recipe, self.inputs.stamps, cluster=False)
         watched = {Path(path): before for path, before in request.user_files.items()}
         JobContext(request, self.results, output, self.recipe.threads or available_cores(), watched).run()
-        (output / DONE).touch()
+        write_bytes(output / DONE, b"")
         return output
