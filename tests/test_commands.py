@@ -42,7 +42,8 @@ def test_a_dry_run_foretells_the_steps_and_the_size(finished, llama, results, tm
 
     fresh = foretold(tmp_path / "fresh")
     assert "16 to do: check the model" in fresh and "prune a shard (2 times)" in fresh and "disk about" in fresh
-    assert "size at most 50.0 kB" in foretold(tmp_path / "fresh", max_size="50kB")
+    assert re.search(r"time about [1-9].* memory about [1-9]", fresh)
+    assert "size at most 70.0 kB" in foretold(tmp_path / "fresh", max_size="70kB")
     assert not (tmp_path / "fresh").exists()
     size = finished.model.stat().st_size
     (results / finished.model.relative_to(finished.results)).unlink()

@@ -253,7 +253,7 @@ def with_tensor(**changes):
 DAMAGE = {
     "checksum of model.embed_tokens.weight": lambda body, index: seal(bytes([body[0] ^ 4]) + body[1:], index),
     "cut short": lambda body, index: seal(body, index)[:-9],
-    "wrong magic": lambda body, index: b"GGUF" + seal(body, index)[4:],
+    "wrong magic": lambda body, index: b"GGML" + seal(body, index)[4:],
     "version 3": lambda body, index: seal(body, index, version=3),
     "256 MiB": lambda body, index: seal(body, index, length=300 << 20),
     "depth": lambda body, index: seal(body, b'{"a":' * 100_000 + b"1" + b"}" * 100_000),

@@ -81,4 +81,4 @@ def test_it_agrees_with_the_harness_s_own_back_end(finished, tasks, cli, monkeyp
     for name, metric in (("choose", "acc,none"), ("write", "exact_match,none")):
         assert printed["tasks"]["compressed"][name][metric] == theirs["results"][name][metric]
     assert 0 < theirs["results"]["write"]["exact_match,none"] < 1
-    assert "no folder" in cli("eval", finished.model, "--tasks", "a", "--include-path", "nowhere", status=1).err
+    assert "no folder" in cli("eval", finished.model, "--tasks", "a", "--include-path", "nowhere", status=2).err

@@ -95,9 +95,9 @@ def test_the_smoke_test_fails_one_wrong_scale_or_position(llama, tmp_path, monke
 
 
 def test_the_smoke_test_fails_a_step_that_takes_wrong_scales(llama, tmp_path, monkeypatch):
-    def matrix(self, name, real=CompiledEngine._matrix):
-        found = real(self, name)
-        return found._replace(scales=real(self, name.replace("up_", "gate_")).scales)
+    def matrix(self, layer, real=CompiledEngine._matrix):
+        other = layer._replace(module=layer.module.replace("up_", "gate_"))
+        return real(self, layer)._replace(scales=real(self, other).scales)
 
     monkeypatch.setattr(CompiledEngine, "_matrix", matrix)
     with pytest.raises(tensorbit.TensorbitError, match="differ from transformers"):

@@ -269,7 +269,8 @@ def test_later_released_results_are_kept_and_only_what_rounds_is_made_again(name
     monkeypatch.chdir(tmp_path)
     expected = read_json(tmp_path / "expected.json")
     models = {path: path.read_bytes() for path in tmp_path.rglob("model.*") if path.suffix in (".tbm", ".gguf")}
-    assert cli("list").out.count("close") == len(expected["scores"])
+    listed = cli("list").out
+    assert listed.count("close") == len(expected["configs"]) and len(listed.splitlines()) == 1 + len(expected["scores"])
     rounded, pruned = (tiny.inline.snakemake(["run", "--config", *config]).made for config in expected["configs"])
     assert "merge" in rounded and "merge" not in pruned and "download" not in rounded + pruned
     assert all(path.read_bytes() == before for path, before in models.items())

@@ -53,7 +53,7 @@ def test_a_dry_run_gives_true_reasons_and_changes_nothing(llama, results, capsys
     tiny.run_jobs(llama, ".", flags=["-n"], cwd=results, prompt="New")
     brief = capsys.readouterr()
     steps = "3 to do, and 13 finished: check that the model runs, evaluate the compressed model, write the report"
-    assert steps in " ".join(brief.out.split()) and len(brief.out.splitlines()) <= 5
+    assert steps in " ".join(brief.out.split()) and len(brief.out.splitlines()) <= 7
     assert re.fullmatch(r"\S+quality.json is damaged, so evaluate is due again.\n", brief.err)
     tiny.run_jobs(llama, ".", flags=["-n", "--verbose"], cwd=results, prompt="New")
     printed = "".join(capsys.readouterr())

@@ -11,6 +11,7 @@ import tiny
 from test_report import Page
 
 from tensorbit import TensorbitError
+from tensorbit.cli.common import print_json
 from tensorbit.cli.judge import Outcome
 from tensorbit.data.probes import load_probes
 from tensorbit.evaluate.advice import advice
@@ -97,8 +98,9 @@ def test_the_summary_says_what_could_not_count():
     assert "too few to count" in summary and "loses 9 of them" in summary and "not by the runtime" in summary
 
 
-def test_json_has_no_nan():
-    printed = json.dumps(Outcome(chat_model(math.nan, 0, 0)).as_json(), allow_nan=False)
+def test_json_has_no_nan(capsys):
+    print_json(Outcome(chat_model(math.nan, 0, 0)).as_json())
+    printed = capsys.readouterr().out
     assert ["KL divergence (nats)", 0, None] in json.loads(printed)["measures"]
 
 
@@ -111,7 +113,7 @@ def sweep(*recipes, gated=False):
             **{"recipe": name, "sparsity": "2:4", "strategy": "", "size_ratio": size, "top1_agreement": 1},
             **{"kl_divergence": kl, "verdict": verdict, "gated": gated, "passes": kl < 1, "forecasts": [forecast]},
         )
-        rows.append(SweepRow(len(rows), headline, "folder"))
+        rows.append(SweepRow(headline, "folder"))
     return [" ".join(line.split()) for line in sweep_summary(with_pick(rows)).splitlines()[len(rows) + 1 :]]
 
 
@@ -202,5 +204,5 @@ def test_eval_with_a_text_and_with_bad_input(finished, llama, text, cli, tmp_pat
         ([llama, "--text", tmp_path / "other"], "and no text"),
         ([llama, "--sequence-length", 999], "256 positions"),
     ):
-        assert message in json.loads(cli(*command, *rest, "--json", status=1).out)["error"]
+        assert message in json.loads(cli(*command, *rest, "--json", status=2).out)["error"]
     assert "--against" in cli("eval", finished.model, status=2).err

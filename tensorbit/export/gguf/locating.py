@@ -34,7 +34,7 @@ def locate(base: GgufFile, network: Network, inventory: Inventory) -> Layout:
     transposed = [name for matrix in inventory.matrices if matrix.transposed for name in matrix.tensors]
     layout = Layout([name for unit in units for name in unit], transposed, {})
     parts = network.tensor_parts()
-    changed_norms = []
+    changed_norms: list[bool] = []
     for part in track(range(OUTSIDE, len(network.blocks)), "locate"):
         names = [name for name in base.entries if _part_of(name) == part]
         own = [name for name in network.store.entries if parts[name] == part]
