@@ -12,6 +12,7 @@ dependencies:
       - Jinja2==3.1.6
       - jsonschema==4.26.0
       - llguidance==1.9.1
+      - networkx==3.6.1
       - numba==0.68.1
       - numpy==2.4.6
       - pandas==3.1.2
@@ -21,6 +22,7 @@ dependencies:
       - pydantic==2.14.4
       - PyYAML==6.0.5
       - safetensors==0.8.0
+      - scipy==1.17.1
       - snakemake==9.27.2
       - tenacity==9.2.1
       - tokenizers==0.23.3

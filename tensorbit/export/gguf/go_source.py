@@ -38,7 +38,8 @@ def choice(condition: str, then: Pieces, otherwise: Pieces) -> Pieces:
     before = shared_prefix([then, otherwise])
     after = shared_prefix([then[len(before) :][::-1], otherwise[len(before) :][::-1]])[::-1]
     first, second = (source(pieces[len(before) : len(pieces) - len(after)]) for pieces in (then, otherwise))
-    return [*before, Code("{{ if " + condition + " }}" + first + "{{ else }}" + second + "{{ end }}"), *after]
+    branches = first + "{{ else }}" + second if second else first
+    return [*before, Code("{{ if " + condition + " }}" + branches + "{{ end }}"), *after]
 
 
 def _words(pieces: Pieces) -> Pieces:
