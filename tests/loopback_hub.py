@@ -49,6 +49,11 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(403)
         elif not re.search("org/(tiny|gated|texts)/", f"{path}/"):
             self.reply(404, X_Error_Code="RepoNotFound")
+        elif path.endswith("/refs"):
+            self.reply(200, json.dumps({"branches": [{"name": "main", "targetCommit": hub.commit}]}).encode())
+        elif "/tree/" in path and self.headers["User-Agent"].startswith("llama"):
+            oids = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in hub.folder.iterdir()}
+            self.reply(200, json.dumps([{"type": "file", "path": x, "oid": oid} for x, oid in oids.items()]).encode())
         elif path.startswith("/api/"):
             files = [{"rfilename": str(x.relative_to(hub.folder))} for x in hub.folder.rglob("*") if x.is_file()]
             self.reply(

@@ -152,6 +152,22 @@ def test_a_sweep_is_exported_and_pushed(sweep, hub, cli, llama_cpp, tmp_path, mo
     for command in ("llama-cli -hf org/tiny:Q3_K_S\n", "ollama run hf.co/org/tiny:Q5_K_S\n"):
         assert command in card.text
     assert f"{sweep.headlines[1]['kl_divergence']:.4g}" in card.text and "smaller, and loses" in card.text
+    for tag, file in zip(("Q3_K_S", "Q5_K_S"), files, strict=True):
+        cache = tmp_path / tag
+        command = [
+            llama_tools.programs() / "llama-completion",
+            "-hf",
+            f"org/tiny:{tag}",
+            "-no-cnv",
+            "-p",
+            "The",
+            "-n",
+            0,
+            "-t",
+            1,
+        ]
+        tiny.call(command, tmp_path, MODEL_ENDPOINT=hub.url, HF_ENDPOINT=hub.url, LLAMA_CACHE=str(cache))
+        assert [fetched.read_bytes() for fetched in cache.rglob("*.gguf")] == [file.read_bytes()]
 
     cli("export", *sweep.files, "--format=tensorbit", "--output", tmp_path / "packed")
     assert len(list((tmp_path / "packed").glob("tiny-*bpw.tbm"))) == 2
