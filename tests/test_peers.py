@@ -174,7 +174,7 @@ def test_a_sweep_is_exported_and_pushed(sweep, hub, cli, llama_cpp, tmp_path, mo
     assert "One file cannot hold 2" in cli("export", *sweep.files, "--output", tmp_path / "a.gguf", status=1).err
 
 
-def test_list_shows_the_exported_file_and_a_missed_gate(sweep, cli, tmp_path):
+def test_list_shows_the_exported_file_and_a_missed_gate(sweep, cli, capsys, tmp_path):
     results = shutil.copytree(sweep.first.results, tmp_path / "results")
     with pytest.raises(TensorbitError, match="Every recipe misses a gate"):
         sweep.run(results, max_kl=1e-9)

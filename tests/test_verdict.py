@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -14,7 +15,7 @@ from tensorbit import TensorbitError
 from tensorbit.cli.common import print_json
 from tensorbit.cli.judge import Outcome
 from tensorbit.data.probes import load_probes
-from tensorbit.evaluate.advice import advice
+from tensorbit.evaluate.advice import advice, forecasts
 from tensorbit.evaluate.answers import ask
 from tensorbit.evaluate.results import Answer, Answers, Headline, Quality
 from tensorbit.evaluate.verdict import Assessment
@@ -96,6 +97,14 @@ def test_the_summary_says_what_could_not_count():
     quality = Quality(kl_divergence=0.01, top1_agreement=1, judged_by="streamed")
     summary = "\n".join(assessment_lines(Assessment(quality, right, wrong, None)))
     assert "too few to count" in summary and "loses 9 of them" in summary and "not by the runtime" in summary
+
+
+@pytest.mark.parametrize("target, advises_pruning", [("tensorbit", True), ("gguf", False)])
+def test_pruning_is_advised_only_where_it_gains_something(target, advises_pruning):
+    recipe = Compression(sparsity="2:4", ignore=[], keep_dense=0, method="ehap", target=target)
+    smaller, sparser = (Forecast(goal=goal, size=1000, kl=0.01, rough=False) for goal in ("max_size", "keep_dense"))
+    forecaster = SimpleNamespace(recipe=recipe, smallest_under=lambda _: smaller, sparsest_under=lambda _: sparser)
+    assert forecasts(chat_model(0.9, 0, 0), forecaster) == ([smaller, sparser] if advises_pruning else [smaller])
 
 
 def test_json_has_no_nan(capsys):
