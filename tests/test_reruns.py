@@ -156,7 +156,7 @@ def test_an_input_that_comes_out_differently_leaves_no_stale_result(finished, ll
 
 
 def test_a_new_version_of_merge_only_merges_again(llama, results, monkeypatch):
-    monkeypatch.setitem(definitions.STAGES, "merge", replace(definitions.MERGE, version=2))
+    monkeypatch.setitem(definitions.STAGES, "merge", replace(definitions.STAGES["merge"], version=2))
     assert tiny.run_jobs(llama, results).made == ["merge"]
 
 

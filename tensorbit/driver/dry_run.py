@@ -11,9 +11,9 @@ from tensorbit.driver.results import Estimate
 from tensorbit.driver.timing import measured_speed
 from tensorbit.machine import free_memory
 from tensorbit.pipeline import resources, steps
-from tensorbit.pipeline.definitions import CHECK, DOWNLOAD, WINDOWS
 from tensorbit.pipeline.forecast import forecast_size, source_bytes
 from tensorbit.pipeline.graph import Job
+from tensorbit.pipeline.making import CHECK, DOWNLOAD, WINDOWS
 from tensorbit.pipeline.session import Session
 from tensorbit.planning.inventory import Inventory
 from tensorbit.progress import duration, printable, size

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tensorbit.evaluate.results import Contender, Gate, Headline
 from tensorbit.evaluate.standing import kinds_of, mean_of, statements
-from tensorbit.pipeline.definitions import export_folder
 from tensorbit.pipeline.graph import Outcome
+from tensorbit.pipeline.making import export_folder
 from tensorbit.pipeline.session import Session
 from tensorbit.storage import Bucket
 from tensorbit.targets import TARGETS

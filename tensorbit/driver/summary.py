@@ -6,9 +6,9 @@ import sys
 
 from tensorbit.models import tasks
 from tensorbit.pipeline import steps
-from tensorbit.pipeline.definitions import export_folder
 from tensorbit.pipeline.graph import Outcome
 from tensorbit.pipeline.inputs import SourceModel
+from tensorbit.pipeline.making import export_folder
 from tensorbit.pipeline.session import Session
 from tensorbit.progress import tolerate_any_locale
 from tensorbit.report.summary import ADVICE_LABEL, COMPARED_LABEL, summary_line

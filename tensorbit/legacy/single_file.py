@@ -25,7 +25,7 @@ from tensorbit.formats.tb01 import Original
 from tensorbit.formats.tb01_writer import original_config, write_tbm
 from tensorbit.formats.verify import require_finite, verify_store
 from tensorbit.models.source import ensure_tokenizer
-from tensorbit.pipeline.definitions import DOWNLOAD, PLAN, PRUNE, VERIFY
+from tensorbit.pipeline.making import DOWNLOAD, PLAN, PRUNE, VERIFY
 from tensorbit.planning.globs import matches, require_matches
 from tensorbit.planning.plan import Plan
 from tensorbit.recipe import SELF, Recipe

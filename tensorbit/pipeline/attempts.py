@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tensorbit.evaluate.results import Quality
-from tensorbit.pipeline import definitions, integrity
+from tensorbit.pipeline import integrity, judging, making
 from tensorbit.pipeline.builder import Builder
 from tensorbit.pipeline.graph import PLAN_ROLE
 from tensorbit.planning.plan import Plan
@@ -47,8 +47,8 @@ def current_attempt(results: Folder, build: Builder) -> Builder:
 
 def _measured(results: Folder, build: Builder) -> _Tried | None:
     scratch = replace(build, jobs={})  # an attempt that is over adds nothing to the run's graph
-    plan_folder = definitions.plan(scratch)[PLAN_ROLE]
-    evaluate_folder = definitions.evaluate(scratch)
+    plan_folder = making.plan(scratch)[PLAN_ROLE]
+    evaluate_folder = judging.evaluate(scratch)
     for folder in (plan_folder, evaluate_folder):
         receipt = integrity.read_receipt(results, folder)
         origin = integrity.current_origin(results, scratch.jobs[folder])

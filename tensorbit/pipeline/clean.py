@@ -10,8 +10,9 @@ from typing import NamedTuple
 from tensorbit.artifacts import holding, try_lock
 from tensorbit.errors import TensorbitError, warn
 from tensorbit.pipeline.builder import Freed
-from tensorbit.pipeline.definitions import MERGE, STAGES
+from tensorbit.pipeline.definitions import STAGES
 from tensorbit.pipeline.integrity import LARGE_FILES, Receipt, is_sound
+from tensorbit.pipeline.making import MERGE
 from tensorbit.pipeline.runs import Run, jobs_that_read
 from tensorbit.pipeline.user_files import written_by_user
 from tensorbit.storage import WORK, Folder

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from tensorbit.artifacts import digest, file_digest, read_sealed, write_sealed
 from tensorbit.pipeline.builder import Freed
-from tensorbit.pipeline.definitions import DOWNLOAD, STAGES
+from tensorbit.pipeline.definitions import STAGES
 from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job
 from tensorbit.pipeline.inputs import SourceModel
+from tensorbit.pipeline.making import DOWNLOAD
 from tensorbit.records import Record
 from tensorbit.storage import WORK, Folder
 from tensorbit.targets import TARGETS

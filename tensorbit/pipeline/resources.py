@@ -9,8 +9,9 @@ from tensorbit.devices import visible_gpus
 from tensorbit.errors import TensorbitError
 from tensorbit.machine import available_cores
 from tensorbit.pipeline.costs import Cost, Workload
-from tensorbit.pipeline.definitions import DOWNLOAD, STAGES
+from tensorbit.pipeline.definitions import STAGES
 from tensorbit.pipeline.graph import Job
+from tensorbit.pipeline.making import DOWNLOAD
 from tensorbit.progress import size
 from tensorbit.storage import WORK
 

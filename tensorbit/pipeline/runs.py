@@ -11,8 +11,9 @@ from tensorbit.errors import TensorbitError
 from tensorbit.evaluate.results import Headline
 from tensorbit.formats.container import Container
 from tensorbit.number_formats import SOURCE_BITS
-from tensorbit.pipeline.definitions import DISTILL, PLAN, REPORT, export_folder
 from tensorbit.pipeline.integrity import RECEIPT, Receipt, read_receipt
+from tensorbit.pipeline.judging import REPORT
+from tensorbit.pipeline.making import DISTILL, PLAN, export_folder
 from tensorbit.pipeline.texts import EVALUATION
 from tensorbit.pipeline.user_files import has_our_name
 from tensorbit.planning.plan import Plan

@@ -14,9 +14,10 @@ from tensorbit.pipeline import events, integrity, resources, user_files
 from tensorbit.pipeline.attempts import current_attempt
 from tensorbit.pipeline.builder import KEY_LENGTH
 from tensorbit.pipeline.costs import Workload
-from tensorbit.pipeline.definitions import DOWNLOAD, build_graph, export_folder
+from tensorbit.pipeline.definitions import build_graph
 from tensorbit.pipeline.graph import Graph, Job, Outcome
 from tensorbit.pipeline.inputs import Inputs
+from tensorbit.pipeline.making import DOWNLOAD, export_folder
 from tensorbit.pipeline.request import JobRequest, RuleRequest
 from tensorbit.pipeline.steps import attempt_number
 from tensorbit.recipe import parse_recipes

@@ -5,8 +5,10 @@ from collections.abc import Collection
 
 from tensorbit.errors import TensorbitError
 from tensorbit.number_formats import SOURCE_BITS
-from tensorbit.pipeline.definitions import DOWNLOAD, PEER, PRUNE, STAGES, WINDOWS
+from tensorbit.pipeline.definitions import STAGES
 from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job, Outcome
+from tensorbit.pipeline.judging import PEER
+from tensorbit.pipeline.making import DOWNLOAD, PRUNE, WINDOWS
 from tensorbit.pipeline.texts import QUESTIONS
 from tensorbit.planning.plan import Plan
 from tensorbit.progress import printable

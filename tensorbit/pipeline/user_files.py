@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterable
 
 from tensorbit.artifacts import link
 from tensorbit.errors import warn
-from tensorbit.pipeline.definitions import DOWNLOAD, STAGES
+from tensorbit.pipeline.definitions import STAGES
 from tensorbit.pipeline.integrity import RECEIPT, Receipt, find_faults, is_editable, read_receipt
+from tensorbit.pipeline.making import DOWNLOAD
 from tensorbit.storage import WORK, Folder
 
 KEPT_SUFFIX = ".yours"

@@ -15,7 +15,7 @@ from tensorbit.models.network import OUTSIDE
 from tensorbit.models.streaming import Streamer
 from tensorbit.models.tasks import IMAGES
 from tensorbit.pattern import Pattern
-from tensorbit.pipeline.definitions import CalibrateSettings, GradientSettings, RankSettings
+from tensorbit.pipeline.making import CalibrateSettings, GradientSettings, RankSettings
 from tensorbit.progress import track
 from tensorbit.stages.context import JobContext
 from tensorbit.stages.loading import load_gradient, load_windows, shard_blocks, source_network

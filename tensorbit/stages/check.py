@@ -28,8 +28,8 @@ from tensorbit.models.source import assembled
 from tensorbit.models.tasks import IMAGES
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.pattern import parse_sparsity
-from tensorbit.pipeline.definitions import CheckSettings
 from tensorbit.pipeline.inputs import SourceFolder
+from tensorbit.pipeline.making import CheckSettings
 from tensorbit.pipeline.texts import CALIBRATION, EVALUATION, SETTING_OF_ROLE, TextRequest
 from tensorbit.planning.from_goal import require_reachable_size
 from tensorbit.planning.from_settings import unprunable

@@ -13,7 +13,7 @@ from tensorbit.compress.distill.process_group import ProcessGroup
 from tensorbit.devices import choose_device
 from tensorbit.errors import DiskFull, TensorbitError, explained
 from tensorbit.machine import prepare_process
-from tensorbit.pipeline.definitions import DistillJobSettings
+from tensorbit.pipeline.making import DistillJobSettings
 from tensorbit.pipeline.request import JobRequest, Watched
 from tensorbit.records import Record
 from tensorbit.stages.context import JobContext, Touched

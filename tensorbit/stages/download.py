@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tensorbit.artifacts import file_digest
 from tensorbit.models.source import open_source
-from tensorbit.pipeline.definitions import DatasetSettings, DownloadSettings
 from tensorbit.pipeline.inputs import SourceFolder, dataset_files
+from tensorbit.pipeline.making import DatasetSettings, DownloadSettings
 from tensorbit.planning.inventory import TensorShape
 from tensorbit.provenance import HashedFile, ListedFile, Source
 from tensorbit.records import Record

@@ -21,7 +21,7 @@ from tensorbit.formats.gguf.layout import LAYOUT, Layout, PlacedModel
 from tensorbit.formats.store import Store
 from tensorbit.matmul import tf32
 from tensorbit.models.streaming import Streamer
-from tensorbit.pipeline.definitions import AnswerSettings, EvaluateSettings
+from tensorbit.pipeline.judging import AnswerSettings, EvaluateSettings
 from tensorbit.provenance import PeerIdentity, WindowsResult
 from tensorbit.runtime.runner import Runner
 from tensorbit.stages.context import JobContext

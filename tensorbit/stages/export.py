@@ -13,7 +13,7 @@ from tensorbit.formats.container import Container
 from tensorbit.formats.gguf.file import GgufFile
 from tensorbit.formats.gguf.layout import LAYOUT, Layout
 from tensorbit.models.network import Network
-from tensorbit.pipeline.definitions import ExportSettings
+from tensorbit.pipeline.making import ExportSettings
 from tensorbit.progress import size
 from tensorbit.stages.context import JobContext
 from tensorbit.targets import TARGETS

@@ -4,9 +4,10 @@ from pathlib import Path
 
 from tensorbit.artifacts import write_bytes
 from tensorbit.machine import available_cores
-from tensorbit.pipeline.definitions import READ_EARLY, build_graph
+from tensorbit.pipeline.definitions import build_graph
 from tensorbit.pipeline.graph import Job
 from tensorbit.pipeline.inputs import Inputs
+from tensorbit.pipeline.making import READ_EARLY
 from tensorbit.pipeline.request import JobRequest
 from tensorbit.recipe import Recipe
 from tensorbit.stages.context import JobContext

@@ -15,7 +15,7 @@ from tensorbit.machine import release_freed_pages
 from tensorbit.matmul import linear
 from tensorbit.models.streaming import Streamer
 from tensorbit.pattern import Pattern
-from tensorbit.pipeline.definitions import MeasureSettings
+from tensorbit.pipeline.making import MeasureSettings
 from tensorbit.planning.folding import find_folds
 from tensorbit.planning.form import Form
 from tensorbit.planning.inventory import Inventory

@@ -36,7 +36,7 @@ from tensorbit.matmul import linear
 from tensorbit.models.layers import Layer, read_matrix
 from tensorbit.models.network import OUTSIDE, Product
 from tensorbit.models.streaming import Streamer
-from tensorbit.pipeline.definitions import ShardSettings
+from tensorbit.pipeline.making import ShardSettings
 from tensorbit.pipeline.steps import planned_verb, shard_name
 from tensorbit.planning.folding import find_folds
 from tensorbit.planning.form import Form

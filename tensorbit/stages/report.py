@@ -17,8 +17,9 @@ from tensorbit.evaluate.results import (
 )
 from tensorbit.evaluate.verdict import Assessment
 from tensorbit.formats.container import Container
-from tensorbit.pipeline.definitions import MERGE, ReportSettings
 from tensorbit.pipeline.integrity import read_receipt
+from tensorbit.pipeline.judging import ReportSettings
+from tensorbit.pipeline.making import MERGE
 from tensorbit.pipeline.texts import CALIBRATION, EVALUATION, QUESTIONS
 from tensorbit.planning.forecast import Forecaster
 from tensorbit.planning.inventory import Inventory

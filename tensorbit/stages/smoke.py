@@ -24,7 +24,7 @@ from tensorbit.models import tasks
 from tensorbit.models.modality import Modality
 from tensorbit.models.skeleton import plain_model
 from tensorbit.pattern import STRIP
-from tensorbit.pipeline.definitions import SmokeSettings
+from tensorbit.pipeline.judging import SmokeSettings
 from tensorbit.runtime.engine import replay
 from tensorbit.runtime.generation import Generation
 from tensorbit.runtime.generic import GenericEngine

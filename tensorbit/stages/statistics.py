@@ -17,7 +17,7 @@ from tensorbit.formats.container import Container
 from tensorbit.machine import release_freed_pages
 from tensorbit.models.network import OUTSIDE
 from tensorbit.models.streaming import Streamer
-from tensorbit.pipeline.definitions import StatisticsSettings
+from tensorbit.pipeline.making import StatisticsSettings
 from tensorbit.pipeline.steps import shard_name
 from tensorbit.progress import Progress
 from tensorbit.stages.context import JobContext

@@ -22,7 +22,7 @@ from tensorbit.matmul import rough_dtype
 from tensorbit.models.modality import Modality
 from tensorbit.models.network import Network
 from tensorbit.models.streaming import Streamer
-from tensorbit.pipeline.definitions import DistillJobSettings
+from tensorbit.pipeline.making import DistillJobSettings
 from tensorbit.progress import Progress
 from tensorbit.provenance import Distillation, Provenance, WindowFacts, WindowsResult
 from tensorbit.records import Record

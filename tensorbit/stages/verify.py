@@ -9,7 +9,7 @@ from tensorbit.errors import TensorbitError
 from tensorbit.formats.container import Container
 from tensorbit.formats.store import Store
 from tensorbit.formats.verify import verify_store
-from tensorbit.pipeline.definitions import ShardSettings
+from tensorbit.pipeline.making import ShardSettings
 from tensorbit.pipeline.steps import shard_name
 from tensorbit.planning.form import Form
 from tensorbit.planning.plan import Plan

@@ -56,7 +56,7 @@ def exported_files():
 def made_by(stages, name="", role="", many=False):
     """A file of the job of one of `stages` that this job reads, or nothing if it reads none.
 
-    `role` is the start of that job's role in tensorbit/pipeline/definitions.py, where the stage does not tell.
+    `role` is the start of that job's role among its needs, where the stage does not tell.
     A finished job's inputs are ancient, since copying makes mtimes lie. It does not ask for
     those that were cleaned or that only another job needs, or Snakemake would run it again.
     A due job's are not: Snakemake would overlook that it is forced, if an ancient input were due too.
