@@ -1,5 +1,6 @@
 """A chat has the prompt and the tokens that transformers gives it, in the real llama-server and the real Ollama."""
 
+import json
 import os
 import re
 
@@ -8,8 +9,11 @@ import tiny
 import torch
 import transformers
 from llama_tools import CHATML, llama_server, make_source, serving
-from tokenizer_families import make_tokenizer
+from tokenizer_families import AWKWARD, make_tokenizer
 from tokenizers import AddedToken
+
+from tensorbit.models.source import open_source
+from tensorbit.models.vocabulary import Vocabulary
 
 OLLAMA = tiny.ROOT / ".peers/ollama/bin/ollama"
 MARKS = ["<|im_start|>", "<|im_end|>"]
@@ -84,6 +88,20 @@ def test_llama_server_gives_a_chat_the_tokens_that_transformers_does(make, note,
         prompt = server.post("/apply-template", json=request).json()["prompt"]
         tokens = server.post("/tokenize", json={"content": prompt, "add_special": True}).json()["tokens"]
     assert tokens == expected["input_ids"]
+
+
+@pytest.mark.parametrize("settings", [{"legacy": False}, {"legacy": True}, {}, {"add_prefix_space": False}])
+def test_llama_2_s_spaces_follow_its_settings_as_in_transformers(settings, llama_cpp, cli, tmp_path):
+    source = make_source(tmp_path / "source", "llama2")
+    file = source / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings | {"tokenizer_class": "LlamaTokenizer"}))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    vocabulary = Vocabulary(open_source(source))
+    assert [vocabulary.encode(text) for text in AWKWARD] == [tokenizer.encode(text) for text in AWKWARD]
+    cli("export", source, "--format", "gguf", "--output", tmp_path / "model.gguf")
+    prompt = vocabulary.chat(chat("user")).removeprefix("<s>")
+    tokens = json.loads(llama_cpp("llama-tokenize", "--model", tmp_path / "model.gguf", "--prompt", prompt, "--ids"))
+    assert tokens == tokenizer.apply_chat_template(chat("user"), add_generation_prompt=True)["input_ids"]
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 from tensorbit.errors import TensorbitError, as_text, first_line
 from tensorbit.formats.blueprint import text_config
@@ -43,6 +43,7 @@ class Vocabulary:
             if key.endswith("_token") and isinstance(text, str):
                 self.special_tokens[key] = text
         self._add_listed_tokens()
+        self._follow_llama_settings()
         eos_ids = self._special_ids("eos")
         start_ids = self._special_ids("bos") or eos_ids or [0]
         self.ends = set(eos_ids)
@@ -67,6 +68,18 @@ class Vocabulary:
             if token.content not in present:
                 self.tokenizer.add_tokens([token])
                 present.add(token.content)
+
+    def _follow_llama_settings(self) -> None:
+        """transformers places the leading space of Llama 2's tokenizer by its settings, and not by tokenizer.json."""
+        has_its_class = str(self.settings.get("tokenizer_class")).removesuffix("Fast") == "LlamaTokenizer"
+        is_sentencepiece = getattr(self.tokenizer.model, "byte_fallback", False)
+        if not (has_its_class and is_sentencepiece and self.store.json("config.json").get("model_type") == "llama"):
+            return
+        scheme = "always" if self.settings.get("legacy") else "first"
+        if self.settings.get("add_prefix_space") is False:
+            scheme = "never"
+        self.tokenizer.normalizer = None
+        self.tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
     def _special_ids(self, role: str) -> list[int]:
         """Return every id that the model's files give for "bos" or "eos"."""
