@@ -37,14 +37,19 @@ OTHERS = {
     "lfm2": PLAIN | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False, "block_ff_dim": 96},
     "granitemoehybrid": PLAIN | LOCAL_EXPERTS | MAMBA | {"layer_types": ["mamba", "attention"]},
 }
+LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 32, "v_head_dim": 32}
+ROUTED = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "n_shared_experts": 1}
+SETTINGS = OTHERS | {
+    "deepseek_v3": PLAIN | LATENT | EXPERTS | ROUTED | {"num_key_value_heads": 4, "num_nextn_predict_layers": 0}
+}
 KNOWN = {"llama3": "llama-bpe", "smollm": "smollm", "nemo": "tekken", "qwen2": "qwen2", "qwen3": "qwen2"}
 KNOWN |= {"smollm3": "llama-bpe", "phi4-mini": "gpt-4o", "wrapped mistral": "tekken", "gemma3": "qwen2"}
 
 
 def make_other(folder, family, **settings):
-    tiny.make_model(folder, family, **OTHERS[family] | settings)
+    tiny.make_model(folder, family, **SETTINGS[family] | settings)
     config = folder / "config.json"  # the converter wants some keys under the names that published models have
-    config.write_text(json.dumps(json.loads(config.read_text()) | OTHERS[family]))
+    config.write_text(json.dumps(json.loads(config.read_text()) | SETTINGS[family]))
     make_tokenizer("qwen", CHATML, special=["<|im_start|>", "<|im_end|>"]).save_pretrained(folder)
     return folder
 
@@ -77,7 +82,7 @@ def clone_experts(model):
 def converted(tmp_path_factory):
     """A folder with each model under its name, and its 16-bit file beside it."""
     folder = tmp_path_factory.mktemp("converted")
-    jobs = [(make_other(folder / family, family), folder / f"{family}.gguf", "qwen2") for family in OTHERS]
+    jobs = [(make_other(folder / family, family), folder / f"{family}.gguf", "qwen2") for family in SETTINGS]
     jobs += [(make_known(folder / name, name), folder / f"{name}.gguf", KNOWN[name]) for name in KNOWN]
     jobs.append((make_other(folder / "cloned-f16", "mixtral", edit=clone_experts), folder / "cloned-f16.gguf", "qwen2"))
     convert(jobs)
@@ -127,6 +132,22 @@ def test_a_goal_with_experts_is_met_judged_and_published(converted, cli, tmp_pat
     assert (tmp_path / "out/model.gguf").read_bytes() == file.read_bytes()
     moved = shutil.copy(run.model, tmp_path)
     assert "is not beside it" in cli("export", moved, "--format", "gguf", "--output", tmp_path / "other", status=1).err
+
+
+def test_a_goal_counts_the_inputs_of_a_transposed_layer(converted, tmp_path):
+    settings = {"target": "gguf", "gguf_base": converted / "gpt2.gguf", "max_size": "180kB"}
+    entries = Container(tiny.compress(converted / "gpt2", tmp_path, **settings)).entries
+    assert not entries["transformer.h.0.mlp.c_fc.weight"].number_format.has_superblocks  # of 64 inputs, and 256 outputs
+
+
+def test_what_is_not_found_stays_whole_and_is_reported(converted, tmp_path):
+    """The converter cuts DeepSeek's kv_b_proj in two, and transposes one half."""
+    settings = {"target": "gguf", "gguf_base": converted / "deepseek_v3.gguf", "bits": 8}
+    run = tiny.run_jobs(converted / "deepseek_v3", tmp_path, "export", **settings)
+    assert "such as blk.0.attn_k_b.weight, were not found" in run.record("export", "export.json")["notes"][-1]
+    entries = Container(run.model).entries
+    whole = {name.split(".")[-2] for name, entry in entries.items() if "_proj" in name and not entry.pattern}
+    assert whole == {"kv_b_proj"}
 
 
 @pytest.mark.parametrize(

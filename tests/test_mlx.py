@@ -91,6 +91,17 @@ def test_pruned_models_and_those_of_another_target(name, settings, export_format
         assert relative_error(tmp_path / "out", tmp_path / "hf") < 0.04
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_the_scales_have_the_source_s_type(dtype, cli, tmp_path):
+    source = make_source(tmp_path / "source", "llama3", dtype=dtype, **WIDE)
+    container = tiny.compress(source, tmp_path / "results", target="mlx", sparsity="none", bits=4)
+    cli("export", container, "--format", "mlx", "--output", tmp_path / "out")
+    cli("export", container, "--output", tmp_path / "hf")
+    assert relative_error(tmp_path / "out", tmp_path / "hf") < 0.005
+    with pytest.raises(TensorbitError, match="already quantized, for MLX"):
+        tiny.compress(tmp_path / "out", tmp_path / "again")
+
+
 @pytest.mark.parametrize(
     "family, settings, cause",
     [("gpt2", {}, "it is a gpt2 model"), ("qwen3", {"attention_bias": True}, "its attention has biases")],

@@ -77,12 +77,16 @@ def _packed(conversion: Conversion, name: str) -> Iterator[tuple[np.ndarray, np.
     dtype = conversion.store.entries[name].dtype
     for rows, expected in conversion.rows(name):
         words = _pack(rows.ranks(), rows.number_format.bits)
-        scales = narrow(rows.scales, dtype)
+        scales = _stored(rows.scales, dtype)
         # Codes start from 0, so the lowest level of a format without offsets goes into the bias.
         lowest = rows.number_format.levels[0] * decode(scales, dtype)
-        biases = narrow(lowest if rows.offsets is None else -rows.offsets, dtype)
+        biases = _stored(lowest if rows.offsets is None else -rows.offsets, dtype)
         conversion.require_same(name, _weights(words, scales, biases, dtype, expected.shape[1]), expected)
         yield words, scales, biases
+
+
+def _stored(values: np.ndarray, dtype: str) -> np.ndarray:
+    return narrow(values, dtype).view(DTYPES[dtype].numpy)
 
 
 def _pack(codes: np.ndarray, bits: int) -> np.ndarray:
@@ -131,5 +135,4 @@ class _Unpacked(Store):
             return stored
         entry = self.entries[name]
         scales, biases = (self.packed.read(f"{module}.{kind}") for kind in ("scales", "biases"))
-        weights = _weights(stored, scales, biases, entry.dtype, entry.shape[1])
-        return narrow(weights, entry.dtype).view(DTYPES[entry.dtype].numpy)
+        return _stored(_weights(stored, scales, biases, entry.dtype, entry.shape[1]), entry.dtype)

@@ -21,6 +21,8 @@ def unquantized(store: Store) -> Store:
     config = store.json("config.json")
     if any(entry.dtype in FP8 for entry in store.entries.values()):
         return _Widened(store)
+    if config.get("quantization") and any(entry.dtype == "uint32" for entry in store.entries.values()):
+        raise TensorbitError(f"{store.path} is already quantized, for MLX. Use the model that it was made from.")
     matrices = [entry for name, entry in store.entries.items() if "weight" in name and len(entry.shape) > 1]
     has_scales = any("scale" in name.rpartition(".")[2] and "weight" in name for name in store.entries)
     has_integers = any(name.endswith("_blocks") for name in store.entries)

@@ -25,11 +25,11 @@ def plan_from_settings(inventory: Inventory, recipe: Compression, harm: Mapping[
     for matrix in inventory.matrices:
         own_pattern = None if matrix.key in reasons else pattern
         number_format = None
-        if can_round(inventory, matrix.tensors, target, whole):
+        if can_round(inventory, matrix.tensors, matrix.inputs, target, whole):
             number_format = target.format_of(recipe.bits, is_table=False, pruned=bool(own_pattern))
         forms |= dict.fromkeys(matrix.tensors, Form(own_pattern, number_format))
     for table in inventory.tables:
-        if can_round(inventory, [table], target, whole):
+        if can_round(inventory, [table], inventory.tensors[table].shape[-1], target, whole):
             forms[table] = Form(None, target.format_of(recipe.table_bits, is_table=True))
     return Plan(tensors=forms, tables=inventory.tables, dense_reasons=reasons)
 
@@ -69,11 +69,13 @@ def ignore_warnings(recipe: Compression) -> list[str]:
     return [f"ignore={globs} keeps layers from pruning, and they are still quantized. keep_whole={globs} stops both."]
 
 
-def can_round(inventory: Inventory, tensors: Sequence[str], target: Target, whole: Collection[str]) -> bool:
-    if any(name in whole for name in tensors):
+def can_round(
+    inventory: Inventory, tensors: Sequence[str], columns: int, target: Target, whole: Collection[str]
+) -> bool:
+    """`columns` counts their inputs, which a transposed tensor has first."""
+    if columns % target.column_multiple or any(name in whole for name in tensors):
         return False
-    entries = [inventory.tensors[name].entry for name in tensors]
-    return all(QuantizedEncoding.suits(entry) and entry.shape[-1] % target.column_multiple == 0 for entry in entries)
+    return all(QuantizedEncoding.suits(inventory.tensors[name].entry) for name in tensors)
 
 
 def unprunable(

@@ -100,20 +100,23 @@ class _Opener:
             patterns = [None]
         elif self.goal.free_pattern:
             patterns = [None, pattern]
-        forms = [Form(own, row) for own in patterns for row in self._formats(tensors, own, is_table=False)]
+        columns = math.gcd(*(matrix.inputs for matrix in matrices))
+        forms = [Form(own, row) for own in patterns for row in self._formats(tensors, columns, own, is_table=False)]
         if self.unrounded:
             forms += [Form(own) for own in patterns]
         return self._item(keys, tensors, forms, matrices[0].transposed, is_table=False)
 
     def table(self, name: str) -> Item:
-        forms = [Form(None, row) for row in self._formats([name], None, is_table=True)]
+        columns = self.inventory.tensors[name].shape[-1]
+        forms = [Form(None, row) for row in self._formats([name], columns, None, is_table=True)]
         return self._item([name], [name], forms, transposed=False, is_table=True)
 
-    def _formats(self, tensors: list[str], pattern: Pattern | None, is_table: bool) -> list[NumberFormat | None]:
-        if not can_round(self.inventory, tensors, self.target, self.whole):
+    def _formats(
+        self, tensors: list[str], columns: int, pattern: Pattern | None, is_table: bool
+    ) -> list[NumberFormat | None]:
+        if not can_round(self.inventory, tensors, columns, self.target, self.whole):
             return [None]
         if self.goal.free_table_bits if is_table else self.goal.free_bits:
-            columns = math.gcd(*(self.inventory.tensors[name].entry.shape[-1] for name in tensors))
             return [*self.target.goal_formats(is_table, bool(pattern), columns)] or [None]
         bits = self.recipe.table_bits if is_table else self.recipe.bits
         return [self.target.format_of(bits, is_table, bool(pattern))]
