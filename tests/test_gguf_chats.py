@@ -191,3 +191,13 @@ def test_ollama_bends_a_strict_template_to_any_chat(ollama, cli, tmp_path):
     assert ask(messages)["prompt_eval_count"] == len(tokenizer.apply_chat_template(messages)["input_ids"])
     assert ask.prompt(chat("assistant", "user")) == "[INST]  [/INST]the words 0</s>[INST] the words 1 [/INST]"
     assert ask.prompt(chat("system", "user")) == "[INST] the words 0\n\nthe words 1 [/INST]"
+
+
+def test_ollama_takes_tools_where_a_turn_may_have_only_one_call(ollama, cli, tmp_path):
+    one_call = "{% for m in messages if m.tool_calls | length > 1 %}{{ raise_exception('One call') }}{% endfor %}"
+    tokenizer = make_tokenizer("qwen", one_call + THINKER, MARKS)
+    ask = create(ollama, export(cli, tmp_path, tokenizer, "qwen3", max_position_embeddings=1024)[0])
+    call = {"function": {"name": "weigh", "arguments": {"sacks": 3}}}
+    messages = [*chat("user"), {"role": "assistant", "content": "", "tool_calls": [call]}, *chat("tool")]
+    expected = tokenizer.apply_chat_template(messages, [WEIGH], add_generation_prompt=True, tokenize=False)
+    assert without_json_spaces(ask.prompt(messages, tools=[WEIGH], think=True)) == without_json_spaces(expected)

@@ -172,3 +172,16 @@ def test_an_answer_is_split_alike_however_it_arrives(text, reasoning, content, n
         assert "".join(part.reasoning for part in parts) == reasoning
         assert "".join(part.content for part in parts) == (text if content is None else content)
         assert [call.name for part in parts for call in part.calls] == names
+
+
+def test_a_template_that_drops_calls_is_given_them_as_text_and_effort_switches_thinking(tmp_path):
+    """As SmolLM3's."""
+    template = (
+        "Call in <tool_call> tags: {{ tools | tojson }}"
+        "{{ '<result>' if 'arguments' in messages[1].content and enable_thinking is false else '<noise>' }}"
+    )
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": ARGUMENTS}}
+    later = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "5"}]
+    with serving_here(scripted_model(tmp_path, "qwen", template, [["<result>", "It is 5.", "</s>"]], CUES)) as client:
+        request = ASK | {"messages": ASK["messages"] + later, "tools": TOOLS, "reasoning_effort": "none"}
+        assert client.chat.completions.create(**request).choices[0].message.content == "It is 5."

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.runtime.constraint import GAP
 
 OPENINGS = "<tool_call>", "[TOOL_CALLS]", "<|python_tag|>"
@@ -78,9 +77,9 @@ def call_format(template: str) -> CallFormat:
     return next((row for row in (HERMES, MISTRAL_NAMED, MISTRAL_LIST, LLAMA3) if row.sign in template), HERMES)
 
 
-def with_visible_calls(vocabulary: Vocabulary, messages: list[dict[str, Any]], tools: Any) -> list[dict[str, Any]]:
+def with_visible_calls(messages: list[dict[str, Any]], template: str) -> list[dict[str, Any]]:
     """Some templates, such as SmolLM3's, drop `tool_calls`, and want an earlier call in the message's content."""
-    if not tools or "tool_calls" in (template := vocabulary.template_source("tool_use")):
+    if "tool_calls" in template:
         return messages
 
     def visible(message: dict[str, Any]) -> dict[str, Any]:

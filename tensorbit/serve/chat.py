@@ -46,7 +46,9 @@ class Chat:
             variables.setdefault("enable_thinking", request.reasoning_effort != "none")
         tools = [tool.model_dump(exclude_unset=True) for tool in request.tools] if self.functions else None
         messages = plain_messages([_for_template(message) for message in request.messages])
-        messages = tool_calls.with_visible_calls(self.runner.vocabulary, messages, request.tools)
+        template = self.runner.vocabulary.template_source("tool_use")
+        if tool_calls.call_format(template).sign in template:  # which then tells the model how to write a call
+            messages = tool_calls.with_visible_calls(messages, template)
         without_tools = None
         if self.functions:
             with suppress(TensorbitError):  # a template may need them to write earlier calls

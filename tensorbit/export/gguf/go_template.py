@@ -35,6 +35,7 @@ FOLLOWERS = {
 MARK = "\u241f"  # on both sides of a message's number, and of a date's form
 TOOL_NAMES = "marked_tool_one", "marked_tool_two"
 ARGUMENTS = {"marked_key": "marked_value"}
+CALL_ID = "call00000"  # Mistral's templates want nine characters
 DATE = re.compile(f"{MARK}date(.*?){MARK}")
 PLAIN_TAG = re.compile(r"[\w<>\[\]|/\s]*")
 
@@ -47,11 +48,17 @@ class Case(NamedTuple):
     has_tools: bool = False
 
 
+WITH_TOOLS = Case(thinks=False, has_tools=True)
+
+
 class GoTemplate:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self.prompts = Prompts(vocabulary)
         self.tags = thinking_tags(vocabulary)
+        self.called: tuple[str, ...] = TOOL_NAMES  # in one turn
+        if self._around(LEADS["tool"], WITH_TOOLS) is None:  # Llama 3's template takes only one
+            self.called = TOOL_NAMES[:1]
 
     def text(self) -> str | None:
         """None for a model that cannot chat."""
@@ -117,23 +124,24 @@ class GoTemplate:
         texts = self._around(roles, Case(thinks, has_tools=uses_tools))
         if texts is None:  # the template refuses that order, so take the nearest that it knows
             return self._between("assistant" if role == "user" else "user", role, thinks)
-        return texts[len(_marks(LEADS[before]))]
+        return texts[len(_marks(LEADS[before], self.called))]
 
     @cached_property
     def takes_tools(self) -> bool:
         """Ollama reads a call as JSON, and we can list the tools only before the first turn."""
-        case = Case(thinks=False, has_tools=True)
-        texts = self._around(LEADS["tool"], case)
-        with_system = self._around(["system", "user"], case)
+        texts = self._around(LEADS["tool"], WITH_TOOLS)
+        with_system = self._around(["system", "user"], WITH_TOOLS)
         if texts is None or _find_tools(texts[0]) is None:
             return False
         return with_system is None or any(map(_find_tools, with_system[:2]))
 
     def _calls(self) -> Pieces:
-        texts = self._around(LEADS["tool"], Case(thinks=False, has_tools=True))
+        texts = self._around(LEADS["tool"], WITH_TOOLS)
         assert texts is not None
         opening, before_arguments, separator = texts[1:4]
         opening = opening.removeprefix(self._between("user", "assistant", thinks=False))
+        if len(self.called) == 1:
+            separator = "}" + opening
         tag = PLAIN_TAG.match(opening)  # Ollama learns how a call starts from the first plain text under .ToolCalls
         assert tag is not None
         return [
@@ -151,14 +159,15 @@ class GoTemplate:
         variables = {"enable_thinking": case.thinks, "strftime_now": lambda form: f"{MARK}date{form}{MARK}"}
         tools = [_tool(name) for name in TOOL_NAMES] if case.has_tools else None
         try:
-            messages = with_visible_calls(self.vocabulary, list(map(_message, range(len(roles)), roles)), tools)
+            messages = [_message(index, role, self.called) for index, role in enumerate(roles)]
+            messages = with_visible_calls(messages, self.vocabulary.template_source("tool_use"))
             text = self.vocabulary.chat(messages, tools=tools, variables=variables)
         except TensorbitError:
             return None
         if self.prompts.adds_start:  # Ollama then adds it too
             text = text.removeprefix(self.vocabulary.piece(self.prompts.start))
         texts = []
-        for mark in _marks(roles):
+        for mark in _marks(roles, self.called):
             before, found, text = text.partition(mark)
             if not found:
                 return None
@@ -166,21 +175,22 @@ class GoTemplate:
         return [*texts, text]
 
 
-def _marks(roles: list[str]) -> list[str]:
+def _marks(roles: list[str], called: tuple[str, ...]) -> list[str]:
     """What stands for the conversation's own words, in the order in which a template writes them."""
     marks = []
     for index, role in enumerate(roles):
         if role == CALLS:
-            marks += [mark for name in TOOL_NAMES for mark in (name, json.dumps(ARGUMENTS))]
+            marks += [mark for name in called for mark in (name, json.dumps(ARGUMENTS))]
         else:
             marks.append(f"{MARK}{index}{MARK}")
     return marks
 
 
-def _message(index: int, role: str) -> dict[str, Any]:
+def _message(index: int, role: str, called: tuple[str, ...]) -> dict[str, Any]:
     if role != CALLS:
-        return {"role": role, "content": f"{MARK}{index}{MARK}"}
-    calls = [{"type": "function", "function": {"name": name, "arguments": ARGUMENTS}} for name in TOOL_NAMES]
+        return {"role": role, "content": f"{MARK}{index}{MARK}", "tool_call_id": CALL_ID}
+    functions = [{"name": name, "arguments": ARGUMENTS} for name in called]
+    calls = [{"id": CALL_ID, "type": "function", "function": function} for function in functions]
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
