@@ -1,8 +1,10 @@
 """Run model.tbm as a user would, and hold its logits against transformers' on the same weights."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,10 +20,10 @@ from tensorbit.evaluate.results import SmokeResult
 from tensorbit.formats.container import Container
 from tensorbit.formats.opening import open_runnable
 from tensorbit.formats.store import Store
-from tensorbit.machine import free_memory
+from tensorbit.machine import free_memory, release_freed_pages
 from tensorbit.matmul import linear
 from tensorbit.models import tasks
-from tensorbit.models.modality import Modality
+from tensorbit.models.network import Network
 from tensorbit.models.skeleton import plain_model
 from tensorbit.pattern import STRIP
 from tensorbit.pipeline.judging import SmokeSettings
@@ -41,21 +43,31 @@ PRODUCT_TOLERANCE = 1e-4  # of a row's largest output
 CHECKED_ROWS = 4096  # of a matrix at a time
 LARGEST_INPUT = 127  # the runtime rounds each strip of inputs to int8
 COMPARED_TOKENS = 16  # of those that are generated
-BYTES_PER_WEIGHT = 10  # with plain transformers: as stored, in fp32, and the runtime's own
+BYTES_PER_WEIGHT = 10  # at most, while plain transformers loads the model in fp32
 MOST_REFERENCE_BYTES = 5 << 30  # or this short stage would set a run's peak memory
 GPU_HEADROOM = 1.3  # times the file's size
 SHOWN_CHARACTERS = 200  # of an encoder's text
 SHOWN_VALUES = 6  # of an embedding
 ADVICE = "Do not run this file with tb-run; `tensorbit export` still gives its weights."
 
-ErrorOf = Callable[[np.ndarray, np.ndarray], float]  # of the runtime's logits, and the expected ones
+
+class Trial(NamedTuple):
+    """What the runtime gave on one device."""
+
+    result: SmokeResult  # whose logit_error is still to be found
+    logits: np.ndarray
+    expected_of: Callable[[PreTrainedModel], np.ndarray]
 
 
 @torch.no_grad()
 def smoke(job: JobContext[SmokeSettings]) -> None:
-    settings = job.settings
+    """The runtime is closed before the reference is loaded, so that memory never holds both."""
     container = job.input("model", "model.tbm")
     network = open_network(Container(container), "cpu", exact=True)
+    trials = {device: _trial(job, network, device) for device in _devices(job.settings.device, container)}
+    gc.collect()
+    release_freed_pages()
+
     weights = sum(entry.count for entry in network.store.entries.values())
     fits_memory = BYTES_PER_WEIGHT * weights < min(free_memory(), MOST_REFERENCE_BYTES)
     if fits_memory:
@@ -64,27 +76,30 @@ def smoke(job: JobContext[SmokeSettings]) -> None:
         say("The model is too large for plain transformers, so the smoke test streams its reference.")
         network.load_on_demand()
         reference = network.model
+    errors = {device: _checked_error(trial, reference, network, device) for device, trial in trials.items()}
+    result = trials["cpu"].result.replace(logit_error=errors["cpu"])
+    result.replace(reference="transformers" if fits_memory else "streamed").write(job.output / "smoke.json")
 
-    results = {}
-    for device_name in _devices(settings.device, container):
-        model = Runner(open_runnable(container), device_name, job.threads)
-        _check_products(model.store, choose_device(device_name).torch(), job.threads)
-        tolerance = _tolerance(model.store, device_name)
-        # Rounded inputs may tip a router, which gives that one token other experts, and quite other logits.
-        may_tip = tolerance > TOLERANCE and any(layer.routed for layer in network.block_layers())
-        error_of = partial(_logit_error, over_rows=np.median if may_tip else np.max)
-        if job.has("windows"):  # the samples of a model that writes no text
-            first_and_last = load_windows(job)[[0, -1]]
-            result = _predict(first_and_last, model, network.modality, reference, error_of)
-        else:
-            result = _generate(settings.prompt, settings.max_tokens, model, reference, error_of)
-        if result.logit_error > tolerance:
-            raise TensorbitError(
-                f"The smoke test failed: the runtime's logits differ from transformers' by {result.logit_error:.1e} "
-                f"of their range. {ADVICE}"
-            )
-        results[device_name] = result
-    results["cpu"].replace(reference="transformers" if fits_memory else "streamed").write(job.output / "smoke.json")
+
+def _trial(job: JobContext[SmokeSettings], network: Network, device: str) -> Trial:
+    model = Runner(open_runnable(network.store.path), device, job.threads)
+    _check_products(model.store, choose_device(device).torch(), job.threads)
+    if job.has("windows"):  # the samples of a model that writes no text
+        return _predict(load_windows(job)[[0, -1]], model, network)
+    return _generate(job.settings.prompt, job.settings.max_tokens, model, network)
+
+
+def _checked_error(trial: Trial, reference: PreTrainedModel, network: Network, device: str) -> float:
+    tolerance = _tolerance(network.store, device)
+    # Rounded inputs may tip a router, which gives that one token other experts, and quite other logits.
+    may_tip = tolerance > TOLERANCE and any(layer.routed for layer in network.block_layers())
+    error = _logit_error(trial.logits, trial.expected_of(reference), over_rows=np.median if may_tip else np.max)
+    if error > tolerance:
+        raise TensorbitError(
+            f"The smoke test failed: the runtime's logits differ from transformers' by {error:.1e} "
+            f"of their range. {ADVICE}"
+        )
+    return error
 
 
 def _devices(run_device: str, container: Path) -> list[str]:
@@ -127,23 +142,19 @@ def _check_products(store: Store, device: torch.device, threads: int) -> None:
                 raise TensorbitError(f"The smoke test failed: the runtime multiplies {name} wrongly. {ADVICE}")
 
 
-def _generate(
-    prompt: str, max_tokens: int, model: Runner, reference: PreTrainedModel, error_of: ErrorOf
-) -> SmokeResult:
+def _generate(prompt: str, max_tokens: int, model: Runner, network: Network) -> Trial:
     chat = bool(model.vocabulary.turn)
     prompt_tokens = model.encode(prompt, chat)
     text = model.detokenizer(prompt_tokens, chat)
     generation = Generation(prompt_tokens, max_tokens, model.engine.context, ends=model.ends(chat), text=text)
     generated = model.complete(generation).tokens[len(prompt_tokens) :]
-    is_causal = getattr(reference.config, "is_causal", True)  # otherwise later tokens change the earlier ones' states
+    is_causal = getattr(network.model.config, "is_causal", True)  # or later tokens change the earlier ones' states
     compared = generated[:COMPARED_TOKENS] if is_causal else []
-    actual = replay(model.engine, prompt_tokens, compared)
-    expected = _reference_logits(reference, prompt_tokens + compared, start=len(prompt_tokens) - 1)
-    return SmokeResult(
-        prompt=prompt,
-        chat=chat,
-        text="".join(piece.text for piece in generation.pieces),
-        logit_error=error_of(actual, expected),
+    written = "".join(piece.text for piece in generation.pieces)
+    return Trial(
+        SmokeResult(prompt=prompt, chat=chat, text=written, logit_error=0),
+        replay(model.engine, prompt_tokens, compared),
+        partial(_reference_logits, tokens=prompt_tokens + compared, start=len(prompt_tokens) - 1),
     )
 
 
@@ -159,13 +170,14 @@ def _reference_logits(reference: PreTrainedModel, tokens: list[int], start: int)
     return logits[start:].numpy()
 
 
-def _predict(
-    samples: Tensor, model: Runner, modality: Modality, reference: PreTrainedModel, error_of: ErrorOf
-) -> SmokeResult:
-    """Compare the outputs for all samples, and describe those for the first."""
+def _predict(samples: Tensor, model: Runner, network: Network) -> Trial:
+    """The outputs for all samples, with a description of those for the first."""
     assert isinstance(model.engine, GenericEngine)
+    modality = network.modality
     actual = model.engine.predict(samples)
-    expected = modality.rows(reference(**modality.arguments(samples)), samples).numpy()
+
+    def expected_of(reference: PreTrainedModel) -> np.ndarray:
+        return modality.rows(reference(**modality.arguments(samples)), samples).numpy()
 
     unpadded = modality.token_mask(samples)
     if unpadded is None:
@@ -179,11 +191,11 @@ def _predict(
     if modality.task in (tasks.EMBEDDINGS, tasks.SCORES):
         shown = [f"{value:.3f}" for value in actual[0, :SHOWN_VALUES]]
     elif modality.multi_label:
-        shown = [reference.config.id2label[int(label)] for label in np.flatnonzero(actual[0] > 0)] or ["no label"]
+        shown = [network.model.config.id2label[int(label)] for label in np.flatnonzero(actual[0] > 0)] or ["no label"]
     else:
         rows = len(token_ids) if modality.task == tasks.TOKENS else 1
-        shown = [reference.config.id2label[int(label)] for label in actual[:rows].argmax(1)]
-    return SmokeResult(prompt=prompt, text=" ".join(shown), logit_error=error_of(actual, expected))
+        shown = [network.model.config.id2label[int(label)] for label in actual[:rows].argmax(1)]
+    return Trial(SmokeResult(prompt=prompt, text=" ".join(shown), logit_error=0), actual, expected_of)
 
 
 def _logit_error(actual: np.ndarray, expected: np.ndarray, over_rows: Callable[[np.ndarray], float]) -> float:
