@@ -36,7 +36,7 @@ STRICT = (
 )
 PARAMETERS = {"type": "object", "required": ["sacks"], "properties": {"sacks": {"type": "integer"}}}
 WEIGH = {"type": "function", "function": {"name": "weigh", "description": "Weigh sacks.", "parameters": PARAMETERS}}
-CALL = '<tool_call>{"name": "weigh", "arguments": {"sacks": 3}}</tool_call>'
+CALL = '<tool_call>\n{"name": "weigh", "arguments": {"sacks": 3}}\n</tool_call>'
 
 
 def chat(*roles):
@@ -130,9 +130,9 @@ def create(ollama, file):
     return ask
 
 
-def thinker(cli, folder, *answer):
+def thinker(cli, folder, *answer, template=THINKER):
     """A model that answers any chat with these tokens."""
-    tokenizer = make_tokenizer("qwen", THINKER, MARKS, added=["<think>", "</think>", CALL])
+    tokenizer = make_tokenizer("qwen", template, MARKS, added=["<think>", "</think>", CALL])
     tokens = tokenizer.convert_tokens_to_ids([":", *answer, "<|im_end|>"])
 
     def script(model):
@@ -176,6 +176,16 @@ def test_ollama_writes_each_kind_of_chat_as_transformers_does(ollama, cli, tmp_p
         kept = long_chat[-prompt.count("the words") :]
         assert len(kept) < len(long_chat)
         assert prompt == tokenizer.apply_chat_template(kept, add_generation_prompt=True, tokenize=False)
+
+
+def test_llama_server_reads_a_call_that_the_template_only_describes(cli, tmp_path):
+    file, tokenizer = thinker(cli, tmp_path, CALL, template="Call in <tool_call> tags." + TOOLS + TURNS + REPLY)
+    request = {"messages": chat("system", "user"), "tools": [WEIGH], "temperature": 0, "max_tokens": 1}
+    expected = tokenizer.apply_chat_template(request["messages"], [WEIGH], add_generation_prompt=True, tokenize=False)
+    with llama_server(file) as server:
+        assert server.post("/apply-template", json=request).json()["prompt"] == expected
+        message = server.post("/v1/chat/completions", json=request).json()["choices"][0]["message"]
+    assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"sacks": 3}
 
 
 def test_ollama_reads_a_call(ollama, cli, tmp_path):

@@ -10,9 +10,24 @@ from collections.abc import Iterator
 from gguf import GGUFWriter, Keys
 
 from tensorbit.models.vocabulary import Vocabulary
+from tensorbit.runtime.tool_calls import HERMES
 
 PHI3_NAME = re.compile(r"(phi)-?(3)", re.IGNORECASE)  # in a file's name, it makes added tokens swallow spaces
 PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}  # which llama.cpp then looks up
+# llama-server learns how a model writes a call from how its template does. SmolLM3's only describes that, and drops
+# `tool_calls`. This goes before such a template, and puts each call into its message's content.
+CALLS_AS_TEXT = """{%- set shown = namespace(messages=[], text="") -%}
+{%- for message in messages -%}
+  {%- set shown.text = message.content or "" -%}
+  {%- for call in message.tool_calls or [] -%}
+    {%- set shown.text = shown.text ~ '<tool_call>\\n{"name": "' ~ call.function.name ~ '", "arguments": ' -%}
+    {%- set shown.text = shown.text ~ call.function.arguments | tojson ~ '}\\n</tool_call>' -%}
+  {%- endfor -%}
+  {%- set own = {"role": message.role, "content": shown.text} if message.tool_calls else message -%}
+  {%- set shown.messages = shown.messages + [own] -%}
+{%- endfor -%}
+{%- set messages = shown.messages %}
+"""
 
 
 class Prompts:
@@ -84,7 +99,8 @@ class Prompts:
             text = self.vocabulary.special_tokens[variable]
             if variable not in given or self.vocabulary.piece(given[variable]) != text:
                 settings.append(f"{{% set {variable} = {json.dumps(text, ensure_ascii=False)} %}}\n")
-        return "".join(settings) + source
+        drops_calls = HERMES.sign in source and "tool_calls" not in source
+        return "".join(settings) + (CALLS_AS_TEXT if drops_calls else "") + source
 
     def notes(self) -> Iterator[str]:
         if self.text_has_start and not self.adds_start:
