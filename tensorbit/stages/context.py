@@ -1,5 +1,6 @@
 """What a stage's function is given: its settings, its files, and a guard against inputs that change."""
 
+import gc
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -96,6 +97,8 @@ class JobContext(Generic[Settings]):
                 function(self)
                 self.confirm_inputs()
             except Touched:
-                continue
-            return
+                pass
+            else:
+                return
+            gc.collect()  # or the model of this attempt would stay in memory beside the next one's
         raise TensorbitError("Something keeps touching the model or the text. Run the same command when it has ended.")
