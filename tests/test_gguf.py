@@ -161,7 +161,8 @@ def silence(model):
 def test_zeros_stay_zeros(settings, cli, tmp_path):
     source = make_source(tmp_path / "source", "mistral", hidden_size=256, edit=silence)
     run = tiny.run_jobs(source, tmp_path / "results", "export", target="gguf", **settings)
-    assert run.record("export", "export.json")["notes"] == []
+    (note,) = run.record("export", "export.json")["notes"]
+    assert note.startswith("The tokenizer puts a space")  # and none says that rows were too small
     reader = gguf.GGUFReader(run.model.with_name("model.gguf"))
     tensors = {x.name: gguf.dequantize(x.data, x.tensor_type) for x in reader.tensors}
     assert not tensors["blk.1.attn_output.weight"].any() and not tensors["blk.1.ffn_down.weight"].any()
@@ -242,7 +243,7 @@ def test_what_gguf_cannot_hold_is_refused_before_the_download(family, settings, 
 @pytest.mark.slow
 def test_a_failed_export_leaves_no_file(made_for_gguf, cli, monkeypatch, tmp_path):
     _, run = made_for_gguf
-    monkeypatch.setattr("gguf.dequantize", lambda packed, kind: np.zeros(1))
+    monkeypatch.setattr(blocks, "dequantize", lambda packed, kind: np.zeros(1))
     for output in ("a/model.gguf", "b"):
         assert (
             "do not survive" in cli("export", run.model, "--format=gguf", "--output", tmp_path / output, status=1).err
