@@ -211,3 +211,10 @@ def test_ollama_takes_tools_where_a_turn_may_have_only_one_call(ollama, cli, tmp
     messages = [*chat("user"), {"role": "assistant", "content": "", "tool_calls": [call]}, *chat("tool")]
     expected = tokenizer.apply_chat_template(messages, [WEIGH], add_generation_prompt=True, tokenize=False)
     assert without_json_spaces(ask.prompt(messages, tools=[WEIGH], think=True)) == without_json_spaces(expected)
+
+
+def test_ollama_gets_the_date_wherever_the_template_has_it(ollama, cli, tmp_path):
+    tokenizer = make_tokenizer("qwen", TURNS + "{{ strftime_now('%b %y') }}" + REPLY, MARKS)
+    ask = create(ollama, export(cli, tmp_path, tokenizer, "qwen3")[0])
+    expected = tokenizer.apply_chat_template(chat("user"), add_generation_prompt=True, tokenize=False)
+    assert ask.prompt(chat("user")) == expected

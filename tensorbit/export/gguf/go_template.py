@@ -62,15 +62,19 @@ class GoTemplate:
 
     def text(self) -> str | None:
         """None for a model that cannot chat."""
-        if self._around(["user", "assistant", "user"], Case(thinks=False)) is None:
+        if not (self._writes(["user"]) and self._writes(["user", "assistant", "user"])):
             return None
         return go_source.with_month_names(source(self._body()))
+
+    def _writes(self, roles: list[str], has_tools: bool = False) -> bool:
+        """With thinking and without. Every conversation that the template refuses falls back on such a one."""
+        return all(self._around(roles, Case(thinks, has_tools=has_tools)) for thinks in (True, False))
 
     def _by_thinking(self, pieces: Callable[[bool], Pieces]) -> Pieces:
         return choice("$.Think", pieces(True), pieces(False)) if self.tags else pieces(False)
 
     def _transition(self, before: str, role: str) -> Pieces:
-        return self._by_thinking(lambda thinks: [self._between(before, role, thinks)])
+        return self._by_thinking(lambda thinks: _with_code(self._between(before, role, thinks)))
 
     def _body(self) -> Pieces:
         pieces: Pieces = [Code('{{ $before := "" }}{{ range $i, $_ := .Messages }}{{ if ne .Role "system" }}')]
@@ -111,7 +115,7 @@ class GoTemplate:
         turns = ["assistant", "user"] if role == "assistant" else ["user"]
         texts = self._around([*system, *turns], case)
         if texts is None and role == "assistant":  # the template wants a user first, who then says nothing
-            return [*self._opening("user", case), self._between("user", role, case.thinks)]
+            return [*self._opening("user", case), *_with_code(self._between("user", role, case.thinks))]
         if texts is None:  # it has no place for a system message, which then opens the first request
             return [*self._opening(role, case._replace(has_system=False)), Code("{{ $.System }}"), "\n\n"]
         if case.has_system:
@@ -131,7 +135,7 @@ class GoTemplate:
         """Ollama reads a call as JSON, and we can list the tools only before the first turn."""
         texts = self._around(LEADS["tool"], WITH_TOOLS)
         with_system = self._around(["system", "user"], WITH_TOOLS)
-        if texts is None or _find_tools(texts[0]) is None:
+        if texts is None or _find_tools(texts[0]) is None or not self._writes(["user"], has_tools=True):
             return False
         return with_system is None or any(map(_find_tools, with_system[:2]))
 
@@ -213,7 +217,7 @@ def _in_any_spelling(value: dict[str, Any]) -> str:
 
 
 def _with_code(text: str) -> Pieces:
-    """A text of the header, with code in the place of any date and list of tools."""
+    """A text of the template's, with code in the place of any date and list of tools."""
     if found := _find_tools(text):
         first, second, field = found
         separator = choice("$k", [text[first.end() : second.start()]], [])
