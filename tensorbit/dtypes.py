@@ -77,6 +77,11 @@ def narrow(array: Array, dtype: str) -> Array:
     return bits(array.clip(-limit, limit).astype(DTYPES[dtype].numpy))
 
 
+def to_stored(array: Array, dtype: str) -> np.ndarray:
+    """The nearest values of a type, from fp32, as a store gives them."""
+    return to_numpy(narrow(array, dtype)).view(DTYPES[dtype].numpy)
+
+
 def to_torch(array: Array, dtype: str) -> Array:
     """View stored values or their bits as a torch tensor of `dtype`."""
     import torch

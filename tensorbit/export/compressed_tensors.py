@@ -13,7 +13,7 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig
 from torch import Tensor
 
 from tensorbit.compress.inventory import take_inventory
-from tensorbit.dtypes import DTYPES, narrow, to_numpy, to_torch
+from tensorbit.dtypes import narrow, to_stored, to_torch
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError
 from tensorbit.export.conversion import Conversion
@@ -97,7 +97,7 @@ class _Unpacked(Store):
         words = torch.from_numpy(self.packed.read(f"{name}_packed"))
         scales = to_torch(self.packed.read(f"{name}_scale"), entry.dtype)
         weights = _unpack(words, scales, 32 * words.shape[1] // entry.shape[1], entry.shape)
-        return to_numpy(narrow(weights, entry.dtype)).view(DTYPES[entry.dtype].numpy)
+        return to_stored(weights, entry.dtype)
 
 
 def _unpack(words: Tensor, scales: Tensor, bits: int, shape: tuple[int, ...]) -> Tensor:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorbit.dtypes import DTYPES, decode, narrow
+from tensorbit.dtypes import decode, narrow, to_stored
 from tensorbit.encodings import Entry
 from tensorbit.export.conversion import Conversion
 from tensorbit.export.mlx_config import MlxConfig
@@ -77,16 +77,12 @@ def _packed(conversion: Conversion, name: str) -> Iterator[tuple[np.ndarray, np.
     dtype = conversion.store.entries[name].dtype
     for rows, expected in conversion.rows(name):
         words = _pack(rows.ranks(), rows.number_format.bits)
-        scales = _stored(rows.scales, dtype)
+        scales = to_stored(rows.scales, dtype)
         # Codes start from 0, so the lowest level of a format without offsets goes into the bias.
         lowest = rows.number_format.levels[0] * decode(scales, dtype)
-        biases = _stored(lowest if rows.offsets is None else -rows.offsets, dtype)
+        biases = to_stored(lowest if rows.offsets is None else -rows.offsets, dtype)
         conversion.require_same(name, _weights(words, scales, biases, dtype, expected.shape[1]), expected)
         yield words, scales, biases
-
-
-def _stored(values: np.ndarray, dtype: str) -> np.ndarray:
-    return narrow(values, dtype).view(DTYPES[dtype].numpy)
 
 
 def _pack(codes: np.ndarray, bits: int) -> np.ndarray:
@@ -135,4 +131,4 @@ class _Unpacked(Store):
             return stored
         entry = self.entries[name]
         scales, biases = (self.packed.read(f"{module}.{kind}") for kind in ("scales", "biases"))
-        return _stored(_weights(stored, scales, biases, entry.dtype, entry.shape[1]), entry.dtype)
+        return to_stored(_weights(stored, scales, biases, entry.dtype, entry.shape[1]), entry.dtype)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorbit.dtypes import DTYPES, decode, narrow
+from tensorbit.dtypes import decode, to_stored
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.checkpoint import ADAPTER_CONFIG, NAMED_TEMPLATE, TEKKEN, TOKENIZER_FILES
 from tensorbit.formats.llama import HEAD
@@ -163,7 +163,7 @@ class Adapted(Store):
             tensors = {role: self._adapter_tensor(own_name) for role, own_name in roles.items()}
             values = self._merged(module, values, tensors) if kind == "weight" else self._bias(module, values, tensors)
         dtype = self.entries[name].dtype
-        return narrow(np.ascontiguousarray(values, np.float32), dtype).view(DTYPES[dtype].numpy)
+        return to_stored(np.ascontiguousarray(values, np.float32), dtype)
 
     def _adapter_tensor(self, name: str) -> np.ndarray:
         return decode(self.adapter.read(name), self.adapter.entries[name].dtype).astype(np.float32, copy=False)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tensorbit.dtypes import DTYPES, narrow, to_numpy
+from tensorbit.dtypes import to_stored
 from tensorbit.formats.store import Store
 from tensorbit.pattern import Array
 
@@ -20,7 +20,7 @@ class Overlay(Store):
         self._replaced = {}
         for name, values in tensors.items():
             entry = self.entries[name]
-            stored = to_numpy(narrow(values, entry.dtype)).view(DTYPES[entry.dtype].numpy)
+            stored = to_stored(values, entry.dtype)
             self._replaced[name] = stored.reshape(entry.shape)
 
     def read(self, name: str) -> np.ndarray:

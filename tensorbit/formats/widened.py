@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorbit.dtypes import DTYPES, PACKABLE, decode, narrow, to_numpy, to_torch
+from tensorbit.dtypes import PACKABLE, decode, to_stored, to_torch
 from tensorbit.errors import TensorbitError
 from tensorbit.formats.store import Store
 from tensorbit.pattern import ceil_div
@@ -78,7 +78,7 @@ class _Widened(Store):
         if scale_name := self.scales[name]:
             weights *= to_torch(self._spread(scale_name, weights.shape), "fp32")
         dtype = self.entries[name].dtype
-        return to_numpy(narrow(weights, dtype)).view(DTYPES[dtype].numpy)
+        return to_stored(weights, dtype)
 
     def _spread(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """Scales for the whole tensor, for each row, or for each block, as an array that broadcasts to its shape."""
