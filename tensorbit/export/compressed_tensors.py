@@ -110,9 +110,12 @@ def _targets(module: str) -> list[str]:
     names = {module}
     for pattern, replacement in RENAMED_BY_SERVERS:
         names |= {re.sub(pattern, replacement, name) for name in names}
-    if ENCODER.match(module):
-        return [module, "re:(.*\\.)?(" + "|".join(re.escape(ENCODER.sub("", name)) for name in sorted(names)) + ")$"]
-    return [module, "re:(" + "|".join(map(re.escape, sorted(names))) + ")$"] if len(names) > 1 else [module]
+    is_in_encoder = bool(ENCODER.match(module))
+    if len(names) == 1 and not is_in_encoder:
+        return [module]
+    any_prefix = r"(.*\.)?" if is_in_encoder else ""
+    alternatives = "|".join(re.escape(ENCODER.sub("", name)) for name in sorted(names))
+    return [module, f"re:{any_prefix}({alternatives})$"]
 
 
 def _quantization_config(conversion: Conversion, network: Network) -> dict[str, object]:

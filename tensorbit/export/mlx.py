@@ -101,8 +101,10 @@ def _weights(words: np.ndarray, scales: np.ndarray, biases: np.ndarray, dtype: s
     packed = np.zeros((rows, columns // RUN, RUN), np.uint8)
     packed[..., :bits] = words.view(np.uint8).reshape(rows, -1, bits)
     codes = np.empty_like(packed)
+    runs = packed.view("<u8")[..., 0]
+    largest_code = 2**bits - 1
     for index in range(RUN):
-        codes[..., index] = packed.view("<u8")[..., 0] >> bits * index & 2**bits - 1
+        codes[..., index] = (runs >> (bits * index)) & largest_code
     groups = codes.reshape(*scales.shape, -1) * decode(scales, dtype)[..., None] + decode(biases, dtype)[..., None]
     return groups.reshape(rows, columns)
 

@@ -1,16 +1,18 @@
 """Write the file of `gguf_base` again, with our weights in the places that `locating.py` found."""
 
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFReader, GGUFWriter, Keys, quant_shape_to_byte_shape
 
-from tensorbit.artifacts import file_digest, read_json
+from tensorbit.artifacts import file_digest, read_json, stamp
 from tensorbit.dtypes import decode, narrow
 from tensorbit.errors import TensorbitError
 from tensorbit.export.conversion import Conversion
 from tensorbit.export.gguf import blocks
 from tensorbit.export.gguf.modelfile import MODELFILE, modelfile
+from tensorbit.export.gguf.output import announce, write_announced
 from tensorbit.export.gguf.tags import describe_types, matrices_of
 from tensorbit.export.staging import staged
 from tensorbit.formats.gguf.file import GgufFile
@@ -51,32 +53,19 @@ class _Filler:
         shared = formats.pop() if len(formats) == 1 else None
         return blocks.ggml_type(shared) if shared else self.base.tensors[name].ggml_type
 
-    def _byte_shape(self, name: str) -> tuple[int, ...]:
-        return quant_shape_to_byte_shape(self.base.entries[name].shape, self.types[name])
-
     def write(self, file: Path) -> None:
-        writer = GGUFWriter(file, self.base.architecture)
-        for key, field in GGUFReader(self.base.paths[0]).fields.items():
-            if not key.startswith(OWN_KEYS) and field.contents() != []:
-                writer.add_key_value(
-                    key, field.contents(), field.types[0], field.types[-1] if field.types[1:] else None
-                )
+        writer = GGUFWriter(None, self.base.architecture)
+        _copy_metadata(self.base, writer)
         writer.add_quantized_by(MAKER)
         describe_types(writer, {name: (self.types[name], count) for name, (_, count) in matrices_of(self.base).items()})
         for name, kind in self.types.items():
-            shape = self._byte_shape(name)
-            writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), raw_dtype=kind)
-        try:
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-            for name in self.types:
-                writer.write_tensor_data(self._filled(name) if name in self.layout.origins else self.base.read(name))
-        finally:
-            writer.close()
+            announce(writer, name, self.base.entries[name].shape, kind)
+        write_announced(writer, file, map(self._tensor, self.types))
 
-    def _filled(self, name: str) -> np.ndarray:
-        data = np.empty((len(self.layout.origins[name]), self._byte_shape(name)[-1]), np.uint8)
+    def _tensor(self, name: str) -> np.ndarray:
+        if name not in self.layout.origins:
+            return self.base.read(name)
+        data = np.empty(quant_shape_to_byte_shape(self.base.entries[name].matrix, self.types[name]), np.uint8)
         for source, (places, rows) in self.layout.pieces(name).items():
             data[places] = self._row_bytes(source, name)[rows]
         return data
@@ -87,6 +76,16 @@ class _Filler:
         entry = self.layout.entry(self.store, source)
         values = decode(entry.to_matrix(self.store.read(source)), entry.dtype)
         return narrow(values, self.base.entries[name].dtype).view(np.uint8)
+
+
+def _copy_metadata(base: GgufFile, writer: GGUFWriter) -> None:
+    for key, field in GGUFReader(base.paths[0]).fields.items():
+        if key.startswith(OWN_KEYS):
+            continue
+        value = field.contents()
+        if value != []:  # the writer takes no empty array
+            item_type = field.types[-1] if isinstance(value, list) else None
+            writer.add_key_value(key, value, field.types[0], item_type)
 
 
 def _copied_notes(base: GgufFile, layout: Layout) -> list[str]:
@@ -107,9 +106,15 @@ def run_file(store: Store) -> Path | None:
         return None
     file = store.path.with_name(GGUF.weights_file)
     receipt = store.path.parent / "export/receipt.json"
-    if not (file.is_file() and receipt.is_file() and file_digest(file) in str(read_json(receipt))):
+    if not (file.is_file() and receipt.is_file() and _digest(file, tuple(stamp(file))) in str(read_json(receipt))):
         raise TensorbitError(
             f"{store.path} was made with gguf_base={base_name}, and its run's {GGUF.weights_file} is not beside it. "
             "Run that command again, and name the model in its results."
         )
     return file
+
+
+@cache
+def _digest(file: Path, _stamp: tuple[int, ...]) -> str:
+    """An export asks for the run's file several times, and it is read again only if it has changed."""
+    return file_digest(file)

@@ -29,7 +29,8 @@ SAME_NORM = 1e-3
 
 def locate(base: GgufFile, network: Network, inventory: Inventory) -> Layout:
     """Refuses a base of another model."""
-    tables = [name for name in inventory.tables if name not in network.tied_copies()]
+    tied = network.tied_copies()
+    tables = [name for name in inventory.tables if name not in tied]
     units = [matrix.tensors for matrix in inventory.matrices] + [[name] for name in tables]
     transposed = [name for matrix in inventory.matrices if matrix.transposed for name in matrix.tensors]
     layout = Layout([name for unit in units for name in unit], transposed, {})
@@ -91,21 +92,31 @@ class _Part:
             entry = self.base.entries[name]
             kinds[entry.dtype, entry.shape[-1]].append(name)
         for (dtype, columns), names in kinds.items():
-            fitting = {
-                index: name
-                for index, name in self.sources.items()
-                if self.layout.entry(self.store, name).matrix[1] == columns
-            }
-            rows_with: dict[int, deque[tuple[int, int]]] = defaultdict(deque)
-            for index, source in fitting.items():
-                for row, fingerprint in enumerate(_fingerprints(self._source_matrix(source, dtype))):
-                    rows_with[fingerprint].append((index, row))
-            for name in names:
-                fingerprints = _fingerprints(self._base_matrix(name))
-                if all(fingerprint in rows_with for fingerprint in fingerprints):
-                    self.layout.origins[name] = np.array([_take(rows_with[one]) for one in fingerprints], np.int32)
-                else:
-                    self._require_unrelated(name, list(fitting.values()), dtype)
+            self._place_alike(names, dtype, columns)
+
+    def _place_alike(self, names: list[str], dtype: str, columns: int) -> None:
+        """Tensors of one type and width, whose rows can only come from sources of that width."""
+        sources = {
+            index: name
+            for index, name in self.sources.items()
+            if self.layout.entry(self.store, name).matrix[1] == columns
+        }
+        rows_by_fingerprint = self._rows_by_fingerprint(sources, dtype)
+        for name in names:
+            fingerprints = _fingerprints(self._base_matrix(name))
+            if all(fingerprint in rows_by_fingerprint for fingerprint in fingerprints):
+                origins = [_take(rows_by_fingerprint[fingerprint]) for fingerprint in fingerprints]
+                self.layout.origins[name] = np.array(origins, np.int32)
+            else:
+                self._require_unrelated(name, list(sources.values()), dtype)
+
+    def _rows_by_fingerprint(self, sources: dict[int, str], dtype: str) -> dict[int, deque[tuple[int, int]]]:
+        """Each row is its source's index, and its own number there."""
+        rows: dict[int, deque[tuple[int, int]]] = defaultdict(deque)
+        for index, source in sources.items():
+            for row, fingerprint in enumerate(_fingerprints(self._source_matrix(source, dtype))):
+                rows[fingerprint].append((index, row))
+        return rows
 
     def _require_unrelated(self, name: str, sources: list[str], dtype: str) -> None:
         """Copying a matrix that is almost the source's would mix two fine-tunes. Column sums ignore the rows' order."""

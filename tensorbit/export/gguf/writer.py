@@ -1,12 +1,11 @@
 """Write a GGUF file, one tensor at a time, and its Modelfile."""
 
 import filecmp
-import math
 import shutil
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter
 
@@ -16,6 +15,7 @@ from tensorbit.export.gguf import based, blocks
 from tensorbit.export.gguf.about import describe_origin, describe_sampling
 from tensorbit.export.gguf.architecture import Architecture
 from tensorbit.export.gguf.modelfile import MODELFILE, modelfile, ollama_notes
+from tensorbit.export.gguf.output import announce, write_announced
 from tensorbit.export.gguf.prompts import Prompts
 from tensorbit.export.gguf.tags import Matrices, describe_types, matrices_of
 from tensorbit.export.gguf.tokenizer import describe_tokenizer
@@ -123,26 +123,15 @@ def write_file(store: Store, file: Path) -> list[str]:
     names = architecture.tensor_names()
     writer = _described(architecture)
     for name, exported_name in names.items():
-        entry = store.entries[name]
-        kind = _type_of(conversion, name)
-        byte_shape = gguf.quant_shape_to_byte_shape(entry.shape, kind)
-        writer.add_tensor_info(exported_name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), raw_dtype=kind)
+        announce(writer, exported_name, store.entries[name].shape, _type_of(conversion, name))
     rope_tensors = architecture.rope_tensors()
     for name, divisors in rope_tensors.items():
         writer.add_tensor_info(name, divisors.shape, divisors.dtype, divisors.nbytes)
     describe_origin(writer, store)
     describe_types(writer, _matrices(architecture, conversion))
 
-    try:
-        writer.write_header_to_file(file)
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for name in names:
-            writer.write_tensor_data(architecture.in_row_order(name, _values(conversion, name)))
-        for divisors in rope_tensors.values():
-            writer.write_tensor_data(divisors)
-    finally:
-        writer.close()
+    weights = (architecture.in_row_order(name, _values(conversion, name)) for name in names)
+    write_announced(writer, file, chain(weights, rope_tensors.values()))
     vocabulary = Vocabulary(store)
     return [*conversion.notes(), *architecture.notes(), *Prompts(vocabulary).notes(), *ollama_notes(vocabulary)]
 
