@@ -1,20 +1,11 @@
-"""The settings of a run: their defaults, and every way that users write them (config/README.md)."""
+"""The settings of a run: their defaults, what follows from them, and which go together (config/README.md)."""
 
 import itertools
 import re
-from collections.abc import Callable, Collection, Mapping
-from typing import Annotated, Any, Final, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any
 
-from pydantic import (
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    TypeAdapter,
-    ValidationError,
-    WithJsonSchema,
-    WrapValidator,
-)
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass
 from pydantic.fields import FieldInfo
 
@@ -23,128 +14,42 @@ from tensorbit.data.probes import NONE, SHIPPED
 from tensorbit.devices import DEVICES
 from tensorbit.errors import TensorbitError, suggest
 from tensorbit.models.tasks import ENCODERS
-from tensorbit.number_formats import BY_BITS, SOURCE_BITS
-from tensorbit.pattern import Pattern, parse_sparsity
+from tensorbit.number_formats import SOURCE_BITS
+from tensorbit.pattern import Pattern
 from tensorbit.provenance import Compression, Goal
-from tensorbit.sizes import Size, has_decimal_comma, parse_size
+from tensorbit.setting_types import (
+    AUTO,
+    Bits,
+    BitsOrAuto,
+    DenseShare,
+    FileSize,
+    Name,
+    Names,
+    Samples,
+    Share,
+    Sparsity,
+    Text,
+    Tokens,
+    choice_of,
+    is_auto,
+    items_of,
+    letters_of,
+    number_type,
+    whole_number,
+)
+from tensorbit.sizes import has_decimal_comma
 from tensorbit.targets import GGUF, TARGETS, TENSORBIT, Target
 
 METHODS = ("ehap", "magnitude")
-AUTO: Final = "auto"  # for the goal to choose
 SELF = "self"  # the default text, a part of which the model samples
 TEXTS = "calibration", "evaluation", "distill_text"
 TEXT_KEYS = ("model", "revision", "base_model", "gguf_base", *TEXTS, "text_column", "prompt", "probes", "results")
 SWEPT = ("sparsity", "strategy", "bits", "keep_dense", "max_size")
-MOST_TOKENS = 1 << 30  # to distill on, since their windows are held in memory
 # How many samples each use takes by default.
 WINDOWS = {"calibration": 64, "evaluation": 16}  # or images
 STATISTICS_WINDOWS = 112  # for calibration, where the statistics are gathered: they take one pass, and pruning many
 DOCUMENTS = {"calibration": 512, "evaluation": 256}  # for an encoder
-WIDTHS = (SOURCE_BITS, *sorted(BY_BITS, reverse=True))
 PLAIN_TABLE_WIDTHS = (SOURCE_BITS, 8, 4)  # a table of these is rounded to nearest, unless there are statistics anyway
-TOKEN_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "b": 1 << 30}
-
-
-def _letters(word: str) -> str:
-    return re.sub(r"[\s_-]", "", word).lower()
-
-
-def _choice(choices: Collection[str]) -> Any:
-    def match(value: Any) -> str:
-        for choice in choices:
-            if _letters(str(value)) == _letters(choice):
-                return choice
-        raise ValueError(f"is unknown. {suggest(str(value), choices)}")
-
-    def any_spelling(choice: str) -> str:
-        return "[ _-]?".join(f"[{letter}{letter.upper()}]" for letter in _letters(choice))
-
-    schema = {"type": "string", "pattern": "|".join(map(any_spelling, choices))}
-    return Annotated[str, PlainValidator(match), WithJsonSchema({**schema, "examples": list(choices)})]
-
-
-def _percent(value: Any) -> Any:
-    found = re.fullmatch(r"\s*(\d*\.?\d+)\s*%\s*", str(value))
-    return float(found[1]) / 100 if found else value
-
-
-def _number(below: float | None = None) -> Any:
-    limit = "or more" if below is None else f"up to, but not including, {below:g}"
-    hint = f"a number of 0 {limit}, with a point for decimals"
-    return Annotated[float, Field(ge=0, lt=below, allow_inf_nan=False, description=hint), BeforeValidator(_percent)]
-
-
-def _whole(least: int, most: int = 1 << 31) -> Any:
-    return Annotated[int, Field(ge=least, le=most, description=f"a whole number from {least} to {most}")]
-
-
-def _bits(value: Any) -> int:
-    found = re.fullmatch(r"\s*(?:int)?(\d+)(?:\.0)?(?:[ -]?bits?)?\s*", str(value), re.IGNORECASE)
-    if not found or int(found[1]) not in WIDTHS:
-        raise ValueError(f"is not allowed. Give {', '.join(map(str, WIDTHS[:-1]))} or {WIDTHS[-1]}.")
-    return int(found[1])
-
-
-def _is_auto(value: Any) -> bool:
-    return str(value).strip().lower() == AUTO
-
-
-def _bits_or_auto(value: Any) -> int | str:
-    try:
-        return AUTO if _is_auto(value) else _bits(value)
-    except ValueError as error:
-        raise ValueError(f"{error} With a goal, give auto.") from None
-
-
-def _share_or_auto(value: Any, validate: Callable[[Any], float]) -> float | str:
-    return AUTO if _is_auto(value) else validate(value)
-
-
-def _tokens(value: Any) -> int:
-    plain = re.sub(r"(?<=\d)[_,](?=\d{3})|\s", "", str(value).lower())
-    if found := re.fullmatch(r"(\d*\.?\d+(?:e\+?\d)?)([kmb]?)", plain):
-        number, unit = found.groups()
-        count = float(number) * TOKEN_UNITS[unit]
-        if count <= MOST_TOKENS and (unit or count.is_integer()):
-            return round(count)
-    raise ValueError("is not allowed. Give a count of tokens from 0 to 1B, such as 262144, 256k or 10M.")
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, dict | list | tuple | bool):
-        raise ValueError("was not read as text. Put it in quotes.")
-    return str(value)
-
-
-def _name(value: Any) -> str:
-    if not (name := _text(value).strip()):
-        raise ValueError("is empty. Give a value, or leave the key out.")
-    return name
-
-
-def _items(value: Any) -> list[Any]:
-    if isinstance(value, str):
-        return [item.strip(" '\"") for item in value.split(",") if item.strip()]
-    return list(value) if isinstance(value, list | tuple) and not isinstance(value, Pattern) else [value]
-
-
-Text = Annotated[str, PlainValidator(_text), WithJsonSchema({"type": ["string", "number"]})]
-Name = Annotated[str, PlainValidator(_name), WithJsonSchema({"type": ["string", "number"], "minLength": 1})]
-Names = Annotated[tuple[Name, ...], BeforeValidator(_items), WithJsonSchema({"type": ["string", "array"]})]
-Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_percent)]
-Bits = Annotated[int, PlainValidator(_bits), WithJsonSchema({"type": ["integer", "string"]})]
-BitsOrAuto = Annotated[
-    int | Literal["auto"], PlainValidator(_bits_or_auto), WithJsonSchema({"type": ["integer", "string"]})
-]
-DenseShare = Annotated[
-    _number(below=1),
-    WrapValidator(_share_or_auto),
-    WithJsonSchema({"type": ["number", "string"], "minimum": 0, "exclusiveMaximum": 1}),
-]
-FileSize = Annotated[Size, PlainValidator(parse_size), WithJsonSchema({"type": ["string", "number"]})]
-Tokens = Annotated[int, PlainValidator(_tokens), WithJsonSchema({"type": ["string", "number"]})]
-Samples = Annotated[_whole(1) | None, Field(description="a whole number of 1 or more")]
-Sparsity = Annotated[Pattern | None, PlainValidator(parse_sparsity), WithJsonSchema({"type": ["string", "integer"]})]
 
 
 @dataclass(frozen=True, config=ConfigDict(extra="forbid"))
@@ -155,38 +60,38 @@ class Recipe:
     revision: Name = "main"
     base_model: Name | None = None
     max_size: FileSize | None = None
-    target: _choice(TARGETS) = TENSORBIT.name
+    target: choice_of(TARGETS) = TENSORBIT.name
     gguf_base: Name | None = None
     sparsity: Sparsity = Pattern(2, 4)
     bits: BitsOrAuto = SOURCE_BITS
     table_bits: Bits | None = None
-    method: _choice(METHODS) = "ehap"
-    strategy: _choice(STRATEGIES) = "Iterative"
-    damping: _number() = 0.3
+    method: choice_of(METHODS) = "ehap"
+    strategy: choice_of(STRATEGIES) = "Iterative"
+    damping: number_type() = 0.3
     rearrange: Annotated[bool | None, Field(description="true or false")] = None
     ignore: Names = ()
     keep_whole: Names = ()
     keep_dense: DenseShare = 0.0
-    shards: _whole(1, 1024) = 1
+    shards: whole_number(1, 1024) = 1
     calibration: Name = SELF
     calibration_samples: Samples = None
-    sequence_length: _whole(2) = 256
+    sequence_length: whole_number(2) = 256
     evaluation: Name = SELF
     evaluation_samples: Samples = None
     text_column: Text = ""
     distill_tokens: Tokens = 0
     distill_text: Name | None = None
     distill_rate: Annotated[float, Field(gt=0, allow_inf_nan=False, description="a number above 0")] = 0.0025
-    distill_devices: _whole(1, 64) = 1
+    distill_devices: whole_number(1, 64) = 1
     probes: Name = SHIPPED
     compare_with: Names = ()
-    max_kl: Annotated[_number() | None, Field(description="a number of 0 or more")] = None
+    max_kl: Annotated[number_type() | None, Field(description="a number of 0 or more")] = None
     min_kept: Annotated[Share | None, Field(description="a share from 0 to 1, such as 0.8 or 80%")] = None
-    device: _choice(DEVICES) = "auto"
-    threads: _whole(0) = 0
-    seed: _whole(0, 1 << 62) = 0
+    device: choice_of(DEVICES) = "auto"
+    threads: whole_number(0) = 0
+    seed: whole_number(0, 1 << 62) = 0
     prompt: Text = "The capital of France is"
-    max_tokens: _whole(1) = 32
+    max_tokens: whole_number(1) = 32
     results: Name = "results"
 
     @property
@@ -351,10 +256,10 @@ def _with_open_choices(settings: dict[str, Any]) -> dict[str, Any]:
     """A goal of size chooses whatever the user has not: the bits, and whether to prune."""
     if "max_size" in settings:
         settings = {"bits": AUTO, **settings}
-    wants_small = "max_size" in settings or _is_auto(settings.get("bits"))
+    wants_small = "max_size" in settings or is_auto(settings.get("bits"))
     if wants_small and "sparsity" not in settings:
         # In another runtime's file, pruning saves nothing.
-        is_export = _letters(str(settings.get("target", TENSORBIT.name))) != TENSORBIT.name
+        is_export = letters_of(str(settings.get("target", TENSORBIT.name))) != TENSORBIT.name
         stays_dense = is_export and "keep_dense" not in settings
         settings = {"sparsity": "none", **settings} if stays_dense else {"keep_dense": AUTO, **settings}
     return settings
@@ -365,7 +270,7 @@ def _swept_values(key: str, value: Any) -> list[Any]:
         return [value]
     if key == "max_size" and has_decimal_comma(str(value)):
         return [value]
-    values = _items(value)
+    values = items_of(value)
     if not values:
         raise TensorbitError(f"{key} is empty. Give a value, or leave the key out.")
     return values

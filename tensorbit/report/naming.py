@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from tensorbit.number_formats import INT8, SOURCE_BITS
 from tensorbit.provenance import Compression, Goal
-from tensorbit.recipe import TOKEN_UNITS, Recipe
+from tensorbit.recipe import Recipe
+from tensorbit.setting_types import TOKEN_UNITS
 from tensorbit.targets import TARGETS
 
 DEFAULT_SPARSITY = str(Recipe.sparsity)
