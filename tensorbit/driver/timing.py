@@ -15,12 +15,16 @@ PROBE_BYTES = 256 << 20  # more than a processor's caches hold
 @cache
 def measured_speed(device_name: str, threads: int) -> Speed:
     device = choose_device(device_name).torch()
+    callers_threads = torch.get_num_threads()
     torch.set_num_threads(threads)
-    return Speed(
-        rough_flops=measured_flops(device, rough_dtype(device), linear),
-        exact_flops=measured_flops(device, torch.float32, linear),
-        bandwidth=_measured_bandwidth(device),
-    )
+    try:
+        return Speed(
+            rough_flops=measured_flops(device, rough_dtype(device), linear),
+            exact_flops=measured_flops(device, torch.float32, linear),
+            bandwidth=_measured_bandwidth(device),
+        )
+    finally:
+        torch.set_num_threads(callers_threads)
 
 
 def _measured_bandwidth(device: torch.device) -> float:
