@@ -7,7 +7,8 @@ import tiny
 import torch
 import twins
 
-from tensorbit.compress import smoothing, solvers
+from tensorbit.compress import cholesky, smoothing, solvers
+from tensorbit.errors import TensorbitError
 from tensorbit.pattern import Pattern
 
 PATTERN = Pattern(2, 4)
@@ -145,3 +146,16 @@ def test_a_wide_layer_s_shorter_schedule_loses_little(tokens, monkeypatch):
     usual = held_out_error()
     monkeypatch.setattr(solvers, "WIDE_INPUTS", 128)
     assert usual != held_out_error() < 1.05 * usual
+
+
+@pytest.mark.parametrize("width", [5, 16, 17, 70])
+def test_factoring_in_panels_gives_torch_s_results(width, monkeypatch):
+    monkeypatch.setattr(cholesky, "PANEL", 16)
+    inputs = torch.randn(200, width, generator=torch.Generator().manual_seed(width))
+    matrix, rows = inputs.T @ inputs, inputs[:9]
+    lower = cholesky.cholesky(matrix)
+    torch.testing.assert_close(lower, torch.linalg.cholesky(matrix), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(cholesky.divide(rows, lower) @ matrix, rows, atol=1e-4, rtol=1e-4)
+    matrix[-1, -1] = 0
+    with pytest.raises(TensorbitError, match="Raise damping"):
+        cholesky.cholesky(matrix)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tensorbit.compress.smoothing import cholesky
+from tensorbit.compress.cholesky import cholesky
 from tensorbit.matmul import linear, rough_dtype, tf32
 from tensorbit.pattern import STRIP
 from tensorbit.rounding_sweep import CHUNK

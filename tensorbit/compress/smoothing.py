@@ -6,20 +6,13 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from tensorbit.errors import TensorbitError
-from tensorbit.matmul import linear, rough_dtype
+from tensorbit.compress.cholesky import cholesky, divide
+from tensorbit.matmul import linear, rough_dtype, rough_product
 
 RANK_SHARE = 8  # the model has one direction for this many inputs
 LEAST_OWN_VARIANCE = 0.05  # that the model leaves to each input
 
 Smoother = Callable[[Tensor, float], Tensor]  # of a step and a penalty
-
-
-def cholesky(matrix: Tensor) -> Tensor:
-    factor, failed = torch.linalg.cholesky_ex(matrix)
-    if failed.any():
-        raise TensorbitError("its inputs are too nearly dependent to solve. Raise damping.")
-    return factor
 
 
 def exact_smoother(hessian: Tensor) -> Smoother:
@@ -43,9 +36,9 @@ def low_rank_smoother(hessian: Tensor) -> Smoother:
     @lru_cache(maxsize=1)
     def factors(penalty: float) -> tuple[Tensor, Tensor]:
         scaled = loadings / (own_variances + penalty)[:, None]
-        core = loadings.T @ scaled
+        core = linear(loadings.T, scaled.T)
         core.diagonal().add_(1)
-        return scaled.T.to(rough).contiguous(), (scaled @ torch.linalg.inv(core)).to(rough).contiguous()
+        return scaled.T.to(rough).contiguous(), divide(scaled, cholesky(core)).to(rough)
 
     def smooth(step: Tensor, penalty: float) -> Tensor:
         down, up = factors(penalty)
@@ -57,7 +50,7 @@ def low_rank_smoother(hessian: Tensor) -> Smoother:
 def _strongest_directions(hessian: Tensor) -> Tensor:
     """[inputs, rank], by one round of subspace iteration. Each is scaled by what it has above the others' mean."""
     basis = torch.linalg.qr(hessian[::RANK_SHARE].T).Q
-    basis = torch.linalg.qr(hessian @ basis).Q
-    values, vectors = torch.linalg.eigh(basis.T @ hessian @ basis)
+    basis = torch.linalg.qr(rough_product(hessian, basis)).Q
+    values, vectors = torch.linalg.eigh(linear(linear(basis.T, hessian), basis.T))
     rest = (hessian.trace() - values.sum()) / (len(hessian) - len(values))
-    return basis @ vectors * (values - rest).clamp(min=0).sqrt()
+    return linear(basis, vectors.T) * (values - rest).clamp(min=0).sqrt()

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from tensorbit import kernels
-from tensorbit.compress.smoothing import Smoother, cholesky, exact_smoother, low_rank_smoother
+from tensorbit.compress.cholesky import cholesky, divide
+from tensorbit.compress.smoothing import Smoother, exact_smoother, low_rank_smoother
 from tensorbit.matmul import linear, rough_dtype
 from tensorbit.pattern import Pattern, ceil_div
 
@@ -62,7 +63,7 @@ def pose(weight: Tensor, gram: Tensor, cross: Tensor | None, damping: float, tok
     target = weight * scale
     if cross is not None:
         pull = (cross - linear(weight, gram)) / scale
-        target += torch.cholesky_solve(pull.flip(1).T, factor).T.flip(1)
+        target += divide(pull.flip(1), factor).flip(1)
     return Problem(target, hessian, scale, factor, tokens)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tensorbit import kernels
 from tensorbit.compress import solvers
-from tensorbit.compress.smoothing import cholesky
+from tensorbit.compress.cholesky import cholesky
 from tensorbit.planning.form import Form
 
 
