@@ -24,6 +24,7 @@ from tensorbit import kernels, matmul
 from tensorbit.compress import passes, solvers
 from tensorbit.compress.block import BlockPruner, Settings
 from tensorbit.compress.hessian import factored
+from tensorbit.compress.moments import Moments
 from tensorbit.compress.rounder import Rounder
 from tensorbit.compress.strategies import sampled_window_count
 from tensorbit.data.broad_text import OWN_SHARE
@@ -188,7 +189,7 @@ def rounding_stages() -> Iterator[tuple[str, np.ndarray, float]]:
 
     def hessians() -> None:
         for width in widths:
-            moments = passes.Moments(width, META)
+            moments = Moments(width, META, torch.bfloat16)
             moments.add(torch.empty(windows * length, width, dtype=torch.bfloat16, device=META))
             factored(moments.gram(), moments.tokens)
 

@@ -17,7 +17,7 @@ from served import KEY, serving_here
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import tensorbit
-from tensorbit.compress import passes
+from tensorbit.compress.moments import Moments
 from tensorbit.formats.container import Container
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"abcdefghijklmnopqrstuvwxyz"]
@@ -137,8 +137,8 @@ def test_folder_to_predictions(kind, settings, data, cli, tmp_path):
 
 def test_padding_stays_out_of_the_statistics(data, tmp_path, monkeypatch):
     counted = []
-    gram = passes.Moments.gram
-    monkeypatch.setattr(passes.Moments, "gram", lambda self: counted.append(self.tokens) or gram(self))
+    gram = Moments.gram
+    monkeypatch.setattr(Moments, "gram", lambda self: counted.append(self.tokens) or gram(self))
     data.write_text("\n".join(json.dumps({"text": text}) for text in TEXTS))
     run(make_encoder(tmp_path / "source", "bert"), data, "prune")
     assert set(counted) == {13 + 2 * 3}

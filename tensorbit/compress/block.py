@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tensorbit.compress import solvers
 from tensorbit.compress.hessian import factored
-from tensorbit.compress.passes import BlockPass, Moments, gather, gather_inputs, gather_routed
+from tensorbit.compress.moments import Moments
+from tensorbit.compress.passes import BlockPass, gather, gather_inputs, gather_routed
 from tensorbit.compress.refit import refit
 from tensorbit.compress.rounder import Rounder
 from tensorbit.compress.sensitivity import Sensitivity, measure_sensitivity, token_emphasis
@@ -27,6 +28,7 @@ from tensorbit.pattern import Pattern
 from tensorbit.planning.form import Form
 
 RELAXATION = 0.03  # the share of its drift that the compressed stream is forgiven after each block
+ROUGH_DAMPING = 0.1  # from which the damping far outweighs what bf16 products leave in the statistics
 WIDEST_EIGH = 24576  # cuSOLVER fails on wider matrices, so on a GPU such a layer is solved without the metric
 
 
@@ -81,6 +83,7 @@ class BlockPruner:
         self.forms = forms
         self.rounded = rounded
         self.settings = settings
+        self.moments_dtype = self.network.precision if settings.damping >= ROUGH_DAMPING else torch.float32
         self.solved: dict[Layer, Solved] = {}
         self.sensitivity: dict[Layer, Sensitivity] = {}
         self.after_refit: list[_Rounding] = []  # a strategy that refits the block rounds only after that
@@ -130,37 +133,37 @@ class BlockPruner:
 
     def _solve_shared(self, step: Step, compressed: BlockPass, dense: BlockPass, is_last: bool) -> None:
         originals = {layer: self.network.matrix(layer) for layer in self._changing(step)}
-        stacked = torch.cat([original.float() for original in originals.values()])
         emphasis = None
         if self.sensitivity:
             emphasis = token_emphasis(self.streamer, [self.sensitivity[layer] for layer in originals])
         if self.settings.strategy.dense_targets or step.writes or is_last:
-            moments = gather(step, compressed, dense, stacked, is_last, emphasis)
+            moments = gather(step, compressed, dense, self.moments_dtype, is_last, emphasis)
         else:
-            moments = gather_inputs(step, compressed)
-        self._solve(originals, stacked, moments)
+            moments = gather_inputs(step, compressed, self.moments_dtype)
+        self._solve(originals, moments, step.writes)
 
     def _solve_experts(self, step: Step, compressed: BlockPass) -> None:
         layers = self._changing(step)
-        gathered = gather_routed(layers, compressed)
+        gathered = gather_routed(layers, compressed, self.moments_dtype)
         for layer in layers:
             moments = gathered.pop(layer)
             if moments.tokens:
-                original = self.network.matrix(layer)
-                self._solve({layer: original}, original.float(), moments)
+                self._solve({layer: self.network.matrix(layer)}, moments, writes=False)
             else:
                 self._solve_without_data(layer)
 
-    def _solve(self, originals: dict[Layer, Tensor], stacked: Tensor, moments: Moments) -> None:
-        """Prune and round layers that share an input. `stacked` holds their `originals` in fp32."""
+    def _solve(self, originals: dict[Layer, Tensor], moments: Moments, writes: bool) -> None:
+        """Prune and round layers that share an input."""
         layers = list(originals)
-        gram = moments.gram()
-        if not moments.is_finite():
+        stacked = torch.cat(list(originals.values())).float()
+        gram, cross = moments.gram(), moments.cross()
+        if not all(part.sum().isfinite() for part in (gram, cross) if part is not None):
             raise TensorbitError(
                 f"The activations at {layers[0].name} hold NaN or infinity. Check that the model runs in transformers."
             )
         try:
-            problem = solvers.pose(stacked, gram, moments.cross, self.settings.damping, moments.tokens)
+            pose = solvers.pose if writes or cross is None else solvers.pose_from_dense_inputs
+            problem = pose(stacked, gram, cross, self.settings.damping, moments.tokens)
             weights, masks = self._prune(layers, problem, gram)
         except TensorbitError as error:
             raise TensorbitError(f"{layers[0].name}: {error}") from error

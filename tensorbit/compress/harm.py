@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tensorbit import kernels
 from tensorbit.compress import solvers
-from tensorbit.compress.passes import BlockPass, Moments
+from tensorbit.compress.moments import Moments
+from tensorbit.compress.passes import BlockPass
 from tensorbit.compress.sensitivity import gradient_windows, visit_gradients
 from tensorbit.matmul import linear
 from tensorbit.models.layers import Layer
@@ -49,7 +50,7 @@ def pruning_harm(
     network = streamer.network
     stream = BlockPass(streamer, block, states, remember=False)
     layers = [layer for layer in stream.products if layer.shape[1] % pattern.m == 0]
-    moments = {layer: Moments(layer.shape[1], network.device) for layer in layers}
+    moments = {layer: Moments(layer.shape[1], network.device, torch.float32) for layer in layers}
     if damping is not None:
         for window in gradient_windows(streamer):
             stream.visit(slice(window, window + 1), layers, lambda layer, inputs: moments[layer].add(inputs))

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from tensorbit.compress.moments import Moments
 from tensorbit.compress.steps import Additions, Step, is_same_view
 from tensorbit.machine import free_memory
-from tensorbit.matmul import add_gram, linear, mirror, tf32, transposed
 from tensorbit.models.layers import Layer
 from tensorbit.models.network import CPU, Product
 from tensorbit.models.streaming import Stop, Streamer, main_output, replaced
@@ -26,34 +26,6 @@ class Observed:
     inputs: Tensor | None = None
     output: Tensor | None = None
     residual: Tensor | None = None  # what the output is added to
-
-
-class Moments:
-    """X'X and Y'X, summed over batches, for a layer's inputs X and targets Y."""
-
-    def __init__(self, width: int, device: torch.device) -> None:
-        self.lower = torch.zeros(width, width, device=device)  # the lower triangle of X'X
-        self.cross: Tensor | None = None
-        self.tokens = 0
-
-    @tf32()
-    def add(self, inputs: Tensor, targets: Tensor | None = None) -> None:
-        columns = transposed(inputs)
-        add_gram(self.lower, columns)
-        self.tokens += len(inputs)
-        if targets is None:
-            return
-        product = linear(transposed(targets), columns)
-        if self.cross is None:
-            self.cross = product
-        else:
-            self.cross.add_(product)
-
-    def gram(self) -> Tensor:
-        return mirror(self.lower)
-
-    def is_finite(self) -> bool:
-        return all(part.sum().isfinite() for part in (self.lower, self.cross) if part is not None)
 
 
 class BlockPass:
@@ -194,15 +166,16 @@ def _spare_bytes(device: torch.device) -> float:
 
 
 def gather(
-    step: Step, compressed: BlockPass, dense: BlockPass, weight: Tensor, finish: bool, emphasis: Tensor | None
+    step: Step, compressed: BlockPass, dense: BlockPass, dtype: torch.dtype, finish: bool, emphasis: Tensor | None
 ) -> Moments:
     """Inputs X from the compressed stream, and targets Y from the dense one.
 
+    Unless the step writes to the residual stream, Y is the dense stream's inputs, which are fewer than its outputs.
     `emphasis` scales each token by its gradient. `finish` also advances the dense stream.
     """
     layer = step.layers[0]
     streamer = compressed.streamer
-    moments = Moments(layer.shape[1], weight.device)
+    moments = Moments(layer.shape[1], streamer.network.device, dtype)
     for batch in streamer.batches:
         seen = compressed.observe(batch, step)
         dense_seen = dense.observe(batch, step, finish)
@@ -213,15 +186,12 @@ def gather(
         if step.writes:
             targets, token_scales = _residual_targets(layer, seen, dense_seen, token_scales)
         else:
-            targets = dense_seen.inputs  # multiplied by the weight once, below
+            targets = dense_seen.inputs
         inputs = seen.inputs
         if token_scales is not None:
             inputs = inputs * token_scales
             targets = targets * token_scales
         moments.add(streamer.unpadded(batch, inputs), streamer.unpadded(batch, targets))
-    if not step.writes:
-        assert moments.cross is not None
-        moments.cross = linear(weight, moments.cross.T.contiguous())
     return moments
 
 
@@ -240,10 +210,10 @@ def _residual_targets(layer: Layer, seen: Observed, dense: Observed, emphasis: T
     return targets, emphasis * inverse_rms(goal).sqrt()  # a gradient holds the other square root already
 
 
-def gather_inputs(step: Step, compressed: BlockPass) -> Moments:
+def gather_inputs(step: Step, compressed: BlockPass, dtype: torch.dtype) -> Moments:
     """Inputs alone, for a layer that aims at its own uncompressed output."""
     streamer = compressed.streamer
-    moments = Moments(step.layers[0].shape[1], streamer.network.device)
+    moments = Moments(step.layers[0].shape[1], streamer.network.device, dtype)
     for batch in streamer.batches:
         inputs = compressed.observe(batch, step).inputs
         assert inputs is not None
@@ -251,9 +221,9 @@ def gather_inputs(step: Step, compressed: BlockPass) -> Moments:
     return moments
 
 
-def gather_routed(layers: list[Layer], compressed: BlockPass) -> dict[Layer, Moments]:
+def gather_routed(layers: list[Layer], compressed: BlockPass, dtype: torch.dtype) -> dict[Layer, Moments]:
     """Each expert's own inputs. The two streams route differently, so there is no dense target."""
-    moments = {layer: Moments(layer.shape[1], compressed.streamer.network.device) for layer in layers}
+    moments = {layer: Moments(layer.shape[1], compressed.streamer.network.device, dtype) for layer in layers}
     for batch in compressed.streamer.batches:
         compressed.visit(batch, layers, lambda layer, inputs: moments[layer].add(inputs))
     return moments

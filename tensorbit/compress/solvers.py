@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -60,11 +60,17 @@ def pose(weight: Tensor, gram: Tensor, cross: Tensor | None, damping: float, tok
     scale = input_sizes(gram)
     hessian = damped_hessian(gram, scale, damping)
     factor = cholesky(hessian.flip(0, 1))
-    target = weight * scale
-    if cross is not None:
-        pull = (cross - linear(weight, gram)) / scale
-        target += divide(pull.flip(1), factor).flip(1)
-    return Problem(target, hessian, scale, factor, tokens)
+    if cross is None:
+        return Problem(weight * scale, hessian, scale, factor, tokens)
+    anchor = hessian.diagonal() - gram.diagonal() / scale.square()  # the damping, and more for a dead input
+    pull = torch.addcmul(cross / scale, weight, anchor * scale)
+    return Problem(divide(pull.flip(1), factor).flip(1), hessian, scale, factor, tokens)
+
+
+def pose_from_dense_inputs(weight: Tensor, gram: Tensor, cross: Tensor, damping: float, tokens: int) -> Problem:
+    """As `pose`, where Y is Z weight', and `cross` is Z'X. One map from X to Z serves any number of rows."""
+    problem = pose(torch.eye(len(gram), device=gram.device), gram, cross, damping, tokens)
+    return replace(problem, target=linear(weight, problem.target.T))
 
 
 def input_sizes(gram: Tensor, floor: float = 1e-12) -> Tensor:

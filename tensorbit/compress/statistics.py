@@ -14,7 +14,8 @@ from torch import Tensor
 from tensorbit.compress.fisher import Fisher
 from tensorbit.compress.hessian import Hessian, factored
 from tensorbit.compress.loud_tokens import Kind, token_kinds
-from tensorbit.compress.passes import BlockPass, Moments, inverse_rms
+from tensorbit.compress.moments import Moments
+from tensorbit.compress.passes import BlockPass, inverse_rms
 from tensorbit.compress.steps import find_steps
 from tensorbit.dtypes import to_torch
 from tensorbit.formats.arrays import save_arrays
@@ -24,7 +25,6 @@ from tensorbit.models.network import OUTSIDE, Network, Product
 from tensorbit.models.streaming import Stop, Streamer
 
 HEAD_CAUTION = 2.0  # more damping, since a tied head is also read as an embedding, where every column counts alike
-WAITING_TOKENS = 4096  # are added to X'X at once, which is quicker than a batch at a time
 
 
 class SharedInput(NamedTuple):
@@ -44,8 +44,7 @@ class _Gatherer:
             # Its runtime may round a whole batch with one scale, so the factors must tame these inputs in any case.
             token_weights = token_weights.clamp(min=1)
         self.loud_scales = token_weights.sqrt().to(streamer.network.device)
-        self.moments = Moments(layers[0].shape[1], streamer.network.device)
-        self.waiting: list[Tensor] = []
+        self.moments = Moments(layers[0].shape[1], streamer.network.device, streamer.network.precision)
         self.loud: list[Tensor] = []
 
     def add(self, batch: slice, inputs: Tensor, token_scales: Tensor | None = None) -> None:
@@ -56,18 +55,10 @@ class _Gatherer:
         self.loud.append(inputs[is_loud] * self.loud_scales[kinds[is_loud], None])
         if token_scales is not None and len(token_scales) == len(inputs):
             inputs = inputs * token_scales
-        self.waiting.append(inputs.to(self.streamer.network.precision)[~is_loud])
-        if sum(map(len, self.waiting)) >= WAITING_TOKENS:
-            self._add_waiting()
-
-    def _add_waiting(self) -> None:
-        if sum(map(len, self.waiting)):
-            self.moments.add(torch.cat(self.waiting))
-        self.waiting = []
+        self.moments.add(inputs[~is_loud])
 
     def result(self, caution: float = 1.0) -> SharedInput | None:
         """None if no ordinary token came."""
-        self._add_waiting()
         if not self.moments.tokens:
             return None
         return SharedInput(

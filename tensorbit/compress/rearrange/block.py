@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tensorbit.compress.passes import Moments
+from tensorbit.compress.moments import Moments
 from tensorbit.compress.rearrange.neurons import find_order, reordered_rows
 from tensorbit.compress.rearrange.saliency import LayerStatistics, inverse_hessian
 from tensorbit.compress.rearrange.sites import Neurons, Site, ValueHeads, find_sites
@@ -109,7 +109,7 @@ def _gather(streamer: Streamer, block: int, sites: list[Site], sample: Sample) -
     network = streamer.network
     value_writers = {site.writer: site for site in sites if isinstance(site, ValueHeads)}
     layers = [*value_writers, *(site.reader for site in sites)]
-    moments = {layer: Moments(layer.shape[1], network.device) for layer in layers}
+    moments = {layer: Moments(layer.shape[1], network.device, torch.float32) for layer in layers}
     fisher = {layer: torch.zeros((), device=network.device) for layer in layers}
     first_token = 1 if network.modality.causal else 0  # it would outweigh the rest of a text
 
