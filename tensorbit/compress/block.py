@@ -1,5 +1,6 @@
 """Prune one block, step by step, so that each layer is fitted to the compressed layers before it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -28,6 +29,9 @@ from tensorbit.pattern import Pattern
 from tensorbit.planning.form import Form
 
 RELAXATION = 0.03  # the share of its drift that the compressed stream is forgiven after each block
+# Most of the residual stream's drift is noise to a layer that writes there. So its repair is damped further: by this,
+# times the root of its inputs over the tokens.
+DRIFT_DAMPING = 1.5
 ROUGH_DAMPING = 0.1  # from which the damping far outweighs what bf16 products leave in the statistics
 WIDEST_EIGH = 24576  # cuSOLVER fails on wider matrices, so on a GPU such a layer is solved without the metric
 
@@ -162,8 +166,8 @@ class BlockPruner:
                 f"The activations at {layers[0].name} hold NaN or infinity. Check that the model runs in transformers."
             )
         try:
-            pose = solvers.pose if writes or cross is None else solvers.pose_from_dense_inputs
-            problem = pose(stacked, gram, cross, self.settings.damping, moments.tokens)
+            optimum = stacked if cross is None else self._repaired(stacked, gram, cross, moments.tokens, writes)
+            problem = solvers.pose(optimum, gram, self.settings.damping, moments.tokens)
             weights, masks = self._prune(layers, problem, gram)
         except TensorbitError as error:
             raise TensorbitError(f"{layers[0].name}: {error}") from error
@@ -179,6 +183,15 @@ class BlockPruner:
             self.after_refit.append(rounding)
         else:
             self._round(rounding)
+
+    def _repaired(self, weight: Tensor, gram: Tensor, cross: Tensor, tokens: int, writes: bool) -> Tensor:
+        """The dense weights that best make up for the compressed layers before them."""
+        damping = self.settings.damping
+        if writes:
+            return solvers.repaired(weight, gram, cross, damping + DRIFT_DAMPING * math.sqrt(len(gram) / tokens))
+        identity = torch.eye(len(gram), device=gram.device)
+        to_dense_inputs = solvers.repaired(identity, gram, cross, damping)  # one map serves any number of rows
+        return linear(weight, to_dense_inputs.T)
 
     def _prune(
         self, layers: list[Layer], problem: solvers.Problem, gram: Tensor

@@ -21,7 +21,7 @@ def pruned_on_trial(weight: Tensor, gram: Tensor | None, damping: float, pattern
     """By one OBS sweep, or by magnitude without the statistics of the inputs."""
     if gram is None:
         return kernels.select(weight, pattern)
-    return solvers.obs_sweep(solvers.pose(weight, gram, None, damping), pattern).weights
+    return solvers.obs_sweep(solvers.pose(weight, gram, damping), pattern).weights
 
 
 def harm_of_changes(

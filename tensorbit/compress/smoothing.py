@@ -1,7 +1,7 @@
 """ADMM's linear step: multiply by penalty * (hessian + penalty)^-1, exactly or through a model of low rank."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,39 +12,28 @@ from tensorbit.matmul import linear, rough_dtype, rough_product
 RANK_SHARE = 8  # the model has one direction for this many inputs
 LEAST_OWN_VARIANCE = 0.05  # that the model leaves to each input
 
-Smoother = Callable[[Tensor, float], Tensor]  # of a step and a penalty
+Smoother = Callable[[Tensor], Tensor]
 
 
-def exact_smoother(hessian: Tensor) -> Smoother:
-    """Each new penalty costs one inverse."""
-
-    @lru_cache(maxsize=1)
-    def inverse(penalty: float) -> Tensor:
-        shifted = hessian / penalty
-        shifted.diagonal().add_(1)
-        return torch.cholesky_inverse(cholesky(shifted)).to(rough_dtype(hessian.device)).contiguous()
-
-    return lambda step, penalty: linear(step, inverse(penalty))
+def exact_smoother(hessian: Tensor, penalty: float) -> Smoother:
+    shifted = hessian / penalty
+    shifted.diagonal().add_(1)
+    inverse = torch.cholesky_inverse(cholesky(shifted))
+    return partial(linear, weight=inverse.to(rough_dtype(hessian.device)).contiguous())
 
 
-def low_rank_smoother(hessian: Tensor) -> Smoother:
+def low_rank_smoother(hessian: Tensor, penalty: float) -> Smoother:
     """Take the Hessian as L L' + a diagonal, where L holds its strongest directions, and invert that by Woodbury."""
     rough = rough_dtype(hessian.device)
     loadings = _strongest_directions(hessian)
     own_variances = (hessian.diagonal() - loadings.square().sum(1)).clamp(min=LEAST_OWN_VARIANCE)
-
-    @lru_cache(maxsize=1)
-    def factors(penalty: float) -> tuple[Tensor, Tensor]:
-        scaled = loadings / (own_variances + penalty)[:, None]
-        core = linear(loadings.T, scaled.T)
-        core.diagonal().add_(1)
-        return scaled.T.to(rough).contiguous(), divide(scaled, cholesky(core)).to(rough)
-
-    def smooth(step: Tensor, penalty: float) -> Tensor:
-        down, up = factors(penalty)
-        return (step / (own_variances + penalty)).sub_(linear(linear(step, down), up)).mul_(penalty)
-
-    return smooth
+    diagonal = own_variances + penalty
+    scaled = loadings / diagonal[:, None]
+    core = linear(loadings.T, scaled.T)
+    core.diagonal().add_(1)
+    down = scaled.T.to(rough).contiguous()
+    up = divide(scaled, cholesky(core)).to(rough)
+    return lambda step: (step / diagonal).sub_(linear(linear(step, down), up)).mul_(penalty)
 
 
 def _strongest_directions(hessian: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -15,12 +15,11 @@ from tensorbit.compress.smoothing import Smoother, exact_smoother, low_rank_smoo
 from tensorbit.matmul import linear, rough_dtype
 from tensorbit.pattern import Pattern, ceil_div
 
-PENALTIES = (0.08, 0.18, 0.4, 0.9, 2.0)  # ADMM's rising penalty; each costs one inverse
-STEPS_PER_PENALTY = 6
-# From this many inputs on, the solver is most of a run. Two penalties leave about 1% more error in a third of the time.
+PENALTY = 0.6  # ADMM's, as a share of the Hessian's diagonal
+# The share of its dual that a step passes on. With all of it, the mask swings between two states and settles slowly.
+CARRY = 0.8
+STEPS = 5
 WIDE_INPUTS = 2048
-WIDE_PENALTIES = (0.3, 0.9)
-WIDE_CG_STEPS = 3
 # With fewer tokens for each input, a wide Hessian's weak directions are mostly noise, which misleads the mask.
 FEW_TOKENS = 3
 ERROR_ROWS = 512  # spread over a layer, from which its reported error is taken
@@ -29,9 +28,6 @@ METRIC_DAMPING = 0.5
 CG_STEPS = 8  # of conjugate gradients
 ENERGY_LIMIT = 2.0  # the most by which restore_energy multiplies or divides a row's energy
 SWEEP_COLUMNS = 128
-# The dimensions that one linear system spans.
-EACH_ROW = (1,)
-WHOLE_MATRIX = (0, 1)
 
 Curvature = Callable[[Tensor], Tensor]  # the objective's Hessian, times a matrix of weights
 
@@ -43,7 +39,6 @@ class Problem:
     target: Tensor  # [outputs, inputs]
     hessian: Tensor  # [inputs, inputs]
     scale: Tensor  # [inputs]
-    factor: Tensor  # the Cholesky factor of `hessian` with its rows and columns reversed
     tokens: int | None = None  # that `hessian` was gathered from
 
 
@@ -52,25 +47,22 @@ class Pruned(NamedTuple):
     mask: Tensor  # True for the N weights of each group that are kept, even if one of them is 0
 
 
-def pose(weight: Tensor, gram: Tensor, cross: Tensor | None, damping: float, tokens: int | None = None) -> Problem:
-    """Restate  ||Y - X W'||^2 + damping ||(W - weight) D||^2,  D = diag(X'X)^(1/2),  with a unit diagonal.
+def pose(weight: Tensor, gram: Tensor, damping: float, tokens: int | None = None) -> Problem:
+    """Restate  ||X (W - weight)'||^2 + damping ||(W - weight) D||^2,  D = diag(X'X)^(1/2),  with a unit diagonal.
 
-    `gram` is X'X and `cross` is Y'X. Without `cross`, Y is X weight'.
+    `gram` is X'X.
     """
     scale = input_sizes(gram)
+    return Problem(weight * scale, damped_hessian(gram, scale, damping), scale, tokens)
+
+
+def repaired(weight: Tensor, gram: Tensor, cross: Tensor, damping: float) -> Tensor:
+    """The dense W that minimises  ||Y - X W'||^2 + damping ||(W - weight) D||^2,  where `cross` is Y'X."""
+    scale = input_sizes(gram)
     hessian = damped_hessian(gram, scale, damping)
-    factor = cholesky(hessian.flip(0, 1))
-    if cross is None:
-        return Problem(weight * scale, hessian, scale, factor, tokens)
     anchor = hessian.diagonal() - gram.diagonal() / scale.square()  # the damping, and more for a dead input
     pull = torch.addcmul(cross / scale, weight, anchor * scale)
-    return Problem(divide(pull.flip(1), factor).flip(1), hessian, scale, factor, tokens)
-
-
-def pose_from_dense_inputs(weight: Tensor, gram: Tensor, cross: Tensor, damping: float, tokens: int) -> Problem:
-    """As `pose`, where Y is Z weight', and `cross` is Z'X. One map from X to Z serves any number of rows."""
-    problem = pose(torch.eye(len(gram), device=gram.device), gram, cross, damping, tokens)
-    return replace(problem, target=linear(weight, problem.target.T))
+    return divide(pull, cholesky(hessian)).div_(scale)
 
 
 def input_sizes(gram: Tensor, floor: float = 1e-12) -> Tensor:
@@ -94,7 +86,7 @@ def _invert_lower(factor: Tensor) -> Tensor:
 
 def obs_sweep(problem: Problem, pattern: Pattern) -> Pruned:
     """Remove weights column by column, each time moving the later columns to their optimum."""
-    upper = _invert_lower(problem.factor).flip(0, 1)  # upper' upper is the inverse Hessian
+    upper = _invert_lower(cholesky(problem.hessian.flip(0, 1))).flip(0, 1)  # upper' upper is the inverse Hessian
     weights = problem.target.clone()
     width = SWEEP_COLUMNS // pattern.m * pattern.m
     for start in range(0, weights.shape[1], width):
@@ -107,17 +99,14 @@ def obs_sweep(problem: Problem, pattern: Pattern) -> Pruned:
 
 
 def admm(problem: Problem, pattern: Pattern) -> Pruned:
-    """Alternate between the damped optimum and its N:M projection, then solve on the chosen mask."""
+    """Alternate between the damped optimum and its N:M projection."""
     inputs = len(problem.hessian)
-    is_wide = inputs >= WIDE_INPUTS
-    is_noisy = is_wide and problem.tokens is not None and problem.tokens < FEW_TOKENS * inputs
+    is_noisy = inputs >= WIDE_INPUTS and problem.tokens is not None and problem.tokens < FEW_TOKENS * inputs
     smoother = low_rank_smoother if is_noisy else exact_smoother
-    penalties = WIDE_PENALTIES if is_wide else PENALTIES
-    schedule = [penalty for penalty in penalties for _ in range(STEPS_PER_PENALTY)]
-    pruned = _alternate(problem.target, pattern, schedule, smoother(problem.hessian))
-    curvature = partial(linear, weight=problem.hessian.to(rough_dtype(problem.target.device)))
-    weights = _fit_on_mask(problem.target, pruned, curvature, EACH_ROW, WIDE_CG_STEPS if is_wide else CG_STEPS)
-    return Pruned(weights / problem.scale, pruned.mask)
+    penalty = PENALTY * problem.hessian[0, 0].item()
+    smooth = smoother(problem.hessian, penalty)
+    pruned = _alternate(problem.target, pattern, [smooth] * STEPS, CARRY)
+    return Pruned(pruned.weights / problem.scale, pruned.mask)
 
 
 def weighted_admm(problem: Problem, pattern: Pattern, metrics: Sequence[Tensor]) -> Pruned:
@@ -160,43 +149,38 @@ def _weighted_rows(
         return (metric @ weights.to(rough) @ hessian).float()
 
     target = target * scale
-    pruned = _alternate(target, pattern, WEIGHTED_PENALTIES, smooth)
-    return Pruned(_fit_on_mask(target, pruned, curvature, WHOLE_MATRIX, CG_STEPS) / scale, pruned.mask)
+    smoothers = [partial(smooth, penalty=penalty) for penalty in WEIGHTED_PENALTIES]
+    pruned = _alternate(target, pattern, smoothers, carry=WEIGHTED_PENALTIES[0] / WEIGHTED_PENALTIES[1])
+    return Pruned(_fit_on_mask(target, pruned, curvature) / scale, pruned.mask)
 
 
-def _alternate(target: Tensor, pattern: Pattern, schedule: Sequence[float], smooth: Smoother) -> Pruned:
-    """ADMM. `smooth(d, penalty)` is penalty * (A + penalty)^-1 d, where A is the objective's curvature."""
+def _alternate(target: Tensor, pattern: Pattern, smoothers: Sequence[Smoother], carry: float) -> Pruned:
+    """ADMM, with one step for each smoother."""
     sparse = torch.empty_like(target)
     dual = torch.zeros_like(target)
     step = torch.zeros_like(target)
     kernels.project(step, target, 0.0, pattern, sparse, dual)
-    for penalty, following in zip(schedule, [*schedule[1:], schedule[-1]], strict=True):
-        step = smooth(step, penalty)
-        kernels.project(step, target, penalty / following, pattern, sparse, dual)
+    for smooth in smoothers:
+        step = smooth(step)
+        kernels.project(step, target, carry, pattern, sparse, dual)
     return Pruned(sparse, kernels.choose_mask(sparse, pattern))
 
 
-def _fit_on_mask(target: Tensor, start: Pruned, curvature: Curvature, coupled: tuple[int, ...], steps: int) -> Tensor:
-    residual = curvature(target - start.weights)
-    return conjugate_gradients(start.weights, start.mask, residual, curvature, coupled, steps)
-
-
-def conjugate_gradients(
-    weights: Tensor, free: Tensor, residual: Tensor, curvature: Curvature, coupled: tuple[int, ...], steps: int
-) -> Tensor:
-    """Move the `free` weights to their optimum, in place. Each system spans the `coupled` dimensions."""
-    free = free.float()
-    residual = residual * free
+def _fit_on_mask(target: Tensor, start: Pruned, curvature: Curvature) -> Tensor:
+    """Move the kept weights towards their optimum, by conjugate gradients."""
+    weights = start.weights
+    free = start.mask.float()
+    residual = curvature(target - weights) * free
     direction = residual.clone()
-    size = residual.square().sum(coupled, keepdim=True)
-    for _ in range(steps):
+    size = residual.square().sum()
+    for _ in range(CG_STEPS):
         image = curvature(direction).mul_(free)
-        bend = (direction * image).sum(coupled, keepdim=True)
+        bend = (direction * image).sum()
         length = torch.where(bend > 0, size / bend, 0)
         weights.addcmul_(length, direction)
         residual.addcmul_(length, image, value=-1)
         previous_size = size
-        size = residual.square().sum(coupled, keepdim=True)
+        size = residual.square().sum()
         momentum = torch.where(previous_size > 0, size / previous_size, 0)
         direction = torch.addcmul(residual, momentum, direction)
     return weights
