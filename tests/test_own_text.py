@@ -186,3 +186,15 @@ def test_the_kl_divergence_is_given_for_each_kind_of_text(llama, results):
     assert len(quality["kl_by_kind"]) == 6 and quality["kl_divergence"] == pytest.approx(whole)
     assert f"code {quality['kl_by_kind']['code']:.3f}" in (run.folder("report") / "summary.txt").read_text()
     assert "KL divergence on code" in (run.folder("report") / "report.html").read_text()
+
+
+def test_distillation_gets_the_broad_text_and_new_continuations_of_its_openings(llama):
+    vocabulary = Vocabulary(Checkpoint(llama))
+    windows = own_text.distillation_windows(Network(Checkpoint(llama)), 40, 64, 0, "distillation").values
+    assert windows.shape == (40, 64)
+    decoded = [vocabulary.tokenizer.decode(window) for window in windows.tolist()]
+    passages = [passage for passage in broad_text.read_passages() if passage.role == "calibration"]
+    shipped = "\n\n".join(passage.opening + passage.continuation for passage in passages)
+    assert sum(text[8:24] in shipped for text in decoded[:20]) >= 18  # a window may join two kinds' passages
+    continued = [text for text in decoded[20:] if any(text.startswith(one.opening[:8]) for one in passages)]
+    assert len(continued) == 8 and not any(text in shipped for text in continued)

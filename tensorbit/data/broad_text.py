@@ -36,12 +36,16 @@ def read_passages() -> list[Passage]:
         return [Passage(**json.loads(line)) for line in lines]
 
 
+def calibration_openings() -> list[str]:
+    return [passage.opening for passage in read_passages() if passage.role == "calibration"]
+
+
 def broad_windows(
     vocabulary: Vocabulary, role: str, count: int, length: int, sample: Callable[[int], np.ndarray] | None
 ) -> Samples:
     """`sample` has the model write so many windows. It writes its share, and any that the passages cannot fill."""
     own_share = round(OWN_SHARE * count) if sample else 0
-    by_kind = _shipped_windows(vocabulary, role, count - own_share, length)
+    by_kind = shipped_windows(vocabulary, role, count - own_share, length)
     missing = count - sum(map(len, by_kind.values()))
     if sample and missing:
         by_kind[CHATS if vocabulary.turn else OWN_PROSE] = list(sample(missing))
@@ -49,7 +53,7 @@ def broad_windows(
     return Samples(np.array([window for windows in by_kind.values() for window in windows], np.int64), kinds=kinds)
 
 
-def _shipped_windows(vocabulary: Vocabulary, role: str, count: int, length: int) -> dict[str, list[np.ndarray]]:
+def shipped_windows(vocabulary: Vocabulary, role: str, count: int, length: int) -> dict[str, list[np.ndarray]]:
     """Up to `count` windows, spread over each kind's passages."""
     texts = defaultdict(list)
     for passage in read_passages():

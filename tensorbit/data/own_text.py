@@ -1,5 +1,6 @@
-"""Text that the model writes itself: prose from its start token, and chats if it has a template."""
+"""Text that the model writes itself: prose from its start token or an opening, and chats if it has a template."""
 
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tensorbit.artifacts import digest
-from tensorbit.data.broad_text import OWN_SHARE, broad_windows
+from tensorbit.data.broad_text import OWN_SHARE, broad_windows, calibration_openings, shipped_windows
 from tensorbit.data.own_chats import ChatWriter
 from tensorbit.data.samples import Samples
 from tensorbit.errors import TensorbitError, warn
@@ -26,10 +27,11 @@ PROSE = "prose"
 QUESTIONS = "questions"
 REQUESTS = "requests"
 # The shares of the windows that are chats of each kind. The rest is prose, as is all from a model with no template.
-MIXED = {QUESTIONS: 0.53, REQUESTS: 0.33}
+MIXED = {QUESTIONS: 0.35, REQUESTS: 0.25}
 ONLY_QUESTIONS = {QUESTIONS: 1.0}
 ONLY_REQUESTS = {REQUESTS: 1.0}
 CHAT_PIECE_TOKENS = 32768
+MOST_SHIPPED_SHARE = 0.5  # of the windows for distillation
 
 
 class Piece(NamedTuple):
@@ -66,8 +68,9 @@ def sample_windows(
     chat_shares: Mapping[str, float] = MIXED,
     done: Sequence[Tensor] = (),
     keep: Callable[[list[Tensor]], object] | None = None,
+    openings: Sequence[str] = ("",),
 ) -> Tensor:
-    """Sample `count` windows of `length` tokens, a piece at a time.
+    """Sample `count` windows of `length` tokens, a piece at a time. Prose goes on from one of the `openings`.
 
     After each piece, `keep` is called with all pieces so far. Given those as `done`, a later call goes on from there.
     """
@@ -86,7 +89,11 @@ def sample_windows(
         piece_seed = int(digest([seed, index])[:15], 16)
         if piece.kind == PROSE:
             windows = [[vocabulary.start] for _ in range(piece.windows)]
-            rows = [_write_prose(window, length) for window in windows]
+            chosen = random.Random(piece_seed).choices(openings, k=piece.windows)
+            rows = [
+                _write_prose(window, vocabulary.encode(opening, special=False), length)
+                for window, opening in zip(windows, chosen, strict=True)
+            ]
             on_step = partial(progress.advance, piece.windows)
             generate_batch(network, [vocabulary.start], rows, length, piece_seed, on_step)
         else:
@@ -122,6 +129,22 @@ def default_windows(
     return samples
 
 
+def distillation_windows(
+    network: Network,
+    count: int,
+    length: int,
+    seed: int,
+    role: str,
+    done: Sequence[Tensor] = (),
+    keep: Callable[[list[Tensor]], object] | None = None,
+) -> Samples:
+    """Training needs more than the broad text has. So the model chats, and continues that text's openings anew."""
+    by_kind = shipped_windows(Vocabulary(network.store), "calibration", int(MOST_SHIPPED_SHARE * count), length)
+    shipped = [window for windows in by_kind.values() for window in windows]
+    own = sample_windows(network, count - len(shipped), length, seed, role, MIXED, done, keep, calibration_openings())
+    return Samples(np.array([*shipped, *own.numpy()], np.int64))
+
+
 def _plan_pieces(
     network: Network, vocabulary: Vocabulary, count: int, length: int, chat_shares: Mapping[str, float]
 ) -> Iterator[Piece]:
@@ -147,7 +170,10 @@ def _as_planned(done: Sequence[Tensor], pieces: list[Piece]) -> list[Tensor]:
     return kept
 
 
-def _write_prose(window: list[int], length: int) -> BatchRow:
+def _write_prose(window: list[int], opening: list[int], length: int) -> BatchRow:
+    for token in opening[: length // 2]:
+        window.append(token)
+        yield token
     while len(window) < length:
         token = yield SampleToken(1.0)
         window.append(token)

@@ -9,7 +9,7 @@ from tensorbit.machine import MOST_WIDENED_BYTES
 from tensorbit.number_formats import SOURCE_BITS
 from tensorbit.pattern import Pattern, parse_sparsity
 from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job
-from tensorbit.pipeline.texts import CALIBRATION, EVALUATION, QUESTION_SHARE, QUESTIONS, TextRequest
+from tensorbit.pipeline.texts import CALIBRATION, EVALUATION, LONG_SAMPLED, QUESTION_SHARE, QUESTIONS, TextRequest
 from tensorbit.provenance import Compression, PeerIdentity
 from tensorbit.recipe import Recipe
 from tensorbit.rounding_sweep import CHUNK
@@ -236,7 +236,7 @@ def windows(job: Job, work: Workload) -> Cost:
     request = TextRequest.model_validate(job.settings)
     if "source" not in job.needs:  # the text is only tokenized
         return Cost(4 * request.count * request.length)
-    rows = request.count * OWN_SHARE if request.text.broad else request.count
+    rows = request.count if request.role in LONG_SAMPLED else request.count * OWN_SHARE
     return _generate(work, 2 * rows * request.length, max(1, rows / SAMPLED_ROWS) * request.length)
 
 

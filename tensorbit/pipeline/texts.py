@@ -19,6 +19,7 @@ SETTING_OF_ROLE = {
     DISTILLATION: "distill_text",
     EVALUATION: "evaluation",
 }
+LONG_SAMPLED = (QUESTIONS, DISTILLATION)  # the roles of whose default text the model must write most
 CHATS_VERSION = 1  # raise it when the chats that a model samples would change
 BROAD_VERSION = 1  # likewise, for the passages that come with Tensorbit
 QUESTION_SHARE = 0.4  # windows of questions, for each one of calibration
@@ -46,7 +47,7 @@ def choose_texts(recipes: list[Recipe], inputs: Inputs, model: SourceModel, make
         identity, user_files = inputs.text(SETTING_OF_ROLE[role], name, count, avoid)
         if identity.kind == SELF and model.chat:
             identity = identity.replace(chats=CHATS_VERSION)
-        if identity.kind == SELF and role in (CALIBRATION, EVALUATION):
+        if identity.kind == SELF and role != QUESTIONS:
             identity = identity.replace(broad=BROAD_VERSION)
         request = TextRequest(role=role, text=identity, count=count, length=recipe.sequence_length, avoid=avoid)
         if identity.kind == SELF:

@@ -30,7 +30,7 @@ from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.pattern import parse_sparsity
 from tensorbit.pipeline.inputs import SourceFolder
 from tensorbit.pipeline.making import CheckSettings
-from tensorbit.pipeline.texts import CALIBRATION, EVALUATION, SETTING_OF_ROLE, TextRequest
+from tensorbit.pipeline.texts import CALIBRATION, EVALUATION, LONG_SAMPLED, SETTING_OF_ROLE, TextRequest
 from tensorbit.planning.from_goal import require_reachable_size
 from tensorbit.planning.from_settings import unprunable
 from tensorbit.planning.inventory import Inventory
@@ -154,7 +154,7 @@ def _check_text(network: Network, request: TextRequest, cluster: bool) -> None:
         raise TensorbitError(
             f"sequence_length is {request.length}. Lower it to this model's {network.context} positions."
         )
-    if kind == SELF and not request.text.broad and not cluster:
+    if kind == SELF and request.role in LONG_SAMPLED and not cluster:
         require_feasible(network, request.count, request.length, SETTING_OF_ROLE[request.role])
 
 

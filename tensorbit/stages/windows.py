@@ -17,7 +17,7 @@ from tensorbit.formats.container import Container
 from tensorbit.models.source import open_side_files
 from tensorbit.models.tasks import LANGUAGE, PADDING
 from tensorbit.pipeline.inputs import dataset_files
-from tensorbit.pipeline.texts import DISTILLATION, EVALUATION, QUESTIONS, SETTING_OF_ROLE, TextRequest
+from tensorbit.pipeline.texts import DISTILLATION, EVALUATION, LONG_SAMPLED, QUESTIONS, SETTING_OF_ROLE, TextRequest
 from tensorbit.provenance import WindowFacts, WindowsResult
 from tensorbit.recipe import SELF
 from tensorbit.stages.context import JobContext
@@ -75,11 +75,7 @@ def _is_held_out(job: JobContext[TextRequest]) -> bool:
 
 def _facts(request: TextRequest, values: np.ndarray) -> WindowFacts:
     text = request.text
-    sampled_name = "chats and prose sampled by the model" if text.chats else "sampled by the model"
-    if request.role == QUESTIONS:
-        sampled_name = "short questions sampled by the model"
-    elif text.broad:
-        sampled_name = "the default text"
+    sampled_name = "short questions sampled by the model" if request.role == QUESTIONS else "the default text"
     tokens = None
     if text.kind != "images":
         ids = values if values.ndim == 2 else values[..., 0]  # a document's tokens have types too
@@ -150,11 +146,14 @@ def _sample(job: JobContext[TextRequest]) -> Samples:
     network = source_network(job)
     seed = text_seed(request.seed, request.role)
     sizes = request.count, request.length
-    if request.text.broad:
+    if request.role not in LONG_SAMPLED:
         return own_text.default_windows(network, *sizes, seed, request.role, done, keep)
     own_text.require_feasible(network, *sizes, SETTING_OF_ROLE[request.role])
-    shares = own_text.ONLY_QUESTIONS if request.role == QUESTIONS else own_text.MIXED
-    return Samples(own_text.sample_windows(network, *sizes, seed, request.role, shares, done, keep).numpy())
+    if request.role == DISTILLATION:
+        return own_text.distillation_windows(network, *sizes, seed, request.role, done, keep)
+    return Samples(
+        own_text.sample_windows(network, *sizes, seed, request.role, own_text.ONLY_QUESTIONS, done, keep).numpy()
+    )
 
 
 def _saved_pieces(path: Path) -> list[np.ndarray]:
