@@ -91,6 +91,7 @@ class WindowSettings(Record):
     seed: int = 0  # for a text that the model samples
     column: str = ""  # for a text that is read
     version: int = 1  # of the way in which windows are held out
+    joined: TextIdentity | None = None  # a user's text, whose windows follow those of the default one
 
 
 class WindowFacts(Record):

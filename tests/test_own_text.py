@@ -10,12 +10,14 @@ import torch
 import tensorbit
 from tensorbit import TensorbitError
 from tensorbit.data import broad_text, own_chats, own_text
+from tensorbit.formats.arrays import load_array
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.models import residency
 from tensorbit.models.batch_generation import SampleToken, generate_batch
 from tensorbit.models.decoder import Decoder
 from tensorbit.models.network import Network
 from tensorbit.models.vocabulary import Vocabulary
+from tensorbit.pipeline.texts import without_default
 
 
 def texts(source, count, length):
@@ -198,3 +200,31 @@ def test_distillation_gets_the_broad_text_and_new_continuations_of_its_openings(
     assert sum(text[8:24] in shipped for text in decoded[:20]) >= 18  # a window may join two kinds' passages
     continued = [text for text in decoded[20:] if any(text.startswith(one.opening[:8]) for one in passages)]
     assert len(continued) == 8 and not any(text in shipped for text in continued)
+
+
+def windows_of(run, stage):
+    return load_array(run.results / run.graph.of(stage)[0].needs["windows"] / "windows.part").tolist()
+
+
+def test_a_user_s_text_is_joined_to_the_default_and_judged_on_windows_of_its_own(finished, llama, results, tmp_path):
+    mine = tiny.make_text(tmp_path / "mine.txt")
+    run = tiny.run_jobs(llama, results, calibration=f"self+{mine}")
+    calibration, evaluation = windows_of(run, "prune"), windows_of(run, "evaluate")
+    assert calibration[:8] == windows_of(finished, "prune") and evaluation[:2] == windows_of(finished, "evaluate")
+    decode = Vocabulary(Checkpoint(llama)).tokenizer.decode
+    own, held_out = (
+        {decode(window[1:]).strip("\ufffd") for window in part} for part in (calibration[8:], evaluation[2:])
+    )
+    assert (len(own), len(held_out)) == (8, 2) and own.isdisjoint(held_out)
+    assert all(text in mine.read_text() for text in own | held_out)
+    assert "your text" in (run.folder("report") / "summary.txt").read_text()
+    assert "self+mine.txt" in (run.folder("report") / "recipe.tsv").read_text()
+    assert "questions" in run.graph.of("prune")[0].needs
+
+
+@pytest.mark.parametrize("name", ["self+a b.txt", "SELF + a b.txt", "a b.txt+self"])
+def test_a_joined_text_is_named_either_way_and_a_file_of_that_name_stays_a_file(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert without_default(name) == "a b.txt"
+    (tmp_path / name).touch()
+    assert without_default(name) == name

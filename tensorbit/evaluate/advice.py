@@ -79,6 +79,6 @@ def _hints(assessment: Assessment) -> Iterator[str]:
     if recipe is None:
         return
     if assessment.dense_answers.chat and recipe.calibration and not recipe.calibration.text.chats:
-        yield "calibration=self: a chat model does better when it is calibrated on chats"
+        yield "calibration=self+YOUR_TEXT: a chat model does better when it is calibrated on chats too"
     if not assessment.quality.is_language_model and not recipe.distill:
         yield "distill_tokens=256k: a short training wins back some of the loss, at the same size"

@@ -75,6 +75,7 @@ class Workload:
         source_bits = 32 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else SOURCE_BITS
         table = hidden_width * size("vocab_size", default=0) * source_bits / 8
         table_count = 1 if config.get("tie_word_embeddings", True) else 2
+        text_count = 2 if any("joined" in job.needs for job in graph.jobs.values()) else 1
         return cls(
             graph,
             recipe,
@@ -85,8 +86,8 @@ class Workload:
             blocks=size("num_hidden_layers", "n_layer", "num_layers", default=12),
             hidden_width=hidden_width,
             inner_width=size("intermediate_size", "ffn_dim", "n_inner", default=4 * hidden_width),
-            calibration_tokens=recipe.samples(CALIBRATION, graph.model.task) * recipe.sequence_length,
-            evaluation_tokens=recipe.samples(EVALUATION, graph.model.task) * recipe.sequence_length,
+            calibration_tokens=text_count * recipe.samples(CALIBRATION, graph.model.task) * recipe.sequence_length,
+            evaluation_tokens=text_count * recipe.samples(EVALUATION, graph.model.task) * recipe.sequence_length,
         )
 
     @property

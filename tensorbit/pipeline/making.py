@@ -5,7 +5,7 @@ from functools import cache
 from tensorbit.pipeline import costs
 from tensorbit.pipeline.builder import Builder, Freed, Stage, key_of
 from tensorbit.pipeline.graph import PLAN_ROLE
-from tensorbit.pipeline.texts import CALIBRATION, DISTILLATION, EVALUATION, QUESTIONS, TextRequest
+from tensorbit.pipeline.texts import CALIBRATION, DISTILLATION, EVALUATION, QUESTIONS, TextRequest, joined_role
 from tensorbit.provenance import Compression, DistillSettings, ModelIdentity, PeerIdentity, TextIdentity, WindowSettings
 from tensorbit.recipe import SELF, Recipe
 from tensorbit.records import Record
@@ -99,7 +99,8 @@ def windows(build: Builder, role: str) -> str:
     request, user_files = build.texts[role]
     after = dict(checks(build))
     if request.text.kind == SELF:
-        return build.add(WINDOWS, request, {"source": download(build)}, after=after)
+        joined = {"joined": windows(build, joined_role(role))} if request.joined else {}
+        return build.add(WINDOWS, request, {"source": download(build), **joined}, after=after)
     if not user_files:
         after["text"] = dataset(build, request.text)
     return build.add(WINDOWS, request, after=after, user_files=user_files)
@@ -334,8 +335,8 @@ VERIFY_DISTILLED = Stage("verify_distilled", "verify", "verify the distilled mod
 def distill(build: Builder) -> str:
     recipe = build.recipe
     needs = source_and_text(build, DISTILLATION) | {"start": merge(build), **plan(build)}
-    text = build.texts[DISTILLATION].request.text
-    if text.has_content_of(build.texts[EVALUATION].request.text) or text.kind == "images":
+    text = build.texts[DISTILLATION].request.own_text
+    if text.has_content_of(build.texts[EVALUATION].request.own_text) or text.kind == "images":
         needs["held out"] = windows(build, EVALUATION)
     settings = DistillSettings(
         tokens=recipe.distill_tokens, rate=recipe.distill_rate, devices=recipe.distill_devices, seed=recipe.seed

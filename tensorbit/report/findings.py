@@ -50,7 +50,7 @@ class Findings:
     forecasts: list[Forecast] | None  # of goals that would do better
     smoke: SmokeResult
     layers: list[LayerResult]
-    texts: dict[str, WindowsResult]  # by their use: "calibration" or "evaluation"
+    texts: dict[str, WindowsResult]  # by their use, such as "calibration" or "evaluation"
     jobs: list[JobCost]
     weight_count: int  # of the source
     peers: list[JudgedPeer]
@@ -148,7 +148,7 @@ class Findings:
 
     def warnings(self) -> list[str]:
         warnings = list(self.provenance.source.notes)
-        warnings += [warning for text in self.texts.values() for warning in text.warnings]
+        warnings += dict.fromkeys(warning for text in self.texts.values() for warning in text.warnings)
         if self.provenance.distillation:
             warnings += self.provenance.distillation.warnings
         return warnings + ignore_warnings(self.provenance.recipe) + self.export_notes
@@ -169,6 +169,8 @@ def recipe_settings(provenance: Provenance) -> list[Setting]:
         settings["goal"] = str(recipe.goal)
     if windows := recipe.calibration:
         settings["calibration"] = windows.text.address or windows.text.name or "self"
+        if windows.joined:
+            settings["calibration"] = f"self+{windows.joined.address or windows.joined.name}"
         settings["calibration_samples"] = windows.count
         settings["sequence_length"] = windows.length
         if windows.column:

@@ -20,7 +20,7 @@ from tensorbit.formats.container import Container
 from tensorbit.pipeline.integrity import read_receipt
 from tensorbit.pipeline.judging import ReportSettings
 from tensorbit.pipeline.making import MERGE
-from tensorbit.pipeline.texts import CALIBRATION, EVALUATION, QUESTIONS
+from tensorbit.pipeline.texts import CALIBRATION, EVALUATION, QUESTIONS, joined_role
 from tensorbit.planning.forecast import Forecaster
 from tensorbit.planning.inventory import Inventory
 from tensorbit.planning.measurements import Measurements
@@ -32,6 +32,8 @@ from tensorbit.report.sweep import SweepRow, render_sweep, sweep_summary, sweep_
 from tensorbit.report.tables import run_tables, write_table
 from tensorbit.report.weights import Weights
 from tensorbit.stages.context import JobContext
+
+TEXT_USES = (CALIBRATION, joined_role(CALIBRATION), QUESTIONS, EVALUATION, joined_role(EVALUATION))
 
 
 def report(job: JobContext[ReportSettings]) -> None:
@@ -58,7 +60,7 @@ def _findings(job: JobContext[ReportSettings]) -> Findings:
         min_kept=job.settings.min_kept,
     )
     merged = "start" if job.has("start") else "model"  # a distilled model starts from the merged one
-    uses = [use for use in (CALIBRATION, QUESTIONS, EVALUATION) if job.has(use)]
+    uses = [use for use in TEXT_USES if job.has(use)]
     layers = [LayerResult.model_validate(row) for row in read_json(job.input(merged, "layers.json"))]
     exported = ExportResult.read(job.input("export", "export.json")) if job.has("export") else None
     inventory = Inventory.read(job.input("check", "inventory.json"))

@@ -12,12 +12,20 @@ import numpy as np
 from tensorbit.data.documents import Corpus
 from tensorbit.data.samples import Samples, read_samples
 from tensorbit.errors import TensorbitError, say, warn
-from tensorbit.formats.arrays import save_arrays
+from tensorbit.formats.arrays import load_array, save_arrays
 from tensorbit.formats.container import Container
 from tensorbit.models.source import open_side_files
 from tensorbit.models.tasks import LANGUAGE, PADDING
 from tensorbit.pipeline.inputs import dataset_files
-from tensorbit.pipeline.texts import DISTILLATION, EVALUATION, LONG_SAMPLED, QUESTIONS, SETTING_OF_ROLE, TextRequest
+from tensorbit.pipeline.texts import (
+    DISTILLATION,
+    EVALUATION,
+    HELD_OUT,
+    LONG_SAMPLED,
+    QUESTIONS,
+    SETTING_OF_ROLE,
+    TextRequest,
+)
 from tensorbit.provenance import WindowFacts, WindowsResult
 from tensorbit.recipe import SELF
 from tensorbit.stages.context import JobContext
@@ -25,12 +33,15 @@ from tensorbit.stages.context import JobContext
 if TYPE_CHECKING:
     from torch import Tensor
 
+USERS_KIND = "your text"
 PAUSE = 30  # between saves, in units of a save's own time
 
 
 def windows(job: JobContext[TextRequest]) -> None:
     request = job.settings
     samples = _sample(job) if request.text.kind == SELF else _read(job)
+    if request.joined:
+        samples = _join(job, samples)
     if samples.reading:
         say(f"The {request.role} text {samples.reading}")
     result = WindowsResult(record=_facts(request, samples.values), warnings=_warnings(job, len(samples.values)))
@@ -46,6 +57,17 @@ def windows(job: JobContext[TextRequest]) -> None:
         result = result.replace(searches=samples.searches.searches)
     result.write(job.output / "windows.json")
     save_arrays(job.output / "windows.part", arrays, {})
+
+
+def _join(job: JobContext[TextRequest], default: Samples) -> Samples:
+    """The user's windows follow the default ones."""
+    request = job.settings
+    own = load_array(job.input("joined", "windows.part"))
+    if request.split:
+        is_held_out = np.arange(len(own)) % HELD_OUT == 1  # so that a text of two windows serves both uses
+        own = own[is_held_out if request.role == EVALUATION else ~is_held_out]
+    kinds = [*default.kinds, *[USERS_KIND] * len(own)] if default.kinds else []
+    return Samples(np.concatenate([default.values, own]), kinds=kinds)
 
 
 def _warnings(job: JobContext[TextRequest], count: int) -> list[str]:
@@ -76,13 +98,15 @@ def _is_held_out(job: JobContext[TextRequest]) -> bool:
 def _facts(request: TextRequest, values: np.ndarray) -> WindowFacts:
     text = request.text
     sampled_name = "short questions sampled by the model" if request.role == QUESTIONS else "the default text"
+    if request.joined:
+        sampled_name += f" and {request.joined.name}"
     tokens = None
     if text.kind != "images":
         ids = values if values.ndim == 2 else values[..., 0]  # a document's tokens have types too
         tokens = int((ids != PADDING).sum())
     return WindowFacts(
         name=text.name or sampled_name,
-        digest=text.etag,
+        digest=request.own_text.etag,
         samples=len(values),
         tokens=tokens,
         windows_sha256=hashlib.sha256(values.data).hexdigest(),

@@ -4,6 +4,7 @@ rule windows:
         files=text_files,
         model=source_model,
         manifest=made_by("download", "source.json"),
+        joined=made_by("windows", "windows.part", role="joined"),
         checked=made_by("check", many=True),
     output:
         tokens=stored("{model}/windows-{key}/windows.part"),

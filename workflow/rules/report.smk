@@ -22,6 +22,7 @@ rule report:
         calibration=made_by("windows", "windows.json", role="calibration"),
         questions=made_by("windows", "windows.json", role="questions"),
         evaluation=made_by("windows", "windows.json", role="evaluation"),
+        joined=made_by("windows", "windows.json", role="joined", many=True),
     output:
         page=report(stored("{model}/{recipe}/report-{key}/report.html"), caption="../report/recipe.rst", category="Recipes"),
         summary=stored("{model}/{recipe}/report-{key}/summary.txt"),
