@@ -46,8 +46,7 @@ TEXTS = "calibration", "evaluation", "distill_text"
 TEXT_KEYS = ("model", "revision", "base_model", "gguf_base", *TEXTS, "text_column", "prompt", "probes", "results")
 SWEPT = ("sparsity", "strategy", "bits", "keep_dense", "max_size")
 # How many samples each use takes by default.
-WINDOWS = {"calibration": 64, "evaluation": 16}  # or images
-STATISTICS_WINDOWS = 112  # for calibration, where the statistics are gathered: they take one pass, and pruning many
+WINDOWS = {"calibration": 112, "evaluation": 16}  # or images
 DOCUMENTS = {"calibration": 512, "evaluation": 256}  # for an encoder
 PLAIN_TABLE_WIDTHS = (SOURCE_BITS, 8, 4)  # a table of these is rounded to nearest, unless there are statistics anyway
 
@@ -172,9 +171,7 @@ class Recipe:
         return f"{form}-{self.approach.name.lower()}"
 
     def samples(self, role: str, task: str) -> int:
-        defaults = WINDOWS | {"calibration": STATISTICS_WINDOWS} if self.needs_statistics else WINDOWS
-        if task in ENCODERS:
-            defaults = DOCUMENTS
+        defaults = DOCUMENTS if task in ENCODERS else WINDOWS
         return getattr(self, f"{role}_samples") or defaults[role]
 
     def compression(self) -> Compression:

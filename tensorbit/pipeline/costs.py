@@ -9,7 +9,7 @@ from tensorbit.machine import MOST_WIDENED_BYTES
 from tensorbit.number_formats import SOURCE_BITS
 from tensorbit.pattern import Pattern, parse_sparsity
 from tensorbit.pipeline.graph import PLAN_ROLE, Graph, Job
-from tensorbit.pipeline.texts import CALIBRATION, EVALUATION, LONG_SAMPLED, QUESTION_SHARE, QUESTIONS, TextRequest
+from tensorbit.pipeline.texts import CALIBRATION, EVALUATION, LONG_SAMPLED, QUESTIONS, TextRequest
 from tensorbit.provenance import Compression, PeerIdentity
 from tensorbit.recipe import Recipe
 from tensorbit.rounding_sweep import CHUNK
@@ -114,7 +114,10 @@ class Workload:
 
     def tokens(self, job: Job) -> float:
         """Of the calibration windows, and of any questions that follow them."""
-        return self.calibration_tokens * (1 + QUESTION_SHARE if QUESTIONS in job.needs else 1)
+        if QUESTIONS not in job.needs:
+            return self.calibration_tokens
+        questions = TextRequest.model_validate(self.graph.jobs[job.needs[QUESTIONS]].settings)
+        return self.calibration_tokens + questions.count * questions.length
 
     def compression(self, job: Job) -> Compression:
         """Of the recipe that a job belongs to."""

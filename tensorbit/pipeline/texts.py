@@ -26,6 +26,7 @@ LONG_SAMPLED = (QUESTIONS, DISTILLATION)  # the roles of whose default text the 
 CHATS_VERSION = 1  # raise it when the chats that a model samples would change
 BROAD_VERSION = 1  # likewise, for the passages that come with Tensorbit
 QUESTION_SHARE = 0.4  # windows of questions, for each one of calibration
+MOST_QUESTION_WINDOWS = 28
 HELD_OUT = 8  # of a text that is joined to the default one, calibration leaves one window in this many to evaluation
 HELD_OUT_VERSION = 2  # in version 1, held-out windows could overlap the calibration's
 
@@ -47,6 +48,10 @@ class TextRequest(WindowSettings):
 class Text(NamedTuple):
     request: TextRequest
     user_files: dict[str, str]  # the sha256 of each, by its path
+
+
+def question_windows(calibration_windows: int) -> int:
+    return min(math.ceil(QUESTION_SHARE * calibration_windows), MOST_QUESTION_WINDOWS)
 
 
 def joined_role(role: str) -> str:
@@ -117,7 +122,7 @@ def choose_texts(recipes: list[Recipe], inputs: Inputs, model: SourceModel, make
         count = max(one.samples(CALIBRATION, model.task) for one in recipes)
         chosen.add(CALIBRATION, recipe.calibration, count)
         if texts[CALIBRATION].request.text.chats and any(one.prunes_with_data for one in recipes):
-            chosen.add(QUESTIONS, SELF, math.ceil(QUESTION_SHARE * count))
+            chosen.add(QUESTIONS, SELF, question_windows(count))
     if recipe.distill_tokens:
         count = samples_needed(recipe.distill_tokens, recipe.sequence_length, model.task)
         chosen.add(DISTILLATION, recipe.distill_text or recipe.calibration, count)
