@@ -14,11 +14,11 @@ import twins
 from safetensors.torch import load_file, save_file
 
 from tensorbit import TensorbitError
-from tensorbit.data import own_text
 from tensorbit.dtypes import bits
 from tensorbit.formats.arrays import load_array
 from tensorbit.formats.container import Container
 from tensorbit.models.vocabulary import Vocabulary
+from tensorbit.writing import own_text
 
 
 def rewrite(folder, change):

@@ -9,7 +9,7 @@ import torch
 
 import tensorbit
 from tensorbit import TensorbitError
-from tensorbit.data import broad_text, own_chats, own_text
+from tensorbit.data import broad_text
 from tensorbit.formats.arrays import load_array
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.models import residency
@@ -18,6 +18,7 @@ from tensorbit.models.decoder import Decoder
 from tensorbit.models.network import Network
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.pipeline.texts import without_default
+from tensorbit.writing import own_chats, own_text
 
 
 def texts(source, count, length):

@@ -17,12 +17,12 @@ import tensorbit
 from tensorbit import TensorbitError, artifacts
 from tensorbit.artifacts import read_json, read_sealed, write_sealed
 from tensorbit.compress.block import BlockPruner
-from tensorbit.data import own_text
 from tensorbit.formats.writer import Writer
 from tensorbit.pipeline import definitions, resources
 from tensorbit.pipeline.costs import Workload
 from tensorbit.recipe import parse_recipes
 from tensorbit.stages import prune
+from tensorbit.writing import own_text
 
 OWN = {"plan", "prune", "verify", "merge", "smoke", "evaluate", "report"}
 

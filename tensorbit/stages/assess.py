@@ -4,7 +4,6 @@ import torch
 from pydantic import ValidationError
 
 from tensorbit.data.folders import list_folder
-from tensorbit.data.own_text import default_windows
 from tensorbit.data.probes import Probe
 from tensorbit.data.samples import Samples, read_samples
 from tensorbit.data.spread import spread
@@ -25,6 +24,7 @@ from tensorbit.stages.check import require_suited
 from tensorbit.stages.loading import open_judged, open_network
 from tensorbit.stages.windows import text_seed
 from tensorbit.storage import local_path
+from tensorbit.writing.own_text import default_windows
 
 
 def assess(source: Store, model: Store, recipe: Recipe, probes: list[Probe], exact_length: bool) -> Assessment:

@@ -9,7 +9,6 @@ from tensorbit import hub
 from tensorbit.artifacts import write_bytes
 from tensorbit.compress.inventory import take_inventory
 from tensorbit.data.images import blank_images
-from tensorbit.data.own_text import require_feasible
 from tensorbit.devices import choose_device
 from tensorbit.encodings import Entry
 from tensorbit.errors import TensorbitError, say
@@ -37,6 +36,7 @@ from tensorbit.planning.inventory import Inventory
 from tensorbit.recipe import SELF
 from tensorbit.stages.context import JobContext
 from tensorbit.targets import GGUF, TARGETS
+from tensorbit.writing.own_text import require_feasible
 
 ZLIB_SPREAD = 1.02  # another machine's zlib may compress a little less
 ZLIB_HEADER = 16  # bytes

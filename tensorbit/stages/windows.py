@@ -149,8 +149,8 @@ def _sample(job: JobContext[TextRequest]) -> Samples:
     """Until the windows take its place, windows.part holds the pieces so far. Only this path imports torch."""
     import torch
 
-    from tensorbit.data import own_text
     from tensorbit.stages.loading import source_network
+    from tensorbit.writing import own_text
 
     request = job.settings
     saved = job.output / "windows.part"

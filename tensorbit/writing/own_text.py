@@ -11,7 +11,6 @@ from torch import Tensor
 
 from tensorbit.artifacts import digest
 from tensorbit.data.broad_text import OWN_SHARE, broad_windows, calibration_openings, shipped_windows
-from tensorbit.data.own_chats import ChatWriter
 from tensorbit.data.samples import Samples
 from tensorbit.errors import TensorbitError, warn
 from tensorbit.models import residency
@@ -20,6 +19,7 @@ from tensorbit.models.network import Network
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.pattern import ceil_div
 from tensorbit.progress import Progress, duration, say, size
+from tensorbit.writing.own_chats import ChatWriter
 
 STREAM_RATE = 1e9  # bytes a second at which weights that do not fit are read, again for every token
 MAX_STREAM_SECONDS = 1800
