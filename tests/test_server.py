@@ -19,8 +19,8 @@ from served import KEY, serving, serving_here
 
 import tensorbit
 from tensorbit.runtime.detokenizer import Detokenizer
-from tensorbit.runtime.generation import Client, Generation, advance
-from tensorbit.runtime.prefix_cache import PrefixCache
+from tensorbit.runtime.generation import Client, Generation
+from tensorbit.runtime.scheduler import Scheduler, complete_all
 
 SECRET = "a private prompt"
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": SECRET}]
@@ -98,16 +98,13 @@ def test_no_reply_tells_of_another_client_s_prompt(client):
 def test_a_stranger_is_lent_only_what_it_has_sent_whole(model):
     """So the time of a reply tells no more than its counts do."""
     engine = model._runner.engine
-    cache = PrefixCache(engine, max_entries=4)
+    scheduler = Scheduler(engine, kept_caches=4)
     first = Generation([1, 2, 3, 4], 4, engine.context, client=Client(request="first"))
-    cache.allocate(first)
-    while not first.done:
-        advance(engine, [first])
-    cache.release(first)
+    complete_all(scheduler, [first])
 
     def lent(prompt, key=""):
         later = Generation([*prompt, 257], 4, engine.context, client=Client(key, "later"))
-        cache.allocate(later)
+        scheduler.prefix_cache.allocate(later)
         return len(later.cache.tokens)
 
     assert [lent(first.tokens[:count]) for count in range(1, 9)] == [0, 0, 0, 4, 4, 4, 7, 7]

@@ -1,7 +1,6 @@
 """Put the probes to a model, with greedy decoding, and record its answers."""
 
 import re
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -14,13 +13,14 @@ from tensorbit.evaluate.results import Answer, Answers
 from tensorbit.evaluate.shipped import open_runtime
 from tensorbit.matmul import rough_dtype
 from tensorbit.models import residency
-from tensorbit.models.batch_generation import BatchRow, SampleToken, generate_batch
 from tensorbit.models.network import Network
-from tensorbit.models.vocabulary import NO_THINKING, Vocabulary, shared_prefix
+from tensorbit.models.vocabulary import NO_THINKING, Vocabulary
 from tensorbit.progress import Progress, size
-from tensorbit.runtime.engine import Engine, SequenceInput
-from tensorbit.runtime.generation import Generation, advance
+from tensorbit.runtime.engine import Engine
+from tensorbit.runtime.generation import GREEDY
 from tensorbit.runtime.llama import CompiledEngine
+from tensorbit.runtime.scheduler import Scheduler, complete_all
+from tensorbit.runtime.scripted import Script, ScriptedGeneration, run_in_lockstep
 
 QUESTION_TOKENS = 20
 INSTRUCTION_TOKENS = 150
@@ -157,40 +157,20 @@ def _generate_compiled(
 ) -> None:
     """Keep many answers running, as the server does. The longest start first, so that none is left to run alone."""
     rows = min(engine.batch, residency.batch_rows(network, max(reply.positions for reply in replies)))
-    prefix = shared_prefix([reply.prompt[:-1] for reply in replies])
-    donor = engine.cache(len(prefix) + 1)
-    for start in range(0, len(prefix), engine.batch):
-        engine.step([SequenceInput(donor, list(prefix[start : start + engine.batch]), 0)])
-
     progress = Progress(label, sum(reply.max_tokens for reply in replies))
-    waiting = deque(sorted(replies, key=lambda reply: reply.max_tokens, reverse=True))
-    running: dict[Generation, _Reply] = {}
-    while waiting or running:
-        while waiting and len(running) < rows:
-            reply = waiting.popleft()
-            generation = Generation(reply.prompt, reply.max_tokens, engine.context)
-            generation.cache = engine.cache(generation.capacity, donor, len(prefix))
-            running[generation] = reply
-        advance(engine, list(running))
-        for generation, reply in list(running.items()):
-            if generation.error:
-                raise generation.error
-            if generation.take():
-                reply.add(generation.tokens[-1], vocabulary)
-                progress.advance()
-            if reply.done:
-                progress.advance(reply.max_tokens - generation.statistics.tokens)
-                del running[generation]
+    longest_first = sorted(replies, key=lambda reply: reply.max_tokens, reverse=True)
+    generations = [
+        ScriptedGeneration(_counted(reply, vocabulary, progress), reply.positions) for reply in longest_first
+    ]
+    complete_all(Scheduler(engine, rows), generations)
 
 
 def _generate(network: Network, vocabulary: Vocabulary, label: str, replies: list[_Reply]) -> None:
     batches = _batches(network, replies)
     progress = Progress(label, sum(batch[0].positions for batch in batches))
     for batch in batches:
-        for group in _groups_with_a_prefix(batch):
-            prefix = shared_prefix([reply.prompt for reply in group])
-            rows = [_decode(reply, len(prefix), vocabulary) for reply in group]
-            generate_batch(network, prefix, rows, batch[0].positions, on_step=progress.advance)
+        scripts = [_decode(reply, vocabulary) for reply in batch]
+        run_in_lockstep(network, scripts, batch[0].positions, after_step=progress.advance)
 
 
 def _batches(network: Network, replies: list[_Reply]) -> list[list[_Reply]]:
@@ -204,17 +184,15 @@ def _batches(network: Network, replies: list[_Reply]) -> list[list[_Reply]]:
     return batches
 
 
-def _groups_with_a_prefix(batch: list[_Reply]) -> list[list[_Reply]]:
-    """A batch needs a shared prefix. It has none if the template opens with the user's words."""
-    if shared_prefix([reply.prompt for reply in batch]):
-        return [batch]
-    return [[reply] for reply in batch]
+def _counted(reply: _Reply, vocabulary: Vocabulary, progress: Progress) -> Script:
+    yield from _decode(reply, vocabulary)
+    progress.advance(reply.max_tokens)
 
 
-def _decode(reply: _Reply, prefix_length: int, vocabulary: Vocabulary) -> BatchRow:
-    yield from reply.prompt[prefix_length:]
+def _decode(reply: _Reply, vocabulary: Vocabulary) -> Script:
+    yield from reply.prompt
     while True:
-        token = yield SampleToken(0)
+        token = yield GREEDY
         reply.add(token, vocabulary)
         if reply.done:
             return

@@ -23,7 +23,7 @@ SETTING_OF_ROLE = {
     EVALUATION: "evaluation",
 }
 LONG_SAMPLED = (QUESTIONS, DISTILLATION)  # the roles of whose default text the model must write most
-CHATS_VERSION = 1  # raise it when the chats that a model samples would change
+CHATS_VERSION = 1  # raise it when a model would be asked for other chats
 BROAD_VERSION = 1  # likewise, for the passages that come with Tensorbit
 QUESTION_SHARE = 0.4  # windows of questions, for each one of calibration
 MOST_QUESTION_WINDOWS = 28

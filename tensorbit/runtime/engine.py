@@ -31,6 +31,7 @@ class Engine(Protocol):
     vocabulary: int  # the number of logits for a token
     batch: int  # the most tokens in a step
     joins_sequences: bool  # whether the sequences of a step go through the model together
+    in_lockstep: bool  # whether they must start together, and then stay equally long
 
     def cache_size(self, capacity: int) -> int:
         """Return the bytes that a cache for `capacity` tokens takes."""
@@ -39,7 +40,10 @@ class Engine(Protocol):
         """Make a cache for `capacity` tokens. The first `count` are copied from `donor`."""
 
     def step(self, feeds: Sequence[SequenceInput]) -> list[np.ndarray]:
-        """Append tokens to different caches. Each gets [logits_to_keep, vocabulary], valid until the next step."""
+        """Append tokens to different caches. Each gets [logits_to_keep, vocabulary], valid until the next step.
+
+        An engine in lockstep may take only the first of a feed's tokens, and then gives it no logits.
+        """
 
 
 def replay(engine: Engine, prompt: list[int], following: list[int]) -> np.ndarray:

@@ -1,6 +1,5 @@
 """One request: its tokens, cache, sampler and statistics."""
 
-import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -9,7 +8,7 @@ import numpy as np
 
 from tensorbit.runtime.constraint import Constraint
 from tensorbit.runtime.detokenizer import Detokenizer
-from tensorbit.runtime.engine import Engine, KVCache, SequenceInput
+from tensorbit.runtime.engine import KVCache, SequenceInput
 from tensorbit.runtime.sampler import Sampling, require_finite
 
 GREEDY = Sampling(temperature=0.0)
@@ -75,7 +74,7 @@ def _token_logprob(logprobs: np.ndarray, token: int, top_count: int) -> TokenLog
 
 @dataclass(eq=False)
 class Generation:
-    """One sequence, from its prompt to its last token. `advance` takes it a step further."""
+    """One sequence, from its prompt to its last token. A Scheduler takes it a step further."""
 
     prompt: Sequence[int]
     max_tokens: int
@@ -92,6 +91,8 @@ class Generation:
     pieces: list[TokenOutput] = field(default_factory=list)  # not yet taken
     cache: KVCache | None = None
     error: Exception | None = None
+    aborted: bool = False  # nobody waits for it any more
+    is_paused: bool = False  # its reader has not come back for more
 
     def __post_init__(self) -> None:
         prompt_length = len(self.prompt)
@@ -106,6 +107,10 @@ class Generation:
     def prefilling(self) -> bool:
         """Whether it is still at its prompt."""
         return len(self.tokens) == len(self.prompt)
+
+    @property
+    def is_over(self) -> bool:
+        return self.done or self.aborted
 
     def feed(self, budget: int) -> SequenceInput:
         """Return the next tokens for the engine, `budget` of them at most."""
@@ -170,44 +175,3 @@ class Generation:
         outputs = self.pieces
         self.pieces = []
         return outputs
-
-
-def advance(engine: Engine, generations: Sequence[Generation]) -> None:
-    """Take one step of each generation, as far as the engine's batch goes. One that fails holds its error."""
-    began = time.perf_counter()
-    budget = engine.batch
-    feeds: dict[Generation, SequenceInput] = {}
-    for generation in generations:
-        if budget:
-            feeds[generation] = generation.feed(budget)
-            budget -= len(feeds[generation].tokens)
-    prefilling = {generation for generation in feeds if generation.prefilling}
-
-    if engine.joins_sequences:
-        _step(engine, feeds)
-    else:
-        for generation, feed in feeds.items():
-            _step(engine, {generation: feed})
-
-    seconds = time.perf_counter() - began
-    for generation in feeds:
-        if generation in prefilling:
-            generation.statistics.prompt_seconds += seconds
-        else:
-            generation.statistics.steps += 1
-            generation.statistics.step_seconds += seconds
-
-
-def _step(engine: Engine, feeds: dict[Generation, SequenceInput]) -> None:
-    """Whatever goes wrong is left with the generations that it concerns, so that the others go on."""
-    try:
-        all_logits = engine.step(list(feeds.values()))
-    except Exception as error:
-        for generation in feeds:
-            generation.fail(error)
-        return
-    for generation, logits in zip(feeds, all_logits, strict=True):
-        try:
-            generation.accept(logits)
-        except Exception as error:
-            generation.fail(error)

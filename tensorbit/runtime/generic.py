@@ -68,6 +68,7 @@ class GenericEngine:
     """Runs the sequences of a step one after another."""
 
     joins_sequences = False
+    in_lockstep = False
 
     def __init__(self, store: Store, device: torch.device, threads: int) -> None:
         store.keep_mapped()

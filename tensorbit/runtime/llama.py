@@ -78,8 +78,8 @@ class CompiledEngine:
     """Feeds the tokens of several sequences through mapped weights. A token's logits do not depend on the others."""
 
     batch = BATCH
-
     joins_sequences = True
+    in_lockstep = False
 
     def __init__(self, store: Store, threads: int) -> None:
         self.store = store

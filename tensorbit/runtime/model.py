@@ -24,7 +24,7 @@ MAX_JSON_TOKENS = 512  # since JSON that is cut short is of no use
 
 
 class Model:
-    """A loaded model. Threads and streams may share it, and then take turns."""
+    """A loaded model. Threads and streams may share it."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner

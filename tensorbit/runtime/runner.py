@@ -1,4 +1,4 @@
-"""A loaded model: its engine and tokenizer, and the loop that runs one generation."""
+"""A loaded model: its engine and tokenizer, and the calls that run one generation."""
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,11 +19,11 @@ from tensorbit.progress import size
 from tensorbit.runtime.constraint import GrammarCompiler
 from tensorbit.runtime.detokenizer import Detokenizer
 from tensorbit.runtime.engine import Engine
-from tensorbit.runtime.generation import Generation, Statistics, TokenOutput, advance
+from tensorbit.runtime.generation import Generation, Statistics, TokenOutput
 from tensorbit.runtime.llama import CompiledEngine, is_compiled
 from tensorbit.runtime.messages import Prompt, plain_messages
-from tensorbit.runtime.prefix_cache import PrefixCache
 from tensorbit.runtime.sampler import require_count
+from tensorbit.runtime.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,7 +43,7 @@ USAGE = {
 
 
 class Runner:
-    """Runs generations on one model. Threads and streams may share it, and then take turns."""
+    """Runs generations on one model. Threads and streams may share it, and then share its steps."""
 
     def __init__(self, store: Store, device: str = "cpu", threads: int | None = None) -> None:
         if threads is None:
@@ -54,7 +54,7 @@ class Runner:
         store.files = {name: partial(bytes, read()) for name, read in store.files.items()}
         self.store = store
         self.statistics = Statistics()  # of the latest generation to start
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         backend = choose_device(device)
         self.engine: Engine
         self.task = tasks.task_of(store.json("config.json"), store.files)
@@ -65,7 +65,7 @@ class Runner:
 
             self.engine = GenericEngine(store, backend.torch(), threads)
             self.task = self.engine.network.modality.task
-        self._prefix_cache = PrefixCache(self.engine, max_entries=1)
+        self._scheduler = Scheduler(self.engine)
 
     def require(self, *allowed: str) -> None:
         """Refuse a call that is meant for a model with another task."""
@@ -146,16 +146,18 @@ class Runner:
         if generation.done:
             return
         self._require_memory(generation.capacity)
+        self._scheduler.submit([generation])
         try:
-            with self._lock:
-                self._prefix_cache.allocate(generation)
-            while not generation.done:
+            while not generation.done or generation.pieces:
                 with self._lock:
-                    advance(self.engine, [generation])
-                yield from generation.take()
+                    generation.is_paused = False
+                    if not generation.done:
+                        self._scheduler.step()
+                    outputs = generation.take()
+                    generation.is_paused = bool(outputs)
+                yield from outputs
         finally:
-            with self._lock:
-                self._prefix_cache.release(generation)
+            generation.aborted = True
         if generation.error:
             raise generation.error
 

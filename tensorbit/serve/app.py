@@ -57,17 +57,17 @@ class Service:
         self.model_files = ModelFiles(runner.store.mapper.whole_files)
         self.metrics = Metrics(running=self._running, waiting=self._waiting)
         self.inference = Inference(runner, name, limits)
-        self.batcher = Batcher(runner.engine, limits, self.metrics)
+        self.batcher = Batcher(runner, limits, self.metrics)
         self.watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
         self.encoder_thread = ThreadPoolExecutor(1)
         self.encoder_requests = 0  # that run or wait
         self.model_card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tensorbit"}
 
     def _running(self) -> int:
-        return len(self.batcher.running) + min(self.encoder_requests, 1)
+        return len(self.batcher.scheduler.running) + min(self.encoder_requests, 1)
 
     def _waiting(self) -> int:
-        return len(self.batcher.waiting) + max(self.encoder_requests - 1, 0)
+        return len(self.batcher.scheduler.waiting) + max(self.encoder_requests - 1, 0)
 
     async def authorize(self, http: Request) -> None:
         if not self.api_key:
@@ -188,7 +188,7 @@ async def _wait_for_disconnect(http: Request) -> None:
 async def _abort_on_disconnect(http: Request, answers: list[Task]) -> None:
     await _wait_for_disconnect(http)
     for answer in answers:
-        answer.aborted = True
+        answer.generation.aborted = True
 
 
 def _failure(error: Exception) -> APIError:

@@ -6,15 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tensorbit.data.probes import is_shipped
-from tensorbit.models.batch_generation import BatchRow, SampleToken, generate_batch
 from tensorbit.models.network import Network
 from tensorbit.models.residency import batch_rows
-from tensorbit.models.vocabulary import NO_THINKING, Vocabulary, shared_prefix
+from tensorbit.models.vocabulary import NO_THINKING, Vocabulary
 from tensorbit.pattern import ceil_div
+from tensorbit.runtime.generation import GREEDY
+from tensorbit.runtime.sampler import Sampling
+from tensorbit.runtime.scripted import Script, run_in_lockstep
 
-SAMPLE_QUESTION = SampleToken(temperature=0.9, top_k=100)
-SAMPLE_ANSWER = SampleToken(temperature=0.6, top_k=100)
-GREEDY = SampleToken(temperature=0)
+SAMPLE_QUESTION = Sampling(temperature=0.9, top_k=100)
+SAMPLE_ANSWER = Sampling(temperature=0.6, top_k=100)
 MIN_CONVERSATION_RATIO = 8  # to the length of its system prompt, which would otherwise be most of the text
 SENTENCE_END = re.compile(r"(?<![\d\s])[.!?。](?=\s|$)")
 
@@ -137,15 +138,12 @@ class ChatWriter:
     def _decode(self, tokens: list[int]) -> str:
         return self.vocabulary.tokenizer.decode(tokens)
 
-    def _generate(self, prompts: list[str], rows: Sequence[BatchRow], max_new_tokens: int) -> None:
-        """Run each row after its prompt, in one batch."""
-        prompt_ids = [self._encode(prompt) for prompt in prompts]
-        if not shared_prefix(prompt_ids):  # a batch must start from at least one shared token
-            prompt_ids = [[self.vocabulary.start, *ids] for ids in prompt_ids]
-        capacity = min(max(map(len, prompt_ids)) + max_new_tokens, self.network.context)
-        prefix = shared_prefix(prompt_ids)[:capacity]
-        rows = [_after_prompt(ids[len(prefix) :], row) for ids, row in zip(prompt_ids, rows, strict=True)]
-        generate_batch(self.network, prefix, rows, capacity, self.random.getrandbits(62))
+    def _generate(self, prompts: list[str], scripts: Sequence[Script], max_new_tokens: int) -> None:
+        """Run each script after its prompt, in one batch."""
+        prompt_ids = [self._encode(prompt) or [self.vocabulary.start] for prompt in prompts]
+        most_tokens = min(max(map(len, prompt_ids)) + max_new_tokens, self.network.context)
+        scripts = [_after_prompt(ids, script) for ids, script in zip(prompt_ids, scripts, strict=True)]
+        run_in_lockstep(self.network, scripts, most_tokens, self.random.getrandbits(62))
 
     def _quiz(self, count: int) -> list[Chat]:
         """Draft half as many questions again as `count`, since some will not be usable."""
@@ -159,11 +157,11 @@ class ChatWriter:
         """Draft requests, by letting the model speak in the user's turn."""
         openers = self.random.choices(REQUEST_OPENERS, k=count)
         chats = [Chat(self._encode(opener)) for opener in openers]
-        rows = [self._write_question(chat, min(MAX_REQUEST_TOKENS, self.length), stops="?.。") for chat in chats]
-        self._generate([self.before_question + opener for opener in openers], rows, MAX_REQUEST_TOKENS)
+        scripts = [self._write_question(chat, min(MAX_REQUEST_TOKENS, self.length), stops="?.。") for chat in chats]
+        self._generate([self.before_question + opener for opener in openers], scripts, MAX_REQUEST_TOKENS)
         return chats
 
-    def _write_quiz(self, quiz: list[Chat]) -> BatchRow:
+    def _write_quiz(self, quiz: list[Chat]) -> Script:
         """Write a numbered list of questions, up to the first item that is no question."""
         for number, chat in enumerate(quiz, 1):
             opener = self._encode(f" {self.random.choice(QUESTION_OPENERS)}")
@@ -175,7 +173,7 @@ class ChatWriter:
                 return
             yield from self._encode(f"\n{number + 1}.")
 
-    def _write_question(self, chat: Chat, limit: int, stops: str) -> BatchRow:
+    def _write_question(self, chat: Chat, limit: int, stops: str) -> Script:
         """Sample until the turn ends, or a token holds one of the characters `stops`."""
         while len(chat.question) < limit and not chat.ended:
             token = yield SAMPLE_QUESTION
@@ -186,7 +184,7 @@ class ChatWriter:
             chat.ended = any(character in stops for character in self._decode([token]))
             yield token
 
-    def _write_answer(self, chat: Chat, limit: int, brief: bool) -> BatchRow:
+    def _write_answer(self, chat: Chat, limit: int, brief: bool) -> Script:
         """Sample an answer. A brief one is the likeliest, up to the end of its first sentence."""
         while len(chat.answer) < limit:
             token = yield GREEDY if brief else SAMPLE_ANSWER
@@ -199,6 +197,6 @@ class ChatWriter:
             yield token
 
 
-def _after_prompt(prompt: list[int], row: BatchRow) -> BatchRow:
+def _after_prompt(prompt: list[int], script: Script) -> Script:
     yield from prompt
-    yield from row
+    yield from script

@@ -14,15 +14,17 @@ from tensorbit.data.broad_text import OWN_SHARE, broad_windows, calibration_open
 from tensorbit.data.samples import Samples
 from tensorbit.errors import TensorbitError, warn
 from tensorbit.models import residency
-from tensorbit.models.batch_generation import BatchRow, SampleToken, generate_batch
 from tensorbit.models.network import Network
 from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.pattern import ceil_div
 from tensorbit.progress import Progress, duration, say, size
+from tensorbit.runtime.sampler import Sampling
+from tensorbit.runtime.scripted import Script, run_in_lockstep
 from tensorbit.writing.own_chats import ChatWriter
 
 STREAM_RATE = 1e9  # bytes a second at which weights that do not fit are read, again for every token
 MAX_STREAM_SECONDS = 1800
+PLAIN_SAMPLING = Sampling(temperature=1.0)
 PROSE = "prose"
 QUESTIONS = "questions"
 REQUESTS = "requests"
@@ -88,14 +90,10 @@ def sample_windows(
     for index, piece in enumerate(pieces[len(sampled) :], len(sampled)):
         piece_seed = int(digest([seed, index])[:15], 16)
         if piece.kind == PROSE:
-            windows = [[vocabulary.start] for _ in range(piece.windows)]
             chosen = random.Random(piece_seed).choices(openings, k=piece.windows)
-            rows = [
-                _write_prose(window, vocabulary.encode(opening, special=False), length)
-                for window, opening in zip(windows, chosen, strict=True)
-            ]
-            on_step = partial(progress.advance, piece.windows)
-            generate_batch(network, [vocabulary.start], rows, length, piece_seed, on_step)
+            windows = [[vocabulary.start, *vocabulary.encode(text, special=False)][: length // 2] for text in chosen]
+            scripts = [_write_prose(window, length) for window in windows]
+            run_in_lockstep(network, scripts, length, piece_seed, partial(progress.advance, piece.windows))
         else:
             writer = ChatWriter(network, vocabulary, length, piece_seed, progress.advance)
             windows = writer.windows(piece.windows, brief=piece.kind == QUESTIONS)
@@ -170,11 +168,9 @@ def _as_planned(done: Sequence[Tensor], pieces: list[Piece]) -> list[Tensor]:
     return kept
 
 
-def _write_prose(window: list[int], opening: list[int], length: int) -> BatchRow:
-    for token in opening[: length // 2]:
-        window.append(token)
-        yield token
+def _write_prose(window: list[int], length: int) -> Script:
+    yield from window
     while len(window) < length:
-        token = yield SampleToken(1.0)
+        token = yield PLAIN_SAMPLING
         window.append(token)
         yield token
