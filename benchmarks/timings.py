@@ -31,8 +31,8 @@ def _seconds(work: Callable[[], Any], rounds: int) -> float:
 
 
 def speed(threads: int, file: str, prompt: str, tokens: str) -> list[float]:
-    """Tokens a second, of the prompt and then of greedy decoding."""
-    model = Runner(open_runnable(Path(file)), threads=threads)
+    """Tokens a second, of the prompt and then of greedy decoding, without guesses."""
+    model = Runner(open_runnable(Path(file)), threads=threads, guess=False)
     model.complete(Generation(range(16), 2, model.engine.context))  # warms up
     model.complete(Generation(range(1000, 1000 + int(prompt)), int(tokens) + 1, model.engine.context))
     return [int(prompt) / model.statistics.prompt_seconds, model.statistics.tokens_per_second]

@@ -47,11 +47,20 @@ def run(
     return running.run(words, settings)
 
 
-def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | None = None) -> Model:
-    """Check a container and map it for generation."""
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    draft: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Check a container and map it for generation.
+
+    `draft` is a smaller model that guesses its tokens. Without one they are guessed from the text, and with "none" not.
+    """
     from tensorbit.runtime.model import load_model
 
-    return load_model(path, device=device, threads=threads)
+    return load_model(path, device=device, threads=threads, draft=draft)
 
 
 def keep_zeros(model: nn.Module) -> int:

@@ -55,6 +55,11 @@ def add_runtime(parser: Parser) -> None:
     parser.add_argument("--device", choices=DEVICES, default="cpu")
 
 
+def add_draft(parser: Parser) -> None:
+    text = "a smaller model with the same tokenizer, which guesses tokens; `none` guesses none (default: from the text)"
+    parser.add_argument("--draft", metavar="FILE", help=text)
+
+
 def add_evaluation(parser: Parser) -> None:
     text = "the output of `tensorbit eval --json`, for the card (default: the report beside the model)"
     parser.add_argument("--evaluation", type=path, metavar="FILE", help=text)

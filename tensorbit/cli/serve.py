@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tensorbit.cli.common import Parser, add_runtime, add_side_files
+from tensorbit.cli.common import Parser, add_draft, add_runtime, add_side_files
 from tensorbit.errors import TensorbitError, say, warn
 from tensorbit.machine import free_memory
 from tensorbit.models.tasks import EMBEDDINGS, LANGUAGE, SCORES
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 KEY_VARIABLE = "TENSORBIT_API_KEY"
 MAX_PARALLEL = 48  # of the 64 tokens in a step. The rest are for prompts.
+WARM_UP_TOKENS = 6  # enough for a draft to be asked
 SHUTDOWN_SECONDS = 20  # Kubernetes kills a process after 30
 
 
@@ -42,6 +43,7 @@ def _parser() -> Parser:
         parser.add_argument(flag, type=int, default=default, metavar="N", help=f"{text} ({default})")
     parser.add_argument("--truncate", action="store_true", help="cut texts that are too long to embed or rank")
     add_runtime(parser)
+    add_draft(parser)
     add_side_files(parser)
     return parser
 
@@ -71,8 +73,7 @@ def serve(arguments: list[str]) -> None:
         raise TensorbitError("serve needs the `serve` extra. Install tensorbit[serve].")
     from tensorbit.cpu.jit import announcing_compilation
     from tensorbit.formats.opening import open_runnable
-    from tensorbit.runtime.model import locate
-    from tensorbit.runtime.runner import Runner
+    from tensorbit.runtime.model import locate, start_runner
     from tensorbit.serve.app import make_app
     from tensorbit.serve.server import Server
 
@@ -81,7 +82,7 @@ def serve(arguments: list[str]) -> None:
         store = open_runnable(locate(options.model), options.config, options.tokenizer)
         store.mapper.copies = 2 * sum(map(store.stored_bytes, store.entries)) < free_memory()
         with announcing_compilation():
-            runner = Runner(store, options.device, options.threads)
+            runner = start_runner(store, options.device, options.threads, options.draft)
             _warm_up(runner)
         name = options.name or store.source_name or store.path.stem
         store.path = Path(name)  # messages to clients may quote it
@@ -105,7 +106,7 @@ def _warm_up(runner: "Runner") -> None:
     from tensorbit.runtime.model import Model
 
     if runner.task == LANGUAGE:
-        Model(runner).generate("a", 1)
+        Model(runner).generate("a", WARM_UP_TOKENS, ignore_eos=True)
     elif runner.task == EMBEDDINGS:
         Model(runner).embed("a")
     elif runner.task == SCORES:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tensorbit.cli.common import Parser, add_runtime, add_side_files, guarded, path
+from tensorbit.cli.common import Parser, add_draft, add_runtime, add_side_files, guarded, path
 from tensorbit.errors import TensorbitError, TooLong, first_line, say
 from tensorbit.models import tasks
 from tensorbit.progress import printable
@@ -52,6 +52,7 @@ def _parser() -> Parser:
     parser.add_argument("--seed", type=int)
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the end token")
     add_runtime(parser)
+    add_draft(parser)
     add_side_files(parser)
     for name, default in MOCK_SIZES.items():
         parser.add_argument(f"--mock-{name.replace('_', '-')}", type=int, default=default, metavar="N")
@@ -91,14 +92,13 @@ def _run_mock(options: argparse.Namespace) -> None:
 
 def _run(options: argparse.Namespace, file: str | Path) -> None:
     from tensorbit.formats.opening import open_runnable
-    from tensorbit.runtime.model import Model, locate
-    from tensorbit.runtime.runner import Runner
+    from tensorbit.runtime.model import Model, locate, start_runner
 
     if options.image and not options.image.is_file():
         raise TensorbitError(f"There is no image {options.image}. Check the path.")
     options.schema = None if options.json_schema is None else _read_schema(options.json_schema)
     store = open_runnable(locate(file), options.config, options.tokenizer)
-    runner = Runner(store, options.device, options.threads)
+    runner = start_runner(store, options.device, options.threads, options.draft)
     model = Model(runner)
     prompt = DEFAULT_PROMPT if options.prompt is None else options.prompt
     system = [] if options.system is None else [{"role": "system", "content": options.system}]
@@ -213,7 +213,8 @@ def _report(statistics: "Statistics") -> None:
         say(f"Stopped at the model's context limit of {statistics.prompt_tokens + statistics.tokens} tokens.")
     cached = f" ({statistics.cached_tokens} cached)" if statistics.cached_tokens else ""
     speed = f" at {statistics.tokens_per_second:.1f} tokens/s" if statistics.steps else ""
+    kept = f"; {statistics.kept_share:.0%} of {statistics.guesses} guesses kept" if statistics.guesses else ""
     say(
         f"prompt: {statistics.prompt_tokens} tokens{cached} in {statistics.prompt_seconds:.2f} s; "
-        f"generated: {statistics.tokens} tokens{speed}"
+        f"generated: {statistics.tokens} tokens{speed}{kept}"
     )

@@ -16,6 +16,7 @@ from tensorbit.pattern import STRIP, TILE, Packing, ceil_div
 
 CACHED_ROWS = 128  # that stay in the cache while all the tokens pass, each writing a run of outputs
 PASS_TOKENS = 8 * GROUP  # that share one unpacking of the weights
+FEW_TOKENS = GROUP // 2  # as in a step that checks a few guesses, which should cost little more than one token
 SCRATCH_FLOATS = PASS_TOKENS * TILE
 
 
@@ -80,6 +81,7 @@ def _tokens_in_pass(left: int) -> int:
 @cache
 def product_kernel(packing: Packing) -> OpKernel:
     one_token = tile_product(packing, 1)
+    few_tokens = tile_product(packing, FEW_TOKENS)
     many_tokens = tile_product(packing, GROUP)
     value_bytes = packing.vectors * VECTOR_BYTES
     scale_bytes = packing.groups * SCALE_BYTES
@@ -101,6 +103,8 @@ def product_kernel(packing: Packing) -> OpKernel:
                     )
                     if count == 1:
                         one_token(tile, records, (1, op.strips), scratch)
+                    elif count <= FEW_TOKENS:
+                        few_tokens(tile, records, (1, op.strips), scratch)
                     else:
                         many_tokens(tile, records, (groups, op.strips), scratch)
                     for token in range(count):

@@ -19,11 +19,11 @@ def decoding_speeds(openers: Sequence[Callable[[], Store]], threads: int) -> lis
     """Return each model's median tokens per second."""
     stores = [open_store() for open_store in openers]
     if sum(store.stored_bytes(name) for store in stores for name in store.entries) <= MOST_BYTES_TOGETHER:
-        return _medians([Runner(store, threads=threads) for store in stores])
+        return _medians([Runner(store, threads=threads, guess=False) for store in stores])
     speeds = []
     for open_store in openers:
         gc.collect()  # a model holds cycles, which keep its file mapped
-        speeds += _medians([Runner(open_store(), threads=threads)])
+        speeds += _medians([Runner(open_store(), threads=threads, guess=False)])
     return speeds
 
 

@@ -26,11 +26,18 @@ class Statistics:
     tokens: int = 0
     steps: int = 0  # passes after the prompt's
     step_seconds: float = 0.0
+    guesses: int = 0  # tokens that those passes checked ahead
+    kept_guesses: int = 0
     stopped: FinishReason = "length"
 
     @property
     def tokens_per_second(self) -> float:
-        return self.steps / self.step_seconds if self.steps else 0.0
+        return (self.steps + self.kept_guesses) / self.step_seconds if self.steps else 0.0
+
+    @property
+    def kept_share(self) -> float | None:
+        """Of the guesses, if there were any."""
+        return self.kept_guesses / self.guesses if self.guesses else None
 
 
 class Client(NamedTuple):
@@ -89,6 +96,7 @@ class Generation:
     client: Client = field(default_factory=Client)
     scores: list[TokenLogprob] = field(default_factory=list)
     pieces: list[TokenOutput] = field(default_factory=list)  # not yet taken
+    guesses: list[int] = field(default_factory=list)  # at the next tokens, which its next step checks
     cache: KVCache | None = None
     error: Exception | None = None
     aborted: bool = False  # nobody waits for it any more
@@ -113,16 +121,20 @@ class Generation:
         return self.done or self.aborted
 
     def feed(self, budget: int) -> SequenceInput:
-        """Return the next tokens for the engine, `budget` of them at most."""
+        """Return the next tokens for the engine, `budget` of them at most, and then any guesses."""
         assert self.cache
         start = len(self.cache.tokens)
         tokens = self.tokens[start : min(start + budget, self.capacity - 1)]  # nothing follows the very last
+        tokens += self.guesses
         logits_to_keep = start + len(tokens) - max(start, self.first_logits)
         return SequenceInput(self.cache, tokens, max(0, logits_to_keep))
 
     def accept(self, logits: np.ndarray) -> None:
         """Take the logits that the engine gave for the latest feed."""
         assert self.cache
+        if self.guesses:
+            self._check_guesses(logits)
+            return
         first_predicted = len(self.cache.tokens) - len(logits) + 1
         for position, row in enumerate(logits, first_predicted):
             if position < len(self.prompt):
@@ -130,6 +142,20 @@ class Generation:
                 self.done = position == self.capacity - 1
             else:
                 self._sample(row)
+
+    def _check_guesses(self, logits: np.ndarray) -> None:
+        """Choose tokens as ever. A row of logits holds only if every guess before it was the token that was chosen."""
+        assert self.cache
+        guesses = self.guesses
+        self.guesses = []
+        kept = 0
+        self._sample(logits[0])
+        while kept < len(guesses) and not self.done and self.tokens[-1] == guesses[kept]:
+            kept += 1
+            self._sample(logits[kept])
+        del self.cache.tokens[len(self.cache.tokens) - len(guesses) + kept :]
+        self.statistics.guesses += len(guesses)
+        self.statistics.kept_guesses += kept
 
     def _sample(self, logits: np.ndarray) -> None:
         logprobs = None if self.top is None else _log_softmax(logits)

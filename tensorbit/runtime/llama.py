@@ -324,6 +324,11 @@ class CompiledEngine:
             cache.copy_prefix(donor, count)
         return cache
 
+    def most_guesses(self, length: int) -> int:
+        """A guess must not carry a text past LongRoPE's short context, which would change its keys too early."""
+        short_context = self._rotary[0].short_context
+        return BATCH if length > short_context else int(min(BATCH, short_context - length))
+
     def step(self, feeds: Sequence[SequenceInput]) -> list[np.ndarray]:
         for cache, new_tokens, _ in feeds:
             is_long = len(cache.tokens) + len(new_tokens) > self._rotary[0].short_context

@@ -10,6 +10,7 @@ from tokenizers import Encoding
 
 from tensorbit.errors import TensorbitError, explained
 from tensorbit.formats.opening import open_runnable
+from tensorbit.formats.store import Store
 from tensorbit.models import tasks
 from tensorbit.models.vocabulary import NO_THINKING
 from tensorbit.runtime.constraint import json_grammar
@@ -19,8 +20,11 @@ from tensorbit.runtime.runner import Runner
 from tensorbit.runtime.sampler import Sampling, require_count
 from tensorbit.schemas import Schema, checked_schema
 
+NO_GUESSES = "none"
 MAX_TOKENS = 50
 MAX_JSON_TOKENS = 512  # since JSON that is cut short is of no use
+
+ModelName = str | os.PathLike[str]
 
 
 class Model:
@@ -150,12 +154,22 @@ class Model:
         return encodings, encoders.predict(self._runner.generic_engine, rows)
 
 
-def load_model(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | None = None) -> Model:
+def load_model(path: ModelName, *, device: str, threads: int | None, draft: ModelName | None) -> Model:
     with explained():
-        return Model(Runner(open_runnable(locate(path)), device, threads))
+        return Model(start_runner(open_runnable(locate(path)), device, threads, draft))
 
 
-def locate(name: str | os.PathLike[str]) -> Path:
+def start_runner(store: Store, device: str, threads: int | None, draft: ModelName | None) -> Runner:
+    """Without a `draft`, guesses come from the text so far. With NO_GUESSES there are none."""
+    runner = Runner(store, device, threads, guess=draft != NO_GUESSES)
+    if draft not in (None, NO_GUESSES):
+        draft_store = open_runnable(locate(str(draft)))
+        draft_store.mapper.copies = store.mapper.copies
+        runner.add_draft(draft_store)
+    return runner
+
+
+def locate(name: ModelName) -> Path:
     """Return the path of a model. One that is named hf://OWNER/NAME is fetched into the user's Hugging Face cache."""
     if not str(name).startswith("hf://"):
         return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown ~user)

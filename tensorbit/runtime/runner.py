@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 from tensorbit.devices import choose_device
-from tensorbit.errors import TensorbitError, TooLong
+from tensorbit.errors import TensorbitError, TooLong, warn
 from tensorbit.formats.store import Store
 from tensorbit.machine import available_cores
 from tensorbit.models import tasks
@@ -20,6 +20,7 @@ from tensorbit.runtime.constraint import GrammarCompiler
 from tensorbit.runtime.detokenizer import Detokenizer
 from tensorbit.runtime.engine import Engine
 from tensorbit.runtime.generation import Generation, Statistics, TokenOutput
+from tensorbit.runtime.guessing.guesser import Guesser
 from tensorbit.runtime.llama import CompiledEngine, is_compiled
 from tensorbit.runtime.messages import Prompt, plain_messages
 from tensorbit.runtime.sampler import require_count
@@ -45,7 +46,7 @@ USAGE = {
 class Runner:
     """Runs generations on one model. Threads and streams may share it, and then share its steps."""
 
-    def __init__(self, store: Store, device: str = "cpu", threads: int | None = None) -> None:
+    def __init__(self, store: Store, device: str = "cpu", threads: int | None = None, guess: bool = True) -> None:
         if threads is None:
             threads = min(MAX_DEFAULT_THREADS, available_cores())
         else:
@@ -65,7 +66,26 @@ class Runner:
 
             self.engine = GenericEngine(store, backend.torch(), threads)
             self.task = self.engine.network.modality.task
-        self._scheduler = Scheduler(self.engine)
+        self.threads = threads
+        can_guess = isinstance(self.engine, CompiledEngine)
+        self.guesser = Guesser(self.engine) if guess and can_guess else None
+        self._scheduler = Scheduler(self.engine, guesser=self.guesser)
+
+    def add_draft(self, store: Store) -> None:
+        """Let a smaller model guess this one's tokens."""
+        self.require(tasks.LANGUAGE)
+        is_language_model = tasks.task_of(store.json("config.json"), store.files) == tasks.LANGUAGE
+        if not (is_language_model and is_compiled(store)):
+            raise TensorbitError(f"{store.path} cannot be a draft, since the compiled step does not run its family.")
+        if Vocabulary(store).tokenizer.get_vocab() != self.vocabulary.tokenizer.get_vocab():
+            raise TensorbitError(
+                f"The draft {store.path} has another tokenizer than {self.store.path}. "
+                "Give a smaller model of the same family."
+            )
+        if self.guesser:
+            self.guesser.draft = CompiledEngine(store, self.threads)
+        else:
+            warn("The draft is not used, since only the compiled step on a CPU can take a guess back.")
 
     def require(self, *allowed: str) -> None:
         """Refuse a call that is meant for a model with another task."""
@@ -166,8 +186,11 @@ class Runner:
         generation.pieces = list(self.run(generation))
         return generation
 
+    def cache_size(self, capacity: int) -> int:
+        return self._scheduler.cache_size(capacity)
+
     def _require_memory(self, capacity: int) -> None:
-        needed = self.engine.cache_size(capacity)
+        needed = self.cache_size(capacity)
         memory = psutil.virtual_memory().total
         if needed > memory:
             raise TensorbitError(

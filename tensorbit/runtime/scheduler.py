@@ -10,6 +10,7 @@ from itertools import accumulate
 
 from tensorbit.runtime.engine import Engine, SequenceInput
 from tensorbit.runtime.generation import Generation
+from tensorbit.runtime.guessing.guesser import Guesser
 from tensorbit.runtime.prefix_cache import PrefixCache
 
 
@@ -21,11 +22,17 @@ class Scheduler:
     """
 
     def __init__(
-        self, engine: Engine, parallel: int = sys.maxsize, kept_caches: int = 1, cache_bytes: float = math.inf
+        self,
+        engine: Engine,
+        parallel: int = sys.maxsize,
+        kept_caches: int = 1,
+        cache_bytes: float = math.inf,
+        guesser: Guesser | None = None,
     ) -> None:
         self.engine = engine
         self.parallel = parallel
         self.cache_bytes = cache_bytes
+        self.guesser = guesser
         self.prefix_cache = PrefixCache(engine, kept_caches)
         self.waiting: deque[Generation] = deque()
         self.running: list[Generation] = []
@@ -36,8 +43,13 @@ class Scheduler:
             self.waiting.extend(generations)
             self.changed.notify()
 
+    def cache_size(self, capacity: int) -> int:
+        """Return the bytes that a generation of `capacity` tokens takes, with any draft's."""
+        draft = self.guesser.draft if self.guesser else None
+        return self.engine.cache_size(capacity) + (draft.cache_size(capacity) if draft else 0)
+
     def needed_bytes(self, generation: Generation) -> int:
-        return self.engine.cache_size(generation.capacity)
+        return self.cache_size(generation.capacity)
 
     def runnable(self, generations: Sequence[Generation]) -> int:
         """Return how many of the first generations can run at once."""
@@ -61,6 +73,8 @@ class Scheduler:
                 self.running = [generation for generation in self.running if generation not in leaving]
         for generation in over:
             self.prefix_cache.release(generation)
+            if self.guesser:
+                self.guesser.release(generation)
         return over
 
     def _admit(self) -> list[Generation]:
@@ -89,29 +103,47 @@ class Scheduler:
             generation.fail(error)
 
     def _advance(self, generations: list[Generation]) -> None:
-        """As far as the engine's batch goes."""
         began = time.perf_counter()
+        prefilling = {generation for generation in generations if generation.prefilling}
+        guesser = self.guesser if 0 < len(generations) < self.engine.batch and not prefilling else None
+        if guesser:
+            try:
+                guesser.guess(generations)
+            except Exception as error:  # such as too little memory for the draft's cache
+                for generation in generations:
+                    generation.fail(error)
+                return
+        feeds = self._feeds(generations)
+        lengths_before = sum(len(generation.tokens) for generation in feeds)
+
+        guessed = time.perf_counter()
+        if not self.engine.joins_sequences:
+            for generation, feed in feeds.items():
+                self._compute({generation: feed})
+        elif feeds:
+            self._compute(feeds)
+        ended = time.perf_counter()
+
+        if guesser:
+            fed = sum(len(feed.tokens) for feed in feeds.values())
+            gained = sum(len(generation.tokens) for generation in feeds) - lengths_before
+            guesser.record(fed, ended - guessed, max(1, gained), ended - began)
+        for generation in feeds:
+            if generation in prefilling:
+                generation.statistics.prompt_seconds += ended - began
+            else:
+                generation.statistics.steps += 1
+                generation.statistics.step_seconds += ended - began
+
+    def _feeds(self, generations: list[Generation]) -> dict[Generation, SequenceInput]:
+        """As far as the engine's batch goes."""
         budget = self.engine.batch
         feeds: dict[Generation, SequenceInput] = {}
         for generation in generations:
             if budget:
                 feeds[generation] = generation.feed(budget)
                 budget -= len(feeds[generation].tokens)
-        prefilling = {generation for generation in feeds if generation.prefilling}
-
-        if not self.engine.joins_sequences:
-            for generation, feed in feeds.items():
-                self._compute({generation: feed})
-        elif feeds:
-            self._compute(feeds)
-
-        seconds = time.perf_counter() - began
-        for generation in feeds:
-            if generation in prefilling:
-                generation.statistics.prompt_seconds += seconds
-            else:
-                generation.statistics.steps += 1
-                generation.statistics.step_seconds += seconds
+        return feeds
 
     def _compute(self, feeds: dict[Generation, SequenceInput]) -> None:
         """Whatever goes wrong is left with the generations that it concerns, so that the others go on."""

@@ -28,7 +28,13 @@ class Batcher:
     def __init__(self, runner: Runner, limits: Limits, metrics: Metrics) -> None:
         self.limits = limits
         self.metrics = metrics
-        self.scheduler = Scheduler(runner.engine, limits.parallel, limits.parallel, limits.cache_bytes)
+        self.scheduler = Scheduler(
+            runner.engine,
+            limits.parallel,
+            kept_caches=limits.parallel,
+            cache_bytes=limits.cache_bytes,
+            guesser=runner.guesser,
+        )
         self._tasks: dict[Generation, Task] = {}
         threading.Thread(target=self._loop, name="batcher", daemon=True).start()
 
@@ -68,5 +74,7 @@ class Batcher:
         self._measure(task)
         if finished:
             del self._tasks[task.generation]
+            self.metrics.guesses.inc(task.generation.statistics.guesses)
+            self.metrics.kept_guesses.inc(task.generation.statistics.kept_guesses)
         if finished or (task.stream and task.generation.pieces):
             task.deliver(task.generation.take(), finished)

@@ -99,7 +99,7 @@ class Inference:
 
     def _default_max_tokens(self, prompt_length: int) -> int:
         """Return the server's limit for a chat, or less if the KV cache would then be too large."""
-        capacity = self.limits.cache_bytes * 1024 // self.runner.engine.cache_size(1024)
+        capacity = self.limits.cache_bytes * 1024 // self.runner.cache_size(1024)
         capacity -= capacity % 32  # an engine may round a capacity up to this
         return max(1, min(self.limits.max_tokens, capacity - prompt_length))
 

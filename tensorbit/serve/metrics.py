@@ -17,6 +17,8 @@ class Metrics:
         )
         self.prompt_tokens = Counter("tensorbit_prompt_tokens", "Tokens read.", registry=registry)
         self.generated_tokens = Counter("tensorbit_generated_tokens", "Tokens written.", registry=registry)
+        self.guesses = Counter("tensorbit_guesses", "Tokens that were guessed and checked.", registry=registry)
+        self.kept_guesses = Counter("tensorbit_kept_guesses", "Guesses that were right.", registry=registry)
         self.first_token_seconds = Histogram(
             "tensorbit_time_to_first_token_seconds",
             "From joining the queue to an answer's first token.",
