@@ -38,6 +38,17 @@ def checked_schema(schema: object, name: str = "The schema") -> Schema:
     return schema
 
 
+def subschemas(schema: Schema) -> Iterator[Schema]:
+    """Yield a checked schema, and every schema in it. A property's name is not taken for a keyword."""
+    from referencing.jsonschema import DRAFT4, DRAFT202012
+
+    yield schema
+    dialect = DRAFT4 if isinstance(schema.get("items"), list) else DRAFT202012
+    for part in dialect.subresources_of(schema):
+        if isinstance(part, dict):
+            yield from subschemas(part)
+
+
 def _require_local(reference: str, schema: Schema, name: str) -> None:
     from referencing import Registry, exceptions
     from referencing.jsonschema import DRAFT202012

@@ -17,6 +17,7 @@ import tensorbit
 from tensorbit.data.probes import load_probes
 from tensorbit.evaluate.results import Answer, Answers, Quality
 from tensorbit.evaluate.verdict import Assessment
+from tensorbit.runtime.json_keys import KeyWatch
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WORD = {"type": "string", "maxLength": 6}
@@ -141,3 +142,50 @@ def test_probes_with_a_schema_show_who_still_writes_json(tmp_path):
     judged = Assessment(Quality(kl_divergence=0, top1_agreement=1), answers(*good), answers(*bad, *good[:6]), None)
     assert (judged.counts.dense.valid_json, judged.counts.compressed.valid_json) == (12, 6)
     assert judged.verdict == "degraded" and "6 of 12 schemas" in judged.reason
+
+
+def test_no_key_is_written_twice(client):
+    """The bias closes each key so soon that this model would repeat one."""
+    schema = {"type": "object", "minProperties": 4, "maxProperties": 4, "additionalProperties": {"const": 1}}
+    bias = {str(client.runner.vocabulary.encode('0"')[-1]): 40}
+    reply = client.chat.completions.create(
+        model="m", messages=HELLO, n=8, seed=0, max_tokens=150, logit_bias=bias, **formatted(schema)
+    )
+    assert {choice.finish_reason for choice in reply.choices} == {"stop"}
+    for choice in reply.choices:
+        jsonschema.validate(json.loads(choice.message.content), schema)
+
+
+@pytest.mark.parametrize(
+    "text, repeats",
+    [
+        ('{"a": 1, "a"', True),
+        ('{"a": {"b": [1, "a"]}, "\\u0061"', True),
+        ('{"a": "a", "b": {"a": ["a", "a"]}, "c": [{"b": 1}, {"b": 1}]}', False),
+        ('{"a\\\\": "\\", \\"a\\\\\\"", "a": 1}', False),
+    ],
+)
+def test_a_key_is_repeated_only_within_its_own_object(text, repeats):
+    assert (KeyWatch().after(text.encode()) is None) == repeats
+
+
+@pytest.mark.parametrize("kind, bound", [("integer", 2**63), ("number", 1.7976931348623157e308)])
+def test_bounds_beyond_a_double_s_integers_are_accepted(source, kind, bound):
+    schema = {"properties": {"minimum": {"type": kind, "minimum": -bound, "maximum": bound}}, "required": ["minimum"]}
+    text = tensorbit.load(source).generate("a", 14, schema=schema | {"type": "object"}, seed=0)
+    assert text.strip().startswith('{"minimum":')
+
+
+@pytest.mark.parametrize(
+    "schema", [{"enum": [1234567890123456789]}, {"items": {"const": {"id": -(2**53) - 1}}}, {"minimum": 2**53 + 1}]
+)
+def test_an_integer_that_the_grammar_would_change_is_refused(source, schema):
+    with pytest.raises(tensorbit.TensorbitError, match="beyond 9,007,199,254,740,992"):
+        tensorbit.load(source).generate("a", schema=schema)
+
+
+def test_the_schemas_of_a_request_have_one_limit(client):
+    parameters = {"properties": {f"p{index}": {} for index in range(4500)}}
+    tools = [{"type": "function", "function": {"name": f"f{index}", "parameters": parameters}} for index in range(4)]
+    with pytest.raises(openai.BadRequestError, match="in all, and the limit is 131,072"):
+        client.chat.completions.create(model="m", messages=HELLO, tools=tools, tool_choice="required")

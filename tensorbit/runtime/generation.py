@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -160,9 +161,8 @@ class Generation:
     def _sample(self, logits: np.ndarray) -> None:
         logprobs = None if self.top is None else _log_softmax(logits)
         self.sampling.penalise(logits, self.tokens, len(self.prompt))
-        if self.constraint:
-            self.constraint.mask(logits)
-        token = self.sampling.choose(logits, self._random)
+        draw = partial(self.sampling.choose, random=self._random)
+        token = self.constraint.choose(logits, draw) if self.constraint else draw(logits)
         logprob = None if logprobs is None else _token_logprob(logprobs, token, self.top or 0)
         if token in self.ends:
             self._finish("end", logprob)

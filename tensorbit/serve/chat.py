@@ -6,19 +6,22 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from pydantic_core import to_json
+
 from tensorbit.errors import TensorbitError, warn
 from tensorbit.models.thinking import THINK
 from tensorbit.runtime import tool_calls
 from tensorbit.runtime.constraint import GAP, Constraint, json_rule
 from tensorbit.runtime.messages import plain_messages
 from tensorbit.runtime.runner import Runner
-from tensorbit.schemas import Schema, checked_schema
+from tensorbit.schemas import MAX_BYTES, Schema, checked_schema
 from tensorbit.serve.answer_parser import AnswerParser, Place
 from tensorbit.serve.limits import APIError
 from tensorbit.serve.requests import ChatRequest, Function, Message, NamedTool
 
 NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 SET_BY_THE_SERVER = "messages", "tools", "add_generation_prompt"  # among a template's variables
+MAX_REQUEST_SCHEMA_BYTES = 2 * MAX_BYTES  # of all that one answer is held to
 ANY_TEXT = "/(?s:.*)/"
 
 
@@ -81,12 +84,18 @@ class Chat:
             rules += self._call_rules()
             choices.append("calls")
         start = f"{GAP} ({' | '.join(choices)})"
+        thought_end = ""
         if self.runner.thinking_tags or self.starts_in_thought:
             rules.append(self._thought_rule())
             start = f"{self._thought_term()} {start}"
-        return self.runner.grammars.compile("\n".join([f"start: {start}", *rules]))
+            thought_end = self.tags.closing
+        return self.runner.grammars.compile("\n".join([f"start: {start}", *rules]), thought_end)
 
     def _call_rules(self) -> list[str]:
+        parameters = [function.parameters for function in self.functions.values()]
+        if (size := len(to_json([*parameters, self.schema]))) > MAX_REQUEST_SCHEMA_BYTES:
+            limit = f"{MAX_REQUEST_SCHEMA_BYTES:,}"
+            raise APIError(400, f"The request's schemas have {size:,} bytes in all, and the limit is {limit}.", "tools")
         rules = []
         rule_names = {}
         for index, (name, function) in enumerate(self.functions.items()):
