@@ -28,7 +28,10 @@ class Detokenizer:
             raise TensorbitError(f"stop is {stop!r}. It must be a string or a list of strings, none of them empty.")
         self._vocabulary = vocabulary
         self._stops = stops
-        self._hidden = vocabulary.special.difference(shown)
+        unwanted = vocabulary.special.difference(shown)
+        # A special token that a stop string holds is read as text, and left out only when the text is given out.
+        self._in_stops = {piece: token for piece, token in vocabulary.added_in(stops).items() if token in unwanted}
+        self._hidden = unwanted.difference(self._in_stops.values())
         # Tokenizers drop the space that opens a text, so new tokens are decoded after some that came before them.
         # A plain word stands in for the prompt, whose last bytes could be joined to the first of the answer.
         has_text = any(token not in self._hidden for token in prompt)
@@ -62,7 +65,7 @@ class Detokenizer:
 
     def finish(self) -> str:
         """Return all that was held back, since no token follows."""
-        text = self._settle() + self._held_back
+        text = self._settle() + self._visible(self._held_back)
         self._held_back = ""
         return text
 
@@ -79,10 +82,15 @@ class Detokenizer:
         if stop is not None:
             self._held_back = ""
             self.stopped = True
-            return text[:stop]
+            return self._visible(text[:stop])
         certain = certain_length(text, self._stops)
         self._held_back = text[certain:]
-        return text[:certain]
+        return self._visible(text[:certain])
+
+    def _visible(self, text: str) -> str:
+        for piece in self._in_stops:
+            text = text.replace(piece, "")
+        return text
 
     def _first_stop(self, text: str) -> int | None:
         return min((text.index(stop) for stop in self._stops if stop in text), default=None)
