@@ -9,6 +9,7 @@ from served import KEY, scripted_model, serving_here
 
 import tensorbit
 from tensorbit.models.thinking import THINK
+from tensorbit.runtime.tool_calls import split_calls
 from tensorbit.serve import chat
 from tensorbit.serve.answer_parser import AnswerParser, Place
 
@@ -20,10 +21,12 @@ TOOLS = [
 ]
 ARGUMENTS = '{"a": 2, "b": 3}'
 HERMES_BODY = f'\n{{"name": "add", "arguments": {ARGUMENTS}}}\n'
+TAGGED_BODY = "\n<function=add>\n<parameter=a>\n2\n</parameter>\n<parameter=b>\n3\n</parameter>\n</function>\n"
 # For each format: what its template writes of a call, the tokenizer, its special tokens, and a call as tokens.
 FORMATS = {
     "hermes": ("<tool_call>", "qwen", [], ["<tool_call>", HERMES_BODY, "</tool_call>"]),
     "llama3": ('"parameters"', "llama3", [], [f'{{"name": "add", "parameters": {ARGUMENTS}}}']),
+    "tags": ("<tool_call>", "qwen", [], ["<tool_call>", TAGGED_BODY, "</tool_call>"]),
     "mistral": ("[TOOL_CALLS]", "mistral", ["[TOOL_CALLS]"], ["[TOOL_CALLS]", f"[{HERMES_BODY}]"]),
     "mistral-3.2": ("[ARGS]", "tekken", ["[TOOL_CALLS]", "[ARGS]"], ["[TOOL_CALLS]", "add", "[ARGS]", ARGUMENTS]),
 }
@@ -158,6 +161,7 @@ def test_thoughts_are_kept_apart(family, tags, special, opened, tmp_path):
         ("[TOOL_CALLS]add[CALL_ID]abc123def[ARGS]{}[TOOL_CALLS]now[ARGS]{}", "", "", ["add", "now"]),
         ('{"name": "Ann", "parameters": {}}', "", None, []),
         ('See <tool_call>{"name": "add", "argu', "", None, []),
+        ("<tool_call><function=add><parameter=a>1</function></tool_call>", "", None, []),
         (" <thin air> and <tool ", "", None, []),
         ("<think>cut sho</thi", "cut sho</thi", "", []),
     ],
@@ -167,7 +171,7 @@ def test_an_answer_is_split_alike_however_it_arrives(text, reasoning, content, n
     for seed in range(20):
         cuts = sorted(random.Random(seed).sample(range(len(text)), seed % 12))
         pieces = [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
-        parser = AnswerParser(THINK, Place.START, ["add", "now"], several_calls=True, is_json=False)
+        parser = AnswerParser(THINK, Place.START, {"add": {}, "now": {}}, several_calls=True, is_json=False)
         parts = [*(parser.add(piece, finished=False) for piece in pieces), parser.add("", finished=True)]
         assert "".join(part.reasoning for part in parts) == reasoning
         assert "".join(part.content for part in parts) == (text if content is None else content)
@@ -185,3 +189,28 @@ def test_a_template_that_drops_calls_is_given_them_as_text_and_effort_switches_t
     with serving_here(scripted_model(tmp_path, "qwen", template, [["<result>", "It is 5.", "</s>"]], CUES)) as client:
         request = ASK | {"messages": ASK["messages"] + later, "tools": TOOLS, "reasoning_effort": "none"}
         assert client.chat.completions.create(**request).choices[0].message.content == "It is 5."
+
+
+def test_the_schema_gives_the_types_of_tagged_arguments():
+    text = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    types = {"code": {"type": "string"}, "count": DIGIT, "sure": {"type": "boolean"}, "note": text, "rest": text}
+    written = {"code": "007\n", "count": "3", "sure": "True", "note": "12", "rest": "None", "other": '["é"]'}
+    body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in written.items())
+    (call,), rest = split_calls(
+        f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>", {"f": {"properties": types}}
+    )
+    wanted = {"code": "007\n", "count": 3, "sure": True, "note": "12", "rest": None, "other": ["é"]}
+    assert (json.loads(call.arguments), rest) == (wanted, "")
+
+
+def test_a_stop_string_may_hold_a_special_token(tmp_path):
+    chains = [["<ask>", "One", "<result>", "Two", "<noise>", "Three", "</s>"]]
+    model = tensorbit.load(scripted_model(tmp_path, "qwen", "<ask>", chains, CUES))
+    stops = {
+        "<result>": "One",
+        "wo<noise>": "OneT",
+        "<result>Tw": "One",
+        "<result>x": "OneTwoThree",
+        ">": "OneTwoThree",
+    }
+    assert {stop: model.generate("Hi", chat=True, temperature=0, stop=stop) for stop in stops} == stops

@@ -3,10 +3,11 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorbit.runtime.constraint import GAP
+from tensorbit.schemas import Schema
 
 OPENINGS = "<tool_call>", "[TOOL_CALLS]", "<|python_tag|>"
 CLOSING = "</tool_call>"
@@ -14,6 +15,10 @@ MARKERS = *OPENINGS, CLOSING, "[CALL_ID]", "[ARGS]"
 OPENING = re.compile("|".join(map(re.escape, OPENINGS)))
 LEAD = re.compile(rf"[\s;]*(?:{OPENING.pattern})?\s*")
 NAME_BEFORE_ARGUMENTS = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
+# Qwen3-Coder and Qwen3.5 write a call as nested tags.
+TAGGED_CALL = re.compile(r"<function=([\w.-]+)>(.*?)</function>", re.DOTALL)
+TAGGED_ARGUMENT = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as their templates show earlier arguments
 
 
 class Call(NamedTuple):
@@ -90,15 +95,21 @@ def with_visible_calls(messages: list[dict[str, Any]], template: str) -> list[di
     return list(map(visible, messages))
 
 
-def split_calls(text: str, tools: Collection[str]) -> tuple[list[Call], str]:
-    """Return the calls in a text, and the rest of it. JSON with no marker is a call only if it names one of `tools`."""
+def split_calls(text: str, tools: Mapping[str, Schema]) -> tuple[list[Call], str]:
+    """Return the calls in a text, and the rest of it. `tools` has the schema of each one's arguments.
+
+    JSON with no marker is a call only if it names one of them.
+    """
     calls: list[Call] = []
     rest = ""
     position = 0
     while position < len(text):
         lead = LEAD.match(text, position)
         assert lead
-        found, end = _calls_at(text, lead.end())
+        if tagged := TAGGED_CALL.match(text, lead.end()):
+            found, end = _tagged_call(tagged[1], tagged[2], tools.get(tagged[1], {})), tagged.end()
+        else:
+            found, end = _calls_at(text, lead.end())
         is_marked = bool(OPENING.search(lead[0]))
         if found and (is_marked or all(call.name in tools for call in found)):
             calls += found
@@ -109,6 +120,39 @@ def split_calls(text: str, tools: Collection[str]) -> tuple[list[Call], str]:
             rest += text[position:end]
             position = end
     return calls, rest
+
+
+def _tagged_call(name: str, body: str, schema: Schema) -> list[Call]:
+    """There is none unless all of the body is arguments."""
+    if TAGGED_ARGUMENT.sub("", body).strip():
+        return []
+    arguments = {key: _typed(text, _types_of(key, schema)) for key, text in TAGGED_ARGUMENT.findall(body)}
+    return [Call(name, json.dumps(arguments, ensure_ascii=False))]
+
+
+def _types_of(key: str, schema: Schema) -> list[object]:
+    """The types that a schema, which nobody has checked, names for one of its properties."""
+    properties = schema.get("properties")
+    own = properties.get(key) if isinstance(properties, dict) else None
+    match own:
+        case {"type": [*names]}:
+            return names
+        case {"type": name}:
+            return [name]
+        case {"anyOf": [*choices]}:
+            return [choice.get("type") for choice in choices if isinstance(choice, dict)]
+    return []
+
+
+def _typed(text: str, types: list[object]) -> object:
+    """Tags do not quote a string, so only the schema tells 3 from "3"."""
+    is_null = "null" in types and text in ("null", "None")
+    if "string" in types and not is_null:
+        return text
+    try:
+        return json.loads(text, parse_float=_finite, parse_constant=str)
+    except (ValueError, RecursionError):
+        return PYTHON_WORDS.get(text, text)
 
 
 def _finite(number: str) -> float:

@@ -1,12 +1,13 @@
 """Split a chat's answer, as it arrives, into the model's thoughts, its content and its calls of tools."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from tensorbit.models.thinking import ThinkingTags
 from tensorbit.runtime.detokenizer import certain_length
 from tensorbit.runtime.tool_calls import OPENING, OPENINGS, Call, split_calls
+from tensorbit.schemas import Schema
 
 
 class Place(Enum):
@@ -30,7 +31,7 @@ class Parts:
 class AnswerParser:
     tags: ThinkingTags
     place: Place
-    tools: Collection[str]  # the names of those that may be called
+    tools: Mapping[str, Schema]  # those that may be called, by name, with the schemas of their arguments
     several_calls: bool
     is_json: bool  # then content is JSON, whose strings may hold any marker
     has_thought: bool = False

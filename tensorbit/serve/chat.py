@@ -69,7 +69,8 @@ class Chat:
 
     def parser(self) -> AnswerParser:
         place = Place.THOUGHT if self.starts_in_thought else Place.START
-        return AnswerParser(self.tags, place, self.functions, self.several_calls, is_json=self.schema is not None)
+        tools = {name: function.parameters for name, function in self.functions.items()}
+        return AnswerParser(self.tags, place, tools, self.several_calls, is_json=self.schema is not None)
 
     def constraint(self) -> Constraint | None:
         """With both tools and a schema, the model chooses between a call and an answer."""
