@@ -14,11 +14,14 @@ import numpy as np
 import openai
 import pytest
 import tiny
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 from served import KEY, serving, serving_here
+from transformers import MinPLogitsWarper
 
 import tensorbit
 from tensorbit.runtime.detokenizer import Detokenizer
+from tensorbit.runtime.engine import replay
 from tensorbit.runtime.generation import Client, Generation
 from tensorbit.runtime.scheduler import Scheduler, complete_all
 
@@ -154,6 +157,16 @@ def test_labels_that_change_no_answer_are_accepted(client, model):
     options = {"tool_choice": "auto", "stream_options": {"include_obfuscation": False}, "stop": list("\1\2\3\4\5\6")}
     reply = client.chat.completions.create(model="m", messages=CHAT, max_tokens=2, temperature=0, **labels, **options)
     assert reply.choices[0].message.content == model.generate(CHAT, 2, temperature=0, stop=options["stop"])
+
+
+def test_min_p_keeps_the_tokens_that_transformers_keeps(client, model):
+    (logits,) = replay(model._runner.engine, [256, 7], [])
+    kept = MinPLogitsWarper(0.5)(None, torch.from_numpy(logits)[None])[0].isfinite().nonzero()[:, 0].tolist()
+    asked = {"prompt": [256, 7], "max_tokens": 1, "n": 60, "seed": 0, "logprobs": 0}
+    choices = client.completions.create(model="m", **asked, extra_body={"min_p": 0.5}).choices
+    drawn = {choice.logprobs.token_logprobs[0] for choice in choices}
+    least = torch.from_numpy(logits).log_softmax(0)[kept].min()
+    assert 1 < len(drawn) <= len(kept) < 30 and min(drawn) > least - 1e-4
 
 
 def test_metrics(client):

@@ -214,3 +214,18 @@ def test_a_stop_string_may_hold_a_special_token(tmp_path):
         ">": "OneTwoThree",
     }
     assert {stop: model.generate("Hi", chat=True, temperature=0, stop=stop) for stop in stops} == stops
+
+
+def test_only_allowed_tools_are_called(client):
+    subset = {"mode": "required", "tools": [{"type": "function", "function": {"name": "now"}}]}
+    allowed = {"type": "allowed_tools", "allowed_tools": subset}
+    reply = client.chat.completions.create(**ASK, tools=TOOLS, tool_choice=allowed, parallel_tool_calls=False)
+    assert [call.function.name for call in reply.choices[0].message.tool_calls] == ["now"]
+
+
+def test_a_message_s_reasoning_reaches_the_template(tmp_path):
+    template = "{{ '<result>' if messages[0].reasoning_content == 'Hmm.' else '<noise>' }}"
+    messages = [{"role": "assistant", "content": "", "reasoning": "Hmm."}]
+    with serving_here(scripted_model(tmp_path, "qwen", template, [["<result>", "Seen.", "</s>"]], CUES)) as client:
+        reply = client.chat.completions.create(**ASK | {"messages": messages}, verbosity="low")
+    assert reply.choices[0].message.content == "Seen."

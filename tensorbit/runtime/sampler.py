@@ -41,6 +41,7 @@ class Sampling:
     presence_penalty: float = 0.0  # these three as in OpenAI's API
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_p: float = 0.0  # a token needs this share of the likeliest one's probability
 
     def __post_init__(self) -> None:
         require_number("temperature", self.temperature, "a number of 0 or more", lambda x: x >= 0)
@@ -73,6 +74,8 @@ class Sampling:
             mass = np.cumsum(ranked, dtype=np.float64)
             cutoff = ranked[np.searchsorted(mass, self.top_p * mass[-1])]
             weights[weights < cutoff] = 0
+        if self.min_p:
+            weights[weights < self.min_p] = 0
         chunk_weights = np.add.reduceat(weights, np.arange(0, len(weights), CHUNK))
         start = CHUNK * _draw(chunk_weights, random)
         return start + _draw(weights[start : start + CHUNK], random)

@@ -17,7 +17,7 @@ from tensorbit.runtime.runner import Runner
 from tensorbit.schemas import MAX_BYTES, Schema, checked_schema
 from tensorbit.serve.answer_parser import AnswerParser, Place
 from tensorbit.serve.limits import APIError
-from tensorbit.serve.requests import ChatRequest, Function, Message, NamedTool
+from tensorbit.serve.requests import AllowedTools, ChatRequest, Function, Message, NamedTool
 
 NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 SET_BY_THE_SERVER = "messages", "tools", "add_generation_prompt"  # among a template's variables
@@ -30,7 +30,7 @@ class Chat:
         self.runner = runner
         self.request = request
         self.functions = _callable_functions(request)
-        self.must_call = request.tool_choice == "required" or isinstance(request.tool_choice, NamedTool)
+        self.must_call = _must_call(request)
         self.several_calls = request.parallel_tool_calls and not isinstance(request.tool_choice, NamedTool)
         self.schema = request.response_format.checked_schema()
         self.tags = runner.thinking_tags or THINK
@@ -47,7 +47,10 @@ class Chat:
         if request.reasoning_effort:
             variables.setdefault("reasoning_effort", request.reasoning_effort)
             variables.setdefault("enable_thinking", request.reasoning_effort != "none")
-        tools = [tool.model_dump(exclude_unset=True) for tool in request.tools] if self.functions else None
+        shown = request.tools
+        if isinstance(request.tool_choice, AllowedTools):  # nothing else keeps a free answer from calling the others
+            shown = [tool for tool in shown if tool.function.name in self.functions]
+        tools = [tool.model_dump(exclude_unset=True) for tool in shown] if self.functions else None
         messages = plain_messages([_for_template(message) for message in request.messages])
         template = self.runner.vocabulary.template_source("tool_use")
         if tool_calls.call_format(template).sign in template:  # which then tells the model how to write a call
@@ -121,20 +124,32 @@ class Chat:
         return f"thought: WORDS {closing}\nWORDS: {ANY_TEXT} & ~/(?s:.*){spelt_out}(?s:.*)/"
 
 
+def _must_call(request: ChatRequest) -> bool:
+    choice = request.tool_choice
+    if isinstance(choice, AllowedTools):
+        return choice.allowed_tools.mode == "required"
+    return choice == "required" or isinstance(choice, NamedTool)
+
+
 def _callable_functions(request: ChatRequest) -> dict[str, Function]:
     functions = {tool.function.name: tool.function for tool in request.tools}
     if len(functions) < len(request.tools):
         raise APIError(400, "Two of the `tools` have one name.", "tools")
     match request.tool_choice:
         case "none":
-            return {}
-        case "required" if not functions:
-            raise APIError(400, "`tool_choice` is required, and there are no `tools`.", "tool_choice")
+            names = []
         case NamedTool(function=named):
-            if named.name not in functions:
-                raise APIError(400, f"`tool_choice` names {named.name}, which is not among the `tools`.", "tool_choice")
-            return {named.name: functions[named.name]}
-    return functions
+            names = [named.name]
+        case AllowedTools(allowed_tools=subset):
+            names = [tool.function.name for tool in subset.tools]
+        case _:
+            names = list(functions)
+    for name in names:
+        if name not in functions:
+            raise APIError(400, f"`tool_choice` names {name}, which is not among the `tools`.", "tool_choice")
+    if not names and _must_call(request):
+        raise APIError(400, "`tool_choice` is required, and there are no `tools`.", "tool_choice")
+    return {name: functions[name] for name in names}
 
 
 def _arguments_schema(function: Function) -> Schema:
@@ -147,6 +162,8 @@ def _arguments_schema(function: Function) -> Schema:
 def _for_template(message: Message) -> dict[str, Any]:
     """Templates know no developer, and take a call's arguments as an object."""
     fields = message.model_dump(exclude_none=True, exclude={"parsed"})
+    if message.reasoning is not None:
+        fields.setdefault("reasoning_content", message.reasoning)
     if message.role == "developer":
         fields["role"] = "system"
     if message.role == "assistant":

@@ -116,4 +116,5 @@ def _sampling(request: SamplingRequest, vocabulary_size: int) -> Sampling:
         presence_penalty=request.presence_penalty,
         frequency_penalty=request.frequency_penalty,
         logit_bias=logit_bias,
+        min_p=request.min_p,
     )

@@ -26,6 +26,7 @@ MAX_STOPS = 64
 MAX_TOOLS = 128
 MAX_INPUTS = 2048  # texts to embed or to rank
 UNION_MEMBER = re.compile(r"\[|^(constrained-)?str$")  # a step in the path of a fault that is no name or index
+BY_TYPE = Field(discriminator="type")
 Count = Annotated[int, Field(ge=0, le=1 << 31)]
 Top = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -102,7 +103,8 @@ class SamplingRequest(BaseRequest):
     response_format: ResponseFormat = ResponseFormat()
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    top_k: Count = 0  # these three are not OpenAI's
+    top_k: Count = 0  # these four are not OpenAI's
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     ignore_eos: bool = False
 
@@ -128,6 +130,16 @@ class NamedTool(Strict):
     function: FunctionName
 
 
+class ToolSubset(Strict):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool]
+
+
+class AllowedTools(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
 class EarlierFunctionCall(Strict):
     model_config = ConfigDict(extra="ignore")  # clients send back what they added to our reply
     name: str
@@ -146,6 +158,7 @@ class Message(Strict):
     content: str | list[dict[str, Any]] | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # as vLLM and Ollama call it
     tool_calls: list[EarlierToolCall] | None = None
     tool_call_id: str | None = None
     parsed: object = None  # which OpenAI's client adds to our reply
@@ -154,10 +167,11 @@ class Message(Strict):
 class ChatRequest(SamplingRequest):
     messages: Annotated[list[Message], Field(min_length=1)]
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Annotated[NamedTool | AllowedTools, BY_TYPE] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, object] = {}
     reasoning_effort: str = ""  # for a template that takes it
+    verbosity: str = ""  # a hint to OpenAI's own models, which changes no answer here
     max_tokens: Annotated[Count, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
     logprobs: bool = False
