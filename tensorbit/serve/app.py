@@ -7,7 +7,6 @@ import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
@@ -24,7 +23,7 @@ from tensorbit.serve.inference import Inference
 from tensorbit.serve.limits import APIError, Limits
 from tensorbit.serve.metrics import CountRequests, Metrics
 from tensorbit.serve.model_files import ModelFiles
-from tensorbit.serve.replies import Reply
+from tensorbit.serve.replies import Reply, Update
 from tensorbit.serve.requests import (
     ChatRequest,
     CompletionRequest,
@@ -34,16 +33,12 @@ from tensorbit.serve.requests import (
     RerankRequest,
     parse,
 )
+from tensorbit.serve.responses.reply import ResponsesReply
+from tensorbit.serve.responses.request import ResponsesRequest
 
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
-
-class Update(NamedTuple):
-    """What the batcher's thread hands to the event loop."""
-
-    choice: int
-    outputs: list[TokenOutput]
-    finished: bool
+AnyReply = Reply | ResponsesReply
 
 
 class Service:
@@ -97,6 +92,11 @@ class Service:
         request = await self._read(http, ChatRequest)
         return await self._generate(http, await asyncio.to_thread(self.inference.chat, request))
 
+    async def respond(self, http: Request) -> Response:
+        request = await self._read(http, ResponsesRequest)
+        chat = await asyncio.to_thread(self.inference.chat, request.as_chat())
+        return await self._generate(http, ResponsesReply(request, chat))
+
     async def complete(self, http: Request) -> Response:
         request = await self._read(http, CompletionRequest)
         return await self._generate(http, await asyncio.to_thread(self.inference.complete, request))
@@ -145,7 +145,7 @@ class Service:
         self._require_name(request.model)
         return request
 
-    async def _generate(self, http: Request, reply: Reply) -> Response:
+    async def _generate(self, http: Request, reply: AnyReply) -> Response:
         stream = reply.request.stream
         queue: asyncio.Queue[Update] = asyncio.Queue()
         loop = asyncio.get_running_loop()
@@ -166,17 +166,12 @@ class Service:
             headers = {"Cache-Control": "no-cache"}
             return StreamingResponse(_events(reply, queue), media_type="text/event-stream", headers=headers)
         updates = [update async for update in _updates(reply, queue)]
-        return await asyncio.to_thread(_whole_reply, reply, updates)  # many log-probabilities take seconds to write
+        return await asyncio.to_thread(lambda: _json(reply.whole(updates)))  # many log-probabilities take seconds
 
 
 def _json(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     """Written in ASCII, since a model may spell half of a surrogate pair, which UTF-8 cannot hold."""
     return Response(json.dumps(body, separators=(",", ":"), allow_nan=False), status, headers, "application/json")
-
-
-def _whole_reply(reply: Reply, updates: list[Update]) -> Response:
-    in_order = sorted(updates, key=lambda update: update.choice)
-    return _json(reply.body([reply.choice(*update) for update in in_order], with_usage=True))
 
 
 async def _wait_for_disconnect(http: Request) -> None:
@@ -199,7 +194,7 @@ def _failure(error: Exception) -> APIError:
     return APIError(500, f"The model failed with {type(error).__name__}.")
 
 
-async def _updates(reply: Reply, queue: asyncio.Queue[Update]) -> AsyncIterator[Update]:
+async def _updates(reply: AnyReply, queue: asyncio.Queue[Update]) -> AsyncIterator[Update]:
     """Yield updates until every choice has finished."""
     unfinished = len(reply.generations)
     while unfinished:
@@ -211,25 +206,20 @@ async def _updates(reply: Reply, queue: asyncio.Queue[Update]) -> AsyncIterator[
         yield update
 
 
-async def _events(reply: Reply, queue: asyncio.Queue[Update]) -> AsyncIterator[str]:
+async def _events(reply: AnyReply, queue: asyncio.Queue[Update]) -> AsyncIterator[str]:
     """Yield a streamed reply as server-sent events."""
-
-    def event(body: object) -> str:
-        return f"data: {json.dumps(body)}\n\n"
-
+    for event in reply.first_events():
+        yield event
     try:
-        async for choice, outputs, finished in _updates(reply, queue):
-            if outputs:
-                yield event(reply.body([reply.choice(choice, outputs, finished=False)]))
-            if finished:
-                yield event(reply.body([reply.choice(choice, [], finished=True)]))
+        async for update in _updates(reply, queue):
+            for event in reply.events(update):
+                yield event
             await asyncio.sleep(0)  # a queue that is full never lets other requests have a turn
     except APIError as error:
-        yield event(error.body())
+        yield reply.error_event(error)
         return
-    if reply.request.stream_options.include_usage:
-        yield event(reply.body([], with_usage=True))
-    yield "data: [DONE]\n\n"
+    for event in reply.last_events():
+        yield event
 
 
 def _as_api_error(error: Exception) -> APIError:
@@ -259,6 +249,7 @@ def make_app(runner: Runner, name: str, limits: Limits, api_key: str | None) -> 
         ("GET", "/v1/models", service.list_models),
         ("GET", "/v1/models/{name:path}", service.retrieve_model),
         ("POST", "/v1/chat/completions", service.chat),
+        ("POST", "/v1/responses", service.respond),
         ("POST", "/v1/completions", service.complete),
         ("POST", "/v1/embeddings", service.embeddings),
         ("POST", "/v1/rerank", service.rerank),

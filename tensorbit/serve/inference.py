@@ -25,7 +25,7 @@ class Inference:
     def token_bytes(self) -> TokenBytes:
         return TokenBytes(self.runner.vocabulary.tokenizer)
 
-    def chat(self, request: ChatRequest) -> Reply:
+    def chat(self, request: ChatRequest) -> ChatReply:
         if request.top_logprobs and not request.logprobs:
             raise APIError(400, "`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         self._require_few(request.n)

@@ -1,9 +1,10 @@
 """Write what the model generates as the reply to a chat or a completion."""
 
+import json
 import secrets
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from tensorbit.models.vocabulary import Vocabulary
 from tensorbit.runtime.detokenizer import Detokenizer
 from tensorbit.runtime.generation import Generation, TokenLogprob, TokenOutput
 from tensorbit.serve.chat import Chat
+from tensorbit.serve.limits import APIError
 from tensorbit.serve.requests import ChatRequest, CompletionRequest
 from tensorbit.serve.shapes import (
     AssistantMessage,
@@ -27,6 +29,18 @@ from tensorbit.serve.shapes import (
 
 MIN_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 CALL_ID_LENGTH = 9  # Mistral's templates refuse any other
+
+
+class Update(NamedTuple):
+    """What the batcher's thread hands to the event loop."""
+
+    choice: int
+    outputs: list[TokenOutput]
+    finished: bool
+
+
+def server_sent_event(body: object) -> str:
+    return f"data: {json.dumps(body)}\n\n"
 
 
 class Reply:
@@ -49,15 +63,36 @@ class Reply:
         else:
             prefix = "cmpl"
             kind = "text_completion"
-        self._header = CompletionBody(
+        self.header = CompletionBody(
             id=f"{prefix}-{uuid.uuid4().hex}", object=kind, model=model_name, created=int(time.time())
         )
         if request.stream_options.include_usage:
-            self._header["usage"] = None
+            self.header["usage"] = None
 
-    def body(self, choices: list[Choice], with_usage: bool = False) -> CompletionBody:
+    def whole(self, updates: Sequence[Update]) -> CompletionBody:
+        in_order = sorted(updates, key=lambda update: update.choice)
+        return self._body([self.choice(*update) for update in in_order], with_usage=True)
+
+    def first_events(self) -> Iterator[str]:
+        yield from ()
+
+    def events(self, update: Update) -> Iterator[str]:
+        if update.outputs:
+            yield server_sent_event(self._body([self.choice(update.choice, update.outputs, finished=False)]))
+        if update.finished:
+            yield server_sent_event(self._body([self.choice(update.choice, [], finished=True)]))
+
+    def last_events(self) -> Iterator[str]:
+        if self.request.stream_options.include_usage:
+            yield server_sent_event(self._body([], with_usage=True))
+        yield "data: [DONE]\n\n"
+
+    def error_event(self, error: APIError) -> str:
+        return server_sent_event(error.body())
+
+    def _body(self, choices: list[Choice], with_usage: bool = False) -> CompletionBody:
         """Return the whole answer, or one chunk of a stream."""
-        body = self._header.copy()
+        body = self.header.copy()
         body["choices"] = choices
         if with_usage:
             body["usage"] = self._usage()

@@ -21,6 +21,7 @@ UNUSED: dict[str, list[object]] = {
     "modalities": [["text"]],
     "best_of": [1],
     "suffix": [""],
+    "background": [False],
 }
 MAX_STOPS = 64
 MAX_TOOLS = 128
@@ -89,24 +90,29 @@ class ResponseFormat(Strict):
         return checked_schema(self.json_schema.json_schema)
 
 
-class SamplingRequest(BaseRequest):
-    """What a chat and a completion have in common."""
+class TextRequest(BaseRequest):
+    """What all the requests for text have in common."""
 
-    n: Annotated[int, Field(ge=1, le=128)] = 1
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
-    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] = []
-    response_format: ResponseFormat = ResponseFormat()
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     top_k: Count = 0  # these four are not OpenAI's
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     ignore_eos: bool = False
+
+
+class SamplingRequest(TextRequest):
+    """What a chat and a completion have in common."""
+
+    n: Annotated[int, Field(ge=1, le=128)] = 1
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
+    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] = []
+    response_format: ResponseFormat = ResponseFormat()
 
 
 class Function(Strict):
@@ -229,7 +235,7 @@ def parse(kind: type[RequestT], body: bytes) -> RequestT:
 
 
 def _explain(failure: ValidationError) -> APIError:
-    """Name one fault of a body: an unknown field if it has any, or else the first.
+    """Name one fault of a body: an unknown `type` or field if it has any, or else the first.
 
     A field that takes several types has a fault for each of them. "Too long" then says more than "not a string".
     """
@@ -237,10 +243,11 @@ def _explain(failure: ValidationError) -> APIError:
     unknown = [error for error in errors if error["type"] == "extra_forbidden"]
     first_field = [error for error in errors if error["loc"][:1] == errors[0]["loc"][:1]]
     of_the_right_type = [error for error in first_field if not error["type"].endswith("_type")]
-    error = (unknown or of_the_right_type or first_field)[0]
+    of_an_unknown_kind = [error for error in first_field if error["loc"][-1:] == ("type",)]
+    error = (of_an_unknown_kind or unknown or of_the_right_type or first_field)[0]
     steps = [str(step) for step in error["loc"] if not UNION_MEMBER.search(str(step))]
     name = ".".join(steps)[:200] or None
-    if unknown:
+    if error in unknown:
         return APIError(400, f"`{name}` is not supported. Leave it out.", name, "unsupported_parameter")
     if not name:
         return APIError(400, "Send a JSON object.")
