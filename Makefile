@@ -4,7 +4,7 @@ BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
 
-.PHONY: run install check test test-arm lint schema bench bench-architectures bench-budget bench-chat bench-decode bench-distill bench-encoders bench-goals bench-gpu-estimate bench-mlx bench-onnx bench-patterns bench-quantized bench-scale bench-serve gpu-check
+.PHONY: run install check test test-arm lint schema bench bench-architectures bench-budget bench-chat bench-decode bench-distill bench-encoders bench-goals bench-gpu-estimate bench-guessing bench-mlx bench-onnx bench-patterns bench-quantized bench-scale bench-serve gpu-check
 
 run: install
 	$(BIN)/tensorbit run --cores $(CORES) $(ARGS) $(if $(findstring --config,$(ARGS)),,--configfile config/first-run.yaml)
@@ -81,6 +81,9 @@ bench-goals: install .peers/llama-cpp/installed
 bench-gpu-estimate: .venv/installed-dev
 	$(BIN)/python -m benchmarks.launches
 	$(BIN)/python -m benchmarks.estimate
+
+bench-guessing: install
+	$(BIN)/python -m benchmarks.guessing $(ARGS)
 
 bench-mlx: .venv/installed-dev
 	$(BIN)/python -m benchmarks.for_mlx $(ARGS)

@@ -25,6 +25,7 @@ LLAMA_SERVER = ROOT / ".peers/llama-server/build/bin/llama-server"
 CLIENTS = 8
 TOKENS = 128
 TOPICS = "rivers", "bread", "the moon", "chess", "bees", "trains", "glass", "winter"
+PLAIN = "--draft", "none"  # as llama.cpp's server decodes
 GREEDY = {"temperature": 0, "ignore_eos": True}
 SCENE = {
     "properties": {
@@ -92,6 +93,7 @@ def _decoding(client: httpx2.Client, constrained: bool) -> float:
 def _tb_run(file: Path, threads: int) -> float:
     """Return the speed that tb-run reports, which leaves out its prompt's time."""
     flags = "--threads", threads, "--max-tokens", TOKENS, "--temperature=0", "--ignore-eos", "--prompt", _prompt("tea")
+    flags += PLAIN
     done = subprocess.run([BIN / "tb-run", "--model", file, *map(str, flags)], capture_output=True, text=True)
     return float(re.findall(r"at ([\d.]+) tokens/s", done.stderr)[0])
 
@@ -138,7 +140,7 @@ def main() -> None:
     file = planned(results, "merge")[0] / "model.tbm"
     *_, gguf = probe("peers.llama_cpp", "convert", source, results, python=peer("llama-cpp"))
     print(f"{source.name}; {machine(threads)}")
-    with _server(BIN / "tensorbit", "serve", "--model", file, "--threads", threads) as (server, process):
+    with _server(BIN / "tensorbit", "serve", "--model", file, "--threads", threads, *PLAIN) as (server, process):
         with _server(LLAMA_SERVER, "-m", gguf, "-t", threads, "-np", CLIENTS, "-c", 256 * CLIENTS) as (llama_cpp, _):
             timings = {"tb-run": partial(_tb_run, file, threads)}
             for name, client in (("Tensorbit", server), ("llama.cpp", llama_cpp)):

@@ -122,7 +122,12 @@ class CalibrateSettings(Record):
 
 
 CALIBRATE = Stage(
-    "calibrate", "calibrate", "find each shard's input", CalibrateSettings, costs.calibrate, freed=Freed.ALWAYS
+    "calibrate",
+    "calibrate",
+    "prepare the calibration text for each shard",
+    CalibrateSettings,
+    costs.calibrate,
+    freed=Freed.ALWAYS,
 )
 
 
@@ -138,7 +143,9 @@ class GradientSettings(Record):
     sampled_labels: bool = False
 
 
-GRADIENTS = Stage("gradients", "calibrate", "find the gradients", GradientSettings, costs.gradients, freed=Freed.ALWAYS)
+GRADIENTS = Stage(
+    "gradients", "calibrate", "measure which errors matter most", GradientSettings, costs.gradients, freed=Freed.ALWAYS
+)
 
 
 def gradients(build: Builder, sampled_labels: bool = False) -> str:

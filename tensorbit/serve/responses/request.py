@@ -97,7 +97,7 @@ class TextFormat(NamedSchema):
 
 
 class TextOptions(Strict):
-    format: TextFormat = TextFormat()
+    format: TextFormat = TextFormat(schema={})
     verbosity: str = ""
 
 
