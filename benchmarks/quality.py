@@ -1,7 +1,8 @@
-"""Perplexity, time and peak memory of each strategy, beside llm-compressor on the same tokens."""
+"""Quality, time and peak memory of each strategy, beside llm-compressor on the same tokens."""
 
 import shutil
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from benchmarks.common import (
     probe,
     workflow,
 )
+from benchmarks.quantized import as_checkpoint
 from tensorbit.artifacts import read_json
 from tensorbit.formats.arrays import load_array
 
@@ -36,17 +38,24 @@ OURS = (
 )
 
 
-def _fresh(results: Path, threads: int, settings: dict[str, Any]) -> Path:
-    """Results that hold only the source and the tokens, so that every strategy pays for its own calibration."""
+def _fresh(results: Path, threads: int, settings: dict[str, Any]) -> np.ndarray:
+    """Return the calibration windows. The results then hold only those, so every strategy pays for all its own work."""
     shutil.rmtree(results, ignore_errors=True)
     workflow(results, "download", threads, **settings)  # text files are read before the download
-    return planned(results, "windows")[0] / "windows.part"
+    if "calibration" not in settings:
+        workflow(results, "windows", threads, **settings)
+    jobs = read_json(results / ".work/run.json")["graph"]["jobs"].values()
+    needs = next(job["needs"] for job in jobs if job["stage"] == "prune")
+    folders = [results / needs[role] for role in ("windows", "questions") if role in needs]
+    return np.concatenate([load_array(folder / "windows.part") for folder in folders])
 
 
 def _run(name: str, threads: int, settings: dict[str, Any]) -> tuple[Measured, Path]:
     results = WORK / "quality"
     if name in PEERS:
-        np.save(tokens := results / "tokens.npy", load_array(_fresh(results, threads, settings)))
+        windows = _fresh(results, threads, settings)
+        tokens = results / "tokens.npy"
+        np.save(tokens, windows)
         command = (PEER, "-m", "benchmarks.peers.llm_compressor", name, settings["model"], tokens, results / name)
         return measure(*command, OMP_NUM_THREADS=str(threads), CUDA_VISIBLE_DEVICES=""), results / name
     strategy, sparsity, *options = name.split("/")
@@ -57,15 +66,29 @@ def _run(name: str, threads: int, settings: dict[str, Any]) -> tuple[Measured, P
     return measured, planned(results, "merge")[0] / "model.tbm"
 
 
-def _rows(names: list[str], model: Path, texts: corpus.Texts, threads: int) -> Iterator[list[Any]]:
-    yield ["Dense", *texts.score(model), "", "", ""]
+def _divergences(model: Path, pruned: Path, texts: corpus.Texts) -> list[str]:
+    folder = pruned if pruned.is_dir() else as_checkpoint(pruned, model)
+    return [f"{kl:.3f}" for kl in probe("divergence", model, folder, texts.wiki, 16, texts.docs, 8)]
+
+
+def _rows(
+    names: list[str], model: Path, texts: corpus.Texts, threads: int, default_windows: int | None
+) -> Iterator[list[Any]]:
+    """On WikiText the scores are perplexities, and on the default text KL divergences."""
+    if default_windows:
+        settings: dict[str, Any] = {"calibration_samples": default_windows}
+        score = partial(_divergences, model, texts=texts)
+    else:
+        settings = texts.settings()
+        score = texts.score
+        yield ["Dense", *score(model), "", "", ""]
     peer_seconds = None
     for name in names:
-        measured, pruned = _run(name, threads, {"model": model, **texts.settings()})
+        measured, pruned = _run(name, threads, {"model": model, **settings})
         peer_seconds = measured.seconds if name == "SparseGPT" else peer_seconds
         yield [
             f"llm-compressor {name}, 2:4" if name in PEERS else name.replace("/", ", "),
-            *texts.score(pruned),
+            *score(pruned),
             f"{measured.seconds:.0f}",
             f"{measured.seconds / peer_seconds:.2f}" if peer_seconds else "",
             f"{measured.together / 1e9:.2f}",
@@ -88,12 +111,15 @@ def main() -> None:
     parser.add_argument(
         "--rows", nargs="+", default=[*PEERS, *OURS, "default"], help="peers, STRATEGY/N:M[/rearrange], default"
     )
+    parser.add_argument(
+        "--default-text", type=int, metavar="WINDOWS", help="calibrate on this much of it, and score the KL divergence"
+    )
     options = parser.parse_args()
     texts, model = corpus.Texts.find(options.data), model_folder(options.model)
     print(f"{model.name}; {machine(options.threads)}")
     heading = "Pruner", "Wiki", "Docs", "Seconds", "Time against SparseGPT", "Peak GB"
     if rows := [row for row in options.rows if row != "default"]:
-        print_table(heading, _rows(rows, model, texts, options.threads))
+        print_table(heading, _rows(rows, model, texts, options.threads, options.default_text))
     if "default" in options.rows:
         columns = "Default recipe: Wiki", "Docs", "Size against source", "Seconds to sample", "In forward passes"
         print_table(columns, _default_recipe(model, texts, options.threads))
