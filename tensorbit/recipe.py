@@ -38,6 +38,7 @@ from tensorbit.setting_types import (
     whole_number,
 )
 from tensorbit.sizes import has_decimal_comma
+from tensorbit.storage import local_path
 from tensorbit.targets import GGUF, TARGETS, TENSORBIT, Target
 
 METHODS = ("ehap", "magnitude")
@@ -201,6 +202,14 @@ class Recipe:
         return settings
 
 
+def without_default(name: str) -> str:
+    """The TEXT of `self+TEXT` or of `TEXT+self`. Any other name stays as it is, and so does that of a file."""
+    found = re.fullmatch(rf"{SELF}\s*\+\s*(.+)|(.+?)\s*\+\s*{SELF}", name, re.IGNORECASE | re.DOTALL)
+    if found is None or local_path(name).exists():
+        return name
+    return found[1] or found[2]
+
+
 def config_schema() -> dict[str, Any]:
     """What workflow/schemas/config.schema.yaml holds. Any key may be empty, and some may be lists."""
     schema = TypeAdapter(Recipe).json_schema()
@@ -292,7 +301,7 @@ def _require_sense(recipes: list[Recipe]) -> None:
         raise TensorbitError("With gguf_base, only matrices can change. Leave out rearrange and distill_tokens.")
     if recipe.min_kept and recipe.probes.lower() == NONE:
         raise TensorbitError("min_kept is measured on the probes, and `probes` is none. Leave one of them out.")
-    if recipe.probes in (recipe.calibration, recipe.distill_text):
+    if recipe.probes in map(without_default, (recipe.calibration, recipe.distill_text or "")):
         raise TensorbitError("The probes must stay out of calibration and training. Give them a file of their own.")
 
 

@@ -16,7 +16,7 @@ from tensorbit.models import residency
 from tensorbit.models.decoder import Decoder
 from tensorbit.models.network import Network
 from tensorbit.models.vocabulary import Vocabulary
-from tensorbit.pipeline.texts import without_default
+from tensorbit.recipe import parse_recipes, without_default
 from tensorbit.runtime.sampler import Sampling
 from tensorbit.runtime.scripted import run_in_lockstep
 from tensorbit.writing import own_chats, own_text
@@ -231,3 +231,8 @@ def test_a_joined_text_is_named_either_way_and_a_file_of_that_name_stays_a_file(
     assert without_default(name) == "a b.txt"
     (tmp_path / name).touch()
     assert without_default(name) == name
+
+
+def test_the_probes_cannot_be_joined_to_calibration():
+    with pytest.raises(TensorbitError, match="must stay out of calibration"):
+        parse_recipes({"calibration": "self+mine.jsonl", "probes": "mine.jsonl"})

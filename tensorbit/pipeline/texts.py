@@ -1,7 +1,6 @@
 """Which texts a run reads, and how many windows it takes from each."""
 
 import math
-import re
 from typing import NamedTuple
 
 from tensorbit.compress.distill.schedule import samples_needed
@@ -9,8 +8,7 @@ from tensorbit.errors import TensorbitError
 from tensorbit.models.tasks import LANGUAGE
 from tensorbit.pipeline.inputs import Inputs, SourceModel
 from tensorbit.provenance import TextIdentity, WindowSettings
-from tensorbit.recipe import SELF, Recipe
-from tensorbit.storage import local_path
+from tensorbit.recipe import SELF, Recipe, without_default
 
 CALIBRATION = "calibration"
 DISTILLATION = "distillation"
@@ -57,14 +55,6 @@ def question_windows(calibration_windows: int) -> int:
 def joined_role(role: str) -> str:
     """The key of the user's text that is joined to a role's default text."""
     return f"joined {role}"
-
-
-def without_default(name: str) -> str:
-    """The TEXT of `self+TEXT` or of `TEXT+self`. Any other name stays as it is, and so does that of a file."""
-    found = re.fullmatch(rf"{SELF}\s*\+\s*(.+)|(.+?)\s*\+\s*{SELF}", name, re.IGNORECASE | re.DOTALL)
-    if found is None or local_path(name).exists():
-        return name
-    return found[1] or found[2]
 
 
 class _Texts:
