@@ -54,7 +54,8 @@ class BlockPass:
         windows, tokens, width = states.shape
         widest_input = max((layer.shape[1] for layer in self.products), default=0)
         spare = _spare_bytes(network.device)
-        self.eager = 4 * windows * tokens * (widest_input + 4 * width) < spare
+        token_bytes = network.precision.itemsize * widest_input + 4 * states.itemsize * width
+        self.eager = windows * tokens * token_bytes < spare
         self.memo_device = network.device if self.eager or states.nbytes < spare else CPU
         has_room = self.eager or self.memo_device.type != "cpu" or states.nbytes < free_memory() / 4
         self.remember = remember and has_room
@@ -120,7 +121,8 @@ class BlockPass:
         if finish:
             self._forget(batch)
         elif is_unsettled and (batch.start, step.closes) in self.memo:
-            self.waiting.append(Observed(seen.inputs, seen.output))
+            assert seen.inputs is not None
+            self.waiting.append(Observed(seen.inputs.to(self.streamer.network.precision), seen.output))
         return seen
 
     def settle(self, step: Step, products: dict[Layer, Product]) -> None:
