@@ -32,8 +32,8 @@ MAGNITUDE = Strategy("magnitude", 0, None)
 STRATEGIES = {
     strategy.name: strategy
     for strategy in (
-        Strategy("OneShot", 5, "obs_sweep", dense_targets=False, restores_energy=False),
-        Strategy("Iterative", 7, "admm"),
+        Strategy("OneShot", 4, "obs_sweep", dense_targets=False, restores_energy=False),
+        Strategy("Iterative", 4.5, "admm"),
         Strategy("BlockOBS", 30, "admm", gradients=True),
     )
 }

@@ -29,7 +29,7 @@ LOADING_PASSES = 500
 MEASURING_PASSES = 1100
 ROUNDING_PASSES = 2200
 LLAMA_QUANTIZE_PASSES = 4000
-SOLVER_OPERATIONS = 22  # for each block, times the cube of its widest input
+SOLVER_OPERATIONS = 9  # for each block, times the cube of its widest input
 WIDEST_BITS = 8  # that a goal chooses
 # For each weight of a matrix, besides the values.
 POSITION_BITS = 1
