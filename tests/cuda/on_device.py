@@ -95,7 +95,7 @@ def test_prune_stage(tmp_path, monkeypatch, strategy, solver):
     source = tiny.make_model(tmp_path / "source", vocab_size=258, **sizes)
     settings = {"until": "merge", "strategy": strategy, "shards": 1, "calibration": tiny.make_text(tmp_path / "text")}
     settings["evaluation"] = tiny.make_text(tmp_path / "other", 1)
-    monkeypatch.setattr(solvers, "STEPS_PER_PENALTY", 1)
+    monkeypatch.setattr(solvers, "STEPS", 2)
     used = set()
     real_launch = launch._launch
 
