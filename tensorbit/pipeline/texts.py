@@ -20,7 +20,7 @@ SETTING_OF_ROLE = {
     DISTILLATION: "distill_text",
     EVALUATION: "evaluation",
 }
-LONG_SAMPLED = (QUESTIONS, DISTILLATION)  # the roles of whose default text the model must write most
+LONG_SAMPLED = (QUESTIONS, DISTILLATION)  # for these roles, the model writes most of the default text itself
 CHATS_VERSION = 1  # raise it when a model would be asked for other chats
 BROAD_VERSION = 1  # likewise, for the passages that come with Tensorbit
 QUESTION_SHARE = 0.4  # windows of questions, for each one of calibration
@@ -133,7 +133,8 @@ def _add_evaluation(chosen: _Texts) -> None:
     is_shared = CALIBRATION in texts and chosen.identity(CALIBRATION, recipe.calibration).has_content_of(
         chosen.identity(EVALUATION, name)
     )
-    if joined and (name.lower() == SELF or (is_shared and without_default(name) != name)):
+    joins_the_same_text = is_shared and without_default(name) != name
+    if joined and (name.lower() == SELF or joins_the_same_text):
         chosen.join(EVALUATION, count, joined, split=True)
         return
     avoid = (joined or texts[CALIBRATION]).request.count if is_shared else 0

@@ -145,7 +145,7 @@ class Generation:
                 self._sample(row)
 
     def _check_guesses(self, logits: np.ndarray) -> None:
-        """Choose tokens as ever. A row of logits holds only if every guess before it was the token that was chosen."""
+        """Choose a token from each row of logits, up to the first that differs from its guess. Drop the rest."""
         assert self.cache
         guesses = self.guesses
         self.guesses = []

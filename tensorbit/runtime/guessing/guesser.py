@@ -37,22 +37,40 @@ class Guesser:
         count = len(generations)
         if not self._times.knows(count):
             return
-        plain_seconds = self._times.seconds(count)
-        token_seconds = min(plain_seconds / count, self._step_seconds / self._step_tokens)  # what a kept guess saves
-        checking_seconds = max(0.0, self._times.seconds(count + TYPICAL_GUESSES) - plain_seconds) / TYPICAL_GUESSES
-        least_drafted_chance = (self._draft_times.seconds(1) + checking_seconds) / token_seconds
+        token_seconds = self._token_seconds(count)
+        least_drafted_chance = max(LEAST_CHANCE, self._drafted_guess_seconds(count) / token_seconds)
         offers = [
             (guess, generation)
             for generation in generations
-            for guess in self._guesses(generation, max(LEAST_CHANCE, least_drafted_chance))
+            for guess in self._guesses(generation, least_drafted_chance)
             if guess.chance >= LEAST_CHANCE
         ]
         offers.sort(key=lambda offer: -offer[0].chance)  # which keeps each generation's in order
         del offers[self.engine.batch - count :]
-        kept = accumulate((guess.chance for guess, _ in offers), initial=0.0)
-        gains = [tokens * token_seconds - self._times.seconds(count + taken) for taken, tokens in enumerate(kept)]
-        for guess, generation in offers[: gains.index(max(gains))]:
+        taken = self._best_count([guess.chance for guess, _ in offers], count, token_seconds)
+        for guess, generation in offers[:taken]:
             generation.guesses.append(guess.token)
+
+    def _token_seconds(self, generations: int) -> float:
+        """Return the time that a token takes now, which is what a kept guess saves."""
+        plain = self._times.seconds(generations) / generations
+        lately = self._step_seconds / self._step_tokens
+        return min(plain, lately)
+
+    def _drafted_guess_seconds(self, generations: int) -> float:
+        """Return the time that the draft takes to make a guess, and the model to check it."""
+        plain_step = self._times.seconds(generations)
+        longer_step = self._times.seconds(generations + TYPICAL_GUESSES)
+        checking = max(0.0, longer_step - plain_step) / TYPICAL_GUESSES
+        return self._draft_times.seconds(1) + checking
+
+    def _best_count(self, chances: list[float], generations: int, token_seconds: float) -> int:
+        """Return how many of the likeliest guesses to check, so that they save most beyond the step's cost."""
+        gains = []
+        for taken, expected_tokens in enumerate(accumulate(chances, initial=0.0)):
+            saved = expected_tokens * token_seconds
+            gains.append(saved - self._times.seconds(generations + taken))
+        return gains.index(max(gains))
 
     def _guesses(self, generation: Generation, least_drafted_chance: float) -> list[Guess]:
         length = len(generation.tokens)
