@@ -3,13 +3,11 @@
 import argparse
 import random
 import re
-import socket
 import subprocess
 import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,10 +16,10 @@ import httpx2
 import psutil
 
 import tensorbit
-from benchmarks.common import BIN, ROOT, WORK, machine, model_folder, peer, planned, print_table, probe, workflow
+from benchmarks.common import BIN, WORK, machine, model_folder, peer, planned, print_table, probe, workflow
 from benchmarks.decode import medians
+from benchmarks.servers import LLAMA_SERVER, serving
 
-LLAMA_SERVER = ROOT / ".peers/llama-server/build/bin/llama-server"
 CLIENTS = 8
 TOKENS = 128
 TOPICS = "rivers", "bread", "the moon", "chess", "bees", "trains", "glass", "winter"
@@ -37,28 +35,6 @@ SCENE = {
     "type": "object",
 }
 SCHEMA = {"type": "array", "items": SCENE, "minItems": 50}
-
-
-@contextmanager
-def _server(*command: Any) -> Iterator[tuple[httpx2.Client, psutil.Process]]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(words, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
-        client = httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, headers={"Connection": "close"})
-        try:
-            while not _ready(client):
-                assert process.poll() is None, f"{words} ended"
-                time.sleep(0.5)
-            yield client, psutil.Process(process.pid)
-        finally:
-            process.terminate()
-
-
-def _ready(client: httpx2.Client) -> bool:
-    with suppress(httpx2.TransportError):
-        return client.get("/health").is_success
-    return False
 
 
 def _prompt(topic: str) -> str:
@@ -140,8 +116,8 @@ def main() -> None:
     file = planned(results, "merge")[0] / "model.tbm"
     *_, gguf = probe("peers.llama_cpp", "convert", source, results, python=peer("llama-cpp"))
     print(f"{source.name}; {machine(threads)}")
-    with _server(BIN / "tensorbit", "serve", "--model", file, "--threads", threads, *PLAIN) as (server, process):
-        with _server(LLAMA_SERVER, "-m", gguf, "-t", threads, "-np", CLIENTS, "-c", 256 * CLIENTS) as (llama_cpp, _):
+    with serving(BIN / "tensorbit", "serve", "--model", file, "--threads", threads, *PLAIN) as (server, process):
+        with serving(LLAMA_SERVER, "-m", gguf, "-t", threads, "-np", CLIENTS, "-c", 256 * CLIENTS) as (llama_cpp, _):
             timings = {"tb-run": partial(_tb_run, file, threads)}
             for name, client in (("Tensorbit", server), ("llama.cpp", llama_cpp)):
                 timings |= {f"{name}, {count}": partial(_throughput, client, count) for count in (1, CLIENTS)}
