@@ -63,11 +63,11 @@ class Form(Enum):
 
 
 def _form(packing: Packing) -> Form:
-    if processor().vnni:
-        return Form.VNNI
+    if processor().vnni:  # with heights, each 2:4 row would need its own sum of inputs
+        return Form.VNNI if packing.sparse else Form.HEIGHTS
     if not processor().avx2:
         return Form.SIGNED
-    if packing.sparse:  # with heights, each row would need its own sum of inputs
+    if packing.sparse:
         return Form.SHORT if not packing.codebook and packing.bits < 8 else Form.SIGNED
     return Form.HEIGHTS if max(packing.levels) - min(packing.levels) <= 128 else Form.SIGNED
 
@@ -177,21 +177,22 @@ def _step_inputs(builder: ir.IRBuilder, inputs: ir.Value, positions: list[ir.Val
     return builder.bitcast(emit_splat(builder, four), BYTES)
 
 
-def _vnni_sums(builder: ir.IRBuilder, inputs: list[TokenInputs], scale_group: ScaleGroup) -> list[ir.Value]:
-    """Each token's sum for each row. The tokens take turns, since each dot must wait for the one before it."""
-    alone = len(inputs) == 1  # it would wait for the excess too, so it takes that off last
-    start = constant(INTS, 0) if alone else builder.neg(scale_group.excess)
-    sums = [start] * len(inputs)
+def _vnni_sums(
+    builder: ir.IRBuilder, inputs: list[TokenInputs], starts: list[ir.Value], scale_group: ScaleGroup, form: Form
+) -> list[ir.Value]:
+    """Add to each token's sum for each row. The tokens take turns, since each dot must wait for the one before it."""
+    sums = list(starts)
     for step, levels in scale_group.steps.items():
         for token, own_inputs in enumerate(inputs):
-            sums[token] = vnni_dot(builder, sums[token], own_inputs(step), levels)
-    return [builder.sub(sums[0], scale_group.excess)] if alone else sums
+            unsigned, signed = (levels, own_inputs(step)) if form is Form.HEIGHTS else (own_inputs(step), levels)
+            sums[token] = vnni_dot(builder, sums[token], unsigned, signed)
+    return sums
 
 
 def _level_sums(
     builder: ir.IRBuilder, inputs: TokenInputs, scale_group: ScaleGroup, packing: Packing, alone: bool
 ) -> ir.Value:
-    """One token's sums without VNNI. If it is `alone`, it likewise takes the excess off last."""
+    """One token's sums without VNNI. If it is `alone`, it takes the excess off last, and so does not wait for it."""
     sums = constant(INTS, 0) if alone else builder.neg(scale_group.excess)
     if _form(packing) is Form.SHORT:
         for run in _short_runs(scale_group.steps, packing):
@@ -202,15 +203,18 @@ def _level_sums(
     return builder.sub(sums, scale_group.excess) if alone else sums
 
 
-def _height_sums(
-    builder: ir.IRBuilder, inputs: TokenInputs, half_sums: ir.Value, scale_group: ScaleGroup, packing: Packing
-) -> ir.Value:
-    """The same, from heights: sum(level * input) = lowest * sum(input) + sum(height * input)."""
-    lowest = min(packing.levels)
+def _lowest_sums(builder: ir.IRBuilder, half_sums: ir.Value, scale_group: ScaleGroup, packing: Packing) -> ir.Value:
+    """What heights leave out: sum(level * input) = lowest * sum(input) + sum(height * input)."""
     halves = sorted({2 * step // packing.steps for step in scale_group.steps})
     input_sums = [builder.sext(emit_read(builder, emit_offset(builder, half_sums, 2 * x), I16), I32) for x in halves]
-    sums = emit_splat(builder, builder.mul(reduce(builder.add, input_sums), I32(lowest)))
-    for run in _in_16_bits(scale_group.steps, 127 * (max(packing.levels) - lowest)):
+    return emit_splat(builder, builder.mul(reduce(builder.add, input_sums), I32(min(packing.levels))))
+
+
+def _height_sums(
+    builder: ir.IRBuilder, inputs: TokenInputs, sums: ir.Value, scale_group: ScaleGroup, packing: Packing
+) -> ir.Value:
+    """Add one token's products with heights to `sums`, without VNNI."""
+    for run in _in_16_bits(scale_group.steps, 127 * (max(packing.levels) - min(packing.levels))):
         sums = short_dots(builder, sums, [scale_group.steps[step] for step in run], [inputs(step) for step in run])
     return sums
 
@@ -228,16 +232,21 @@ def _group_sums(
     first_strip = RECORD_UNSIGNED if form in (Form.VNNI, Form.SHORT) else 0
     strips = [emit_offset(builder, record, first_strip + token * STRIP) for token in range(tokens)]
     inputs: list[TokenInputs] = [partial(_step_inputs, builder, strip, positions) for strip in strips]
-    if form is Form.VNNI:
-        yield from _vnni_sums(builder, inputs, scale_group)
-        return
-    # The other forms have too few registers for more than one token at a time.
-    for token, own_inputs in enumerate(inputs):
-        if form is Form.HEIGHTS:
-            half_sums = emit_offset(builder, record, RECORD_SUMS + 4 * token)
-            yield _height_sums(builder, own_inputs, half_sums, scale_group, packing)
-        else:
-            yield _level_sums(builder, own_inputs, scale_group, packing, alone=tokens == 1)
+
+    def lowest_sums(token: int) -> ir.Value:
+        return _lowest_sums(builder, emit_offset(builder, record, RECORD_SUMS + 4 * token), scale_group, packing)
+
+    if form is Form.VNNI:  # the excess comes off last, so that no dot waits for it
+        for sums in _vnni_sums(builder, inputs, [constant(INTS, 0)] * tokens, scale_group, form):
+            yield builder.sub(sums, scale_group.excess)
+    elif processor().vnni:
+        yield from _vnni_sums(builder, inputs, [lowest_sums(token) for token in range(tokens)], scale_group, form)
+    else:  # there are too few registers for more than one token at a time
+        for token, own_inputs in enumerate(inputs):
+            if form is Form.HEIGHTS:
+                yield _height_sums(builder, own_inputs, lowest_sums(token), scale_group, packing)
+            else:
+                yield _level_sums(builder, own_inputs, scale_group, packing, alone=tokens == 1)
 
 
 def _add_scaled(

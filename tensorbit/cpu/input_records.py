@@ -64,15 +64,14 @@ def round_strip(builder: ir.IRBuilder, source: ir.Value, factors: ir.Value, reco
     for index, floats in enumerate(vectors):
         rounded = builder.bitcast(builder.fadd(builder.fmul(floats, gain), constant(FLOATS, ROUNDER)), INTS)
         signed = builder.trunc(rounded, SIXTEEN_BYTES)
-        if not processor().vnni:
-            emit_write(builder, emit_offset(builder, slot, LANES * index), signed)
+        emit_write(builder, emit_offset(builder, slot, LANES * index), signed)
         if processor().avx2:
             unsigned = builder.xor(signed, constant(SIXTEEN_BYTES, OFFSET))
             emit_write(builder, emit_offset(builder, slot, RECORD_UNSIGNED + LANES * index), unsigned)
         integers.append(rounded)
     token_fields = builder.add(record, builder.mul(token, I64(4)))
     emit_write(builder, emit_offset(builder, token_fields, RECORD_SCALES), builder.fmul(peak, F32(1 / 127)))
-    if processor().avx2 and not processor().vnni:
+    if processor().avx2:
         for half in range(2):  # the bits of ROUNDER all lie above the low 16
             lanes = builder.add(integers[2 * half], integers[2 * half + 1])
             total = emit_call(builder, "llvm.vector.reduce.add.v16i32", I32, lanes)
