@@ -24,7 +24,7 @@ from tensorbit.cpu.byte_vectors import (
     signed_dot,
     vnni_dot,
 )
-from tensorbit.cpu.input_records import OFFSET, RECORD, RECORD_SCALES, RECORD_SUMS, RECORD_UNSIGNED
+from tensorbit.cpu.input_records import OFFSET, RECORD, RECORD_SCALES, RECORD_SUMS
 from tensorbit.cpu.processor import processor
 from tensorbit.cpu.simd import (
     F32,
@@ -70,6 +70,11 @@ def _form(packing: Packing) -> Form:
     if packing.sparse:
         return Form.SHORT if not packing.codebook and packing.bits < 8 else Form.SIGNED
     return Form.HEIGHTS if max(packing.levels) - min(packing.levels) <= 128 else Form.SIGNED
+
+
+def input_offset(packing: Packing) -> int:
+    """What the products want added to their rounded inputs."""
+    return OFFSET if _form(packing) in (Form.VNNI, Form.SHORT) else 0
 
 
 class ScaleGroup(NamedTuple):
@@ -229,8 +234,7 @@ def _group_sums(
 ) -> Iterator[ir.Value]:
     """The integer sums of each of a record's tokens."""
     form = _form(packing)
-    first_strip = RECORD_UNSIGNED if form in (Form.VNNI, Form.SHORT) else 0
-    strips = [emit_offset(builder, record, first_strip + token * STRIP) for token in range(tokens)]
+    strips = [emit_offset(builder, record, token * STRIP) for token in range(tokens)]
     inputs: list[TokenInputs] = [partial(_step_inputs, builder, strip, positions) for strip in strips]
 
     def lowest_sums(token: int) -> ir.Value:
@@ -259,16 +263,20 @@ def _add_scaled(
 
 
 def tile_product(packing: Packing, tokens: int) -> Any:
-    """A function of ((values, positions, scales), records, (groups, strips), out), which leaves 16 sums for each token.
+    """A function of ((values, positions, scales), (records, their stride), (groups, strips), out).
 
-    Each strip of weights is unpacked once, and then meets the first `tokens` tokens of every group's record.
+    It leaves 16 sums for each token. Each strip of weights is unpacked once, and then meets the first `tokens`
+    tokens of every group's record.
     """
     value_bytes = packing.vectors * VECTOR_BYTES
     ahead = AHEAD // value_bytes
 
-    @operation(types.void, types.UniTuple(address, 3), address, types.UniTuple(types.int64, 2), address)
+    @operation(
+        types.void, types.UniTuple(address, 3), types.UniTuple(address, 2), types.UniTuple(types.int64, 2), address
+    )
     def product(builder: ir.IRBuilder, tile: ir.Value, records: ir.Value, shape: ir.Value, out: ir.Value) -> None:
         tile_values, tile_positions, tile_scales = cgutils.unpack_tuple(builder, tile)
+        first_record, record_stride = cgutils.unpack_tuple(builder, records)
         groups, strips = cgutils.unpack_tuple(builder, shape)
         all_tokens = builder.mul(groups, I64(tokens))
         with cgutils.for_range(builder, all_tokens) as each:
@@ -281,8 +289,9 @@ def tile_product(packing: Packing, tokens: int) -> Any:
             positions = []
             if packing.sparse:
                 positions = _positions(builder, _stream(builder, tile_positions, strip.index, POSITION_BYTES, ahead))
+            strip_records = builder.add(first_record, builder.mul(strip.index, record_stride))
             with cgutils.for_range(builder, groups) as group:
-                record = _nth(builder, records, builder.add(builder.mul(group.index, strips), strip.index), RECORD)
+                record = _nth(builder, strip_records, group.index, RECORD)
                 totals = _nth(builder, out, group.index, tokens * TOTAL_BYTES)
                 for scale_group in scale_groups:
                     for token, sums in enumerate(_group_sums(builder, record, tokens, scale_group, positions, packing)):

@@ -30,7 +30,9 @@ class Rounding(NamedTuple):
     columns: int
     x: int
     factors: int
+    offset: int  # which is added to each integer
     records: int
+    record_stride: int  # bytes from a strip's records to the next one's
 
 
 class Product(NamedTuple):
@@ -43,6 +45,7 @@ class Product(NamedTuple):
     scales: int
     strips: int
     records: int
+    record_stride: int
     out: int
     stride: int  # of `out`, in floats
     onto: int  # add to what `out` holds
@@ -53,13 +56,15 @@ _read_product = simd.reader(Product)
 
 
 def empty_records(tokens: int, columns: int) -> np.ndarray:
-    return aligned_zeros(ceil_div(tokens, GROUP) * ceil_div(columns, STRIP) * RECORD, np.uint8)
+    """[strips, groups, RECORD], in the order in which a product reads them."""
+    strips = ceil_div(columns, STRIP)
+    groups = ceil_div(tokens, GROUP) | 1  # an odd stride spreads one group's records over the cache's sets
+    return aligned_zeros(strips * groups * RECORD, np.uint8).reshape(strips, groups, RECORD)
 
 
 @OpKernel
 def round_inputs(fields: int, tokens: int, scratch: int) -> None:
     op = _read_rounding(fields)
-    strips = (op.columns + STRIP - 1) // STRIP
     for token in range(op.first_token, min(op.last_token, tokens)):
         for column in range(op.first, op.last, STRIP):
             source = op.x + 4 * (token * op.columns + column)
@@ -67,8 +72,8 @@ def round_inputs(fields: int, tokens: int, scratch: int) -> None:
                 for i in range(STRIP):
                     floats(scratch)[i] = floats(source)[i] if column + i < op.columns else 0
                 source = scratch
-            record = op.records + (token // GROUP * strips + column // STRIP) * RECORD
-            round_strip(source, op.factors + 2 * column, record, token % GROUP)
+            record = op.records + column // STRIP * op.record_stride + token // GROUP * RECORD
+            round_strip((source, op.factors + 2 * column), record, token % GROUP, op.offset)
 
 
 @helper
@@ -91,7 +96,7 @@ def product_kernel(packing: Packing) -> OpKernel:
         for first_row in range(op.first, op.last, CACHED_ROWS):
             first_token = 0
             while first_token < tokens:
-                records = op.records + first_token // GROUP * op.strips * RECORD
+                records = op.records + first_token // GROUP * RECORD, op.record_stride
                 count = _tokens_in_pass(tokens - first_token)
                 groups = (count + GROUP - 1) // GROUP
                 for row in range(first_row, min(first_row + CACHED_ROWS, op.last), TILE):

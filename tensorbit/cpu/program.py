@@ -12,6 +12,7 @@ from functools import cache
 import numpy as np
 
 from tensorbit.cpu import integers, products, simd
+from tensorbit.cpu.dots import input_offset
 from tensorbit.cpu.jit import Op, kernel
 from tensorbit.pattern import STRIP, TILE, Array, Operand, ceil_div
 
@@ -110,6 +111,7 @@ def product_op(
             scales=address(matrix.scales),
             strips=ceil_div(matrix.columns, STRIP),
             records=address(records),
+            record_stride=records.strides[0],
             out=address(out),
             stride=out.shape[1],
             onto=onto,
@@ -132,7 +134,14 @@ def product_op(
 def round_op(matrix: Operand, tokens: tuple[int, int], columns: tuple[int, int], x: Array, records: Array) -> Op:
     """Round a part of x into `records`, for a matrix of integers."""
     fields = integers.Rounding(
-        *tokens, *columns, columns=x.shape[1], x=address(x), factors=address(matrix.factors), records=address(records)
+        *tokens,
+        *columns,
+        columns=x.shape[1],
+        x=address(x),
+        factors=address(matrix.factors),
+        offset=input_offset(matrix.packing),
+        records=address(records),
+        record_stride=records.strides[0],
     )
     return integers.round_inputs.op(fields)
 

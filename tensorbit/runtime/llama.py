@@ -12,6 +12,7 @@ from itertools import accumulate
 import numpy as np
 
 from tensorbit.cpu import transformer
+from tensorbit.cpu.dots import input_offset
 from tensorbit.cpu.integers import empty_records
 from tensorbit.cpu.jit import Op
 from tensorbit.cpu.kv_cache import Heads, attention_kernel, remember, scratch_floats
@@ -56,19 +57,20 @@ class Activation:
         self.values = aligned_zeros(BATCH * width, np.float32).reshape(BATCH, width)
         self.address = address(self.values)
         self._copies: list[np.ndarray] = []
-        self._copy_of: dict[str, dict[bytes, int]] = defaultdict(dict)  # by module, then by factors
+        self._copy_of: dict[str, dict[tuple[bytes, int], int]] = defaultdict(dict)  # by module, then by rounding
 
     def rounded(self, layer: Part, matrix: Operand) -> np.ndarray | None:
         """Return the copy that a layer reads, or None if its matrix takes floats.
 
         Inputs are scaled by a matrix's factors before they are rounded. So the layers of one module, such as q, k
-        and v, share a copy only where their factors are the same.
+        and v, share a copy only where their factors are the same, and their products want the same offset.
         """
         if not matrix.bits:
             return None
         module = layer.module.rpartition(".")[0]
-        by_factors = self._copy_of[module]
-        index = by_factors.setdefault(np.asarray(matrix.factors).tobytes(), len(by_factors))
+        by_rounding = self._copy_of[module]
+        rounding = np.asarray(matrix.factors).tobytes(), input_offset(matrix.packing)
+        index = by_rounding.setdefault(rounding, len(by_rounding))
         if index == len(self._copies):
             self._copies.append(empty_records(BATCH, self.width))
         return self._copies[index]
