@@ -16,7 +16,7 @@ from tensorbit.cpu.dots import input_offset
 from tensorbit.cpu.integers import empty_records
 from tensorbit.cpu.jit import Op
 from tensorbit.cpu.kv_cache import Heads, attention_kernel, remember, scratch_floats
-from tensorbit.cpu.program import Program, address, product_op, round_op, task_ranges
+from tensorbit.cpu.program import TASKS_PER_THREAD, Program, address, product_op, round_op, task_ranges
 from tensorbit.cpu.simd import LANES, aligned_zeros
 from tensorbit.cpu.transformer import Elementwise, Norm
 from tensorbit.dtypes import DTYPES, PACKABLE, decode
@@ -30,7 +30,7 @@ from tensorbit.runtime.outliers import LARGE_KEY_BIAS, banded_factors
 from tensorbit.runtime.rotary import rotary_tables
 
 BATCH = 64  # tokens per pass over the weights
-ATTENTION_TOKENS = 16  # in one task of attention
+ATTENTION_TOKENS = 16  # in one task of attention, where the key heads alone make too few tasks
 NORM_TOKENS = 8  # the fewest in one task of norming or rounding
 Task = list[Op]
 Phase = list[Task]
@@ -247,8 +247,9 @@ class CompiledEngine:
         whole_strips = group_width % STRIP == 0
         store_kv: Phase = []
         attend: Phase = []
-        for first in reversed(range(0, tokens, ATTENTION_TOKENS)):  # later tokens take longer
-            token_range = first, min(first + ATTENTION_TOKENS, tokens)
+        task_tokens = tokens if self.shape.kv_heads >= TASKS_PER_THREAD * self.threads else ATTENTION_TOKENS
+        for first in reversed(range(0, tokens, task_tokens)):  # later tokens take longer
+            token_range = first, min(first + task_tokens, tokens)
             for head in range(self.shape.kv_heads):
                 operands = self._attention_operands(block, parts, head, token_range)
                 task: Task = [attention_kernel(operands.size).op(operands)]
@@ -256,7 +257,7 @@ class CompiledEngine:
                     task += self._round([o_proj], self._q, token_range, (head * group_width, (head + 1) * group_width))
                 store_kv.append([remember.op(operands)])
                 attend.append(task)
-        if tokens == 1:  # a head then needs nothing of other tasks
+        if tokens <= task_tokens:  # a head then needs nothing of other tasks
             yield [storing + attending for storing, attending in zip(store_kv, attend, strict=True)]
         else:
             yield store_kv
