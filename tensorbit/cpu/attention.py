@@ -5,9 +5,10 @@ from numba import prange
 
 from tensorbit.cpu import simd
 from tensorbit.cpu.jit import helper, kernel, routine
-from tensorbit.cpu.kv_cache import AHEAD, PAIR, QUERIES, combine, load_cached, store_sums
+from tensorbit.cpu.kv_cache import AHEAD
 from tensorbit.cpu.simd import LANES, floats, fma, load, splat
 from tensorbit.cpu.transformer import exponentiate
+from tensorbit.cpu.weighted_sums import FEW_ROWS, PAIR, weighted_sums
 from tensorbit.pattern import Array
 
 
@@ -17,7 +18,7 @@ def _attend_four(
 ) -> None:
     """Attend for up to four queries of one key head. The results take their places."""
     length, width = shape
-    row_bytes = 4 * length  # of one query's scores
+    row_bytes = 4 * (length + LANES)  # of one query's scores, and what `exponentiate` overwrites
     query_at = (  # with fewer than four, the last is repeated
         queries,
         queries + 4 * width * min(1, count - 1),
@@ -30,7 +31,7 @@ def _attend_four(
             offset = size * (position * width + i)
             simd.prefetch(keys + offset + AHEAD)
             simd.prefetch(values + offset)
-            key = load_cached(keys + offset, size)
+            key = simd.load_bf16(keys + offset) if size == 2 else load(keys + offset)
             dot0 = fma(load(query_at[0] + 4 * i), key, dot0)
             dot1 = fma(load(query_at[1] + 4 * i), key, dot1)
             dot2 = fma(load(query_at[2] + 4 * i), key, dot2)
@@ -43,11 +44,10 @@ def _attend_four(
         total = exponentiate(scratch + query * row_bytes, length, np.float32(1))
         denominators = simd.with_lane(denominators, query, total)
 
-    numerators = scratch, scratch + row_bytes, scratch + 2 * row_bytes, scratch + 3 * row_bytes
-    outputs = scratch + QUERIES * row_bytes
+    outputs = scratch + FEW_ROWS * row_bytes
     for i in range(0, width, PAIR):
-        sums = combine(numerators, 0, length, values + size * i, size * width, size * LANES, 0, size)
-        store_sums(outputs + 4 * i, 4 * width, sums)
+        channels = values + size * i, size * width, size * LANES, 0, size
+        weighted_sums((scratch, row_bytes, FEW_ROWS), (0, length), channels, (outputs + 4 * i, 4 * width))
     for query in range(count):
         scale = splat(1 / simd.lane(denominators, query))
         for i in range(query * width, (query + 1) * width, LANES):
@@ -56,11 +56,11 @@ def _attend_four(
 
 @routine
 def _attend_head(queries: Array, keys: Array, values: Array) -> None:
-    scratch = np.zeros(QUERIES * (len(keys) + keys.shape[1]), np.float32)
+    scratch = np.zeros(FEW_ROWS * (len(keys) + LANES + keys.shape[1]), np.float32)
     keys_at, values_at = np.int64(keys.ctypes.data), np.int64(values.ctypes.data)
-    for first in range(0, len(queries), QUERIES):
+    for first in range(0, len(queries), FEW_ROWS):
         queries_at = np.int64(queries[first].ctypes.data)
-        count = min(QUERIES, len(queries) - first)
+        count = min(FEW_ROWS, len(queries) - first)
         if keys.itemsize == 2:  # as a constant, so that each size gets loops of its own
             _attend_four(queries_at, count, keys_at, values_at, keys.shape, 2, np.int64(scratch.ctypes.data))
         else:

@@ -1,7 +1,8 @@
 """The KV cache of a Llama token step: rotary positions, writing to it, and attention. Operands are addresses.
 
 A head's cache is its keys as [positions / 16, width, 16], so that 16 scores come from one vector, followed by
-its values as [positions, width rounded up to 32]. Each number has `size` bytes: fp32, or bf16.
+its values as [positions, width rounded up to 32]. The capacity is a multiple of 32 too.
+Each number has `size` bytes: fp32, or bf16.
 """
 
 from functools import cache
@@ -11,12 +12,11 @@ import numpy as np
 
 from tensorbit.cpu import simd
 from tensorbit.cpu.jit import OpKernel, helper, routine
-from tensorbit.cpu.simd import LANES, Four, Vector, floats, fma, load, multiply, splat
+from tensorbit.cpu.simd import LANES, floats, fma, load, multiply, splat
 from tensorbit.cpu.transformer import exponentiate, normalise
+from tensorbit.cpu.weighted_sums import FEW_ROWS, MANY_ROWS, PAIR, weighted_sums
 from tensorbit.pattern import ceil_div
 
-PAIR = 2 * LANES  # the capacity and the values' width are multiples of it
-QUERIES = 4  # that share one reading of the cache
 AHEAD = 4096  # bytes to prefetch ahead
 
 
@@ -61,12 +61,7 @@ def cache_numbers(width: int, capacity: int) -> int:
 
 
 def scratch_floats(width: int, capacity: int) -> int:
-    return QUERIES * (capacity + width + PAIR)
-
-
-@helper
-def load_cached(at: int, size: int) -> Vector:
-    return simd.load_bf16(at) if size == 2 else load(at)
+    return MANY_ROWS * (capacity + LANES + width + PAIR)
 
 
 @helper
@@ -132,42 +127,6 @@ def remember(fields: int, tokens: int, _scratch: int) -> None:
 
 
 @helper
-def _add_scaled(sums: Four, rows: tuple[int, int, int, int], index: int, vector: Vector) -> Four:
-    """Each of four sums, plus the vector times a number from its own row."""
-    return (
-        fma(splat(floats(rows[0])[index]), vector, sums[0]),
-        fma(splat(floats(rows[1])[index]), vector, sums[1]),
-        fma(splat(floats(rows[2])[index]), vector, sums[2]),
-        fma(splat(floats(rows[3])[index]), vector, sums[3]),
-    )
-
-
-@helper
-def combine(
-    rows: tuple[int, int, int, int], start: int, stop: int, at: int, stride: int, gap: int, ahead: int, size: int
-) -> tuple[Four, Four]:
-    """For each of four rows, add up its numbers from `start` to `stop` times two columns of cached vectors.
-
-    In bytes, a column's vectors are `stride` apart, the second column is `gap` further on, and `ahead` is prefetched.
-    """
-    low = high = (splat(0), splat(0), splat(0), splat(0))
-    for index in range(start, stop):
-        here = at + index * stride
-        simd.prefetch(here + ahead)
-        simd.prefetch(here + gap + ahead)
-        low = _add_scaled(low, rows, index, load_cached(here, size))
-        high = _add_scaled(high, rows, index, load_cached(here + gap, size))
-    return low, high
-
-
-@helper
-def store_sums(at: int, stride: int, sums: tuple[Four, Four]) -> None:
-    for row in range(QUERIES):
-        simd.store(at + row * stride, sums[0][row])
-        simd.store(at + row * stride + 4 * LANES, sums[1][row])
-
-
-@helper
 def _query(op: Heads, head: int, index: int) -> tuple[int, int]:
     """The token and the address of one of a key head's queries, which go token by token."""
     group = op.heads // op.kv_heads
@@ -176,31 +135,37 @@ def _query(op: Heads, head: int, index: int) -> tuple[int, int]:
 
 
 @helper
-def _attend_four(
-    op: Heads, sequence: SequenceState, head: int, first: int, count: int, scratch: int, size: int
-) -> None:
-    """Attend for `count` queries of a key head. The scratch holds a row of scores for each, and then their outputs."""
+def _scale(source: int, gain: float, target: int, count: int) -> None:
+    whole = count - count % LANES
+    for i in range(0, whole, LANES):
+        simd.store(target + 4 * i, multiply(load(source + 4 * i), splat(gain)))
+    for i in range(whole, count):
+        floats(target)[i] = floats(source)[i] * gain
+
+
+@helper
+def _attend(op: Heads, sequence: SequenceState, head: int, first: int, count: int, scratch: int, size: int) -> None:
+    """Attend for `count` queries of a key head, which share one reading of its cache.
+
+    The scratch holds a row of scores for each, and then a vector for each: first the query, and later its output.
+    """
     keys, values, padded = _head_cache(op, sequence, head)
-    row_bytes = 4 * sequence.capacity
-    outputs = scratch + QUERIES * row_bytes
-    last = first + count - 1
-    first_token, first_query = _query(op, head, first)
-    last_token, last_query = _query(op, head, last)
-    # With fewer than four, the last is repeated.
-    queries = (
-        first_query,
-        _query(op, head, min(first + 1, last))[1],
-        _query(op, head, min(first + 2, last))[1],
-        last_query,
-    )
+    rows = FEW_ROWS if count <= FEW_ROWS else MANY_ROWS
+    row_bytes = 4 * (sequence.capacity + LANES)
+    vectors = scratch + rows * row_bytes
+    for i in range(count * padded, rows * padded):
+        floats(vectors)[i] = 0
+    for query in range(count):
+        _scale(_query(op, head, first + query)[1], np.float32(1), vectors + 4 * query * padded, op.width)
+    first_token = _query(op, head, first)[0]
+    last_token = _query(op, head, first + count - 1)[0]
     start = max(0, sequence.position + first_token + 1 - op.window) if op.window else 0
     stop = sequence.position + last_token + 1
 
     tile_bytes = size * LANES * op.width  # the keys of 16 positions
     for position in range(start - start % PAIR, stop, PAIR):
-        tile = keys + position // LANES * tile_bytes
-        sums = combine(queries, 0, op.width, tile, size * LANES, tile_bytes, 2 * tile_bytes, size)
-        store_sums(scratch + 4 * position, row_bytes, sums)
+        two_tiles = keys + position // LANES * tile_bytes, size * LANES, tile_bytes, 2 * tile_bytes, size
+        weighted_sums((vectors, 4 * padded, rows), (0, op.width), two_tiles, (scratch + 4 * position, row_bytes))
 
     denominators = splat(1)
     for query in range(count):
@@ -211,18 +176,14 @@ def _attend_four(
         denominators = simd.with_lane(denominators, query, total)
         for position in range(start, seen_start):
             floats(scores)[position] = 0
-        for position in range(seen_stop, stop):
-            floats(scores)[position] = 0
+        simd.store(scores + 4 * seen_stop, splat(0))  # which covers the later queries' tokens
 
-    numerators = scratch, scratch + row_bytes, scratch + 2 * row_bytes, scratch + 3 * row_bytes
     for i in range(0, padded, PAIR):
-        sums = combine(numerators, start, stop, values + size * i, size * padded, size * LANES, AHEAD, size)
-        store_sums(outputs + 4 * i, 4 * padded, sums)
+        channels = values + size * i, size * padded, size * LANES, AHEAD, size
+        weighted_sums((scratch, row_bytes, rows), (start, stop), channels, (vectors + 4 * i, 4 * padded))
     for query in range(count):
-        out = floats(_query(op, head, first + query)[1])
-        scale = np.float32(1) / simd.lane(denominators, query)
-        for i in range(op.width):
-            out[i] = floats(outputs)[query * padded + i] * scale
+        gain = np.float32(1) / simd.lane(denominators, query)
+        _scale(vectors + 4 * query * padded, gain, _query(op, head, first + query)[1], op.width)
 
 
 @cache
@@ -241,8 +202,8 @@ def attention_kernel(size: int) -> OpKernel:
             while stop < end and _sequence(op, stop).cache == sequence.cache:
                 stop += 1
             for head in range(op.first, op.last):
-                for first in range(group * start, group * stop, QUERIES):
-                    _attend_four(op, sequence, head, first, min(QUERIES, group * stop - first), scratch, size)
+                for first in range(group * start, group * stop, MANY_ROWS):
+                    _attend(op, sequence, head, first, min(MANY_ROWS, group * stop - first), scratch, size)
             start = stop
 
     return OpKernel(attend, variant=size)

@@ -21,7 +21,6 @@ FLOATS = ir.VectorType(F32, LANES)
 INTS = ir.VectorType(I32, LANES)
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 Vector = Any
-Four = tuple[Vector, Vector, Vector, Vector]
 
 
 class VectorType(types.Type):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorbit.cpu.jit import OpKernel, helper, routine
-from tensorbit.cpu.simd import LANES, floats, larger, largest, load, reader, splat
+from tensorbit.cpu.simd import LANES, floats, larger, largest, load, reader, splat, store
 
 f32 = np.float32  # a plain constant would widen its sum to fp64
 
@@ -114,16 +114,16 @@ GATES = {"silu": gate, "gelu_pytorch_tanh": gelu_gate}
 
 @routine
 def exponentiate(at: int, count: int, scale: float) -> float:
-    """Turn scores into softmax's numerators, in place, and return their sum."""
+    """Turn scores into softmax's numerators, in place, and return their sum. The LANES floats after them are lost."""
     scores = floats(at)
+    store(at + 4 * count, splat(-np.inf))  # so that there are only whole vectors
+    padded = (count + LANES - 1) // LANES * LANES
     peaks = splat(-np.inf)
-    for i in range(0, count - LANES + 1, LANES):
+    for i in range(0, padded, LANES):
         peaks = larger(peaks, load(at + 4 * i))
     top = largest(peaks)
-    for i in range(count - count % LANES, count):
-        top = max(top, scores[i])
     result = f32(0)
-    for i in range(count):
+    for i in range(padded):
         scores[i] = exp((scores[i] - top) * scale)
         result += scores[i]
     return result

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorbit.cpu.kv_cache import PAIR, cache_numbers
+from tensorbit.cpu.kv_cache import cache_numbers
 from tensorbit.cpu.program import address
 from tensorbit.cpu.simd import LANES
+from tensorbit.cpu.weighted_sums import PAIR
 from tensorbit.formats.llama import Shape
 from tensorbit.pattern import ceil_div
 
