@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchmarks.common import (
     BIN,
-    SMOLLM,
+    SMOLLM_LARGE,
     WORK,
     machine,
     measure,
@@ -32,17 +32,22 @@ from tensorbit.formats.llama import Shape
 PEER = peer("llama-cpp")
 PROMPT = 16
 TOKENS = 128
-LONG_PROMPT = 512
-CONTEXT = 2048
-BRIEF_PROMPT = 128
-BRIEF_TOKENS = 32
-# Each recipe is a sparsity and a number of bits.
-SPARSE_4 = "2:4", 4
-DENSE_4 = "none", 4
-SPARSE_8 = "2:4", 8
-SPARSE_16 = "2:4", 16
+PROMPTS = 256, 4096
+TOKENS_AFTER = 32  # each of those prompts
+FOUR_BIT_TYPES = "Q4_0", "Q4_K_M", "IQ4_XS"  # which is llama.cpp's fastest depends on the phase and the processor
 PREFILL, DECODE = range(2)  # the speeds that a contender gives
 Row = tuple[str, str, str, str]
+
+
+class Recipe(NamedTuple):
+    sparsity: str
+    bits: int
+
+
+SPARSE_4 = Recipe("2:4", 4)
+DENSE_4 = Recipe("none", 4)
+SPARSE_8 = Recipe("2:4", 8)
+SPARSE_16 = Recipe("2:4", 16)
 
 
 def medians(timings: dict[Any, Callable[[], Any]], rounds: int) -> dict[Any, Any]:
@@ -58,6 +63,19 @@ def contender(file: Path, threads: int, prompt: int = PROMPT, tokens: int = TOKE
     return partial(probe, "timings", "speed", threads, file, prompt, tokens)
 
 
+def our_file(source: Path, recipe: Recipe, threads: int) -> Path:
+    """Make a container by magnitude and by rounding to nearest, since speed ignores the values."""
+    results = WORK / "decode" / source.name
+    workflow(results, "merge", threads, model=source, method="magnitude", **recipe._asdict())
+    return planned(results, "merge")[0] / "model.tbm"
+
+
+def gguf_files(source: Path, kinds: Sequence[str]) -> dict[str, Path]:
+    """Make llama.cpp's files of these types, and of bf16, without an importance matrix."""
+    files = probe("peers.llama_cpp", "convert", source, WORK / "gguf" / source.name, *kinds, python=PEER)
+    return {kind: Path(file) for kind, file in files.items()}
+
+
 @contextmanager
 def _busy_core() -> Iterator[None]:
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
@@ -71,16 +89,21 @@ def _row(label: str, value: float, baseline: float, digits: int = 0) -> Row:
     return label, f"{value:.{digits}f}", f"{baseline:.{digits}f}", f"{value / baseline:.2f}"
 
 
-def _model_files(source: Path, threads: int, recipes: Sequence[tuple[str, int]]) -> dict[tuple[str, int] | str, Path]:
-    """Make our containers, by recipe, and llama.cpp's files, by type."""
-    results = WORK / "decode" / source.name
-    files: dict[tuple[str, int] | str, Path] = {}
-    for sparsity, bits in recipes:
-        workflow(results, "merge", threads, model=source, method="magnitude", sparsity=sparsity, bits=bits)
-        files[sparsity, bits] = planned(results, "merge")[0] / "model.tbm"  # speed ignores the values
-    for gguf in map(Path, probe("peers.llama_cpp", "convert", source, results, python=PEER)):
-        files[gguf.stem] = gguf
-    return files
+def _four_bit_rows(source: Path, prompts: Sequence[int], threads: int, rounds: int) -> Iterator[list[str]]:
+    """Yield a row for each phase and prompt. Our speeds are also given as multiples of the fastest type's."""
+    ours = {recipe: our_file(source, recipe, threads) for recipe in (DENSE_4, SPARSE_4)}
+    theirs = gguf_files(source, FOUR_BIT_TYPES)
+    files: dict[Recipe | str, Path] = {**ours, **{kind: theirs[kind] for kind in FOUR_BIT_TYPES}}
+    yield ["MB", *(f"{file.stat().st_size / 1e6:.0f}" for file in files.values()), ""]
+    for prompt in prompts:
+        timings = {key: contender(file, threads, prompt, TOKENS_AFTER) for key, file in files.items()}
+        both_phases = medians(timings, rounds)
+        for label, phase in ((f"A prompt of {prompt:,}", PREFILL), ("Decoding after it", DECODE)):
+            speeds = {key: pair[phase] for key, pair in both_phases.items()}
+            fastest = max(FOUR_BIT_TYPES, key=speeds.__getitem__)
+            our_cells = [f"{speeds[recipe]:.1f} ({speeds[recipe] / speeds[fastest]:.2f})" for recipe in ours]
+            their_cells = [f"{speeds[kind]:.1f}" for kind in FOUR_BIT_TYPES]
+            yield [label, *our_cells, *their_cells, fastest]
 
 
 def _first_answer_row(file: Path, threads: int) -> Row:
@@ -91,38 +114,19 @@ def _first_answer_row(file: Path, threads: int) -> Row:
     return _row("Seconds to a machine's first answer, against its second", first, second, digits=1)
 
 
-def _brief_rows(source: Path, threads: int, rounds: int) -> Iterator[Row]:
-    files = _model_files(source, threads, [SPARSE_4, DENSE_4])
-    keys = SPARSE_4, DENSE_4, "Q4_0"
-    speeds = medians({key: contender(files[key], threads, BRIEF_PROMPT, BRIEF_TOKENS) for key in keys}, rounds)
-    for label, phase in ((f"A prompt of {BRIEF_PROMPT}", PREFILL), ("Decoding", DECODE)):
-        for sparsity, bits in (SPARSE_4, DENSE_4):
-            name = f"{label}, {sparsity} at {bits} bits, against Q4_0"
-            yield _row(name, speeds[sparsity, bits][phase], speeds["Q4_0"][phase], digits=1)
-    yield _first_answer_row(files[SPARSE_4], threads)
-
-
-def _model_rows(source: Path, threads: int, rounds: int) -> Iterator[Row]:
-    files = _model_files(source, threads, [SPARSE_4, DENSE_4, SPARSE_8, SPARSE_16])
+def _other_rows(source: Path, threads: int, rounds: int) -> Iterator[Row]:
+    files = {recipe: our_file(source, recipe, threads) for recipe in (SPARSE_4, SPARSE_8, SPARSE_16)}
     tb_run = BIN / "tb-run", "--model", files[SPARSE_4], "--threads", threads, "--ignore-eos", "--max-tokens"
     measure(*tb_run, 2)  # fills the kernel cache
 
-    timings = {key: contender(file, threads) for key, file in files.items()}
+    timings = {key: contender(file, threads) for key, file in [*files.items(), *gguf_files(source, ["Q8_0"]).items()]}
     speeds = medians(timings | {"reading": partial(probe, "timings", "bandwidth", threads)}, rounds)
-    for (sparsity, bits), kind in ((SPARSE_4, "Q4_0"), (DENSE_4, "Q4_0"), (SPARSE_8, "Q8_0"), (SPARSE_16, "bf16")):
-        label = f"Decoding, {sparsity} at {bits} bits, against {kind}"
-        yield _row(label, speeds[sparsity, bits][DECODE], speeds[kind][DECODE])
+    for recipe, kind in ((SPARSE_8, "Q8_0"), (SPARSE_16, "bf16")):
+        yield _row(f"Decoding at {recipe.bits} bits, against {kind}", speeds[recipe][DECODE], speeds[kind][DECODE])
     decode_speed = speeds[SPARSE_4][DECODE]
     store = Container(files[SPARSE_4])
     weight_bytes = sum(store.stored_bytes(name) for name in store.entries)
     yield _row("GB/s, against reading alone", weight_bytes * decode_speed / 1e9, speeds["reading"] / 1e9, 1)
-
-    for label, length, phase in (
-        (f"A prompt of {LONG_PROMPT}", LONG_PROMPT, PREFILL),
-        (f"Decoding after {CONTEXT}", CONTEXT, DECODE),
-    ):
-        pair = medians({key: contender(files[key], threads, length, 64) for key in (SPARSE_4, "Q4_0")}, rounds)
-        yield _row(f"{label}, against Q4_0", pair[SPARSE_4][phase], pair["Q4_0"][phase])
     with _busy_core():
         yield _row("Decoding beside a busy process, against alone", timings[SPARSE_4]()[DECODE], decode_speed)
 
@@ -142,15 +146,22 @@ def _model_rows(source: Path, threads: int, rounds: int) -> Iterator[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="*", default=[SMOLLM, "HuggingFaceTB/SmolLM2-360M-Instruct"])
+    parser.add_argument("--models", nargs="*", default=[SMOLLM_LARGE, "HuggingFaceTB/SmolLM2-360M-Instruct"])
+    parser.add_argument("--prompts", nargs="*", type=int, default=PROMPTS, help="their lengths in tokens")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--brief", action="store_true", help="only a few rows at 4 bits, for a large model")
+    parser.add_argument("--brief", action="store_true", help="only the speeds at 4 bits")
     options = parser.parse_args()
-    rows = _brief_rows if options.brief else _model_rows
-    print(f"{machine(options.threads)}. Tokens a second, and 2:4 at 4 bits, unless a row says otherwise.")
+    threads, rounds = options.threads, options.rounds
+    print(f"{machine(threads)}. Tokens a second, unless a row says otherwise.")
     for source in map(model_folder, options.models):
-        print_table((source.name, "Tensorbit", "Other", "Ratio"), rows(source, options.threads, options.rounds))
+        contenders = "Tensorbit dense", "Tensorbit 2:4", *FOUR_BIT_TYPES
+        print_table(
+            (source.name, *contenders, "The fastest type"), _four_bit_rows(source, options.prompts, threads, rounds)
+        )
+        if not options.brief:
+            heading = "2:4, at 4 bits unless named", "Tensorbit", "Other", "Ratio"
+            print_table(heading, _other_rows(source, threads, rounds))
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.common import SMOLLM, WORK, machine, model_folder, planned, print_table, workflow
-from benchmarks.decode import DECODE, contender, medians
+from benchmarks.common import SMOLLM, machine, model_folder, print_table
+from benchmarks.decode import DECODE, Recipe, contender, medians, our_file
 
 PATTERNS = "2:4", "4:8", "6:8", "8:16"
 TARGET = 0.8  # of the dense speed
@@ -13,11 +13,9 @@ TOKENS = 48
 
 
 def _rows(source: Path, patterns: list[str], bits: int, threads: int, rounds: int) -> Iterator[tuple[object, ...]]:
-    results = WORK / "decode" / source.name
     files = {"none": source}
     for sparsity in patterns if bits == 16 else ["none", *patterns]:
-        workflow(results, "merge", threads, model=source, method="magnitude", sparsity=sparsity, bits=bits)
-        files[sparsity] = planned(results, "merge")[0] / "model.tbm"
+        files[sparsity] = our_file(source, Recipe(sparsity, bits), threads)
     speeds = medians({name: contender(file, threads, tokens=TOKENS) for name, file in files.items()}, rounds)
     dense = speeds["none"][DECODE]
     for pattern in patterns:

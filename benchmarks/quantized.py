@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import texts as corpus
 from benchmarks.common import BIN, WORK, machine, measure, model_folder, planned, print_table, probe, workflow
-from benchmarks.decode import DECODE, PEER, contender, medians
+from benchmarks.decode import DECODE, PEER, contender, gguf_files, medians
 from tensorbit.data.spread import spread
 from tensorbit.formats.checkpoint import Checkpoint
 from tensorbit.models.vocabulary import Vocabulary
@@ -26,14 +26,15 @@ def require_llama_cpp() -> None:
 def llama_cpp_files(model: Path, texts: corpus.Texts, kinds: Sequence[str], threads: int) -> Iterator[tuple[str, Path]]:
     """A file of each type. All but the plain ones have an importance matrix, from the calibration windows."""
     RESULTS.mkdir(parents=True, exist_ok=True)
-    source, *_ = probe("peers.llama_cpp", "convert", model, RESULTS, python=PEER)  # and the plain types
+    converted = gguf_files(model, PLAIN)
+    source = converted["bf16"]
     matrix = RESULTS / f"imatrix-{model.name}.gguf"
     if not matrix.exists():
         text = RESULTS / "calibration.txt"
         text.write_text(_calibration_windows(model, texts), "utf-8")
         measure("llama-imatrix", "-m", source, "-f", text, "-o", matrix, "-c", corpus.LENGTH, "-t", threads, "--no-ppl")
     for kind in kinds:
-        file = RESULTS / f"{kind}.gguf"
+        file = converted.get(kind, RESULTS / f"{kind}.gguf")
         if kind not in PLAIN:
             measure("llama-quantize", "--imatrix", matrix, source, file, kind, threads)
         yield kind, file

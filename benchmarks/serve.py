@@ -16,8 +16,8 @@ import httpx2
 import psutil
 
 import tensorbit
-from benchmarks.common import BIN, WORK, machine, model_folder, peer, planned, print_table, probe, workflow
-from benchmarks.decode import medians
+from benchmarks.common import BIN, machine, model_folder, print_table
+from benchmarks.decode import SPARSE_4, gguf_files, medians, our_file
 from benchmarks.servers import LLAMA_SERVER, serving
 
 CLIENTS = 8
@@ -105,16 +105,15 @@ def _endurance(client: httpx2.Client, process: psutil.Process, file: Path, count
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--type", default="Q4_0", help="of llama.cpp's file")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--requests", type=int, default=2000)
     options = parser.parse_args()
     source = model_folder(options.model)
     threads = options.threads
-    results = WORK / "decode" / source.name
-    workflow(results, "merge", threads, model=source, method="magnitude", bits=4)  # speed ignores the values
-    file = planned(results, "merge")[0] / "model.tbm"
-    *_, gguf = probe("peers.llama_cpp", "convert", source, results, python=peer("llama-cpp"))
+    file = our_file(source, SPARSE_4, threads)
+    gguf = gguf_files(source, [options.type])[options.type]
     print(f"{source.name}; {machine(threads)}")
     with serving(BIN / "tensorbit", "serve", "--model", file, "--threads", threads, *PLAIN) as (server, process):
         with serving(LLAMA_SERVER, "-m", gguf, "-t", threads, "-np", CLIENTS, "-c", 256 * CLIENTS) as (llama_cpp, _):

@@ -1,7 +1,7 @@
 """llama.cpp, in its own environment.
 
-llama_cpp.py convert MODEL_FOLDER OUTPUT_FOLDER     a bf16 Llama checkpoint as bf16, Q8_0 and Q4_0
-llama_cpp.py restore FILE MODEL_FOLDER OUTPUT       a file's own weights, as a checkpoint's safetensors in fp32
+llama_cpp.py convert MODEL_FOLDER OUTPUT_FOLDER TYPE...     a bf16 Llama checkpoint as bf16, and in each type
+llama_cpp.py restore FILE MODEL_FOLDER OUTPUT               a file's own weights, as a checkpoint's safetensors in fp32
 llama_cpp.py speed FILE THREADS PROMPT_TOKENS TOKENS
 """
 
@@ -69,15 +69,27 @@ def _write_bf16(source: Path, target: Path) -> None:
     writer.close()
 
 
-def convert(source: str, output: str) -> list[str]:
-    files = [f"{output}/{kind}.gguf" for kind in ("bf16", "Q8_0", "Q4_0")]
-    _write_bf16(Path(source), Path(files[0]))
-    for file in files[1:]:
-        options = llama_cpp.llama_model_quantize_default_params()
-        options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{Path(file).stem}")
-        if llama_cpp.llama_model_quantize(files[0].encode(), file.encode(), options):
-            sys.exit(f"llama.cpp could not write {file}")
+def convert(source: str, output: str, *kinds: str) -> dict[str, str]:
+    """Return the file of each type. One that an earlier run made is kept."""
+    Path(output).mkdir(parents=True, exist_ok=True)
+    files = {kind: f"{output}/{kind}.gguf" for kind in ("bf16", *kinds)}
+    unfinished = Path(output, "unfinished.gguf")
+    for kind, file in files.items():
+        if Path(file).exists():
+            continue
+        if kind == "bf16":
+            _write_bf16(Path(source), unfinished)
+        else:
+            _quantize(files["bf16"], unfinished, kind)
+        unfinished.rename(file)
     return files
+
+
+def _quantize(source: str, target: Path, kind: str) -> None:
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(source.encode(), bytes(target), options):
+        sys.exit(f"llama.cpp could not write {kind}")
 
 
 def restore(file: str, source: str, output: str) -> str:
@@ -100,11 +112,9 @@ def speed(file: str, threads: str, prompt: str, tokens: str) -> list[float]:
     model = llama_cpp.llama_model_load_from_file(file.encode(), llama_cpp.llama_model_default_params())
     vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
     options = llama_cpp.llama_context_default_params()
-    options.n_ctx, options.n_threads, options.n_threads_batch = (
-        int(prompt) + int(tokens) + 1,
-        int(threads),
-        int(threads),
-    )
+    options.n_ctx = int(prompt) + int(tokens) + 1
+    options.n_batch = max(options.n_batch, int(prompt))  # which it still reads in passes of its default length
+    options.n_threads = options.n_threads_batch = int(threads)
     context = llama_cpp.llama_init_from_model(model, options)
 
     def feed(ids: list[int]) -> int:
