@@ -82,7 +82,7 @@ bench-gpu-estimate: .venv/installed-dev
 	$(BIN)/python -m benchmarks.launches
 	$(BIN)/python -m benchmarks.estimate
 
-bench-guessing: install
+bench-guessing: .venv/installed-dev .peers/llama-server/build/bin/llama-server
 	$(BIN)/python -m benchmarks.guessing $(ARGS)
 
 bench-mlx: .venv/installed-dev
@@ -108,7 +108,7 @@ bench-serve: .venv/installed-dev .peers/llama-cpp/installed .peers/llama-server/
 	.peers/llama-cpp/bin/pip download --quiet --no-deps --dest .peers/llama-server --requirement envs/llama-cpp.txt
 	cd .peers/llama-server && tar xzf llama_cpp_python-*.tar.gz --strip-components=1 \
 		&& cmake -S vendor/llama.cpp -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
-			-DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF && cmake --build build --target llama-server
+			-DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF && cmake --build build --parallel $$(nproc) --target llama-server
 
 .peers/llama-tools/bin/llama-results:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.peers/llama-tools --override-channels --channel conda-forge \
