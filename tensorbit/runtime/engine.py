@@ -39,17 +39,18 @@ class Engine(Protocol):
     def cache(self, capacity: int, donor: Any = None, count: int = 0) -> KVCache:
         """Make a cache for `capacity` tokens. The first `count` are copied from `donor`."""
 
-    def most_guesses(self, length: int) -> int:
-        """Return how many tokens a step may feed after the first `length`, and then cut from its cache's `tokens`.
-
-        It is 0 unless the logits are exactly those that a token at a time would give.
-        """
-
     def step(self, feeds: Sequence[SequenceInput]) -> list[np.ndarray]:
         """Append tokens to different caches. Each gets [logits_to_keep, vocabulary], valid until the next step.
 
         An engine in lockstep may take only the first of a feed's tokens, and then gives it no logits.
         """
+
+
+class RewindingEngine(Engine, Protocol):
+    """An engine that can take tokens back, and whose logits are exactly those that a token at a time would give."""
+
+    def most_guesses(self, length: int) -> int:
+        """Return how many tokens a step may feed after the first `length`, and then cut from its cache's `tokens`."""
 
 
 def replay(engine: Engine, prompt: list[int], following: list[int]) -> np.ndarray:

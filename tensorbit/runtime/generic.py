@@ -159,9 +159,6 @@ class GenericEngine:
                 cache.decoder.cache.crop(count - len(donor.tokens))
         return cache
 
-    def most_guesses(self, length: int) -> int:
-        return 0
-
     def step(self, feeds: Sequence[SequenceInput]) -> list[np.ndarray]:
         return [self._forward(feed.cache, feed.tokens, feed.logits_to_keep) for feed in feeds]
 

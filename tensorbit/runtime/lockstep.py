@@ -58,9 +58,6 @@ class LockstepEngine:
     def cache(self, capacity: int, donor: None = None, count: int = 0) -> Row:
         return Row(self.cache_size(capacity), capacity)
 
-    def most_guesses(self, length: int) -> int:
-        return 0
-
     def step(self, feeds: Sequence[SequenceInput]) -> list[np.ndarray]:
         """The first step takes the prefix that all the feeds share, and each later one takes a token of each."""
         count, logits = (1, self._next_logits(feeds)) if self._places else self._start(feeds)

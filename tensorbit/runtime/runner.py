@@ -67,8 +67,7 @@ class Runner:
             self.engine = GenericEngine(store, backend.torch(), threads)
             self.task = self.engine.network.modality.task
         self.threads = threads
-        can_guess = isinstance(self.engine, CompiledEngine)
-        self.guesser = Guesser(self.engine) if guess and can_guess else None
+        self.guesser = Guesser(self.engine) if guess and isinstance(self.engine, CompiledEngine) else None
         self._scheduler = Scheduler(self.engine, guesser=self.guesser)
 
     def add_draft(self, store: Store) -> None:

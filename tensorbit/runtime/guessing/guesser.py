@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from tensorbit.runtime.engine import Engine
+from tensorbit.runtime.engine import Engine, RewindingEngine
 from tensorbit.runtime.generation import Generation
 from tensorbit.runtime.guessing.draft import Drafting
 from tensorbit.runtime.guessing.estimates import LEARNING_RATE, Guess, StepTimes
@@ -19,7 +19,7 @@ STEPS_TO_FORGET = 512  # the times, so that one which put guessing off is measur
 class Guesser:
     """For the generations of one scheduler."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: RewindingEngine) -> None:
         self.engine = engine
         self.draft: Engine | None = None
         self._times = StepTimes()
