@@ -105,35 +105,46 @@ class Scheduler:
     def _advance(self, generations: list[Generation]) -> None:
         began = time.perf_counter()
         prefilling = {generation for generation in generations if generation.prefilling}
-        guesser = self.guesser if 0 < len(generations) < self.engine.batch and not prefilling else None
-        if guesser:
-            try:
-                guesser.guess(generations)
-            except Exception as error:  # such as too little memory for the draft's cache
-                for generation in generations:
-                    generation.fail(error)
-                return
-        feeds = self._feeds(generations)
-        lengths_before = sum(len(generation.tokens) for generation in feeds)
+        has_room_for_guesses = not prefilling and 0 < len(generations) < self.engine.batch
+        if self.guesser and has_room_for_guesses:
+            fed = self._feed_with_guesses(generations, self.guesser)
+        else:
+            fed = self._feed(generations)
+        seconds = time.perf_counter() - began
+        for generation in fed:
+            if generation in prefilling:
+                generation.statistics.prompt_seconds += seconds
+            else:
+                generation.statistics.steps += 1
+                generation.statistics.step_seconds += seconds
 
-        guessed = time.perf_counter()
+    def _feed(self, generations: list[Generation]) -> dict[Generation, SequenceInput]:
+        """Put the generations' next tokens through the engine, and return what each was fed."""
+        feeds = self._feeds(generations)
         if not self.engine.joins_sequences:
             for generation, feed in feeds.items():
                 self._compute({generation: feed})
         elif feeds:
             self._compute(feeds)
-        ended = time.perf_counter()
+        return feeds
 
-        if guesser:
-            fed = sum(len(feed.tokens) for feed in feeds.values())
-            gained = sum(len(generation.tokens) for generation in feeds) - lengths_before
-            guesser.record(fed, ended - guessed, max(1, gained), ended - began)
-        for generation in feeds:
-            if generation in prefilling:
-                generation.statistics.prompt_seconds += ended - began
-            else:
-                generation.statistics.steps += 1
-                generation.statistics.step_seconds += ended - began
+    def _feed_with_guesses(self, generations: list[Generation], guesser: Guesser) -> dict[Generation, SequenceInput]:
+        """The same, and tell the guesser what its guesses cost and gained."""
+        began = time.perf_counter()
+        lengths_before = sum(len(generation.tokens) for generation in generations)
+        try:
+            guesser.guess(generations)
+        except Exception as error:  # such as too little memory for the draft's cache
+            for generation in generations:
+                generation.fail(error)
+            return {}
+        guessed = time.perf_counter()
+        feeds = self._feed(generations)
+        ended = time.perf_counter()
+        fed = sum(len(feed.tokens) for feed in feeds.values())
+        gained = sum(len(generation.tokens) for generation in generations) - lengths_before
+        guesser.record(fed, ended - guessed, max(1, gained), ended - began)
+        return feeds
 
     def _feeds(self, generations: list[Generation]) -> dict[Generation, SequenceInput]:
         """As far as the engine's batch goes."""
