@@ -39,6 +39,7 @@ CASES = {
         {"family": "mistral", "layer_types": ["full_attention", "sliding_attention"], "head_dim": 8},
         "2:4",
     ),
+    "enough key heads for a task each": ({"num_attention_heads": 4, "num_key_value_heads": 4}, "2:4"),
     "some layers dense": ({"family": "qwen3"}, "8:16"),
     "blocks without RoPE": ({"family": "smollm3"}, "2:4"),
     "output norms": ({"family": "gemma3_text", "query_pre_attn_scalar": 5}, "2:4"),
@@ -117,6 +118,16 @@ def test_the_matrices_of_a_block_may_differ_in_bits_pattern_and_factors(head_dim
         assert isinstance(engine, CompiledEngine)
         logits = replay(engine, tokens[:70], tokens[70:])
         assert np.abs(logits - expected).max() < 0.02 * np.ptp(expected)  # inputs are rounded to 8 bits
+
+
+@torch.no_grad()
+def test_a_dense_and_a_pruned_layer_may_share_their_inputs_and_factors(llama, cli, tmp_path):
+    file = tiny.compress(llama, tmp_path / "results", method="magnitude", bits=8, ignore=["*.k_proj", "*.up_proj"])
+    cli("export", file, "--output", tmp_path / "hf")
+    tokens = np.random.default_rng(0).integers(256, size=30).tolist()
+    expected = tiny.reference(tmp_path / "hf")(torch.tensor([tokens])).logits[0, 19:].numpy()
+    logits = replay(tensorbit.load(file)._runner.engine, tokens[:20], tokens[20:])
+    assert np.abs(logits - expected).max() < 0.02 * np.ptp(expected)  # inputs are rounded to 8 bits
 
 
 def test_greedy_text_and_chat_match_transformers(finished, cli, tmp_path):
