@@ -23,7 +23,7 @@ COMMANDS = {
     "doctor": Command("doctor", "say which back end will be used, and why"),
     "download": Command("download", "fetch a model's weights, config and tokenizer"),
     "merge": Command("convert", "join pruned parts into one model.tbm"),
-    "export": Command("convert", "write a Hugging Face folder, or the original container"),
+    "export": Command("convert", "write a GGUF file, a Hugging Face folder, or another tool's format"),
     "serve": Command("serve", "serve a model through OpenAI's API"),
     "push": Command("push", "upload a container and its model card to the Hub"),
     "eval": Command("judge", "say whether a compressed model still works, against its source"),

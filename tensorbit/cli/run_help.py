@@ -26,7 +26,7 @@ settings, after --config:
   sparsity=     keep N of every M weights, or none (default: {Recipe.sparsity}, or left to a goal)
   bits=         for each weight: 16, 8, 6, 5, 4, 3 or auto (default: {Recipe.bits}, or left to max_size)
   keep_dense=   the share of weights to leave unpruned, or auto to prune as much as max_kl allows
-  calibration=  a text like the one that the model will see (default: text that the model writes)
+  calibration=  a text like the one that the model will see (default: a broad text of our own)
   compare_with= GGUF files, or llama.cpp's types such as Q4_K_M, to judge beside the result
   shards=       parts that are compressed side by side, one for each GPU or node (default: {Recipe.shards})
   device=       cpu, cuda or auto (default: {Recipe.device})

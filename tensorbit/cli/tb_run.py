@@ -28,7 +28,7 @@ MOCK_SIZES = {"hidden": 256, "intermediate": 1024, "layers": 2, "vocab": 100, "s
 
 
 def _parser() -> Parser:
-    parser = Parser(prog="tb-run", description="Generate text from a pruned model's packed weights.")
+    parser = Parser(prog="tb-run", description="Run a compressed model: generate text, classify, embed or rank.")
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--model", metavar="FILE", help="a model.tbm, packed or original, or hf://OWNER/NAME")
     source.add_argument("--model-dir", type=path, metavar="DIR", help="a folder of .tb files, or with a model.tbm")
