@@ -6,6 +6,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -14,9 +15,10 @@ from typing import Any
 import httpx2
 
 import tensorbit
-from benchmarks.common import SMOLLM_LARGE, machine, model_folder, print_table
+from benchmarks.common import BIN, SMOLLM_LARGE, machine, model_folder, print_table
 from benchmarks.decode import DENSE_4, Recipe, gguf_files, medians, our_file
 from benchmarks.servers import LLAMA_SERVER, serving
+from tensorbit.data.spread import spread
 from tensorbit.formats.container import Container
 from tensorbit.runtime.engine import SequenceInput
 from tensorbit.runtime.llama import CompiledEngine
@@ -27,8 +29,14 @@ REQUESTS = Path(__file__).with_name("requests.jsonl")
 STEP_TOKENS = 1, 2, 3, 4, 6, 8
 CONTEXT = 128  # tokens before a step that is timed
 ROUNDS = 15
+SERVER_ROUNDS = 3
 DRAFT_RECIPE = Recipe("none", 5)
 COLUMNS = "Plain", "From the text", "With the draft", "llama.cpp, plain", "llama.cpp, with the draft"
+
+
+def _requests() -> list[tuple[str, str]]:
+    """Return each one's kind and text."""
+    return [tuple(json.loads(line).values()) for line in REQUESTS.read_text("utf-8").splitlines()]
 
 
 def _step_costs(file: Path, threads: int) -> list[str]:
@@ -76,8 +84,7 @@ def _speeds(
             return ours + theirs
 
         measure("Hello", 16)  # warms up
-        for line in REQUESTS.read_text("utf-8").splitlines()[:: options.every]:
-            kind, request = json.loads(line).values()
+        for kind, request in _requests()[:: options.every]:
             yield kind, measure(request, options.tokens)
 
 
@@ -89,6 +96,32 @@ def _rows(speeds: Iterator[tuple[str, list[float]]]) -> Iterator[list[str]]:
     for group in sorted(groups, key=lambda name: name == "all"):
         columns = zip(*groups[group], strict=True)
         yield [group, *(f"{statistics.geometric_mean(column):.2f} ({min(column):.2f})" for column in columns)]
+
+
+def _throughput(server: httpx2.Client, clients: int, options: argparse.Namespace) -> float:
+    """Measure tokens a second, from the first of some requests at once to the last reply."""
+
+    def ask(request: str) -> int:
+        chat = {"messages": [{"role": "user", "content": request}], "max_tokens": options.tokens}
+        reply = server.post("/v1/chat/completions", json=chat | {"temperature": options.temperature, "seed": 0})
+        return int(reply.json()["usage"]["completion_tokens"])
+
+    requests = spread([request for _, request in _requests()], clients)
+    began = time.perf_counter()
+    with ThreadPoolExecutor(clients) as pool:
+        tokens = sum(pool.map(ask, requests))
+    return tokens / (time.perf_counter() - began)
+
+
+def _server_rows(file: Path, draft: Path, options: argparse.Namespace) -> Iterator[list[str]]:
+    command = BIN / "tensorbit", "serve", "--model", file, "--threads", options.threads
+    with ExitStack() as stack:
+        drafts = ("--draft", "none"), (), ("--draft", draft)
+        servers = [stack.enter_context(serving(*command, *flags))[0] for flags in drafts]
+        for clients in options.clients:
+            timings = {server: partial(_throughput, server, clients, options) for server in servers}
+            plain, *guessing = medians(timings, SERVER_ROUNDS).values()
+            yield [str(clients), f"{plain:.0f}", *(f"{speed / plain:.2f}" for speed in guessing)]
 
 
 def main() -> None:
@@ -104,6 +137,7 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--tokens", type=int, default=128, help="the most in an answer")
     parser.add_argument("--every", type=int, default=1, help="take only every nth request")
+    parser.add_argument("--clients", nargs="*", type=int, default=[4, 16], help="at once, on our server")
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
     threads = options.threads
@@ -118,6 +152,8 @@ def main() -> None:
     print("Each cell has the geometric mean, and the least of any request.")
     print_table(("Tokens in a step", *map(str, STEP_TOKENS)), [["Its time", *_step_costs(file, threads)]])
     print_table(("Requests", *COLUMNS), _rows(_speeds(file, draft, [plain_peer, guessing_peer], options)))
+    if options.clients:
+        print_table(("Clients", *COLUMNS[:3]), _server_rows(file, draft, options))
 
 
 if __name__ == "__main__":
