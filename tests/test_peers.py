@@ -130,6 +130,14 @@ def test_a_wrong_peer_is_refused_before_the_costly_work(sweep, tmp_path, monkeyp
         tiny.run_jobs(sweep.source, tmp_path / "results", compare_with="Q4_K_M")
 
 
+def test_a_wrong_size_is_refused_before_a_new_peer_is_made(sweep):
+    """All that the peer needs is finished, so only the checks can hold it back."""
+    peers = set(sweep.first.results.glob("*/peer*"))
+    with pytest.raises(TensorbitError, match="cannot get so small"):
+        sweep.run(max_size="3.8bpw,1bpw", compare_with="Q5_0")
+    assert set(sweep.first.results.glob("*/peer*")) == peers
+
+
 def test_a_sweep_is_exported_and_pushed(sweep, hub, cli, llama_cpp, tmp_path, monkeypatch):
     cli("export", sweep.first.folder("compare"), "--output", out := tmp_path / "out")
     files = sorted(out.glob("*.gguf"))

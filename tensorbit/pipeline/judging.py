@@ -1,5 +1,7 @@
 """The stages that judge a model and its peers, and report. definitions.py says how a stage is defined."""
 
+from functools import partial
+
 from tensorbit.artifacts import digest
 from tensorbit.models.tasks import LANGUAGE
 from tensorbit.pipeline import costs
@@ -69,7 +71,7 @@ def held_out(build: Builder) -> dict[str, str]:
 def evaluate(build: Builder) -> str:
     needs = shipped(build) | held_out(build)
     settings = EvaluateSettings() if build.model.task == LANGUAGE else EvaluateSettings(latency=True)
-    return build.add(EVALUATE, settings, needs, parent=recipe_folder(build))
+    return build.add(EVALUATE, settings, needs, after=checks(build), parent=recipe_folder(build))
 
 
 class AnswerSettings(Record):
@@ -100,16 +102,17 @@ PEER_EVALUATE = Stage("peer_evaluate", "evaluate", "evaluate {model}", PeerIdent
 def peer_findings(build: Builder) -> dict[str, str]:
     """What judges each peer, as entries of the report's needs."""
     source = {"source": download(build)}
+    add = partial(build.add, after=checks(build))
     needs = {}
     for index, (identity, user_files) in enumerate(build.peers):
         if identity.quantizer:
-            base = build.add(PEER_BASE, NoSettings(), source_and_text(build, CALIBRATION) | statistics(build))
-            peer = build.add(PEER_QUANTIZE, identity, {"base": base}, user_files=user_files)
+            base = add(PEER_BASE, NoSettings(), source_and_text(build, CALIBRATION) | statistics(build))
+            peer = add(PEER_QUANTIZE, identity, {"base": base}, user_files=user_files)
             user_files = {}  # which were the program
         else:
-            peer = build.add(PEER, identity, source, user_files=user_files)
+            peer = add(PEER, identity, source, user_files=user_files)
         judged = source | {"peer": peer}
-        needs[f"peer {index}"] = build.add(PEER_EVALUATE, identity, judged | held_out(build), user_files=user_files)
+        needs[f"peer {index}"] = add(PEER_EVALUATE, identity, judged | held_out(build), user_files=user_files)
         if build.probes:
             needs[f"peer's answers {index}"] = answer(build, judged, user_files)
     return needs

@@ -226,7 +226,8 @@ def layout(build: Builder) -> dict[str, str]:
     if build.base is None:
         return {}
     identity, user_files = build.base
-    return {"layout": build.add(LOCATE, identity, {"source": download(build)}, user_files=user_files)}
+    needs = {"source": download(build)}
+    return {"layout": build.add(LOCATE, identity, needs, after=checks(build), user_files=user_files)}
 
 
 @cache
@@ -348,7 +349,8 @@ def distill(build: Builder) -> str:
     settings = DistillSettings(
         tokens=recipe.distill_tokens, rate=recipe.distill_rate, devices=recipe.distill_devices, seed=recipe.seed
     )
-    return build.add(DISTILL, DistillJobSettings(settings=settings), needs, parent=recipe_folder(build))
+    job_settings = DistillJobSettings(settings=settings)
+    return build.add(DISTILL, job_settings, needs, after=checks(build), parent=recipe_folder(build))
 
 
 @cache
@@ -373,7 +375,8 @@ def export(build: Builder) -> str:
     needs = final_model(build) | plan(build) | layout(build)
     settings = ExportSettings(target=build.recipe.target)
     user_files = build.base.user_files if build.base else None
-    return build.add(EXPORT, settings, needs, folder=export_folder(needs["model"]), user_files=user_files)
+    folder = export_folder(needs["model"])
+    return build.add(EXPORT, settings, needs, after=checks(build), folder=folder, user_files=user_files)
 
 
 def export_folder(model_folder: str) -> str:

@@ -8,6 +8,7 @@ rule distill:
         windows=made_by("windows", "windows.part", role="windows"),
         text=made_by("windows", "windows.json", role="windows"),
         held_out=made_by("windows", "windows.part", role="held out"),
+        checked=made_by("check", many=True),
     output:
         container=stored("{model}/{recipe}/distill-{key}/model.tbm"),
         one_shot=stored("{model}/{recipe}/distill-{key}/one-shot.tbm"),

@@ -35,6 +35,7 @@ rule evaluate:
         windows=made_by("windows", "windows.part", role="windows"),
         text=made_by("windows", "windows.json", role="windows"),
         final=made_by("baseline", "final.part"),
+        checked=made_by("check", many=True),
     output:
         quality=stored("{model}/{recipe}/evaluate-{key}/quality.json"),
         receipt=stored("{model}/{recipe}/evaluate-{key}/receipt.json"),

@@ -4,6 +4,7 @@ rule locate:
         model=source_model,
         manifest=made_by("download", "source.json"),
         files=user_files,
+        checked=made_by("check", many=True),
     output:
         folder=stored_directory("{model}/locate-{key}"),
     params:
@@ -30,6 +31,7 @@ rule export:
         plan=planned,
         layout=made_by("locate"),
         base=user_files,
+        checked=made_by("check", many=True),
     output:
         files=exported_files(),
         record=stored("{model_folder}/export/export.json"),

@@ -5,6 +5,7 @@ rule peer:
         model=source_model,
         manifest=made_by("download", "source.json"),
         files=user_files,
+        checked=made_by("check", many=True),
     output:
         folder=stored_directory("{model}/peer-{key}"),
     params:
@@ -30,6 +31,7 @@ rule peer_base:
         manifest=made_by("download", "source.json"),
         text=made_by("windows", "windows.json", role="windows"),
         statistics=made_by("statistics", many=True),
+        checked=made_by("check", many=True),
     output:
         folder=stored_directory("{model}/peer_base-{key}"),
     params:
@@ -51,6 +53,7 @@ rule peer_quantize:
     """Have llama-quantize make one type of compare_with."""
     input:
         base=made_by("peer_base"),
+        checked=made_by("check", many=True),
     output:
         folder=stored_directory("{model}/peer_quantize-{key}"),
     params:
@@ -78,6 +81,7 @@ rule peer_evaluate:
         windows=made_by("windows", "windows.part", role="windows"),
         text=made_by("windows", "windows.json", role="windows"),
         final=made_by("baseline", "final.part"),
+        checked=made_by("check", many=True),
     output:
         quality=stored("{model}/peer_evaluate-{key}/quality.json"),
         peer=stored("{model}/peer_evaluate-{key}/peer.json"),
