@@ -13,6 +13,7 @@ import torch
 from tensorbit.formats.arrays import load_array
 from tensorbit.recipe import parse_recipes
 from tensorbit.report.naming import recipe_name
+from tensorbit.report.weights import Weights
 
 
 class Page(HTMLParser):
@@ -135,3 +136,8 @@ def test_a_goal_that_is_advised_gives_what_was_forecast_and_shows_its_choices(cl
             formats[f"model.layers.{layer.block}.{layer.layer}.weight"],
         )
         assert layer.number_format in card and layer.number_format in listing
+
+
+@pytest.mark.parametrize(("share", "words"), [(0.002, "under 1%"), (0.19, "19%"), (0.997, "over 99%"), (1, "100%")])
+def test_a_few_layers_are_not_rounded_away(share, words):
+    assert str(Weights([8], 8, ["2:4"], share, "all weights")) == f"8 bits; {words} of all weights pruned to 2:4"

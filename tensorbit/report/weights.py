@@ -48,7 +48,14 @@ class Weights(NamedTuple):
         patterns = " or ".join(self.patterns)
         if self.pruned_share >= 1:
             return f"{patterns} and {bits}"
-        return f"{bits}, {self.pruned_share:.0%} of it {patterns}"
+        return f"{bits}, {self._pruned_percent} of it {patterns}"
+
+    @property
+    def _pruned_percent(self) -> str:
+        """A model with a few layers of either kind is not said to have none."""
+        if 0 < self.pruned_share < 0.01:
+            return "under 1%"
+        return "over 99%" if 0.99 < self.pruned_share < 1 else f"{self.pruned_share:.0%}"
 
     def __str__(self) -> str:
         if not self.widths:
@@ -57,7 +64,7 @@ class Weights(NamedTuple):
         if len(self.widths) > 1:
             text = f"{self.widths[0]} to {self.widths[-1]} bits, {self.mean_bits:.1f} on average"
         if self.patterns:
-            text += f"; {self.pruned_share:.0%} of {self.share_of} pruned to {' or '.join(self.patterns)}"
+            text += f"; {self._pruned_percent} of {self.share_of} pruned to {' or '.join(self.patterns)}"
         return text
 
 
