@@ -130,11 +130,11 @@ def test_a_wrong_peer_is_refused_before_the_costly_work(sweep, tmp_path, monkeyp
         tiny.run_jobs(sweep.source, tmp_path / "results", compare_with="Q4_K_M")
 
 
-def test_a_wrong_size_is_refused_before_a_new_peer_is_made(sweep):
+def test_a_wrong_size_is_refused_before_a_new_peer_is_read(sweep):
     """All that the peer needs is finished, so only the checks can hold it back."""
     peers = set(sweep.first.results.glob("*/peer*"))
     with pytest.raises(TensorbitError, match="cannot get so small"):
-        sweep.run(max_size="3.8bpw,1bpw", compare_with="Q5_0")
+        sweep.run(max_size="3.8bpw,1bpw", compare_with=sweep.folder / "bf16.gguf")
     assert set(sweep.first.results.glob("*/peer*")) == peers
 
 
