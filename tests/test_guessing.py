@@ -1,6 +1,7 @@
 """Speculative decoding changes the speed and nothing else."""
 
 import json
+import math
 import shutil
 from collections import Counter
 
@@ -32,6 +33,8 @@ def costing(monkeypatch, of_model, of_draft=lambda tokens: 0.0):
         def __init__(self, seconds):
             super().__init__()
             self.seconds = seconds
+            for tokens in range(1, 65):
+                self.add(tokens, seconds(tokens))
 
         def knows(self, tokens):
             return True
@@ -141,6 +144,18 @@ def test_guessing_backs_off_where_it_cannot_gain(pair, monkeypatch, of_model, of
     for _ in range(clients + 10):  # they all run from when the last has started
         scheduler.step()
     assert bool(generations[-1].statistics.guesses) == guesses
+
+
+def test_a_step_with_a_little_room_does_not_make_every_client_draft(pair, monkeypatch):
+    """Tokens are multiplied eight at a time, so 13 clients leave room for three guesses, and not for three each."""
+    costing(monkeypatch, lambda tokens: math.ceil(tokens / 8), lambda tokens: 0.05)
+    runner = tensorbit.load(pair[0], draft=pair[1])._runner
+    scheduler = Scheduler(runner.engine, guesser=runner.guesser)
+    scheduler.submit([Generation([256, index], 200, 256) for index in range(13)])
+    monkeypatch.setattr(runner.guesser.draft, "step", lambda feeds: pytest.fail("the draft was asked"))
+    for _ in range(20):
+        scheduler.step()
+    assert len(scheduler.running) == 13
 
 
 def test_a_draft_s_cache_is_lent_only_to_its_own_client(pair, free_guesses, monkeypatch):

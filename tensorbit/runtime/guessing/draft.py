@@ -84,5 +84,5 @@ class Drafting:
         logits = rows[0, : self._vocabulary]
         token = int(logits.argmax())
         probability = np.nan_to_num(1 / np.exp(logits - logits[token]).sum())
-        self.times.add(len(unread), time.perf_counter() - began)
+        self.times.add(1, time.perf_counter() - began)  # one guess, however many tokens it had to read
         return token, min(int(probability * len(PRIORS)), len(PRIORS) - 1)

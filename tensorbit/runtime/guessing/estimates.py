@@ -43,5 +43,16 @@ class StepTimes:
 
     def seconds(self, tokens: int) -> float:
         """A step that has not been timed is taken to cost no more than a smaller one, so that it gets tried."""
-        known = [count for count in self._latest if count <= tokens and self.knows(count)]
+        known = self._known(tokens)
         return min(self._latest[max(known)]) if known else 0.0
+
+    def marginal_seconds(self, most_tokens: int) -> float:
+        """Return what a further token costs, on average over the timed steps of up to `most_tokens`."""
+        known = self._known(most_tokens)
+        if len(known) < 2:
+            return 0.0
+        fewest, most = min(known), max(known)
+        return max(0.0, self.seconds(most) - self.seconds(fewest)) / (most - fewest)
+
+    def _known(self, most_tokens: int) -> list[int]:
+        return [count for count in self._latest if count <= most_tokens and self.knows(count)]

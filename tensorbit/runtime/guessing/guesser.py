@@ -12,7 +12,7 @@ from tensorbit.runtime.guessing.lookup import Lookup
 MOST_GUESSES = 7  # for a generation in one step
 LEAST_CHANCE = 0.1  # of a guess that is checked, even where that seems to cost nothing
 SURE_CHANCE = 0.7  # of a lookup's first guess, from which the draft is not asked
-TYPICAL_GUESSES = 3
+TYPICAL_GUESSES = 3  # of a draft, for a generation in one step
 STEPS_TO_FORGET = 512  # the times, so that one which put guessing off is measured again
 
 
@@ -58,10 +58,8 @@ class Guesser:
         return min(plain, lately)
 
     def _drafted_guess_seconds(self, generations: int) -> float:
-        """Return the time that the draft takes to make a guess, and the model to check it."""
-        plain_step = self._times.seconds(generations)
-        longer_step = self._times.seconds(generations + TYPICAL_GUESSES)
-        checking = max(0.0, longer_step - plain_step) / TYPICAL_GUESSES
+        """Return the time that the draft takes to make a guess, and the model to check it among all the others."""
+        checking = self._times.marginal_seconds(generations * (1 + TYPICAL_GUESSES))
         return self._draft_times.seconds(1) + checking
 
     def _best_count(self, chances: list[float], generations: int, token_seconds: float) -> int:
