@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
+import numpy as np
 
 import tensorbit
 from benchmarks.common import BIN, SMOLLM_LARGE, machine, model_folder, print_table
@@ -29,7 +30,7 @@ REQUESTS = Path(__file__).with_name("requests.jsonl")
 STEP_TOKENS = 1, 2, 3, 4, 6, 8
 CONTEXT = 128  # tokens before a step that is timed
 ROUNDS = 15
-SERVER_ROUNDS = 3
+SERVER_ROUNDS = 5
 DRAFT_RECIPE = Recipe("none", 5)
 COLUMNS = "Plain", "From the text", "With the draft", "llama.cpp, plain", "llama.cpp, with the draft"
 
@@ -98,19 +99,19 @@ def _rows(speeds: Iterator[tuple[str, list[float]]]) -> Iterator[list[str]]:
         yield [group, *(f"{statistics.geometric_mean(column):.2f} ({min(column):.2f})" for column in columns)]
 
 
-def _throughput(server: httpx2.Client, clients: int, options: argparse.Namespace) -> float:
-    """Measure tokens a second, from the first of some requests at once to the last reply."""
+def _client_speeds(server: httpx2.Client, clients: int, options: argparse.Namespace) -> list[float]:
+    """Send some requests at once. Return tokens a second: as each client's geometric mean, and up to the last reply."""
 
-    def ask(request: str) -> int:
+    def ask(request: str) -> tuple[int, float]:
         chat = {"messages": [{"role": "user", "content": request}], "max_tokens": options.tokens}
         reply = server.post("/v1/chat/completions", json=chat | {"temperature": options.temperature, "seed": 0})
-        return int(reply.json()["usage"]["completion_tokens"])
+        return reply.json()["usage"]["completion_tokens"], time.perf_counter() - began
 
     requests = spread([request for _, request in _requests()], clients)
     began = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
-        tokens = sum(pool.map(ask, requests))
-    return tokens / (time.perf_counter() - began)
+        tokens, seconds = np.transpose(list(pool.map(ask, requests)))
+    return [statistics.geometric_mean(tokens / seconds), tokens.sum() / seconds.max()]
 
 
 def _server_rows(file: Path, draft: Path, options: argparse.Namespace) -> Iterator[list[str]]:
@@ -119,9 +120,11 @@ def _server_rows(file: Path, draft: Path, options: argparse.Namespace) -> Iterat
         drafts = ("--draft", "none"), (), ("--draft", draft)
         servers = [stack.enter_context(serving(*command, *flags))[0] for flags in drafts]
         for clients in options.clients:
-            timings = {server: partial(_throughput, server, clients, options) for server in servers}
+            timings = {server: partial(_client_speeds, server, clients, options) for server in servers}
             plain, *guessing = medians(timings, SERVER_ROUNDS).values()
-            yield [str(clients), f"{plain:.0f}", *(f"{speed / plain:.2f}" for speed in guessing)]
+            for index, label in enumerate(("each", "until the last reply")):
+                gains = [f"{speeds[index] / plain[index]:.2f}" for speeds in guessing]
+                yield [f"{clients}, {label}", f"{plain[index]:.0f}", *gains]
 
 
 def main() -> None:
@@ -132,12 +135,12 @@ def main() -> None:
         "--files", nargs=2, type=Path, help="our containers of both, in place of ones rounded to nearest"
     )
     parser.add_argument("--type", default="Q4_0", help="of llama.cpp's file of the model")
-    parser.add_argument("--draft-type", default="Q8_0", help="and of its draft")
+    parser.add_argument("--draft-type", default="Q4_0", help="and of its draft")
     parser.add_argument("--peer-flags", default="", help="for llama.cpp's server with the draft")
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--tokens", type=int, default=128, help="the most in an answer")
     parser.add_argument("--every", type=int, default=1, help="take only every nth request")
-    parser.add_argument("--clients", nargs="*", type=int, default=[4, 16], help="at once, on our server")
+    parser.add_argument("--clients", nargs="*", type=int, default=[4, 8, 16], help="at once, on our server")
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
     threads = options.threads
