@@ -8,7 +8,7 @@ from tensorbit.cpu.jit import helper, kernel, routine
 from tensorbit.cpu.kv_cache import AHEAD
 from tensorbit.cpu.simd import LANES, floats, fma, load, splat
 from tensorbit.cpu.transformer import exponentiate
-from tensorbit.cpu.weighted_sums import FEW_ROWS, PAIR, weighted_sums
+from tensorbit.cpu.weighted_sums import FEW_ROWS, PAIR, Columns, Rows, weighted_sums
 from tensorbit.pattern import Array
 
 
@@ -45,9 +45,10 @@ def _attend_four(
         denominators = simd.with_lane(denominators, query, total)
 
     outputs = scratch + FEW_ROWS * row_bytes
+    numerators = Rows(scratch, row_bytes, FEW_ROWS)
     for i in range(0, width, PAIR):
-        channels = values + size * i, size * width, size * LANES, 0, size
-        weighted_sums((scratch, row_bytes, FEW_ROWS), (0, length), channels, (outputs + 4 * i, 4 * width))
+        channels = Columns(values + size * i, stride=size * width, gap=size * LANES, ahead=0, size=size)
+        weighted_sums(numerators, (0, length), channels, Rows(outputs + 4 * i, 4 * width, FEW_ROWS))
     for query in range(count):
         scale = splat(1 / simd.lane(denominators, query))
         for i in range(query * width, (query + 1) * width, LANES):

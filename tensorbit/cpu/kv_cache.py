@@ -14,7 +14,7 @@ from tensorbit.cpu import simd
 from tensorbit.cpu.jit import OpKernel, helper, routine
 from tensorbit.cpu.simd import LANES, floats, fma, load, multiply, splat
 from tensorbit.cpu.transformer import exponentiate, normalise
-from tensorbit.cpu.weighted_sums import FEW_ROWS, MANY_ROWS, PAIR, weighted_sums
+from tensorbit.cpu.weighted_sums import FEW_ROWS, MANY_ROWS, PAIR, Columns, Rows, weighted_sums
 from tensorbit.pattern import ceil_div
 
 AHEAD = 4096  # bytes to prefetch ahead
@@ -162,10 +162,12 @@ def _attend(op: Heads, sequence: SequenceState, head: int, first: int, count: in
     start = max(0, sequence.position + first_token + 1 - op.window) if op.window else 0
     stop = sequence.position + last_token + 1
 
+    queries = Rows(vectors, 4 * padded, rows)
     tile_bytes = size * LANES * op.width  # the keys of 16 positions
     for position in range(start - start % PAIR, stop, PAIR):
-        two_tiles = keys + position // LANES * tile_bytes, size * LANES, tile_bytes, 2 * tile_bytes, size
-        weighted_sums((vectors, 4 * padded, rows), (0, op.width), two_tiles, (scratch + 4 * position, row_bytes))
+        tile = keys + position // LANES * tile_bytes
+        two_tiles = Columns(tile, stride=size * LANES, gap=tile_bytes, ahead=2 * tile_bytes, size=size)
+        weighted_sums(queries, (0, op.width), two_tiles, Rows(scratch + 4 * position, row_bytes, rows))
 
     denominators = splat(1)
     for query in range(count):
@@ -178,9 +180,10 @@ def _attend(op: Heads, sequence: SequenceState, head: int, first: int, count: in
             floats(scores)[position] = 0
         simd.store(scores + 4 * seen_stop, splat(0))  # which covers the later queries' tokens
 
+    numerators = Rows(scratch, row_bytes, rows)
     for i in range(0, padded, PAIR):
-        channels = values + size * i, size * padded, size * LANES, AHEAD, size
-        weighted_sums((scratch, row_bytes, rows), (start, stop), channels, (vectors + 4 * i, 4 * padded))
+        channels = Columns(values + size * i, stride=size * padded, gap=size * LANES, ahead=AHEAD, size=size)
+        weighted_sums(numerators, (start, stop), channels, Rows(vectors + 4 * i, 4 * padded, rows))
     for query in range(count):
         gain = np.float32(1) / simd.lane(denominators, query)
         _scale(vectors + 4 * query * padded, gain, _query(op, head, first + query)[1], op.width)

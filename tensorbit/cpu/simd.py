@@ -68,11 +68,16 @@ def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
     return decorate
 
 
+def fields_type(fields: Any) -> Any:
+    """numba's type for a NamedTuple of integers."""
+    return types.NamedUniTuple(types.int64, len(fields._fields), fields)
+
+
 def reader(fields: Any) -> Any:
     """A function that reads a NamedTuple of integers from an address."""
     count = len(fields._fields)
 
-    @operation(types.NamedUniTuple(types.int64, count, fields), address)
+    @operation(fields_type(fields), address)
     def read(builder: ir.IRBuilder, at: ir.Value) -> ir.Value:
         return emit_read(builder, at, ir.ArrayType(I64, count))
 

@@ -1,6 +1,7 @@
 """Both products of attention: a few rows of floats, times cached vectors. Operands are addresses."""
 
 from itertools import product
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -20,6 +21,7 @@ from tensorbit.cpu.simd import (
     emit_read_bf16s,
     emit_splat,
     emit_write,
+    fields_type,
     operation,
 )
 
@@ -27,6 +29,24 @@ PAIR = 2 * LANES  # the sums that a row gets
 FEW_ROWS = 4
 MANY_ROWS = 8 if processor().avx512 else FEW_ROWS  # as many as there are registers for
 BF16_BYTES, FP32_BYTES = 2, 4
+
+
+class Rows(NamedTuple):
+    """Rows of fp32."""
+
+    address: int
+    stride: int  # in bytes
+    height: int  # FEW_ROWS or MANY_ROWS
+
+
+class Columns(NamedTuple):
+    """Two columns of cached vectors. Distances are in bytes."""
+
+    address: int
+    stride: int  # from one vector of a column to the next
+    gap: int  # from the first column to the second
+    ahead: int  # how far to prefetch
+    size: int  # of a number: BF16_BYTES or FP32_BYTES
 
 
 def _emit_sums(
@@ -55,18 +75,15 @@ def _row_addresses(builder: ir.IRBuilder, first: ir.Value, stride: ir.Value, cou
     return [builder.add(first, builder.mul(stride, I64(row))) for row in range(count)]
 
 
-@operation(types.void, *(types.UniTuple(types.int64, length) for length in (3, 2, 5, 2)))
+@operation(types.void, fields_type(Rows), types.UniTuple(types.int64, 2), fields_type(Columns), fields_type(Rows))
 def weighted_sums(builder: ir.IRBuilder, rows: ir.Value, span: ir.Value, columns: ir.Value, out: ir.Value) -> None:
-    """For each row, add up its numbers within `span` times two columns of cached vectors, and write a PAIR of sums.
+    """For each row, add up its numbers within the (start, stop) of `span` times the columns' vectors.
 
-    - `rows` is (address, stride, count), where the count is FEW_ROWS or MANY_ROWS. Strides are in bytes.
-    - `span` is (start, stop).
-    - `columns` is (address, stride, the gap to the second column, how far ahead to prefetch, bytes of a number).
-    - `out` is (address, stride).
+    The same row of `out` gets that PAIR of sums.
     """
     first_row, row_stride, count = cgutils.unpack_tuple(builder, rows)
     *_, size = cgutils.unpack_tuple(builder, columns)
-    first_out, out_stride = cgutils.unpack_tuple(builder, out)
+    first_out, out_stride, _ = cgutils.unpack_tuple(builder, out)
     for known_count, known_size in product(sorted({FEW_ROWS, MANY_ROWS}), (BF16_BYTES, FP32_BYTES)):
         is_count = builder.icmp_signed("==", count, I64(known_count))
         is_size = builder.icmp_signed("==", size, I64(known_size))
