@@ -79,7 +79,8 @@ def _row_addresses(builder: ir.IRBuilder, first: ir.Value, stride: ir.Value, cou
 def weighted_sums(builder: ir.IRBuilder, rows: ir.Value, span: ir.Value, columns: ir.Value, out: ir.Value) -> None:
     """For each row, add up its numbers within the (start, stop) of `span` times the columns' vectors.
 
-    The same row of `out` gets that PAIR of sums.
+    The same row of `out` gets that PAIR of sums. A loop is written for each height and size, so that the sums stay
+    in registers, and the one that fits is chosen as the kernel runs.
     """
     first_row, row_stride, count = cgutils.unpack_tuple(builder, rows)
     *_, size = cgutils.unpack_tuple(builder, columns)

@@ -52,10 +52,12 @@ class Weights(NamedTuple):
 
     @property
     def _pruned_percent(self) -> str:
-        """A model with a few layers of either kind is not said to have none."""
+        """Rounding must not say 0% where a few layers are pruned, or 100% where a few are not."""
         if 0 < self.pruned_share < 0.01:
             return "under 1%"
-        return "over 99%" if 0.99 < self.pruned_share < 1 else f"{self.pruned_share:.0%}"
+        if 0.99 < self.pruned_share < 1:
+            return "over 99%"
+        return f"{self.pruned_share:.0%}"
 
     def __str__(self) -> str:
         if not self.widths:

@@ -120,7 +120,7 @@ class Scheduler:
 
     def _feed(self, generations: list[Generation]) -> dict[Generation, SequenceInput]:
         """Put the generations' next tokens through the engine, and return what each was fed."""
-        feeds = self._feeds(generations)
+        feeds = self._share_batch(generations)
         if not self.engine.joins_sequences:
             for generation, feed in feeds.items():
                 self._compute({generation: feed})
@@ -129,7 +129,7 @@ class Scheduler:
         return feeds
 
     def _feed_with_guesses(self, generations: list[Generation], guesser: Guesser) -> dict[Generation, SequenceInput]:
-        """The same, and tell the guesser what its guesses cost and gained."""
+        """Feed the generations with guesses, and tell the guesser what those cost and gained."""
         began = time.perf_counter()
         lengths_before = sum(len(generation.tokens) for generation in generations)
         try:
@@ -146,8 +146,8 @@ class Scheduler:
         guesser.record(fed, ended - guessed, max(1, gained), ended - began)
         return feeds
 
-    def _feeds(self, generations: list[Generation]) -> dict[Generation, SequenceInput]:
-        """As far as the engine's batch goes."""
+    def _share_batch(self, generations: list[Generation]) -> dict[Generation, SequenceInput]:
+        """Give each generation in turn its part of the engine's batch, until that is full."""
         budget = self.engine.batch
         feeds: dict[Generation, SequenceInput] = {}
         for generation in generations:
